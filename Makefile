@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS := http
+
+.PHONY: demo test lint format clean
+
+demo: $(VENV)/.runs
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.tests
+	$(BIN)/pytest -n auto
+
+lint: $(VENV)/.lints
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.lints
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV) .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+# Dependency groups need pip 25.1.
+$(VENV)/.runs: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.runs
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" --group test
+	touch $@
+
+$(VENV)/.lints: $(VENV)/.tests
+	$(BIN)/pip install --quiet --group lint
+	touch $@

@@ -1,0 +1,28 @@
+"""An append-only log of events in one file: append, read, wait. It knows no domain."""
+
+from journal.clock import Clock, Duration, ManualClock
+from journal.envelope import Record
+from journal.errors import JournalError, LockTimeout, Unstorable, VersionConflict
+from journal.events import Event, UnknownEvent
+from journal.journal import Journal, Location
+from journal.leases import Lease
+from journal.transaction import Tables, Transaction, WriteTransaction
+
+__all__ = [
+    "Clock",
+    "Duration",
+    "Event",
+    "Journal",
+    "JournalError",
+    "Lease",
+    "Location",
+    "LockTimeout",
+    "ManualClock",
+    "Record",
+    "Tables",
+    "Transaction",
+    "UnknownEvent",
+    "Unstorable",
+    "VersionConflict",
+    "WriteTransaction",
+]

@@ -1,0 +1,141 @@
+"""Which projections a journal holds, and whether they are up to date.
+
+A checkpoint per projection would cost a write in every commit. Instead the catalog lists the event
+types that each projection handles, and a writer who appends one of them without having that
+projection's code marks it as having missed events from there on. Unmarked means current.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import msgspec
+
+from journal.errors import BadDefinition, TooNew
+from journal.events import Event
+from journal.store import Session
+
+if TYPE_CHECKING:
+    from journal.transaction import Tables
+
+
+class Projector(Protocol):
+    """What the journal needs of a projection; `projections.Projection` provides it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def statements(self) -> Sequence[str]: ...
+    @property
+    def tables(self) -> Sequence[str]: ...
+    @property
+    def handlers(self) -> Mapping[type[Event], Sequence[Callable[["Tables", Any], None]]]: ...
+
+
+class Definition(msgspec.Struct, frozen=True):
+    """As much of a projection as a process without its code must know."""
+
+    tables: tuple[str, ...]
+    tags: tuple[str, ...]
+    schema: str
+
+    @classmethod
+    def of(cls, projector: Projector) -> "Definition":
+        tags = sorted(kind.__tag__ for kind in projector.handlers)
+        return cls(tuple(projector.tables), tuple(tags), " ".join("; ".join(projector.statements).split()))
+
+
+class Entry(NamedTuple):
+    """A projection as the journal holds it."""
+
+    version: int
+    definition: Definition
+    missed_from: int | None
+    """The position of the first event that it has not applied, if there is one."""
+
+
+class Standing(NamedTuple):
+    """How one process's projections stand against one state of the catalog."""
+
+    counter: int
+    projectors: Mapping[str, Projector]
+    behind: Sequence[Projector]
+    """Ours that must be built, rebuilt or caught up before anyone reads."""
+    ours: Mapping[str, Sequence[Projector]]
+    """By tag, ours that handle it."""
+    others: Mapping[str, Sequence[str]]
+    """By tag, the names of unmarked projections that handle it and whose code we lack."""
+
+
+def read_entries(session: Session) -> dict[str, Entry]:
+    rows = session.execute("SELECT name, version, definition, missed_from FROM journal_projections")
+    return {
+        name: Entry(version, msgspec.json.decode(definition, type=Definition), missed_from)
+        for name, version, definition, missed_from in sorted(rows)
+    }
+
+
+def compare(counter: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Standing:
+    behind = [projector for projector in projectors.values() if _is_behind(projector, entries)]
+    ours: dict[str, list[Projector]] = {}
+    for projector in projectors.values():
+        for kind in projector.handlers:
+            ours.setdefault(kind.__tag__, []).append(projector)
+    others: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        if name not in projectors and entry.missed_from is None:
+            for tag in entry.definition.tags:
+                others.setdefault(tag, []).append(name)
+    return Standing(counter, projectors, behind, ours, others)
+
+
+def _is_behind(projector: Projector, entries: Mapping[str, Entry]) -> bool:
+    entry = entries.get(projector.name)
+    if entry is None or entry.version < projector.version:
+        return True
+    if entry.version > projector.version:
+        raise TooNew(
+            f"the journal holds version {entry.version} of projection {projector.name!r}, "
+            f"and this code has version {projector.version}: upgrade it"
+        )
+    if entry.definition != Definition.of(projector):
+        raise BadDefinition(
+            f"the schema or the events of projection {projector.name!r} have changed: "
+            f"raise its version to {projector.version + 1}"
+        )
+    return entry.missed_from is not None
+
+
+def reset(session: Session, projector: Projector, entries: Mapping[str, Entry]) -> None:
+    """Give a projection empty tables, in place of any that it had."""
+    for name, entry in entries.items():
+        if name != projector.name and (shared := set(entry.definition.tables) & set(projector.tables)):
+            raise BadDefinition(
+                f"projections {name!r} and {projector.name!r} both have a table {min(shared)}: rename it"
+            )
+    for table in entries[projector.name].definition.tables if projector.name in entries else ():
+        session.execute(f"DROP TABLE IF EXISTS {table}")
+    for statement in projector.statements:
+        session.create(statement)
+
+
+def mark_current(session: Session, projector: Projector) -> None:
+    session.execute("DELETE FROM journal_projections WHERE name = ?", (projector.name,))
+    session.execute(
+        "INSERT INTO journal_projections VALUES (?, ?, ?, NULL)",
+        (projector.name, projector.version, msgspec.json.encode(Definition.of(projector)).decode()),
+    )
+    _announce_change(session)
+
+
+def mark_missed(session: Session, names: Iterable[str], position: int) -> None:
+    session.execute_many(
+        "UPDATE journal_projections SET missed_from = ? WHERE name = ? AND missed_from IS NULL",
+        [(position, name) for name in names],
+    )
+    _announce_change(session)
+
+
+def _announce_change(session: Session) -> None:
+    session.execute("UPDATE journal_head SET catalog = catalog + 1")

@@ -1,0 +1,49 @@
+"""An event as it is stored, and as a reader gets it."""
+
+from typing import NamedTuple
+from zlib import crc32
+
+import msgspec
+
+from journal.events import Event
+
+
+class Envelope(NamedTuple):
+    """One row of the table `events`, undecoded and unchecked."""
+
+    position: int
+    transaction: int
+    stream: str
+    version: int
+    type: str
+    shape: int
+    at: int
+    data: str
+    checksum: int
+
+    @property
+    def intact(self) -> bool:
+        """Whether the checksum fits the other fields."""
+        return checksum(*self[:-1]) == self.checksum
+
+
+class Record(msgspec.Struct, frozen=True, gc=False):
+    """An event with its place in the log."""
+
+    position: int
+    """Counts from 1 across the journal, in the order of commits."""
+    transaction: int
+    """The position of the first event that was committed with this one."""
+    stream: str
+    version: int
+    """Counts from 1 within the stream, without gaps."""
+    type: str
+    at: int
+    event: Event
+
+
+def checksum(
+    position: int, transaction: int, stream: str, version: int, type: str, shape: int, at: int, data: str
+) -> int:
+    """Return the CRC-32 of the fields in UTF-8, joined by NUL, which none of them can hold."""
+    return crc32(f"{position}\0{transaction}\0{stream}\0{version}\0{type}\0{shape}\0{at}\0{data}".encode())

@@ -1,0 +1,81 @@
+"""Everything the journal refuses. Each message is one line that names the cause and the fix."""
+
+
+class JournalError(Exception):
+    """The base of every error that the journal raises."""
+
+
+class Unavailable(JournalError):
+    """The journal cannot be opened or used as asked. Nothing was changed."""
+
+
+class Missing(Unavailable):
+    """There is no journal at the location."""
+
+
+class Foreign(Unavailable):
+    """The location holds something that is not a journal."""
+
+    def __init__(self, message: str, *, application_id: int | None = None) -> None:
+        super().__init__(message)
+        self.application_id = application_id
+
+
+class ReadOnly(Unavailable):
+    """A write was asked of a journal that cannot take one."""
+
+
+class TooNew(Unavailable):
+    """The journal, a projection or an event was written by newer code than this."""
+
+
+class Closed(Unavailable):
+    """A journal was used after `close`, or a transaction after its block."""
+
+
+class Damaged(JournalError):
+    """What is stored is not what was written."""
+
+
+class LockTimeout(JournalError):
+    """Another writer kept the write lock past the deadline."""
+
+
+class StorageFailed(JournalError):
+    """The disk or the database failed. The transaction was not committed."""
+
+
+class NestedTransaction(JournalError):
+    """A thread asked for a write transaction while it held one."""
+
+
+class BadStatement(JournalError):
+    """An SQL statement is wrong, breaks a constraint, or is not allowed where it ran."""
+
+
+class BadDefinition(JournalError, TypeError):
+    """An event class, an upcaster or a projection is declared in a way that cannot work."""
+
+
+class Unstorable(JournalError, ValueError):
+    """A value would not come back equal and of its declared type."""
+
+
+class Unreadable(JournalError):
+    """A stored event is intact, but does not fit the class or the upcasters given for it."""
+
+
+class VersionConflict(JournalError):
+    """A stream was not at the version that the writer expected."""
+
+    def __init__(self, stream: str, expected: int, actual: int) -> None:
+        super().__init__(stream, expected, actual)
+        self.stream = stream
+        self.expected = expected
+        self.actual = actual
+
+    def __str__(self) -> str:
+        return (
+            f"stream {self.stream!r} is at version {self.actual}, not {self.expected}: "
+            "read it again and decide again"
+        )

@@ -1,0 +1,129 @@
+"""Event classes, their stored names, and the upcasters that keep old shapes readable."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeAlias
+
+import msgspec
+
+from journal.codec import Codec, check_text
+from journal.errors import BadDefinition, TooNew, Unreadable
+
+Upcaster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class _EventMeta(msgspec.StructMeta):
+    # The tag has a column of its own, so it is kept from msgspec, which would repeat it in the JSON.
+    def __new__(
+        cls,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        /,
+        *,
+        tag: str = "",
+        shape: int = 1,
+        **options: Any,
+    ) -> "_EventMeta":
+        check_text(tag, "the tag")
+        if shape < 1:
+            raise BadDefinition(f"the shape of {name} is {shape}: shapes count from 1")
+        namespace.update(__tag__=tag, __shape__=shape, __upcasters__={})
+        return super().__new__(cls, name, bases, namespace, **{"frozen": True, **options})
+
+
+class Event(msgspec.Struct, metaclass=_EventMeta):
+    """A fact. Subclass it with `tag="stored.name"`, and `shape=N` once its fields have changed.
+
+    The tag is all that is stored of the class, so the class may be renamed or moved.
+    """
+
+    __tag__: ClassVar[str]
+    __shape__: ClassVar[int]
+    __upcasters__: ClassVar[dict[int, Upcaster]]
+
+    @classmethod
+    def upcast(cls, *, from_shape: int) -> Callable[[Upcaster], Upcaster]:
+        """Register a function that turns the JSON object of one shape into that of the next."""
+        if not 1 <= from_shape < cls.__shape__:
+            raise BadDefinition(
+                f"{cls.__name__} has shape {cls.__shape__}, so nothing upcasts from shape {from_shape}: "
+                f"declare the class with shape={from_shape + 1}"
+            )
+
+        def register(upcaster: Upcaster) -> Upcaster:
+            cls.__upcasters__[from_shape] = upcaster
+            return upcaster
+
+        return register
+
+
+class UnknownEvent(Event):
+    """An event whose class this process was not given."""
+
+    shape: int
+    data: Any
+
+
+class EventTypes:
+    """The event classes that one journal knows, by tag."""
+
+    def __init__(self) -> None:
+        self._classes: dict[str, type[Event]] = {}
+        self._codecs: dict[type[Event], Codec[Event]] = {}
+
+    def add(self, classes: Iterable[type[Event]]) -> None:
+        for kind in classes:
+            if not kind.__tag__:
+                raise BadDefinition(
+                    f'{kind.__name__} has no stored name: write `class {kind.__name__}(Event, tag="...")`'
+                )
+            known = self._classes.setdefault(kind.__tag__, kind)
+            if known is not kind:
+                raise BadDefinition(
+                    f"two classes, {known.__name__} and {kind.__name__}, have the tag {kind.__tag__!r}: "
+                    "change one, or open the journal again if the class was redefined"
+                )
+
+    def codec(self, kind: type[Event]) -> Codec[Event]:
+        # Built on first use: a short command touches few of the types that its projections handle.
+        try:
+            return self._codecs[kind]
+        except KeyError:
+            if not issubclass(kind, Event):
+                raise BadDefinition(f"{kind.__name__} is not an event: subclass journal.Event") from None
+            self.add([kind])
+            return self._codecs.setdefault(kind, Codec(kind))
+
+    def decode(self, position: int, tag: str, shape: int, data: str) -> Event:
+        """Return a stored event in its newest shape."""
+        kind = self._classes.get(tag)
+        if kind is None:
+            return UnknownEvent(shape, msgspec.json.decode(data))
+        try:
+            if shape == kind.__shape__:
+                return self.codec(kind).decode(data)
+            return self.codec(kind).decode(_upcast(kind, position, shape, data))
+        except msgspec.ValidationError as error:
+            raise Unreadable(
+                f"{tag} at position {position} does not fit {kind.__name__} ({error}): "
+                "when an event's fields change, raise its shape and add an upcaster"
+            ) from None
+
+
+def _upcast(kind: type[Event], position: int, stored_shape: int, data: str) -> bytes:
+    where = f"{kind.__tag__} at position {position} has shape {stored_shape}"
+    if stored_shape > kind.__shape__:
+        raise TooNew(f"{where}, and this code knows only up to {kind.__shape__}: upgrade it")
+    fields = msgspec.json.decode(data)
+    for shape in range(stored_shape, kind.__shape__):
+        upcaster = kind.__upcasters__.get(shape)
+        if upcaster is None:
+            raise Unreadable(
+                f"{where}, and nothing upcasts shape {shape} to {shape + 1}: "
+                f"add `@{kind.__name__}.upcast(from_shape={shape})`"
+            )
+        try:
+            fields = upcaster(fields)
+        except Exception as error:
+            raise Unreadable(f"{where}, and the upcaster from shape {shape} raised {error!r}") from error
+    return msgspec.json.encode(fields)

@@ -1,0 +1,94 @@
+"""Group commit: the writes that one turn of an event loop asks for share one transaction."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, TypeVar
+
+from journal.errors import LockTimeout, NestedTransaction
+from journal.transaction import WriteTransaction
+
+T = TypeVar("T")
+
+Work: TypeAlias = Callable[[WriteTransaction], Any]
+Outcome: TypeAlias = tuple[Any, Exception | None]
+
+
+class Group:
+    """Collects one loop's writes and commits them, in the order asked.
+
+    A free lock is taken on the loop itself, since handing each commit to a thread costs a third of
+    the commit rate. When the lock is busy, the whole transaction moves to a thread: the loop never
+    waits for a lock, and no thread holds one while it waits for the loop.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        write: Callable[[float | None], AbstractContextManager[WriteTransaction]],
+        *,
+        remote: bool,
+    ) -> None:
+        self._loop = loop
+        self._write = write
+        self._remote = remote
+        self._waiting: list[tuple[Work, asyncio.Future[Any]]] = []
+        self._busy = False
+
+    def submit(self, work: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._waiting.append((work, future))
+        if not self._busy:
+            self._busy = True
+            self._loop.call_soon(self._start)
+        return future
+
+    def _start(self) -> None:
+        members = [member for member in self._waiting if not member[1].cancelled()]
+        self._waiting = []
+        works = [work for work, _ in members]
+        futures = [future for _, future in members]
+        outcomes = None if self._remote else self._commit(works, timeout=0)
+        if outcomes is not None:
+            self._finish(futures, outcomes)
+            return
+
+        def commit_in_thread() -> None:
+            outcomes = self._commit(works, timeout=None)
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._finish, futures, outcomes)
+
+        # Not the loop's executor, which user code can fill with work that waits for this commit.
+        threading.Thread(target=commit_in_thread, name="journal-commit").start()
+
+    def _commit(self, works: list[Work], timeout: float | None) -> list[Outcome] | None:
+        """Return each member's outcome, or nothing if the lock is busy and there is no time to wait."""
+        began = False
+        try:
+            with self._write(timeout) as tx:
+                began = True
+                return [(works[0](tx), None)] if len(works) == 1 else [_isolated(tx, work) for work in works]
+        except Exception as error:
+            if timeout == 0 and not began and isinstance(error, LockTimeout | NestedTransaction):
+                return None
+            return [(None, error)] * len(works)
+
+    def _finish(self, futures: "list[asyncio.Future[Any]]", outcomes: Any) -> None:
+        for future, (result, error) in zip(futures, outcomes, strict=True):
+            if future.cancelled():
+                continue
+            if error is None:
+                future.set_result(result)
+            else:
+                future.set_exception(error)
+        self._busy = bool(self._waiting)
+        if self._busy:
+            self._loop.call_soon(self._start)
+
+
+def _isolated(tx: WriteTransaction, work: Work) -> Outcome:
+    try:
+        return tx.isolated(work), None
+    except Exception as error:
+        return None, error

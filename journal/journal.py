@@ -1,0 +1,305 @@
+"""The journal: an append-only log whose projections change in the same transaction."""
+
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
+
+from journal import catalog
+from journal.catalog import Projector, Standing
+from journal.clock import Clock, Duration, seconds
+from journal.envelope import Record
+from journal.errors import BadDefinition, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
+from journal.events import Event, EventTypes
+from journal.log import Selection, decode_page, read_page
+from journal.sqlite import open_sqlite
+from journal.store import FORMAT, Lifeline, Session, Store
+from journal.transaction import APPENDED, Transaction, WriteTransaction, select
+from journal.watch import Watch, Watches
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from journal.group import Group
+
+T = TypeVar("T")
+
+Location: TypeAlias = str | os.PathLike[str]
+"""A file's path, or `":memory:"`."""
+
+Mode: TypeAlias = Literal["create", "write", "read"]
+
+
+class _Thread(threading.local):
+    # One flag for all journals: a thread that held two write locks could deadlock with another.
+    writing = False
+
+
+_thread = _Thread()
+
+
+class Journal:
+    """An open journal. Threads may share one, and any number of processes may open the same one.
+
+    `mode` is `"create"` to make the journal if it is missing, `"write"` to require it, and `"read"`
+    to leave it exactly as it is. With `durability="normal"` commits are faster, and a power cut may
+    lose the last of them. A writer waits up to `timeout` for its turn.
+    """
+
+    def __init__(
+        self,
+        location: Location | Store,
+        *,
+        projections: Iterable[Projector] = (),
+        events: Iterable[type[Event]] = (),
+        clock: Clock | None = None,
+        mode: Mode = "create",
+        durability: Literal["full", "normal"] = "full",
+        timeout: Duration = 30,
+    ) -> None:
+        if mode not in ("create", "write", "read") or durability not in ("full", "normal"):
+            raise ValueError("mode is 'create', 'write' or 'read', and durability is 'full' or 'normal'")
+        self.clock = clock or Clock()
+        self._read_only = mode == "read"
+        self._timeout = seconds(timeout)
+        self._types = EventTypes()
+        self._projectors: Mapping[str, Projector] = {}
+        self._standing: Standing | None = None
+        self._watches = Watches()
+        self._groups: dict[AbstractEventLoop, Group] = {}
+        self._closed = False
+        self._store: Store = (
+            open_sqlite(os.fspath(location), mode=mode, durability=durability, timeout=self._timeout)
+            if isinstance(location, str | os.PathLike)
+            else location
+        )
+        try:
+            self.attach(projections=projections, events=events)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def location(self) -> str:
+        """Where the journal is, in a form that is safe to print."""
+        return self._store.location
+
+    @property
+    def projections(self) -> tuple[Projector, ...]:
+        """The projections whose code this process has."""
+        return tuple(self._projectors.values())
+
+    def attach(self, *, projections: Iterable[Projector] = (), events: Iterable[type[Event]] = ()) -> None:
+        """Add projections and event classes to an open journal, and bring the projections up to date."""
+        self._types.add(events)
+        before = self._projectors
+        projectors = dict(before)
+        for projector in projections:
+            if projectors.setdefault(projector.name, projector) is not projector:
+                raise BadDefinition(f"two projections are named {projector.name!r}: rename one")
+            self._types.add(projector.handlers)
+        self._projectors = projectors
+        try:
+            with self.read():
+                pass
+        except BaseException:
+            self._projectors = before
+            raise
+
+    @contextmanager
+    def read(self) -> Iterator[Transaction]:
+        """Open a snapshot, in which every attached projection is up to date. It blocks nobody."""
+        tx = self._begin_read()
+        try:
+            yield tx
+        finally:
+            tx._end()
+
+    @contextmanager
+    def write(self, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
+        """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
+        tx = self._begin_write(self._timeout if timeout is None else seconds(timeout))
+        try:
+            tx._catch_up()
+            yield tx
+            topics = tx._commit()
+        finally:
+            _thread.writing = False
+            tx._end()
+        self._watches.ring(topics)
+
+    def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
+        """Call `work` in a write transaction, and give its result once that has committed.
+
+        Calls made in one turn of the event loop share a commit, and one that raises spares the
+        others. `work` may run in another thread, so it should touch only its transaction.
+        """
+        import asyncio  # Costs a short command more than its work does.
+
+        loop = asyncio.get_running_loop()
+        group = self._groups.get(loop)
+        if group is None:
+            from journal.group import Group
+
+            group = Group(loop, self.write, remote=self._store.remote)
+            self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
+                loop: group
+            }
+        return group.submit(work)
+
+    def events(
+        self,
+        *,
+        after: int = 0,
+        through: int | None = None,
+        stream: str | None = None,
+        stream_prefix: str | None = None,
+        types: Iterable[type[Event] | str] | None = None,
+    ) -> Iterator[Record]:
+        """Yield the events that pass every filter given, oldest first, up to the last that exists now.
+
+        No snapshot stays open between pages, so the caller may be slow, and may write.
+        """
+        if through is None:
+            with self.read() as tx:
+                through = tx.position
+        selection, more = select(after, through, stream, stream_prefix, types), True
+        while more:
+            records, selection, more = self._next_page(selection)
+            yield from records
+
+    def follow(
+        self,
+        *,
+        after: int = 0,
+        stream: str | None = None,
+        stream_prefix: str | None = None,
+        types: Iterable[type[Event] | str] | None = None,
+    ) -> Iterator[Record]:
+        """Like `events`, and then yield each new event as it commits, until the journal is closed."""
+        selection = select(after, None, stream, stream_prefix, types)
+        with self.watch(APPENDED) as watch:
+            while not self._closed:
+                records, selection, more = self._next_page(selection)
+                yield from records
+                if not more:
+                    watch.sleep()
+
+    async def afollow(
+        self,
+        *,
+        after: int = 0,
+        stream: str | None = None,
+        stream_prefix: str | None = None,
+        types: Iterable[type[Event] | str] | None = None,
+    ) -> AsyncIterator[Record]:
+        """Like `follow`, without blocking the event loop."""
+        selection = select(after, None, stream, stream_prefix, types)
+        with self.watch(APPENDED) as watch:
+            while not self._closed:
+                records, selection, more = self._next_page(selection)
+                for record in records:
+                    yield record
+                await watch.asleep(timeout=0 if more else None)
+
+    def watch(self, *topics: str) -> Watch:
+        """Start listening for writers, in any process, who `ring` one of these topics."""
+        return Watch(topics, self._open_store().listen(topics), self.clock, self._watches)
+
+    def lifeline(self) -> Lifeline:
+        """Hold something by which other processes can tell, at once, that this one has died."""
+        return self._open_store().lifeline()
+
+    def has_died(self, proof: str) -> bool:
+        """Return true only if the lifeline with this `proof` is certainly no longer held."""
+        return self._open_store().has_died(proof)
+
+    def bury(self, proof: str) -> None:
+        """Remove what a dead process's lifeline left behind, once nobody needs to prove its death."""
+        self._open_store().bury(proof)
+
+    def close(self) -> None:
+        """Release the journal, and end whatever follows it. Closing twice is harmless."""
+        if not self._closed:
+            self._closed = True
+            self._watches.interrupt_all()
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Journal({self.location!r})"
+
+    def _open_store(self) -> Store:
+        if self._closed:
+            raise Closed(f"{self.location} has been closed: open it again")
+        return self._store
+
+    def _begin_read(self) -> Transaction:
+        session, position, standing = self._greet(self._open_store().begin_read())
+        while standing.behind:
+            session.close()
+            if self._read_only:
+                raise ReadOnly(
+                    f"projection {standing.behind[0].name!r} of {self.location} is out of date: "
+                    "open the journal once for writing"
+                )
+            writer = self._begin_write(self._timeout)
+            try:
+                writer._catch_up()
+                writer._commit()
+                # The snapshot opens before the next writer gets in, who might outdate it again.
+                session, position, standing = self._greet(self._store.begin_read())
+            finally:
+                _thread.writing = False
+                writer._end()
+        return Transaction(session, self._types, position, self.clock.now())
+
+    def _begin_write(self, timeout: float) -> WriteTransaction:
+        if self._read_only:
+            raise ReadOnly(f"{self.location} was opened with mode='read': open it with mode='write'")
+        if _thread.writing:
+            raise NestedTransaction(
+                "this thread is already in a write transaction: use that one, or end it first"
+            )
+        session, position, standing = self._greet(self._open_store().begin_write(timeout))
+        _thread.writing = True
+        return WriteTransaction(session, self._types, position, self.clock.now(), standing)
+
+    def _greet(self, session: Session) -> tuple[Session, int, Standing]:
+        """Learn the last position, and how our projections stand, at the start of a transaction."""
+        try:
+            head = session.execute("SELECT format, position, catalog FROM journal_head")
+            if len(head) != 1:
+                raise Damaged(f"{self.location} has lost its head row: restore it from a backup")
+            [(stored_format, position, counter)] = head
+            if stored_format > FORMAT:
+                raise TooNew(
+                    f"{self.location} has journal format {stored_format}, and this version of flowsquare "
+                    f"reads up to {FORMAT}: upgrade flowsquare"
+                )
+            standing = self._standing
+            if standing is None or standing.counter != counter or standing.projectors is not self._projectors:
+                standing = catalog.compare(counter, catalog.read_entries(session), self._projectors)
+                # A read inside a write may see a counter that is then rolled back and used again.
+                if not _thread.writing:
+                    self._standing = standing
+            return session, position, standing
+        except BaseException:
+            session.close()
+            raise
+
+    def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
+        """Return a page, the selection that continues after it, and whether more is there already."""
+        with self.read() as tx:
+            page, rest = read_page(tx.session, selection)
+        at_head = selection._replace(
+            after=max(selection.after, tx.position),
+            after_version=page[-1][3] if page else selection.after_version,
+        )
+        return decode_page(page, self._types), rest or at_head, rest is not None

@@ -1,0 +1,88 @@
+"""A file's connections. Each serves one transaction at a time, in any thread."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import apsw
+
+from journal.errors import Unavailable
+from journal.sqlite import forks
+
+_IDLE_LIMIT = 8
+_FORK_PATIENCE_SECONDS = 5
+
+# Files on which this process inherited a connection in use. SQLite's locks on them cannot be trusted.
+_inherited: set[Path] = set()
+
+
+class Pool:
+    def __init__(self, path: Path, connect: Callable[[], apsw.Connection]) -> None:
+        self._path = path
+        self._connect = connect
+        self._idle: list[apsw.Connection] = []
+        self._lent: dict[apsw.Connection, int] = {}
+        self._changed = threading.Condition(threading.Lock())
+        self._keeps_idle = True
+        forks.register(self)
+
+    def check_process(self) -> None:
+        if _inherited and self._path in _inherited:
+            raise Unavailable(
+                f"this process was forked during a transaction on {self._path}, and cannot use it safely: "
+                "fork outside the `with` block, or use multiprocessing's 'spawn'"
+            )
+
+    def borrow(self) -> apsw.Connection:
+        self.check_process()
+        with self._changed:
+            connection = self._idle.pop() if self._idle else self._connect()
+            self._lent[connection] = threading.get_ident()
+        return connection
+
+    def give_back(self, connection: apsw.Connection, *, reusable: bool = True) -> None:
+        if connection not in self._lent:
+            return  # It is the parent process's.
+        if connection.in_transaction:
+            with suppress(apsw.Error):
+                connection.execute("ROLLBACK")
+        with self._changed:
+            del self._lent[connection]
+            if (
+                reusable
+                and self._keeps_idle
+                and not connection.in_transaction
+                and len(self._idle) < _IDLE_LIMIT
+            ):
+                self._idle.append(connection)
+            else:
+                connection.close(True)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the others as they come back."""
+        with self._changed:
+            self._keeps_idle = False
+            self._close_idle()
+
+    def before_fork(self) -> None:
+        self._changed.acquire()
+        forking = threading.get_ident()
+        self._changed.wait_for(lambda: set(self._lent.values()) <= {forking}, _FORK_PATIENCE_SECONDS)
+        self._close_idle()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self._changed.release()
+        if in_child:
+            self._changed = threading.Condition(threading.Lock())
+            while self._lent:
+                import ctypes
+
+                # Never freed, not even at exit: closing it would roll back the parent's transaction.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._lent.popitem()[0]))
+                _inherited.add(self._path)
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close(True)

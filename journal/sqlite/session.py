@@ -1,0 +1,109 @@
+"""One SQLite transaction, with APSW's errors put into the journal's words."""
+
+import re
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import apsw
+
+from journal.errors import (
+    BadStatement,
+    Damaged,
+    Foreign,
+    JournalError,
+    LockTimeout,
+    ReadOnly,
+    StorageFailed,
+    Unavailable,
+    Unstorable,
+)
+from journal.store import Row
+
+_FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
+
+
+def explain(error: Exception, location: str) -> JournalError:
+    match error:
+        case apsw.NotADBError():
+            return Foreign(f"{location} is not a journal, nor any SQLite file: check the path")
+        case apsw.CorruptError() | UnicodeDecodeError():
+            return Damaged(f"{location} is truncated or damaged ({error}): restore it from a backup")
+        case apsw.BusyError() | apsw.LockedError():
+            return LockTimeout(f"another program holds SQLite's lock on {location}: end its transaction")
+        case apsw.ReadOnlyError():
+            return ReadOnly(f"{location} or its folder is read-only: make them writable, or use a copy")
+        case apsw.CantOpenError() | apsw.PermissionsError():
+            return Unavailable(f"{location} cannot be opened: check its permissions and its folder's")
+        case apsw.FullError():
+            return StorageFailed(f"the disk that holds {location} is full: free some space and try again")
+        case apsw.IOError():
+            return StorageFailed(f"the disk failed on {location} ({error}): check it and try again")
+        case UnicodeEncodeError() | OverflowError() | TypeError() | apsw.TooBigError():
+            return Unstorable(f"a parameter cannot be stored: {error}")
+        case _:
+            return BadStatement(str(error))
+
+
+class SqliteSession:
+    """`finish` is called once, at the end, with the topics that a commit asked to ring."""
+
+    def __init__(
+        self,
+        connection: apsw.Connection,
+        location: str,
+        finish: Callable[[apsw.Connection, Collection[str]], None],
+        check_process: Callable[[], None],
+    ) -> None:
+        self._connection = connection
+        self._location = location
+        self._finish = finish
+        self._check_process = check_process
+        self._topics: Collection[str] = ()
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        self._check_process()
+        try:
+            return self._connection.execute(sql, parameters).fetchall()
+        except _FAILURES as error:
+            raise explain(error, self._location) from error
+
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._check_process()
+        try:
+            self._connection.executemany(sql, rows)
+        except _FAILURES as error:
+            raise explain(error, self._location) from error
+
+    def scan(self, sql: str, parameters: Sequence[Any] = ()) -> Generator[Row]:
+        self._check_process()
+        cursor = self._connection.cursor()
+        try:
+            yield from cursor.execute(sql, parameters)
+        except _FAILURES as error:
+            raise explain(error, self._location) from error
+        finally:
+            with suppress(apsw.Error):
+                cursor.close(True)
+
+    def create(self, statement: str) -> None:
+        # A table keyed by its own primary key is one b-tree to write in each commit, not two.
+        keyed = re.match(r"(?is)create\s+table\b.*\bprimary\s+key\b.*\)$", statement)
+        self.execute(f"{statement} WITHOUT ROWID" if keyed else statement)
+
+    def columns(self, table: str) -> tuple[list[str], list[str]]:
+        rows = self.execute("SELECT name, pk FROM pragma_table_info(?) ORDER BY cid", (table,))
+        return [name for name, _ in rows], [name for name, rank in sorted(rows, key=lambda r: r[1]) if rank]
+
+    def lease_time(self, local: int) -> int:
+        return local
+
+    def faults(self) -> list[str]:
+        return [fault for (fault,) in self.execute("PRAGMA integrity_check(20)") if fault != "ok"]
+
+    def commit(self, topics: Collection[str]) -> None:
+        self.execute("COMMIT")
+        self._topics = topics
+
+    def close(self) -> None:
+        self._finish(self._connection, self._topics)

@@ -1,0 +1,71 @@
+"""Tells what an SQL statement would do, from its text, so that the rules hold on every store.
+
+This guards against mistakes. It is no defence against code that means harm, which could as well
+open the file itself.
+"""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from journal.errors import BadDefinition, BadStatement
+
+_LITERAL_OR_COMMENT = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_WRITE = re.compile(
+    r'\b(?:(?:insert(?:\s+or\s+\w+)?|replace)\s+into|delete\s+from|update(?:\s+or\s+\w+)?(?!\s+set\b))\s+"?(\w+)'
+)
+_CREATE = re.compile(
+    r'create\s+(?:(table)\s+(?:if\s+not\s+exists\s+)?|(?:unique\s+)?index\b[^(]*\bon\s+)"?(\w+)'
+)
+
+
+class Effect(NamedTuple):
+    writes: frozenset[str]
+    reads_log: bool
+
+
+@lru_cache(maxsize=1024)
+def effect_of(sql: str) -> Effect:
+    """Return what a query or a row change touches, and refuse every other kind of statement."""
+    code = _code_of(sql).strip().removesuffix(";")
+    if ";" in code:
+        raise BadStatement("execute takes one statement: call it once for each")
+    verb = next(iter(re.findall(r"\w+", code)), "")
+    if verb not in {"select", "with", "values", "insert", "update", "delete"}:
+        raise BadStatement(
+            f"{verb.upper() or 'an empty statement'} is not allowed: execute takes SELECT, INSERT, UPDATE "
+            "and DELETE, the `with` block controls the transaction, and tables belong in a projection's schema"
+        )
+    return Effect(frozenset(_WRITE.findall(code)), re.search(r"\bevents\b", code) is not None)
+
+
+def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return a schema's statements, and the tables that they create."""
+    statements: list[str] = []
+    tables: list[str] = []
+    start = 0
+    for code in _code_of(schema).split(";"):
+        text = schema[start : start + len(code)].strip()
+        start += len(code) + 1
+        if not code.strip():
+            continue
+        created = _CREATE.match(code.strip())
+        if created is None:
+            raise BadDefinition(f"a schema holds only CREATE TABLE and CREATE INDEX, not {text[:40]!r}")
+        if unshared := re.search(r"[(,]\s*\w+\s+(real|jsonb|blob)\b", code):
+            raise BadDefinition(
+                f"{unshared[1].upper()} differs between SQLite and PostgreSQL: "
+                "use BIGINT, DOUBLE PRECISION or TEXT"
+            )
+        is_table, table = created.groups()
+        if is_table:
+            tables.append(table)
+        elif table not in tables:
+            raise BadDefinition(f"a schema may index only the tables that it creates, not {table}")
+        statements.append(text)
+    return tuple(statements), tuple(tables)
+
+
+def _code_of(sql: str) -> str:
+    """Return the text in lower case, with literals and comments blanked in place."""
+    return _LITERAL_OR_COMMENT.sub(lambda found: " " * len(found[0]), sql).lower()
