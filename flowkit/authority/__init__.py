@@ -1,0 +1,1 @@
+"""What a step may do: capability ceilings and effect envelopes, as pure values."""

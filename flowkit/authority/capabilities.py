@@ -1,0 +1,183 @@
+"""Capability patterns, and the ceilings made of them.
+
+A request is an action and a resource: `fs:write` on `dist/app.js`. A pattern grants requests:
+`fs:write:dist/**`. Each declaration on the way from the engine to a step adds one group of
+patterns to the step's ceiling, and a request needs a match in every group, so authority only narrows.
+
+Two questions are asked of a pattern. Whether it *matches* a request is exact, and guards the
+services. Whether it *covers* another pattern is judged from their text alone, and errs towards no.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+MAX_RESOURCE_LENGTH = 4096
+
+OPERATIONS = {
+    "fs": ("read", "write"),
+    "net": ("get", "post", "private"),
+    "model": ("call",),
+    "memory": ("read", "write"),
+    "proc": ("spawn",),
+    "jj": (
+        "status",
+        "diff",
+        "snapshot",
+        "restore",
+        "op-restore",
+        "revert",
+        "root",
+        "workspace-add",
+        "workspace-forget",
+    ),
+}
+
+_EVERYTHING = "*:**"
+_ANCHORED = re.compile(r"[/~]|[A-Za-z]:")
+_ASTRAL = re.compile("[\U00010000-\U0010ffff]")
+
+
+class Pattern(NamedTuple):
+    """One grant. `action` is `namespace:operation`, `namespace:*` or `*`."""
+
+    action: str
+    resource: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern | None":
+        """Read a pattern, or return None if the text is not one."""
+        namespace, colon, resource = (_EVERYTHING if text == "*" else text).partition(":")
+        action = namespace
+        if namespace != "*":
+            operation, colon, resource = resource.partition(":")
+            if namespace not in OPERATIONS or operation not in (*OPERATIONS[namespace], "*"):
+                return None
+            action = f"{namespace}:{operation}"
+        return cls(action, resource) if colon and len(_units(resource)) <= MAX_RESOURCE_LENGTH else None
+
+    def matches(self, action: str, resource: str) -> bool:
+        """Say whether this pattern grants a request."""
+        readings = _readings(resource) if action.startswith("fs:") else (resource,)
+        return self._selects(action) and bool(readings) and all(map(self._matches_text, readings))
+
+    def covers(self, inner: "Pattern") -> bool:
+        """Say whether this pattern plainly grants all that another does."""
+        is_path = inner.action == "*" or inner.action.startswith("fs:")
+        readings = _readings(inner.resource) if is_path else (inner.resource,)
+        return self._selects(inner.action) and bool(readings) and all(map(self._covers_text, readings))
+
+    def __str__(self) -> str:
+        return f"{self.action}:{self.resource}"
+
+    def _selects(self, action: str) -> bool:
+        return self.action in ("*", action, f"{action.partition(':')[0]}:*")
+
+    def _matches_text(self, resource: str) -> bool:
+        # fnmatch never backtracks across a star, so a pattern cannot make matching exponential.
+        glob, text = _units(self.resource).replace("[", "[[]"), _units(resource)
+        return fnmatchcase(text, glob) or (glob.endswith(" *") and fnmatchcase(text, glob[:-2]))
+
+    def _covers_text(self, resource: str) -> bool:
+        if self.resource in ("**", resource):
+            return True
+        return self.resource.endswith("/**") and resource.startswith(self.resource[:-2])
+
+
+def pattern_fault(text: str) -> str | None:
+    """Say why a text is no capability pattern, or return None if it is one."""
+    if Pattern.parse(text):
+        return None
+    namespace, _, rest = text.partition(":")
+    operation, colon, _ = rest.partition(":")
+    if namespace != "*" and namespace not in OPERATIONS:
+        reason = f"it must start with *, {', '.join(OPERATIONS)}"
+    elif namespace != "*" and operation not in (*OPERATIONS[namespace], "*"):
+        reason = f"the operations of {namespace} are *, {', '.join(OPERATIONS[namespace])}"
+    elif namespace != "*" and not colon:
+        reason = f"it names no resource; {text + ':**'!r} grants them all"
+    else:
+        reason = f"its resource is longer than {MAX_RESOURCE_LENGTH} characters"
+    return f"{text[:80]!r} is not a capability: {reason}"
+
+
+class Ceiling(Struct, frozen=True):
+    """The most that a step may do: a request needs a match in every group.
+
+    With no groups everything is allowed, and with an empty group nothing is. Text that is no pattern
+    grants nothing and is dropped; `pattern_fault` says what is wrong with it.
+    """
+
+    groups: tuple[tuple[str, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        groups = {tuple(sorted({str(pattern) for pattern in _parsed(group)})) for group in self.groups}
+        force_setattr(self, "groups", tuple(sorted(groups)))
+
+    def narrow(self, patterns: Iterable[str] | None) -> "Ceiling":
+        """Return the ceiling beneath a declaration. One that declares None inherits this ceiling."""
+        if isinstance(patterns, str):
+            raise TypeError(f"capabilities must be a list of patterns: write [{patterns!r}]")
+        return self if patterns is None else Ceiling((*self.groups, tuple(patterns)))
+
+    def intersect(self, other: "Ceiling") -> "Ceiling":
+        """Return the ceiling that allows what both allow."""
+        return Ceiling(self.groups + other.groups) if other.groups else self
+
+    def allows(self, action: str, resource: str) -> bool:
+        """Say whether a request is granted."""
+        return all(
+            any(pattern.matches(action, resource) for pattern in _parsed(group)) for group in self.groups
+        )
+
+    def covers(self, other: "Ceiling") -> bool:
+        """Say whether this ceiling plainly allows all that another does."""
+        candidates = other.groups or ((_EVERYTHING,),)
+        return all(
+            group in candidates or any(_group_covers(group, inner) for inner in candidates)
+            for group in self.groups
+        )
+
+    def outside(self, patterns: Iterable[str]) -> list[str]:
+        """Return those of the patterns that this ceiling does not plainly hold."""
+        return [
+            text
+            for text in patterns
+            if not Pattern.parse(text) or not all(_group_covers(group, [text]) for group in self.groups)
+        ]
+
+
+def _parsed(group: Iterable[str]) -> list[Pattern]:
+    return [pattern for text in group if (pattern := Pattern.parse(text))]
+
+
+def _group_covers(outer: Iterable[str], inner: Iterable[str]) -> bool:
+    grants = _parsed(outer)
+    return all(any(grant.covers(pattern) for grant in grants) for pattern in _parsed(inner))
+
+
+def _readings(path: str) -> tuple[str, ...]:
+    """Return the texts that must all be granted for a path, or none if its meaning is in doubt."""
+    segments = path.split("/")
+    if "." not in segments and ".." not in segments and "//" not in path:
+        return (path,)
+    normal = posixpath.normpath(path)
+    climbed = "".join(segments[: max((i for i, name in enumerate(segments) if name == ".."), default=0)])
+    if _ANCHORED.match(path) or "\\" in path or normal.partition("/")[0] == ".." or {"*", "?"} & set(climbed):
+        return ()
+    return path, normal
+
+
+def _units(text: str) -> str:
+    """Return text with one character for each UTF-16 unit, which is what `?` and the limit count."""
+    return _ASTRAL.sub(_surrogate_pair, text)
+
+
+def _surrogate_pair(found: re.Match[str]) -> str:
+    high, low = divmod(ord(found[0]) - 0x10000, 0x400)
+    return chr(0xD800 + high) + chr(0xDC00 + low)

@@ -1,0 +1,61 @@
+"""Canonical JSON (RFC 8785): equal data gives equal bytes, in any process and any language."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import rfc8785
+
+from flowkit.errors import FlowError
+
+_MAX_PATH_SHOWN = 200
+
+
+class Uncanonical(FlowError):
+    """A value is not plain JSON data. `path` leads to the part at fault, as in `$.items[2]`."""
+
+    code = "uncanonical"
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(f"{path} has no canonical JSON form: {reason}")
+        self.path = path
+        self.reason = reason
+
+
+def canonical_json(value: Any) -> bytes:
+    """Serialise None, bools, text, finite floats, integers within ±(2**53 - 1), lists and dicts."""
+    try:
+        return rfc8785.dumps(value)
+    except RecursionError:
+        raise next(_faults(value), Uncanonical("$", "it is nested too deeply")) from None
+    except ValueError as error:
+        raise next(_faults(value), Uncanonical("$", str(error))) from None
+
+
+def _faults(root: object) -> Iterator[Uncanonical]:
+    """Find the parts that the serialiser refuses, which it does not locate itself."""
+    pending: list[tuple[Any, str, int]] = [(root, "$", 0)]
+    ancestors: list[int] = []
+    while pending:
+        value, path, depth = pending.pop()
+        path = path if len(path) <= _MAX_PATH_SHOWN else path[:_MAX_PATH_SHOWN] + "…"
+        del ancestors[depth:]
+        if id(value) in ancestors:
+            yield Uncanonical(path, "it contains itself")
+        elif isinstance(value, list | tuple):
+            pending += reversed([(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)])
+        elif isinstance(value, dict):
+            for key in value:
+                if not isinstance(key, str) or _refusal(key):
+                    yield Uncanonical(path, f"the key {key!r} is not valid text")
+            pending += reversed([(item, f"{path}.{key}", depth + 1) for key, item in value.items()])
+        elif reason := _refusal(value):
+            yield Uncanonical(path, reason)
+        ancestors.append(id(value))
+
+
+def _refusal(leaf: Any) -> str | None:
+    try:
+        rfc8785.dumps(leaf)
+    except ValueError as error:
+        return "it holds a lone surrogate" if isinstance(leaf, str) else str(error)
+    return None

@@ -1,0 +1,82 @@
+"""Whose fault a failure is, and what a supervisor should do about it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, TypeAlias, cast, get_args
+
+from msgspec import Struct
+
+FaultKind: TypeAlias = Literal["user", "wait", "infra", "dependency", "bug", "factory", "policy"]
+"""`wait` is a quota or a busy peer, `factory` work that did not converge, `policy` a cap that stopped it."""
+
+FaultTable: TypeAlias = Mapping[type[BaseException], FaultKind | Mapping[str, FaultKind]]
+"""Kinds for error classes that cannot be given a `fault` attribute: one each, or one for each `code`."""
+
+Response: TypeAlias = Literal["backup", "retry", "park", "replan", "very_hard", "help", "close", "stop"]
+
+MAX_CAUSES = 15
+_MAX_ATTEMPTS = 3
+_MAX_REPLANS = 2
+
+
+class FaultState(Struct, frozen=True):
+    """What a supervisor has tried so far, and what it has left. A seat is a backup provider."""
+
+    attempt: int = 1
+    seats_left: int = 0
+    parks_left: int = 0
+    replans: int = 0
+    very_hard: bool = False
+
+
+class Fault(Struct, frozen=True):
+    """A failure as data. `tag` is the error's class name, then `/` and its `code` if it has one."""
+
+    kind: FaultKind
+    tag: str
+
+    @classmethod
+    def of(cls, error: BaseException, table: FaultTable | None = None) -> "Fault":
+        """Classify an error by the innermost of its causes that has a kind.
+
+        A wrapper tells where a failure surfaced; its cause tells why. The kind comes from `table`,
+        or else from the error's `fault` attribute, and either may map each `code` to a kind.
+        """
+        for link in reversed(list(_chain(error))):
+            listed = (table[base] for base in type(link).__mro__ if table and base in table)
+            row = next(listed, getattr(link, "fault", None))
+            code = getattr(link, "code", None)
+            code = code if isinstance(code, str | int) else None
+            kind = row.get(str(code), "bug") if isinstance(row, Mapping) else row
+            if kind in get_args(FaultKind):
+                name = type(link).__name__
+                return cls(cast(FaultKind, kind), name if code is None else f"{name}/{code}")
+        return cls("bug", "unregistered")
+
+    def respond(self, state: FaultState) -> Response:
+        """Return the next rung of the ladder. A user's error whose code is `declined` closes the work."""
+        match self.kind:
+            case "wait" | "dependency" if state.seats_left > 0:
+                return "backup"
+            case "wait" if state.parks_left > 0:
+                return "park"
+            case "dependency" | "infra" if state.attempt < _MAX_ATTEMPTS:
+                return "retry"
+            case "infra":
+                return "park"
+            case "factory" if state.replans < _MAX_REPLANS:
+                return "replan"
+            case "factory":
+                return "help" if state.very_hard else "very_hard"
+            case "user":
+                return "close" if self.tag.endswith("/declined") else "help"
+            case _:
+                return "stop"
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen and len(seen) <= MAX_CAUSES:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__
