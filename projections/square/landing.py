@@ -1,0 +1,83 @@
+"""What follows from one activity: the square's only transition.
+
+Live writes, rebuilds, migration and the doctor all come through `derive_landing`. It asks no
+permission. Whether an activity was allowed is decided before it is recorded, and a migrated history
+may hold what nobody would be allowed today, such as a say before any join.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from projections.square.model import Act, AttentionFact, ParticipantFact, Reach, Recipient, name_key
+
+
+class LandingFacts(Struct, frozen=True):
+    """As much of the square before an activity as its landing depends on."""
+
+    actor: ParticipantFact | None = None
+    standing: Sequence[str] = ()
+    """For a say: those standing whom it might reach, in roster order."""
+    incoming: Sequence[AttentionFact] = ()
+    """For a say: who listens to or ignores its actor."""
+    reply_author: str | None = None
+    relation: AttentionFact | None = None
+    """For a listen or an ignore: how its actor stands towards its target."""
+
+
+class LandingEffect(Struct, frozen=True):
+    """How the indices change."""
+
+    participant: ParticipantFact | None = None
+    ordinal: int | None = None
+    audience: Sequence[Recipient] = ()
+    attention: AttentionFact | None = None
+    stops_listening: bool = False
+
+
+def derive_landing(act: Act, facts: LandingFacts) -> LandingEffect:
+    """Return the effect of an activity on the square that `facts` describes."""
+    if act.actor is None:
+        return LandingEffect()
+    before = facts.actor or ParticipantFact(act.actor, act.index, act.index, act.at)
+    actor = replace(before, last_index=act.index, last_active_at=max(before.last_active_at, act.at))
+    match act.kind:
+        case "say":
+            actor = replace(actor, say_count=actor.say_count + 1)
+            if act.reach == "bell" and (actor.last_bell_at is None or actor.last_bell_at < act.at):
+                actor = replace(actor, last_bell_at=act.at)
+            return LandingEffect(actor, actor.say_count, _audience(act, actor.name, facts))
+        case "join":
+            joins = actor.join_count + 1
+            actor = replace(
+                actor, joined=True, done=False, join_count=joins, last_join_index=act.index, pending_count=0
+            )
+            return LandingEffect(actor, joins)
+        case "done":
+            return LandingEffect(
+                replace(actor, joined=False, done=True, pending_count=0), stops_listening=True
+            )
+        case "listen" | "ignore" if facts.relation is None or facts.relation.kind != act.kind:
+            assert act.target is not None
+            return LandingEffect(actor, attention=AttentionFact(actor.name, act.target, act.kind, act.index))
+        case _:
+            return LandingEffect(actor)
+
+
+def _audience(say: Act, speaker: str, facts: LandingFacts) -> list[Recipient]:
+    reachable = {name_key(name): name for name in facts.standing if name != speaker}
+    if say.reach == "bell":
+        return [Recipient(name, "bell") for name in reachable.values()]
+
+    attention = {name_key(fact.listener): fact.kind for fact in facts.incoming}
+    claims: list[tuple[str, Reach]] = [(name_key(name), "mention") for name in say.mentions or ()]
+    if facts.reply_author is not None:
+        claims.append((name_key(facts.reply_author), "reply"))
+    claims += [(key, "attention") for key in reachable if attention.get(key) == "listen"]
+    # Taking a name out of `reachable` leaves its first claim, which is its strongest, as the only one.
+    return [
+        Recipient(reachable.pop(key), route)
+        for key, route in claims
+        if key in reachable and attention.get(key) != "ignore"
+    ]

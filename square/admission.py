@@ -1,0 +1,166 @@
+"""Whether a say may land. These are pure functions of facts and a time; the first objection wins."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from projections.square.model import Act, DirectedHead, Header, ParticipantFact, Time, name_key
+from square import mentions
+from square.errors import SquareError, invalid, quoted
+from square.limits import BELL_INTERVAL_MS, MAX_MENTIONS, MAX_NAME_CHARACTERS, Timings, check_text, trim
+from square.names import check_name, name_order
+from square.roster import require_standing
+
+_PREVIEWS = 3
+
+
+class Utterance(Struct, frozen=True):
+    """What someone asks to say."""
+
+    body: str
+    mentions: tuple[str, ...] = ()
+    no_mention: bool = False
+    """Take no `@` in the body for a mention."""
+    bell: bool = False
+    reply: str | None = None
+    force: bool = False
+    """Speak although behind. It overrides nothing else."""
+    needs_reach: bool = False
+    """Refuse a say that names nobody, unless `no_mention` shows that this is meant."""
+
+
+class Floor(Struct, frozen=True):
+    """The facts that decide whether a speaker may speak now."""
+
+    header: Header
+    speaker: ParticipantFact
+    hold: Act | None
+    recent_says: Sequence[Time]
+    """The times of the latest says within the throttle's window, at most as many as it allows."""
+
+
+def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
+    """Check the words, and return whom they mention: those named outright, then those in the body."""
+    check_text(utterance.body, "the body")
+    if not trim(utterance.body):
+        raise invalid("the body is blank: say something")
+
+    spelling = {name_key(name): name for name in standing}
+    mentioned: dict[str, None] = {}
+    for name in utterance.mentions:
+        if not isinstance(name, str) or len(name) <= MAX_NAME_CHARACTERS:
+            check_name(name)
+        if name_key(name) not in spelling:
+            raise _nobody_here([name], standing, "not_standing", "mention someone who is")
+        _add(mentioned, [spelling[name_key(name)]])
+    if not utterance.no_mention:
+        matched, unmatched = mentions.scan(utterance.body, standing)
+        _add(mentioned, matched)
+        if unmatched and not utterance.bell:
+            raise _nobody_here(
+                unmatched, standing, "unmatched_mention", "put it in backticks if it is no name"
+            )
+
+    if utterance.bell and mentioned:
+        raise invalid(
+            "a bell reaches everyone, so it cannot mention anyone: drop one or the other",
+            reason="bell_mention_conflict",
+        )
+    if utterance.needs_reach and not (mentioned or utterance.bell or utterance.no_mention or utterance.reply):
+        raise invalid(
+            "this is addressed to nobody: add an @name, --mention NAME, --reply ID or --bell, "
+            "or --no-mention to reach listeners only",
+            reason="explicit_reach_required",
+        )
+    return tuple(mentioned)
+
+
+def admit(floor: Floor, *, bell: bool, now: int, timings: Timings) -> None:
+    """Refuse a speaker who has left, or whom a hold, the cap, the bell quota or the throttle stops."""
+    speaker, header = floor.speaker, floor.header
+    require_standing(speaker)
+    if hold := floor.hold:
+        by = f" by @{hold.actor}" if hold.actor else ""
+        why = f" for {quoted(hold.body)}" if hold.body else ""
+        raise SquareError(
+            "held",
+            f"the square is held{by}{why}: wait until someone resumes it",
+            {"holder": hold.actor, "hold_reason": hold.body},
+        )
+    if is_capped(header, speaker):
+        raise SquareError(
+            "capped", f"@{speaker.name} has used the cap of {header.hard_cap}: it is time to leave"
+        )
+    if bell and speaker.last_bell_at is not None and speaker.last_bell_at > now - BELL_INTERVAL_MS:
+        wait = speaker.last_bell_at + BELL_INTERVAL_MS - now
+        raise SquareError(
+            "bell_quota",
+            f"@{speaker.name} rang within the hour: mention names, or wait {math.ceil(wait / 60_000)} min",
+            {"retry_after_ms": wait},
+        )
+    if header.throttle is not None and len(floor.recent_says) >= header.throttle:
+        wait = max(1, floor.recent_says[0] + timings.throttle_window_ms - now)
+        raise SquareError(
+            "throttled",
+            f"the square is at its limit of {header.throttle} a minute: wait {math.ceil(wait / 1000)} s",
+            {"retry_after_ms": wait},
+        )
+
+
+def is_capped(header: Header, fact: ParticipantFact) -> bool:
+    """Return whether a participant has used all their says. Leaving and returning gives none back."""
+    return header.hard_cap is not None and fact.say_count >= header.hard_cap
+
+
+def is_overdue(say: DirectedHead, now: int, timings: Timings) -> bool:
+    """Return whether a say is too old to have crossed with the one being written."""
+    return now - say.at > timings.unread_block_grace_ms
+
+
+def require_caught_up(name: str, unread: Sequence[DirectedHead], *, now: int, timings: Timings) -> None:
+    """Refuse a speaker who has unread says, all of them overdue."""
+    if unread and all(is_overdue(say, now, timings) for say in unread):
+        raise SquareError(
+            "behind",
+            f"@{name} has {len(unread)} unread: catch up first, or speak with force",
+            {"pending": len(unread), "summaries": _summaries(unread, now)},
+        )
+
+
+def _summaries(unread: Sequence[DirectedHead], now: int) -> list[dict[str, Any]]:
+    """Describe the unread says of each sender, the freshest sender first."""
+    by_sender: dict[str, list[DirectedHead]] = {}
+    for say in unread:
+        by_sender.setdefault(name_key(say.actor), []).append(say)
+    summaries: list[dict[str, Any]] = [
+        {
+            "name": says[0].actor,
+            "count": len(says),
+            "age_ms": now - max(say.at for say in says),
+            "previews": [{"index": say.index, "number": n} for n, say in enumerate(says, 1)][-_PREVIEWS:],
+        }
+        for says in by_sender.values()
+    ]
+    return sorted(summaries, key=lambda summary: (summary["age_ms"], name_order(summary["name"])))
+
+
+def _add(mentioned: dict[str, None], names: Iterable[str]) -> None:
+    mentioned.update(dict.fromkeys(names))
+    if len(mentioned) > MAX_MENTIONS:
+        raise invalid(f"a say mentions at most {MAX_MENTIONS} names: mention fewer, or ring the bell")
+
+
+def _nobody_here(targets: list[str], standing: Sequence[str], reason: str, otherwise: str) -> SquareError:
+    shown = targets[:MAX_MENTIONS]
+    suggestions = {typed: name for typed in shown if (name := mentions.likely_name(typed, standing))}
+    typed = ", ".join(f"@{target[:60]}" for target in shown) + (" and more" if targets != shown else "")
+    likely = ", ".join(f"@{name}" for name in dict.fromkeys(suggestions.values()))
+    return invalid(
+        f"{typed} {'is' if len(targets) == 1 else 'are'} not in the square: "
+        + (f"did you mean {likely}?" if likely else otherwise),
+        reason=reason,
+        targets=targets,
+        suggestions=suggestions,
+    )

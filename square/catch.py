@@ -1,0 +1,79 @@
+"""Taking what was said to you. Choosing the says and recording their receipts share a transaction."""
+
+from msgspec import Struct
+
+from journal import Transaction, WriteTransaction
+from projections import square as facts
+from projections.square.model import DirectedFilter, ParticipantFact
+from square import presence, roster
+from square.errors import invalid
+from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
+from square.names import activity_id, parse_id
+from square.results import Activity, Caught
+
+
+class Wanted(Struct, frozen=True):
+    """Which says to catch: one by its id, or a page of the unseen ones that pass the filters."""
+
+    id: str | None = None
+    from_: tuple[str, ...] | None = None
+    mention: bool | None = None
+    """Only those that mention the viewer, answer them or ring the bell."""
+    limit: int | None = None
+
+    @property
+    def filter(self) -> DirectedFilter:
+        """The unseen says that this asks for."""
+        return DirectedFilter(unseen_only=True, senders=self.from_, addressed_only=bool(self.mention))
+
+
+def check(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = False) -> ParticipantFact:
+    """Return the viewer, who need not be standing, and refuse options that do not fit together."""
+    viewer = roster.known(tx, name)
+    if wanted.limit is not None:
+        check_count(wanted.limit, "limit", most=MAX_PAGE)
+    if wanted.id is not None and (waits or wanted != Wanted(wanted.id)):
+        raise invalid("an id names one activity: leave out idle, from, mention and limit")
+    return viewer
+
+
+def has_mail(tx: Transaction, viewer: ParticipantFact, wanted: Wanted) -> bool:
+    """Return whether a catch would find something."""
+    return viewer.unseen_count > 0 and bool(facts.directed(tx, viewer.name, wanted.filter, limit=1).items)
+
+
+def catch(tx: WriteTransaction, name: str, wanted: Wanted) -> Caught:
+    """Return the oldest matching says, even from before the viewer last joined, and mark them seen."""
+    viewer = check(tx, name, wanted)
+    if wanted.id is None:
+        page = facts.directed(tx, viewer.name, wanted.filter, limit=wanted.limit or DEFAULT_PAGE)
+        indexes = [say.index for say in page.items]
+    else:
+        indexes = [_addressed(tx, viewer, wanted.id)]
+    says = tuple(Activity.of(act, "full") for act in facts.activities(tx, indexes))
+    facts.mark_seen(tx, viewer.name, indexes, tx.now)
+    return outcome(tx, name, wanted, says)
+
+
+def outcome(
+    tx: Transaction, name: str, wanted: Wanted, says: tuple[Activity, ...] = (), *, idle_expired: bool = False
+) -> Caught:
+    """Describe where a viewer stands, having caught these says."""
+    cursor = presence.cursor(tx, roster.known(tx, name))
+    remaining = facts.directed_count(tx, name, wanted.filter)
+    return Caught(says, None if cursor < 0 else activity_id(cursor), remaining, idle_expired)
+
+
+def _addressed(tx: Transaction, viewer: ParticipantFact, id: str) -> int:
+    index = parse_id(id)
+    if facts.directed_at(tx, viewer.name, index) is None:
+        exists = facts.activity_head(tx, index) is not None
+        raise invalid(
+            f"{id} was not said to @{viewer.name}: read it in the history"
+            if exists
+            else f"there is no {id}: check the id",
+            reason="not_addressed",
+            activity_id=id,
+            activity_exists=exists,
+        )
+    return index

@@ -1,0 +1,51 @@
+"""Opening the journal that holds a square, and saying in the square's words why one cannot be."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from journal import Clock, Journal, JournalError, Location
+from journal.errors import Damaged, Foreign, Missing, TooNew
+from journal.journal import Mode
+from square.errors import SquareError, invalid
+
+LEGACY_APPLICATION_ID = int.from_bytes(b"SQRE")
+
+
+def is_file(location: str) -> bool:
+    """Return whether a location is a path, as opposed to memory or a database's URL."""
+    return location != ":memory:" and "://" not in location
+
+
+def open_journal(location: Location, mode: Mode, clock: Clock | None = None) -> Journal:
+    """Open a journal, without the square's projection."""
+    with explained(location):
+        return Journal(location, mode=mode, clock=clock)
+
+
+def no_square(location: str) -> SquareError:
+    """Return the refusal of a journal in which no square has been built."""
+    return SquareError("not_found", f"{location} holds no square: build one there, or check the location")
+
+
+@contextmanager
+def explained(location: Location) -> Iterator[None]:
+    """Turn what the journal says about a location into a `SquareError`."""
+    try:
+        yield
+    except Foreign as error:
+        if error.application_id != LEGACY_APPLICATION_ID:
+            raise invalid(str(error), reason="not_a_square") from error
+        command = shlex.join(["square", "--location", os.fspath(location), "migrate"])
+        raise invalid(
+            f"{location} is in an older format: convert it, with nothing lost, by running\n{command}",
+            reason="migration_required",
+            command=command,
+        ) from None
+    except Missing as error:
+        raise SquareError("not_found", str(error)) from error
+    except (Damaged, TooNew) as error:
+        raise invalid(str(error)) from error
+    except JournalError as error:
+        raise SquareError("unavailable", str(error)) from error

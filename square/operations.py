@@ -1,0 +1,107 @@
+"""Building, coming and going, attention and holds.
+
+Like `express` and `catch`, each is a function of a write transaction: it reads facts, decides,
+appends and rings. It refuses before it writes, so a caller may catch the refusal and carry on.
+"""
+
+from typing import Literal
+
+from journal import WriteTransaction
+from projections import square as facts
+from projections.square.model import Act, Context, Kind
+from square import roster, topics
+from square.errors import SquareError, invalid
+from square.limits import MAX_LISTENS, check_text, tidy
+from square.results import Acted, Activity, Entered
+
+
+def build(
+    tx: WriteTransaction, context: Context, *, cap: int | None, throttle: int | None, force: bool = False
+) -> None:
+    """Start an empty square. With `force` it replaces one, and touches nothing else in the journal."""
+    if facts.is_built(tx) and not force:
+        raise SquareError("conflict", "a square is there already: open it, or use force to start it afresh")
+    facts.reset(tx, context, hard_cap=cap, throttle=throttle)
+    tx.ring(topics.ACTIVITY, topics.EVERYONE)
+
+
+def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
+    """Make a name standing. If it is, do nothing, or with `takeover` let it leave and come back."""
+    fact = roster.look_up(tx, name)
+    name = name if fact is None else fact.name
+    kind: Literal["joined", "reconnected", "taken-over"] = "joined"
+    if fact is not None and fact.joined:
+        kind = "taken-over" if takeover else "reconnected"
+    if kind == "taken-over":
+        _land(tx, "done", name)
+        if lease := facts.lease(tx, name):
+            facts.remove_lease(tx, name, lease.lease_id)  # Or its catch would take the newcomer's mail.
+        tx.ring(topics.inbox(name))
+    landed = None if kind == "reconnected" else _land(tx, "join", name)
+    count = facts.headcount(tx)
+    return Entered(name, landed, kind, count.standing + count.done)
+
+
+def join_implicitly(tx: WriteTransaction, name: str) -> Literal["joined", "active", "done"]:
+    """Join a name that nobody asked to join, unless it has chosen to leave, and return its state."""
+    fact = roster.look_up(tx, name)
+    if fact is not None and fact.done:
+        return "done"
+    return "joined" if join(tx, name).activity else "active"
+
+
+def done(tx: WriteTransaction, name: str, body: str = "") -> Acted:
+    """Leave. Whom the participant listened to is forgotten; whom they ignored is not."""
+    refuse_parting_words(body)
+    landed = _land(tx, "done", _standing(tx, name))
+    count = facts.headcount(tx)
+    if count.known - count.done <= 1:
+        tx.ring(topics.EVERYONE)
+    return Acted(landed)
+
+
+def refuse_parting_words(body: str) -> None:
+    """Refuse a body for `done`, which would reach nobody."""
+    if body:
+        raise invalid("done carries no words: express them first, then leave", reason="invalid_done_body")
+
+
+def attend(tx: WriteTransaction, name: str, kind: Literal["listen", "ignore"], target: str) -> Acted:
+    """Listen to a name or ignore it, whether or not anyone has it yet."""
+    actor = roster.actor(tx, name)
+    roster.look_up(tx, target)
+    roster.require_standing(actor)
+    current = facts.relation(tx, actor.name, target)
+    if current is not None and current.kind == kind:
+        return Acted(None)
+    if kind == "listen" and sum(fact.kind == kind for fact in facts.attention(tx, name)) >= MAX_LISTENS:
+        raise invalid(f"@{actor.name} listens to {MAX_LISTENS} names, the most allowed: ignore one first")
+    return Acted(_land(tx, kind, actor.name, target=target))
+
+
+def hold(tx: WriteTransaction, name: str, reason: str = "") -> Acted:
+    """Stop all says and waiting catches until anyone resumes."""
+    actor = _standing(tx, name)
+    check_text(reason, "the reason")
+    tx.ring(topics.EVERYONE)
+    return Acted(_land(tx, "hold", actor, body=tidy(reason)))
+
+
+def resume(tx: WriteTransaction, name: str) -> Acted:
+    """End a hold."""
+    actor = _standing(tx, name)
+    tx.ring(topics.EVERYONE)
+    return Acted(_land(tx, "resume", actor))
+
+
+def _standing(tx: WriteTransaction, name: str) -> str:
+    actor = roster.actor(tx, name)
+    roster.require_standing(actor)
+    return actor.name
+
+
+def _land(
+    tx: WriteTransaction, kind: Kind, actor: str, *, body: str | None = None, target: str | None = None
+) -> Activity:
+    tx.ring(topics.ACTIVITY)
+    return Activity.of(facts.land(tx, Act(kind, actor, tx.now, body=body, target=target)))

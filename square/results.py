@@ -1,0 +1,122 @@
+"""What operations return. As JSON their fields are in camel case, and absent ones are left out."""
+
+from typing import Literal, Self, TypeAlias
+
+from msgspec import Struct
+
+from projections.square.model import Act, Kind, Recipient, Time
+from square.names import activity_id, parse_id
+
+Perception: TypeAlias = Literal["full", "presence"]
+
+
+class Result(Struct, frozen=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+    """The base of every result."""
+
+
+class Activity(Result, frozen=True):
+    """Something that happened in the square."""
+
+    id: str
+    at: Time
+    kind: Kind
+    actor: str | None
+    mentions: tuple[str, ...]
+    body: str | None = None
+    reach: Literal["bell"] | None = None
+    reply: str | None = None
+    target: str | None = None
+    number: int | None = None
+    """Which of its speaker's says this is."""
+    perception: Perception | None = None
+    """Set where there is a viewer. With `presence` they see that it was said, and not the body."""
+
+    @classmethod
+    def of(cls, act: Act, perception: Perception | None = None) -> Self:
+        """Return the public form of a stored activity."""
+        return cls(
+            activity_id(act.index),
+            act.at,
+            act.kind,
+            act.actor,
+            act.mentions or (),
+            None if perception == "presence" else act.body,
+            act.reach,
+            None if act.reply is None else activity_id(act.reply),
+            act.target,
+            act.ordinal if act.kind == "say" else None,
+            perception,
+        )
+
+    @property
+    def index(self) -> int:
+        """The number in its id."""
+        return parse_id(self.id)
+
+
+class Acted(Result, frozen=True):
+    """What landed, which is nothing if the square already was as asked."""
+
+    activity: Activity | None
+
+
+class Entered(Result, frozen=True):
+    """The result of a join. `participant_count` counts those who are standing or done."""
+
+    participant: str
+    activity: Activity | None
+    kind: Literal["joined", "reconnected", "taken-over"]
+    participant_count: int
+
+
+class Expressed(Result, frozen=True):
+    """A say, and whom it reached."""
+
+    activity: Activity
+    audience: tuple[Recipient, ...]
+    reply_author_not_here: str | None = None
+    waited: bool = False
+    """Whether a hold or the throttle had to pass first."""
+    rejoined: bool = False
+    """Whether the speaker had left, and was brought back to say this."""
+
+
+class Caught(Result, frozen=True):
+    """Says that were directed at the viewer, and now count as seen."""
+
+    activities: tuple[Activity, ...]
+    consumed_through: str | None
+    """The viewer has missed nothing since their latest join, up to this activity."""
+    remaining: int
+    idle_expired: bool
+
+
+class ParticipantStatus(Result, frozen=True):
+    """How one participant stands. `activity_count` counts says."""
+
+    name: str
+    state: Literal["active", "done", "not joined"]
+    presence: Literal["watching", "active", "done", "never-joined"]
+    activity_count: int
+    last_active_at: Time
+    unread_activity_count: int
+    """Says for them from their first unseen one on, including any that they have picked out since."""
+    pending_mention_count: int
+    """Says for them that they have not seen, since their latest join."""
+    listening: tuple[str, ...]
+
+
+class Status(Result, frozen=True):
+    """The square at a glance. `latest_act` is the last say or done."""
+
+    now: int
+    hard_cap: int | None
+    active_count: int
+    done_count: int
+    hold_active: bool
+    participants: tuple[ParticipantStatus, ...]
+    throttle_per_minute: int | None = None
+    hold_reason: str | None = None
+    hold_actor: str | None = None
+    hold_at: Time | None = None
+    latest_act: Activity | None = None

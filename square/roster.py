@@ -1,0 +1,53 @@
+"""Turning a name as typed into a participant, or into the right refusal."""
+
+from collections.abc import Iterable
+
+from journal import Transaction
+from projections import square as facts
+from projections.square.model import ParticipantFact
+from square.errors import SquareError, invalid, quoted
+from square.limits import MAX_NAME_CHARACTERS
+from square.mentions import likely_name
+from square.names import check_name
+
+
+def look_up(tx: Transaction, name: str) -> ParticipantFact | None:
+    """Check a name and return whoever has it. A migrated name may be longer than a new one."""
+    found = facts.participant(tx, name) if isinstance(name, str) else None
+    if found is None and isinstance(name, str) and len(name) > MAX_NAME_CHARACTERS:
+        raise SquareError(
+            "invalid_name", f"{quoted(name)} is too long: a name has up to {MAX_NAME_CHARACTERS} characters"
+        )
+    check_name(name)
+    return found
+
+
+def actor(tx: Transaction, name: str) -> ParticipantFact:
+    """Return someone who is about to act, and so must be on the roster."""
+    found = look_up(tx, name)
+    if found is None:
+        raise SquareError("not_joined", f"@{name} has not joined this square: join first")
+    return found
+
+
+def known(tx: Transaction, name: str) -> ParticipantFact:
+    """Return someone who is named in an argument, and so must be on the roster."""
+    found = look_up(tx, name)
+    if found is None:
+        likely = likely_name(name, [fact.name for fact in facts.roster(tx)])
+        fix = f"did you mean @{likely}?" if likely else "check the name, or join under it"
+        raise invalid(f"@{name} has never joined this square: {fix}", reason="never_joined")
+    return found
+
+
+def require_standing(fact: ParticipantFact) -> None:
+    """Refuse someone who has left, or who never came in."""
+    if fact.done:
+        raise SquareError("already_done", f"@{fact.name} has left this square: join again")
+    if not fact.joined:
+        raise SquareError("not_joined", f"@{fact.name} has not joined this square: join first")
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Take one name as a list of one, and not as a list of letters."""
+    return (names,) if isinstance(names, str) else tuple(names)

@@ -1,0 +1,193 @@
+"""A square, as a program holds it."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Literal, Self
+
+from journal import Clock, Journal, Location
+from projections import square as facts
+from square import guides, operations, views
+from square.errors import SquareError, invalid
+from square.limits import DEFAULT_TIMINGS, Timings, check_count
+from square.opening import explained, no_square, open_journal
+from square.participant import Participant
+from square.results import Activity, ParticipantStatus, Status
+from square.stream import Follower
+
+
+class Square:
+    """A conversation in a journal. Get one from `build`, `open` or `in_memory`.
+
+    Those take a location or an open `Journal`, which flows may share and which stays the caller's to
+    close. Threads may share a square, and any number of processes may open the same one.
+    """
+
+    def __init__(self, journal: Journal, timings: Timings, cleanup: ExitStack) -> None:
+        self.journal = journal
+        self.timings = timings
+        self._cleanup = cleanup
+
+    @classmethod
+    def build(
+        cls,
+        location: Location | Journal,
+        context: str,
+        *,
+        cap: int | None = None,
+        throttle: int | None = None,
+        template: str | None = None,
+        force: bool = False,
+        clock: Clock | None = None,
+        timings: Timings = DEFAULT_TIMINGS,
+    ) -> Self:
+        """Start a square, with Markdown that tells newcomers what it is for.
+
+        `cap` limits each participant's says, and `throttle` everyone's in a minute. `force` starts
+        afresh where there is a square already; the old one's events stay in the log.
+        """
+        for what, limit in (("cap", cap), ("throttle", throttle)):
+            if limit is not None:
+                check_count(limit, what)
+        text = guides.compose(context, template)
+        with ExitStack() as cleanup:
+            try:
+                journal = _journal_at(location, "create", clock, cleanup)
+            except SquareError as refusal:
+                if refusal.facts.get("reason") == "not_a_square" and not force:
+                    raise SquareError("conflict", refusal.message, refusal.facts) from None
+                raise
+            journal.attach(projections=[facts.PROJECTION])
+            with journal.write() as tx:
+                operations.build(tx, text, cap=cap, throttle=throttle, force=force)
+            return cls(journal, timings, cleanup.pop_all())
+
+    @classmethod
+    def open(
+        cls,
+        location: Location | Journal,
+        *,
+        read_only: bool = False,
+        clock: Clock | None = None,
+        timings: Timings = DEFAULT_TIMINGS,
+    ) -> Self:
+        """Open a square that has been built. Nothing is created, and a refused file is left as it was."""
+        with ExitStack() as cleanup:
+            journal = _journal_at(location, "read" if read_only else "write", clock, cleanup)
+            with explained(journal.location):
+                with journal.read() as tx:
+                    if not facts.is_built(tx):
+                        raise no_square(journal.location)
+                journal.attach(projections=[facts.PROJECTION])
+            return cls(journal, timings, cleanup.pop_all())
+
+    @classmethod
+    def in_memory(
+        cls,
+        context: str,
+        *,
+        cap: int | None = None,
+        throttle: int | None = None,
+        template: str | None = None,
+        clock: Clock | None = None,
+        timings: Timings = DEFAULT_TIMINGS,
+    ) -> Self:
+        """Start a square that lasts until it is closed, and that only this process sees."""
+        return cls.build(
+            ":memory:", context, cap=cap, throttle=throttle, template=template, clock=clock, timings=timings
+        )
+
+    def join(self, name: str, *, takeover: bool = False) -> Participant:
+        """Join under a name, unless it is standing already, and return its handle."""
+        participant = self.participant(name)
+        participant.join(takeover=takeover)
+        return participant
+
+    def participant(self, name: str) -> Participant:
+        """Return a name's handle without joining."""
+        return Participant(self.journal, name, self.timings)
+
+    def history(
+        self,
+        *,
+        limit: int | None = None,
+        order: Literal["asc", "desc"] = "asc",
+        before: str | None = None,
+        after: str | None = None,
+        from_: str | Iterable[str] | None = None,
+        mention: str | None = None,
+        grep: str | None = None,
+        fixed: str | None = None,
+    ) -> list[Activity]:
+        """Return the last `limit` activities that pass every filter, or the first ones `after` an id.
+
+        `mention` keeps the says that reached a participant. `grep` is a regular expression and `fixed`
+        a plain text, sought in the id, actor and body of says and dones, ignoring case.
+        """
+        return self.participant("").history(
+            limit=limit,
+            order=order,
+            before=before,
+            after=after,
+            from_=from_,
+            mention=mention,
+            grep=grep,
+            fixed=fixed,
+        )
+
+    def stream(
+        self, *, for_: str | None = None, last: int = 0, after: str | None = None
+    ) -> Iterator[Activity]:
+        """Yield each activity from now until the square is closed, or only the says that reach `for_`.
+
+        `last` starts so many back, and `after` starts after an id. Nothing is marked as seen.
+        """
+        follower = Follower(self.journal, recipient=for_, last=last, after=after)
+        return (Activity.of(act) for act, _ in follower if act.kind != "read")
+
+    def astream(
+        self, *, for_: str | None = None, last: int = 0, after: str | None = None
+    ) -> AsyncIterator[Activity]:
+        """Like `stream`, without blocking the event loop."""
+        follower = Follower(self.journal, recipient=for_, last=last, after=after)
+        return (Activity.of(act) async for act, _ in follower if act.kind != "read")
+
+    def status(self) -> Status:
+        """Return the square at a glance."""
+        with self.journal.read() as tx:
+            return views.status(tx, self.timings)
+
+    def participants(self) -> list[ParticipantStatus]:
+        """Return how everyone stands, the latest active first."""
+        with self.journal.read() as tx:
+            return views.participants(tx, self.timings)
+
+    def snapshot(self) -> views.Snapshot:
+        """Return a detached copy of the square's state. Its cost grows with the number of receipts."""
+        with self.journal.read() as tx:
+            return views.snapshot(tx, self.timings)
+
+    def close(self) -> None:
+        """Close the journal, if the square opened it. Closing twice is harmless."""
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Square({self.journal.location!r})"
+
+
+def _journal_at(
+    location: Location | Journal,
+    mode: Literal["create", "write", "read"],
+    clock: Clock | None,
+    cleanup: ExitStack,
+) -> Journal:
+    if not isinstance(location, Journal):
+        return cleanup.enter_context(open_journal(location, mode, clock))
+    if clock is not None and clock is not location.clock:
+        raise invalid("an open journal has its own clock: give the clock to Journal(...)")
+    return location

@@ -1,0 +1,121 @@
+"""The square as a whole: its status, its participants and its snapshot."""
+
+from typing import Literal
+
+from journal import Transaction
+from projections import square as facts
+from projections.square.model import ParticipantFact, name_key
+from square import presence
+from square.limits import DEFAULT_TIMINGS, Timings
+from square.names import activity_id, name_order, parse_id
+from square.results import Activity, ParticipantStatus, Result, Status
+
+
+class Held(Result, frozen=True):
+    """Who holds the square, and why."""
+
+    by: str | None
+    reason: str | None = None
+
+
+class Seat(Result, frozen=True):
+    """A participant in a snapshot."""
+
+    name: str
+    state: Literal["joined", "done"]
+    consumed_through: str | None
+    watching: bool
+    listening: tuple[str, ...]
+
+
+class Snapshot(Result, frozen=True):
+    """The square at one moment. It copies every receipt, and stays usable after the square is closed."""
+
+    context: str
+    act_count: int
+    hard_cap: int | None
+    held: Held | None
+    participants: tuple[Seat, ...]
+    receipts: frozenset[tuple[str, int]]
+    throttle_per_minute: int | None = None
+
+    def delivered(self, name: str, id: str) -> bool:
+        """Return whether a participant had seen an activity."""
+        owner = next((seat.name for seat in self.participants if name_key(seat.name) == name_key(name)), name)
+        return (owner, parse_id(id)) in self.receipts
+
+
+def listening(tx: Transaction, name: str) -> tuple[str, ...]:
+    """Return whom a participant listens to, oldest first."""
+    return tuple(fact.target for fact in facts.attention(tx, name) if fact.kind == "listen")
+
+
+def participants(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> list[ParticipantStatus]:
+    """Return how everyone stands, the latest active first."""
+    watching = _watching(tx, timings)
+    statuses = [_status_of(tx, fact, fact.name in watching) for fact in facts.roster(tx)]
+    return sorted(statuses, key=lambda status: (-status.last_active_at, name_order(status.name)))
+
+
+def status(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Status:
+    """Return the square at a glance."""
+    header, count, hold = facts.header(tx), facts.headcount(tx), facts.hold(tx)
+    latest = facts.activity(tx, header.last_public)
+    return Status(
+        now=tx.now,
+        hard_cap=header.hard_cap,
+        throttle_per_minute=header.throttle,
+        active_count=count.standing,
+        done_count=count.done,
+        hold_active=hold is not None,
+        hold_reason=hold.body if hold else None,
+        hold_actor=hold.actor if hold else None,
+        hold_at=hold.at if hold else None,
+        participants=tuple(participants(tx, timings)),
+        latest_act=Activity.of(latest) if latest else None,
+    )
+
+
+def snapshot(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Snapshot:
+    """Return a detached copy of the square's state."""
+    header, context, hold = facts.header(tx), facts.context(tx), facts.hold(tx)
+    watching = _watching(tx, timings)
+    seats = tuple(
+        Seat(
+            fact.name,
+            "joined" if fact.joined else "done",
+            None if (cursor := presence.cursor(tx, fact)) < 0 else activity_id(cursor),
+            fact.joined and fact.name in watching,
+            listening(tx, fact.name),
+        )
+        for fact in facts.roster(tx)
+    )
+    return Snapshot(
+        context="\n".join((*context.preamble, *context.warmup)),
+        act_count=header.activity_count,
+        hard_cap=header.hard_cap,
+        throttle_per_minute=header.throttle,
+        held=Held(hold.actor, hold.body) if hold else None,
+        participants=seats,
+        receipts=frozenset((receipt.owner, receipt.index) for receipt in facts.receipts(tx)),
+    )
+
+
+def _watching(tx: Transaction, timings: Timings) -> set[str]:
+    now = facts.lease_time(tx)
+    return {owner for owner, lease in facts.all_leases(tx).items() if presence.is_fresh(lease, now, timings)}
+
+
+def _status_of(tx: Transaction, fact: ParticipantFact, is_watching: bool) -> ParticipantStatus:
+    seen_at = facts.receipt_facts(tx, fact.name).latest_at if fact.joined else None
+    here: Literal["watching", "active"] = "watching" if is_watching else "active"
+    return ParticipantStatus(
+        name=fact.name,
+        state="active" if fact.joined else "done" if fact.done else "not joined",
+        presence=here if fact.joined else "done" if fact.done else "never-joined",
+        activity_count=fact.say_count,
+        last_active_at=fact.last_active_at if seen_at is None else max(fact.last_active_at, seen_at),
+        unread_activity_count=presence.unread_count(tx, fact) if fact.joined else 0,
+        pending_mention_count=fact.pending_count,
+        listening=listening(tx, fact.name),
+    )

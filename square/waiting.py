@@ -1,0 +1,141 @@
+"""Operations that wait, written once for threads and for event loops.
+
+Each is a script: a generator that reads the journal as it likes, which blocks nobody, and yields
+whenever it would block. It yields a function to have it run in a write transaction, or `Sleep`.
+`run` and `arun` drive it. A sleep may end early, so a script always looks again; and it looks in a
+read first, so that idle waiters never queue for the write lock.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from journal import Journal, WriteTransaction
+from journal.watch import Watch
+from square import catch, topics
+from square.catch import Wanted
+from square.errors import SquareError
+from square.results import Caught, Expressed
+
+T = TypeVar("T")
+
+
+class Sleep(Struct, frozen=True):
+    """Wait for one of the topics, at most until a time on the journal's clock, or for so many seconds."""
+
+    topics: Sequence[str]
+    until: int | None
+    timeout: float | None = None
+
+
+Script: TypeAlias = Generator[Callable[[WriteTransaction], Any] | Sleep, Any, T]
+
+
+def run(journal: Journal, script: Script[T]) -> T:
+    """Drive a script in this thread."""
+    with _Driver(journal, script) as driver:
+        while step := driver.next_step():
+            if not isinstance(step, Sleep):
+                try:
+                    with journal.write() as tx:
+                        driver.reply = step(tx)
+                except SquareError as refusal:
+                    driver.reply = refusal
+            elif watch := driver.watch_for(step):
+                watch.sleep(until=step.until, timeout=step.timeout)
+        result: T = driver.reply
+        return result
+
+
+async def arun(journal: Journal, script: Script[T]) -> T:
+    """Drive a script without blocking the event loop."""
+    with _Driver(journal, script) as driver:
+        while step := driver.next_step():
+            if not isinstance(step, Sleep):
+                try:
+                    driver.reply = await journal.awrite(step)
+                except SquareError as refusal:
+                    driver.reply = refusal
+            elif watch := driver.watch_for(step):
+                await watch.asleep(until=step.until, timeout=step.timeout)
+        result: T = driver.reply
+        return result
+
+
+class _Driver(ExitStack):
+    """A script in progress. `reply` is what it gets next: a result, or a refusal to raise."""
+
+    def __init__(self, journal: Journal, script: Script[Any]) -> None:
+        super().__init__()
+        self.reply: Any = None
+        self._journal = journal
+        self._script = self.enter_context(closing(script))
+        self._watch: Watch | None = None
+
+    def next_step(self) -> Callable[[WriteTransaction], Any] | Sleep | None:
+        """Run the script up to its next step. At its end, leave its result in `reply`."""
+        reply, self.reply = self.reply, None
+        try:
+            return self._script.throw(reply) if isinstance(reply, SquareError) else self._script.send(reply)
+        except StopIteration as end:
+            self.reply = end.value
+            return None
+
+    def watch_for(self, sleep: Sleep) -> Watch | None:
+        """Return the watch to sleep on. The first time, only open it: a ring may already have passed."""
+        if self._watch is not None:
+            return self._watch
+        self._watch = self.enter_context(self._journal.watch(*sleep.topics))
+        return None
+
+
+def expressing(
+    journal: Journal,
+    speak: Callable[[WriteTransaction], Expressed],
+    *,
+    held_ms: float,
+    throttled_ms: float,
+    on_wait: Callable[[SquareError], object] | None = None,
+) -> Script[Expressed]:
+    """Try to speak, and go on trying for so long under a hold, and for so long under the throttle."""
+    started = journal.clock.now()
+    waited = False
+    while True:
+        try:
+            said: Expressed = yield speak
+            return replace(said, waited=waited)
+        except SquareError as refusal:
+            now = journal.clock.now()
+            if refusal.code == "held" and now < started + held_ms:
+                until = math.ceil(started + held_ms)
+            elif refusal.code == "throttled" and throttled_ms:
+                until = now + math.ceil(refusal.facts["retry_after_ms"])
+                if until > started + throttled_ms:
+                    raise
+            else:
+                raise
+            if on_wait is not None and not waited:
+                on_wait(refusal)
+        waited = True
+        yield Sleep([topics.EVERYONE], until)
+
+
+def catching(journal: Journal, name: str, wanted: Wanted, idle_ms: int | None) -> Script[Caught]:
+    """Catch what is there, or wait so long for the first say that matches."""
+    deadline = journal.clock.now() + (idle_ms or 0)
+    while True:
+        with journal.read() as tx:
+            viewer = catch.check(tx, name, wanted, waits=idle_ms is not None)
+            ready = wanted.id is not None or catch.has_mail(tx, viewer, wanted)
+            if not ready and (not idle_ms or tx.now >= deadline):
+                return catch.outcome(tx, name, wanted, idle_expired=bool(idle_ms))
+        if not ready:
+            yield Sleep([topics.inbox(name)], deadline)
+            continue
+        caught: Caught = yield lambda tx: catch.catch(tx, name, wanted)
+        if caught.activities:  # Otherwise another catch got there first.
+            return caught
