@@ -1,0 +1,346 @@
+"""What can happen to a run. All of a run's events are in its one stream.
+
+A step is known by its address: its key, after those of whatever encloses it. `a/b` is step `b` run
+by the code of action `a`, and `e:3/b` is step `b` for item 3 of the fan-out `e`.
+"""
+
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Raw, Struct
+
+from journal import Event
+
+NULL = Raw(b"null")
+
+STREAM_PREFIX = "run/"
+
+Groups: TypeAlias = tuple[tuple[str, ...], ...]
+"""A capability ceiling: every group must hold a pattern that matches."""
+
+
+def stream_of(run: str) -> str:
+    """Return the name of a run's stream."""
+    return STREAM_PREFIX + run
+
+
+def run_of(stream: str) -> str:
+    """Return the id of the run that a stream belongs to."""
+    return stream[len(STREAM_PREFIX) :]
+
+
+class Status(StrEnum):
+    """Where a run stands."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    PLAN_CHANGED = "plan_changed"
+    IN_DOUBT = "in_doubt"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        """Whether nothing more will happen, short of a retry."""
+        return self in (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+
+
+class Typed(Struct, frozen=True, array_like=True):
+    """A value whose type nobody declared, with the name of its class unless it is plain JSON."""
+
+    data: Raw
+    kind: str = ""
+
+
+class ErrorRecord(Struct, frozen=True, omit_defaults=True):
+    """An exception as data, which can be shown without its class and rebuilt with it."""
+
+    lineage: tuple[str, ...]
+    """Its class and bases, nearest first, each as `module:qualified.name`."""
+    message: str
+    args: tuple[Typed, ...] = ()
+    attributes: dict[str, Typed] = {}
+    dropped: dict[str, str] = {}
+    """Attributes that could not be stored, each with the reason."""
+    notes: tuple[str, ...] = ()
+    cause: "ErrorRecord | None" = None
+    context: "ErrorRecord | None" = None
+    members: "tuple[ErrorRecord, ...]" = ()
+    traceback: str = ""
+    fault: str = ""
+
+    @property
+    def name(self) -> str:
+        """The bare name of its class."""
+        return self.lineage[0].rpartition(":")[2].rpartition(".")[2]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.message else self.name
+
+
+class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """One node of a plan, as much as it takes to draw it or retry it without its code."""
+
+    kind: str
+    after: tuple[int, ...] = ()
+    """The nodes that it reads or waits for, by index."""
+    key: str = ""
+    """Empty unless the node leaves records."""
+    name: str = ""
+    inside: int | None = None
+    """For a node that runs once per item, the index of its fan-out's `item` node."""
+
+
+class StoredCall(Struct, frozen=True, array_like=True):
+    """A call of an action or a flow, by name, to be made later."""
+
+    name: str
+    input: Raw
+    ceiling: Groups = ()
+
+
+class _Fact(Event, omit_defaults=True):
+    pass
+
+
+# A run's life
+
+
+class RunStarted(_Fact, tag="flow.started"):
+    flow: str
+    input: Raw
+    input_digest: str
+    ceiling: Groups = ()
+    pool: str = ""
+    parent: str | None = None
+    deadline: int | None = None
+    max_rounds: int | None = None
+    labels: dict[str, str] = {}
+
+
+class RunPlanned(_Fact, tag="flow.planned"):
+    """The plan that this round must follow, until another is adopted."""
+
+    digest: str
+    outline: tuple[OutlineNode, ...]
+
+
+class RunClaimed(_Fact, tag="flow.claimed"):
+    worker: str
+    epoch: int
+
+
+class RunParked(_Fact, tag="flow.parked"):
+    """The run has no owner. With the status `pending`, it was only released."""
+
+    status: Status
+    reason: str
+    until: int | None = None
+    detail: str = ""
+    steps: tuple[str, ...] = ()
+    """The steps to blame: the one that failed, or those that the code no longer asks for."""
+    error: ErrorRecord | None = None
+
+
+class RunResumed(_Fact, tag="flow.resumed"):
+    """Someone asked for the run to be driven again: by `resume`, `retry` or `adopt`."""
+
+    how: Literal["resume", "retry", "adopt", "check"]
+    reopened: tuple[str, ...] = ()
+    """Steps that go on under their old identity, keeping what they had run."""
+    forgotten: tuple[str, ...] = ()
+    """Steps that start afresh if they are asked for again."""
+    deadline: int | None = None
+
+
+class RoundStarted(_Fact, tag="flow.round"):
+    flow: str
+    input: Raw
+    round: int
+    ceiling: Groups = ()
+
+
+class ChildLinked(_Fact, tag="flow.linked"):
+    child: str
+    awaited: bool
+    step: str = ""
+
+
+class CancelRequested(_Fact, tag="flow.cancel_requested"):
+    by: str = ""
+
+
+class UndoArmed(_Fact, tag="flow.undo_armed"):
+    step: str
+    calls: tuple[StoredCall, ...]
+    covers: tuple[str, ...]
+
+
+class RunUnwinding(_Fact, tag="flow.unwinding"):
+    """The run will fail with `error`, or else end as cancelled, once its undos have run."""
+
+    error: ErrorRecord | None = None
+    step: str = ""
+
+
+class RunCompleted(_Fact, tag="flow.completed"):
+    value: Raw
+
+
+class RunFailed(_Fact, tag="flow.failed"):
+    error: ErrorRecord
+    step: str = ""
+
+
+class RunCancelled(_Fact, tag="flow.cancelled"):
+    pass
+
+
+# Steps
+
+
+class StepStarted(_Fact, tag="flow.step.started"):
+    step: str
+    name: str
+    digest: str = ""
+    preview: str = ""
+    attempt: int = 1
+    tier: str = "sealed"
+    idempotency_key: str | None = None
+    snapshot: str | None = None
+
+
+class StepProgressed(_Fact, tag="flow.step.progressed"):
+    step: str
+    progress: Raw
+
+
+class StepWaiting(_Fact, tag="flow.step.waiting"):
+    step: str
+    name: str
+    reason: str
+    until: int | None = None
+    topic: str | None = None
+    detail: str = ""
+
+
+class StepWoken(_Fact, tag="flow.step.woken"):
+    step: str
+
+
+class StepCompleted(_Fact, tag="flow.step.completed"):
+    step: str
+    value: Raw
+    cached: bool = False
+    deviations: tuple[str, ...] = ()
+
+
+class StepFailed(_Fact, tag="flow.step.failed"):
+    step: str
+    error: ErrorRecord
+    final: bool = True
+    collected: bool = False
+    """Whether a fan-out takes the error as a result."""
+    causes: tuple[str, ...] = ()
+    """Its own steps whose failure it did not get past, and which its next attempt runs again."""
+
+
+class StepReleased(_Fact, tag="flow.step.released"):
+    """The step no longer waits on its topic, or holds its slot."""
+
+    step: str
+
+
+class StepAbandoned(_Fact, tag="flow.step.abandoned"):
+    step: str
+
+
+class StepResolved(_Fact, tag="flow.step.resolved"):
+    """A person's word on a step in doubt."""
+
+    step: str
+    verdict: Literal["completed", "failed", "rerun"]
+    value: Typed | None = None
+    error: ErrorRecord | None = None
+    by: str = ""
+
+
+class JoinDecided(_Fact, tag="flow.join.decided"):
+    step: str
+    name: str
+    members: tuple[int, ...]
+
+
+class SlotRequested(_Fact, tag="flow.slot.requested"):
+    step: str
+    limit: str
+    capacity: int
+
+
+class SlotGranted(_Fact, tag="flow.slot.granted"):
+    step: str
+
+
+# Word from outside
+
+
+class Signalled(_Fact, tag="flow.signalled"):
+    name: str
+    value: Typed | None = None
+    error: ErrorRecord | None = None
+
+
+class SignalRefused(_Fact, tag="flow.signal_refused"):
+    """The signal did not fit the type that was waited for, so another may take its place."""
+
+    name: str
+    reason: str
+
+
+class MessageSent(_Fact, tag="flow.message.sent"):
+    name: str
+    value: Typed
+    key: str | None = None
+
+
+class MessageTaken(_Fact, tag="flow.message.taken"):
+    name: str
+    sent: int
+    """The stream version of the message."""
+    refused: str = ""
+
+
+class QuestionAsked(_Fact, tag="flow.question.asked"):
+    question: str
+    kind: Literal["ask", "confirm", "select", "json"]
+    prompt: str
+    max_attempts: int
+    name: str | None = None
+    context: Raw = NULL
+    options: tuple[str, ...] | None = None
+    schema: dict[str, Any] | None = None
+    deadline: int | None = None
+    labels: dict[str, str] = {}
+
+
+class QuestionAnswered(_Fact, tag="flow.question.answered"):
+    question: str
+    value: Raw
+    by: str = ""
+    via: str = ""
+
+
+class AnswerRejected(_Fact, tag="flow.question.rejected"):
+    question: str
+    attempt: int
+    value: Raw
+    reason: str
+    by: str = ""
+    via: str = ""
+
+
+class QuestionClosed(_Fact, tag="flow.question.closed"):
+    question: str
+    reason: Literal["timeout", "rejected"]

@@ -1,0 +1,225 @@
+"""One round of a run, folded from its stream: what a worker replays, and what a person is shown."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, Self
+
+from msgspec import Raw, Struct
+
+from journal import Event, Transaction
+from projections.flows import events as e
+from projections.flows.events import NULL, ErrorRecord
+from projections.flows.runs import Run, events_after
+
+StepStatus = Literal["running", "waiting", "completed", "failed", "abandoned", "reopened"]
+
+
+class Attempt(Struct):
+    """One start of a step's code. A start after a crash repeats the number."""
+
+    number: int
+    started_at: int
+    ended_at: int | None = None
+    error: ErrorRecord | None = None
+
+
+class StepRecord(Struct):
+    """All that is known of one step."""
+
+    address: str
+    name: str
+    first_order: int
+    """When it began, counted in this round's events."""
+    started_at: int
+    status: StepStatus = "running"
+    tier: str = "sealed"
+    attempt: int = 1
+    """The number of the attempt under way, or of the next."""
+    attempts: list[Attempt] = []
+    unsettled: bool = False
+    """Whether an attempt was started and nobody recorded how it ended."""
+    preview: str = ""
+    idempotency_key: str | None = None
+    snapshot: str | None = None
+    progress: Raw = NULL
+    wait: e.StepWaiting | None = None
+    woken: bool = False
+    registered: bool = False
+    """Whether it has a topic or a slot to give up."""
+    resolution: e.StepResolved | None = None
+    child: str | None = None
+    members: tuple[int, ...] | None = None
+    """For a race or a quorum, the members that decided it."""
+    completion: e.StepCompleted | None = None
+    failure: e.StepFailed | None = None
+    settled_order: int = 0
+    ended_at: int | None = None
+
+    @property
+    def settled(self) -> bool:
+        return self.status in ("completed", "failed")
+
+
+def owner_of(address: str) -> str:
+    """Return the address of the action or the fan-out that encloses a step, or nothing."""
+    frame = address.rpartition("/")[0]
+    head, _, item = frame.rpartition(":")
+    return head if item.isdigit() and head else frame
+
+
+class History:
+    """The steps of a round, by address, in the order in which they began."""
+
+    def __init__(self) -> None:
+        self.flow = ""
+        self.input = NULL
+        self.ceiling: e.Groups = ()
+        self.round = 0
+        self.plan: e.RunPlanned | None = None
+        self.steps: dict[str, StepRecord] = {}
+        self.undos: dict[str, e.UndoArmed] = {}
+        self.unwinding: e.RunUnwinding | None = None
+        self.generations: Counter[str] = Counter()
+        """How often each step has been forgotten. It is part of a step's identity outside."""
+        self._enclosed: dict[str, dict[str, None]] = {}
+        self._order = 0
+
+    @classmethod
+    def read(cls, tx: Transaction, run: Run, *, round_version: int | None = None) -> Self:
+        """Fold a run's current round, or the one that began at another stream version."""
+        history = cls()
+        first = round_version or run.round_version
+        for record in events_after(tx, run.id, first - 1):
+            if isinstance(record.event, e.RoundStarted) and record.version > first:
+                break
+            history.apply(record.event, record.at)
+        return history
+
+    def enclosed_by(self, address: str) -> list[str]:
+        """Return the addresses directly within an action or a fan-out."""
+        return list(self._enclosed.get(address, ()))
+
+    def subtree(self, address: str) -> Iterator[StepRecord]:
+        """Yield the step at an address, and every step within it."""
+        pending = [address]
+        while pending:
+            address = pending.pop()
+            pending += self._enclosed.get(address, ())
+            if address in self.steps:
+                yield self.steps[address]
+
+    def apply(self, event: Event, at: int) -> None:
+        """Take in the run's next event."""
+        self._order += 1
+        match event:
+            case e.StepStarted():
+                self._start(event, at)
+            case e.StepCompleted():
+                self._settle(self.steps[event.step], "completed", at).completion = event
+            case e.StepFailed():
+                self._fail(event, at)
+            case e.JoinDecided():
+                self._settle(self._step(event.step, event.name, at), "completed", at).members = event.members
+            case e.StepWaiting():
+                step = self._step(event.step, event.name, at)
+                step.status, step.wait, step.woken, step.resolution = "waiting", event, False, None
+                step.registered |= event.topic is not None
+            case e.RunStarted() | e.RoundStarted():
+                History.__init__(self)
+                self.flow, self.input, self.ceiling = event.flow, event.input, event.ceiling
+                self.round = event.round if isinstance(event, e.RoundStarted) else 0
+            case e.RunPlanned():
+                self.plan = event
+            case e.UndoArmed():
+                self.undos[event.step] = event
+            case e.RunResumed():
+                self._resume(event)
+            case e.RunUnwinding() | e.RunCompleted() | e.RunFailed() | e.RunCancelled():
+                self.unwinding = event if isinstance(event, e.RunUnwinding) else None
+                for step in self.steps.values():
+                    self._abandon(step)
+            case _:
+                if known := self.steps.get(getattr(event, "step", "")):
+                    self._note(known, event)
+
+    def _step(self, address: str, name: str, at: int) -> StepRecord:
+        step = self.steps.get(address)
+        if step is None:
+            step = self.steps[address] = StepRecord(address, name, self._order, at)
+            while owner := owner_of(address):
+                self._enclosed.setdefault(owner, {})[address] = None
+                address = owner
+        return step
+
+    def _start(self, event: e.StepStarted, at: int) -> None:
+        step = self._step(event.step, event.name, at)
+        if not step.attempts or step.status == "reopened":
+            step.started_at = at
+        step.status, step.wait, step.resolution, step.unsettled = "running", None, None, True
+        step.tier, step.attempt, step.preview = event.tier, event.attempt, event.preview
+        step.idempotency_key = step.idempotency_key or event.idempotency_key
+        step.snapshot = step.snapshot or event.snapshot
+        step.attempts.append(Attempt(event.attempt, at))
+
+    def _settle(self, step: StepRecord, status: StepStatus, at: int) -> StepRecord:
+        step.status, step.wait, step.unsettled = status, None, False
+        step.settled_order, step.ended_at = self._order, at
+        if step.attempts:
+            step.attempts[-1].ended_at = at
+        return step
+
+    def _fail(self, event: e.StepFailed, at: int) -> None:
+        step = self._settle(self.steps[event.step], "failed" if event.final else "running", at)
+        step.failure = event
+        if step.attempts:
+            step.attempts[-1].error = event.error
+        if not event.final:
+            step.attempt += 1
+            step.ended_at = None
+            for cause in event.causes:
+                self._reopen(cause)
+
+    def _note(self, step: StepRecord, event: Event) -> None:
+        match event:
+            case e.StepWoken() | e.SlotGranted():
+                step.woken = True
+            case e.StepResolved():
+                step.woken, step.resolution = True, event
+            case e.SlotRequested():
+                step.registered = True
+            case e.StepReleased():
+                step.registered = False
+            case e.StepProgressed():
+                step.progress = event.progress
+            case e.ChildLinked():
+                step.child = event.child
+            case e.StepAbandoned():
+                self._abandon(step)
+
+    def _abandon(self, step: StepRecord) -> None:
+        if not step.settled:
+            step.status, step.wait, step.registered = "abandoned", None, False
+
+    def _resume(self, event: e.RunResumed) -> None:
+        if event.how == "retry":
+            self.unwinding = None
+        for address in event.reopened:
+            self._reopen(address)
+        for address in event.forgotten:
+            self.generations[address] += 1
+            self.undos.pop(address, None)
+            self._remove(address)
+
+    def _reopen(self, address: str) -> None:
+        step = self.steps.get(address)
+        if step is not None and step.members is not None:
+            self._remove(address)
+        elif step is not None:
+            step.status, step.attempt, step.wait, step.ended_at = "reopened", 1, None, None
+            step.completion = step.failure = None
+
+    def _remove(self, address: str) -> None:
+        self.steps.pop(address, None)
+        while (owner := owner_of(address)) and address not in self.steps and not self._enclosed.get(address):
+            self._enclosed.get(owner, {}).pop(address, None)
+            address = owner

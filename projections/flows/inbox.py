@@ -1,0 +1,58 @@
+"""Signals and messages that have reached a run. Rows point into its stream, where the values are."""
+
+from journal import Tables, Transaction
+from projections.flows import events as e
+from projections.flows.events import run_of, stream_of
+from projections.flows.projection import PROJECTION
+
+
+def signal(tx: Transaction, run: str, name: str) -> e.Signalled | None:
+    """Return the signal that completed a wait point."""
+    for (version,) in tx.execute("SELECT version FROM flow_signals WHERE run = ? AND name = ?", (run, name)):
+        record = tx.event(stream_of(run), version)
+        if record and isinstance(record.event, e.Signalled):
+            return record.event
+    return None
+
+
+def next_message(tx: Transaction, run: str, name: str) -> tuple[int, e.MessageSent] | None:
+    """Return the oldest message that has not been taken, with its stream version."""
+    [(version,)] = tx.execute(
+        "SELECT min(version) FROM flow_messages WHERE run = ? AND name = ?", (run, name)
+    )
+    record = None if version is None else tx.event(stream_of(run), version)
+    return (version, record.event) if record and isinstance(record.event, e.MessageSent) else None
+
+
+def was_sent(tx: Transaction, run: str, name: str, key: str) -> bool:
+    """Return whether a message with this key has been sent before."""
+    sql = "SELECT 1 FROM flow_message_keys WHERE run = ? AND name = ? AND message_key = ?"
+    return bool(tx.execute(sql, (run, name, key)))
+
+
+@PROJECTION.on(e.Signalled)
+def _signal(tx: Tables, event: e.Signalled) -> None:
+    tx.execute(
+        "INSERT INTO flow_signals VALUES (?, ?, ?)", (run_of(tx.record.stream), event.name, tx.record.version)
+    )
+
+
+@PROJECTION.on(e.SignalRefused)
+def _refuse_signal(tx: Tables, event: e.SignalRefused) -> None:
+    tx.execute("DELETE FROM flow_signals WHERE run = ? AND name = ?", (run_of(tx.record.stream), event.name))
+
+
+@PROJECTION.on(e.MessageSent)
+def _send(tx: Tables, event: e.MessageSent) -> None:
+    run = run_of(tx.record.stream)
+    tx.execute("INSERT INTO flow_messages VALUES (?, ?, ?)", (run, event.name, tx.record.version))
+    if event.key is not None:
+        tx.execute("INSERT INTO flow_message_keys VALUES (?, ?, ?)", (run, event.name, event.key))
+
+
+@PROJECTION.on(e.MessageTaken)
+def _take(tx: Tables, event: e.MessageTaken) -> None:
+    tx.execute(
+        "DELETE FROM flow_messages WHERE run = ? AND name = ? AND version = ?",
+        (run_of(tx.record.stream), event.name, event.sent),
+    )

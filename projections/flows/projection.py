@@ -1,0 +1,72 @@
+"""The tables of the flows projection. Each index module adds its handlers and its reads.
+
+Steps have no table: a step's start and settlement write to the log alone, which keeps a commit
+small, and `history` folds them from the run's stream when someone asks.
+"""
+
+from projections.projection import Projection
+
+PROJECTION = Projection(
+    "flows",
+    version=1,
+    schema="""
+    CREATE TABLE flow_runs (
+        id TEXT PRIMARY KEY,
+        flow TEXT NOT NULL,
+        status TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        parent TEXT,
+        pool TEXT NOT NULL,
+        round BIGINT NOT NULL,
+        round_flow TEXT NOT NULL,
+        round_version BIGINT NOT NULL,
+        plan TEXT,
+        input_digest TEXT NOT NULL,
+        owner TEXT,
+        epoch BIGINT NOT NULL,
+        due_at BIGINT,
+        deadline BIGINT,
+        cancelling BIGINT NOT NULL,
+        undoes BIGINT NOT NULL,
+        position BIGINT NOT NULL,
+        nudged BIGINT NOT NULL,
+        resumed BIGINT NOT NULL,
+        outcome_version BIGINT,
+        started_at BIGINT NOT NULL,
+        updated_at BIGINT NOT NULL);
+    CREATE INDEX flow_runs_by_flow ON flow_runs (flow, position);
+    CREATE INDEX flow_runs_by_status ON flow_runs (status, position);
+    CREATE INDEX flow_runs_due ON flow_runs (pool, round_flow, due_at, position) WHERE due_at IS NOT NULL;
+    CREATE INDEX flow_runs_owned ON flow_runs (owner, nudged) WHERE owner IS NOT NULL;
+    CREATE INDEX flow_runs_declined ON flow_runs (nudged) WHERE status = 'plan_changed';
+
+    CREATE TABLE flow_links (
+        parent TEXT NOT NULL, child TEXT NOT NULL, awaited BIGINT NOT NULL, PRIMARY KEY (parent, child));
+    CREATE INDEX flow_links_by_child ON flow_links (child, parent);
+
+    CREATE TABLE flow_waits (
+        run TEXT NOT NULL, step TEXT NOT NULL, topic TEXT NOT NULL, woken BIGINT NOT NULL,
+        PRIMARY KEY (run, step));
+    CREATE INDEX flow_waits_by_topic ON flow_waits (topic);
+
+    CREATE TABLE flow_slots (
+        run TEXT NOT NULL, step TEXT NOT NULL, name TEXT NOT NULL, capacity BIGINT NOT NULL,
+        granted BIGINT NOT NULL, position BIGINT NOT NULL, PRIMARY KEY (run, step));
+    CREATE INDEX flow_slots_in_line ON flow_slots (granted, name, position);
+
+    CREATE TABLE flow_signals (
+        run TEXT NOT NULL, name TEXT NOT NULL, version BIGINT NOT NULL, PRIMARY KEY (run, name));
+
+    CREATE TABLE flow_messages (
+        run TEXT NOT NULL, name TEXT NOT NULL, version BIGINT NOT NULL, PRIMARY KEY (run, name, version));
+    CREATE TABLE flow_message_keys (
+        run TEXT NOT NULL, name TEXT NOT NULL, message_key TEXT NOT NULL,
+        PRIMARY KEY (run, name, message_key));
+
+    CREATE TABLE flow_questions (
+        run TEXT NOT NULL, question TEXT NOT NULL, attempt BIGINT NOT NULL, asked BIGINT NOT NULL,
+        answered BIGINT, listed BIGINT, PRIMARY KEY (run, question));
+    CREATE INDEX flow_questions_listed ON flow_questions (listed) WHERE listed IS NOT NULL;
+    CREATE INDEX flow_questions_of_run ON flow_questions (run, listed) WHERE listed IS NOT NULL;
+    """,
+)
