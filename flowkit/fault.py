@@ -1,9 +1,11 @@
 """Whose fault a failure is, and what a supervisor should do about it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, TypeAlias, cast, get_args
+from typing import Literal, TypeAlias, cast, final, get_args
 
 from msgspec import Struct
+
+from flowkit.errors import FlowError
 
 FaultKind: TypeAlias = Literal["user", "wait", "infra", "dependency", "bug", "factory", "policy"]
 """`wait` is a quota or a busy peer, `factory` work that did not converge, `policy` a cap that stopped it."""
@@ -16,6 +18,14 @@ Response: TypeAlias = Literal["backup", "retry", "park", "replan", "very_hard", 
 MAX_CAUSES = 15
 _MAX_ATTEMPTS = 3
 _MAX_REPLANS = 2
+
+
+@final
+class Declined(FlowError):
+    """Raise this when a person has turned the request down, so that nobody is asked for help."""
+
+    code = "declined"
+    fault = "user"
 
 
 class FaultState(Struct, frozen=True):
@@ -53,7 +63,7 @@ class Fault(Struct, frozen=True):
         return cls("bug", "unregistered")
 
     def respond(self, state: FaultState) -> Response:
-        """Return the next rung of the ladder. A user's error whose code is `declined` closes the work."""
+        """Return the next rung of the ladder."""
         match self.kind:
             case "wait" | "dependency" if state.seats_left > 0:
                 return "backup"
@@ -68,7 +78,7 @@ class Fault(Struct, frozen=True):
             case "factory":
                 return "help" if state.very_hard else "very_hard"
             case "user":
-                return "close" if self.tag.endswith("/declined") else "help"
+                return "close" if self.tag == f"{Declined.__name__}/{Declined.code}" else "help"
             case _:
                 return "stop"
 

@@ -10,7 +10,7 @@ services. Whether it *covers* another pattern is judged from their text alone, a
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ MAX_RESOURCE_LENGTH = 4096
 
 OPERATIONS = {
     "fs": ("read", "write"),
-    "net": ("get", "post", "private"),
+    "net": ("get", "post"),
     "model": ("call",),
     "memory": ("read", "write"),
     "proc": ("spawn",),
@@ -131,9 +131,11 @@ class Ceiling(Struct, frozen=True):
 
     def allows(self, action: str, resource: str) -> bool:
         """Say whether a request is granted."""
-        return all(
-            any(pattern.matches(action, resource) for pattern in _parsed(group)) for group in self.groups
-        )
+        return self.satisfies(lambda pattern: pattern.matches(action, resource))
+
+    def satisfies(self, grants: Callable[[Pattern], bool]) -> bool:
+        """Say whether every group has a pattern that passes a test."""
+        return all(any(map(grants, _parsed(group))) for group in self.groups)
 
     def covers(self, other: "Ceiling") -> bool:
         """Say whether this ceiling plainly allows all that another does."""

@@ -1,6 +1,6 @@
 """Effect envelopes: what a flow or an action says it will touch, checked when it is planned."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
@@ -56,6 +56,12 @@ def covered(entries: Iterable[str], path: str) -> bool:
     return any(
         entry == path or (entry.endswith("*") and path.startswith(_prefix(entry))) for entry in entries
     )
+
+
+def as_globs(entries: Iterable[str]) -> Iterator[str]:
+    """Spell an envelope's entries as patterns whose `*` stays within a segment."""
+    for entry in entries:
+        yield from (f"{_prefix(entry)}*", f"{_prefix(entry)}*/**") if entry.endswith("*") else (entry,)
 
 
 def narrowing_fault(envelope: Effects | None, inner: Effects) -> Violation | None:

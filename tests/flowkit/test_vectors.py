@@ -7,7 +7,7 @@ import pytest
 from flowkit.authority.capabilities import Ceiling, Pattern
 from flowkit.authority.effects import Effects, covered, narrowing_fault
 from flowkit.errors import Defect
-from flowkit.fault import Fault, FaultState
+from flowkit.fault import Declined, Fault, FaultState
 from flowkit.retry import GiveUp, RetryPolicy
 from flowkit.stall import Stall, StallState
 from flowkit.waits.answers import answer_fault, schema_fault
@@ -27,6 +27,8 @@ POLICY_FIELDS = {
 
 
 def expand(found):
+    if "$number" in found and "note" in found:  # The file's own legend.
+        return found
     if "$number" in found:
         return float(found["$number"])
     if "$repeat" in found:
@@ -104,6 +106,11 @@ def human_validate(request, value):
     return {"accepted": answer_fault(value, **request) is None}
 
 
+def fault_respond(fault, state):
+    tag = Fault.of(Declined()).tag if fault["tag"] == "coding/Error/declined" else fault["tag"]
+    return {"response": Fault(fault["class"], tag).respond(FaultState(**state))}
+
+
 def stall_observe(policy, observations):
     stall, state, rounds = Stall(**policy), StallState(), []
     for observation in observations:
@@ -127,9 +134,7 @@ SECTIONS = {
     "poll_make": poll_make,
     "human_validate": human_validate,
     "human_validate_schema": lambda schema: {"accepted": schema_fault(schema) is None},
-    "fault_respond": lambda fault, state: {
-        "response": Fault(fault["class"], fault["tag"]).respond(FaultState(**state))
-    },
+    "fault_respond": fault_respond,
     "stall_observe": stall_observe,
     "capability_parse": lambda text: {"pattern": (found := Pattern.parse(text)) and found._asdict()},
     "capability_matches": lambda pattern, action, resource: {

@@ -1,0 +1,40 @@
+"""Where steps touch the world: file boundaries, snapshots, cached outputs and guarded services."""
+
+from flowkit.workspace.boundary import Boundary, Deviation, Evidence
+from flowkit.workspace.declarations import CacheEnvironment, CachePolicy, Filegroup, Files, Glob, Tree
+from flowkit.workspace.errors import (
+    CacheCorruptionDetected,
+    CapabilityDenied,
+    CommandFailed,
+    CommandTimedOut,
+    MissingDeclaredOutput,
+    RestoreFailed,
+    SnapshotBoundaryRequired,
+    SurvivingDeclaredRemoval,
+    UndeclaredWrite,
+)
+from flowkit.workspace.services import Services
+from flowkit.workspace.workspace import Workspace
+
+__all__ = [
+    "Boundary",
+    "CacheCorruptionDetected",
+    "CacheEnvironment",
+    "CachePolicy",
+    "CapabilityDenied",
+    "CommandFailed",
+    "CommandTimedOut",
+    "Deviation",
+    "Evidence",
+    "Filegroup",
+    "Files",
+    "Glob",
+    "MissingDeclaredOutput",
+    "RestoreFailed",
+    "Services",
+    "SnapshotBoundaryRequired",
+    "SurvivingDeclaredRemoval",
+    "Tree",
+    "UndeclaredWrite",
+    "Workspace",
+]

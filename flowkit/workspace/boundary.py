@@ -1,0 +1,144 @@
+"""Holding one attempt of a step to its file boundary.
+
+The workspace is scanned before and after the attempt, and each file that differs needs an
+explanation: the step's own declaration, or the claim of a step that ran beside it. A file with no
+explanation counts against every step that was running, since nothing shows whose it is.
+"""
+
+import os
+import stat
+import time
+import unicodedata
+from typing import Self
+
+from msgspec import Struct
+
+from flowkit.workspace.claims import Claim, Claimant
+from flowkit.workspace.declarations import Files
+from flowkit.workspace.errors import (
+    BoundaryDefect,
+    MissingDeclaredOutput,
+    SurvivingDeclaredRemoval,
+    UndeclaredWrite,
+)
+from flowkit.workspace.folder import Folder, Manifest
+from flowkit.workspace.patterns import EVERYTHING
+from flowkit.workspace.snapshots import Snapshot, fingerprint
+from journal.terminal import one_line
+
+_CLOCK_TICK = 0.01
+_SCRATCH_PATIENCE = 2.0
+
+
+class Deviation(Struct, frozen=True):
+    """One way in which a step departed from an `expected` boundary, by the code of the like defect."""
+
+    code: str
+    paths: tuple[str, ...]
+
+
+class Evidence(Struct, frozen=True):
+    """What a successful attempt read and left: a fingerprint, and the id of a snapshot of its outputs.
+
+    `uncacheable` says why the attempt cannot stand in for another, and is None if it can.
+    """
+
+    reads: str
+    outputs: str
+    deviations: tuple[Deviation, ...] = ()
+    uncacheable: str | None = None
+
+
+class Boundary:
+    """The watch over one attempt. Call `finish` if the attempt succeeds, and `close` in any case."""
+
+    def __init__(self, folder: Folder, files: Files, claim: Claim) -> None:
+        self._folder = folder
+        self._files = files
+        self._claim = claim
+        try:
+            self._reads = folder.digests(files.read_set)
+            self._before = self._scan()
+        except BaseException:
+            claim.close()
+            raise
+        # A file rewritten within one tick of its last change would keep its time, and look untouched.
+        newest = max((status.st_mtime for status in self._before.values()), default=0)
+        if 0 < (wait := newest + _CLOCK_TICK - time.time()) <= _CLOCK_TICK:
+            time.sleep(wait)
+
+    def finish(self) -> Evidence:
+        """Check what the attempt did, and store its outputs. Departing from a hard boundary raises."""
+        files = self._files
+        outputs = self._folder.manifest(files.write_set, keep=True)
+        present = {unicodedata.normalize("NFC", path) for path in outputs}
+        findings: dict[type[BoundaryDefect], list[str]] = {
+            UndeclaredWrite: self._undeclared_changes(),
+            MissingDeclaredOutput: [path for path in files.required_outputs if path not in present],
+            SurvivingDeclaredRemoval: sorted(self._folder.scan(files.remove_set)),
+        }
+        defects = [defect(paths) for defect, paths in findings.items() if paths]
+        if defects and files.mode == "hard":
+            raise defects[0]
+        return Evidence(
+            reads=fingerprint(self._reads),
+            outputs=Snapshot(files.write_set, outputs).save(self._folder.blobs),
+            deviations=tuple(Deviation(defect.code, tuple(defect.paths)) for defect in defects),
+            uncacheable=self._doubt(outputs),
+        )
+
+    def close(self) -> None:
+        """Stop answering for the declared paths."""
+        self._claim.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _scan(self) -> dict[str, os.stat_result]:
+        found = self._folder.scan(EVERYTHING)
+        return {path: status for path, status in found.items() if not stat.S_ISDIR(status.st_mode)}
+
+    def _undeclared_changes(self) -> list[str]:
+        before, after = self._before, self._scan()
+        neighbours = self._claim.neighbours()  # After the scan, so as to know everyone whom it saw.
+        declared = [self._files.change_set, *(neighbour.paths for neighbour in neighbours)]
+        changed = [path for path in before | after if _stamp(before.get(path)) != _stamp(after.get(path))]
+        strays = [path for path in changed if not any(path in paths for paths in declared)]
+        if neighbours and strays:
+            self._await_scratch([path for path in strays if path not in before], neighbours)
+            since_ns = min(neighbour.since_ns for neighbour in neighbours)
+            strays = [path for path in strays if not self._was_scratch(path, since_ns)]
+        return sorted(strays)
+
+    def _await_scratch(self, paths: list[str], neighbours: list[Claimant]) -> None:
+        """Give running neighbours a moment: tools often write beside an output, and then rename."""
+        deadline = time.monotonic() + _SCRATCH_PATIENCE
+        while time.monotonic() < deadline and any(map(self._claim.is_open, neighbours)):
+            if not any(os.path.lexists(self._folder.root / path) for path in paths):
+                return
+            time.sleep(_CLOCK_TICK)
+
+    def _was_scratch(self, path: str, since_ns: int) -> bool:
+        """Say whether a file came and went within the time of this step and its neighbours."""
+        is_recent = path not in self._before or self._before[path].st_ctime_ns >= since_ns
+        return is_recent and not os.path.lexists(self._folder.root / path)
+
+    def _doubt(self, outputs: Manifest) -> str | None:
+        if self._files.mode != "hard":
+            return "its boundary is not hard"
+        reads, own = self._folder.digests(self._files.read_set), self._files.change_set
+        for path in sorted(reads | self._reads):
+            if reads.get(path) != self._reads.get(path) and path not in own:
+                return one_line(f"{path} changed while the step was reading it")
+        for neighbour in self._claim.neighbours():
+            for path, entry in outputs.items():
+                if entry.kind != "folder" and path in neighbour.paths:
+                    return one_line(f"a step that ran beside it may also have written {path}")
+        return None
+
+
+def _stamp(status: os.stat_result | None) -> tuple[int, ...] | None:
+    return status and (status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns)

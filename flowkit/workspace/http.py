@@ -1,0 +1,97 @@
+"""The guarded HTTP service. Each request is checked as it is about to be sent, redirects included."""
+
+import functools
+import posixpath
+import re
+import ssl
+from typing import Any
+from urllib.parse import unquote
+
+from flowkit.authority.capabilities import Pattern
+from flowkit.workspace.errors import CapabilityDenied
+from flowkit.workspace.guard import Guard
+
+try:
+    import httpx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'step().http needs the http extra: run pip install ".[http]" in the flowsquare source folder',
+        name="httpx",
+    ) from error
+
+DEFAULT_TIMEOUT = 30
+
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+_ORIGIN = re.compile("[^/]*://[^/]*")
+
+
+class Http:
+    """Requests, under `net:get` for GET, HEAD and OPTIONS and `net:post` for every other method.
+
+    The resource is the URL without credentials or fragment. Options are those of httpx's
+    `Client.request`, except that redirects are followed by default.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def request(self, method: str, url: str, **options: Any) -> httpx.Response:
+        """Send a request, and return the response whatever its status."""
+        with httpx.Client(event_hooks={"request": [self._check]}, **_settings()) as client:
+            return client.request(method, url, **options)
+
+    async def arequest(self, method: str, url: str, **options: Any) -> httpx.Response:
+        """Like `request`."""
+        async with httpx.AsyncClient(event_hooks={"request": [self._acheck]}, **_settings()) as client:
+            return await client.request(method, url, **options)
+
+    def get(self, url: str, **options: Any) -> httpx.Response:
+        """Send a GET."""
+        return self.request("GET", url, **options)
+
+    async def aget(self, url: str, **options: Any) -> httpx.Response:
+        """Like `get`."""
+        return await self.arequest("GET", url, **options)
+
+    def post(self, url: str, **options: Any) -> httpx.Response:
+        """Send a POST."""
+        return self.request("POST", url, **options)
+
+    async def apost(self, url: str, **options: Any) -> httpx.Response:
+        """Like `post`."""
+        return await self.arequest("POST", url, **options)
+
+    async def _acheck(self, request: httpx.Request) -> None:
+        self._check(request)
+
+    def _check(self, request: httpx.Request) -> None:
+        action = "net:get" if request.method in _READING_METHODS else "net:post"
+        path, mark, query = request.url.raw_path.decode().partition("?")
+        paths = [path]
+        if ".." in (decoded := unquote(path).replace("\\", "/")).split("/"):
+            paths.append(posixpath.normpath(decoded))  # Where a server that decodes first would end up.
+        # A Host header picks the site on a shared server, so it is as much a destination as the URL.
+        for host in dict.fromkeys([request.url.netloc.decode(), *request.headers.get_list("host")]):
+            origin = f"{request.url.scheme}://{host}"
+            for path in paths:
+                grants = functools.partial(_grants, action, origin, path + mark + query)
+                if not self._guard.ceiling.satisfies(grants):
+                    # A query often holds a key, and errors are recorded.
+                    raise CapabilityDenied(action, origin + path + ("?*" if mark else ""))
+
+
+def _grants(action: str, origin: str, target: str, pattern: Pattern) -> bool:
+    # Origins must match by themselves, or `https://*.a.test/**` would grant `https://b.test/.a.test/`.
+    site = _ORIGIN.match(pattern.resource)
+    on_site = site is None or Pattern(action, site[0]).matches(action, origin)
+    return on_site and pattern.matches(action, origin + target)
+
+
+def _settings() -> dict[str, Any]:
+    return {"follow_redirects": True, "timeout": DEFAULT_TIMEOUT, "verify": _trusted_authorities()}
+
+
+@functools.cache
+def _trusted_authorities() -> ssl.SSLContext:
+    # Loading certificates is most of the cost of making a client.
+    return httpx.create_ssl_context()

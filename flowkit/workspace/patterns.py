@@ -1,0 +1,111 @@
+"""The paths and patterns of a file boundary.
+
+A pattern is relative to the workspace. `*` stays within a segment; a `**` segment spans any number
+of them, and at least one when it comes last; everything else is literal. Text compares in NFC.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+_RULES = (
+    (re.compile(r"\A(/|[A-Za-z]:)"), "it must be relative to the workspace"),
+    (re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]"), "it holds a control character or invalid text"),
+    (
+        re.compile(r"(\A|/)\.\.?(/|\Z)"),
+        "it holds a . or .. segment; write the path from the workspace's root",
+    ),
+    (re.compile(r"(\A|/)(/|\Z)"), "it holds an empty segment; for a whole folder, write Tree('name')"),
+)
+
+
+def normal_pattern(text: str) -> str:
+    """Return a pattern in the form in which it is compared, or raise ValueError."""
+    if not isinstance(text, str):
+        raise TypeError(f"a workspace path must be a str, not {text!r}")
+    pattern = _composed(text).replace("\\", "/")
+    for rule, reason in _RULES:
+        if rule.search(pattern):
+            raise ValueError(f"{text!r} is not a workspace path: {reason}")
+    return pattern
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Say whether a pattern matches a whole path."""
+    if "*" not in pattern:
+        return pattern == _composed(path)
+    segments = _segments(pattern)
+    return len(segments) in _positions(segments, path)
+
+
+class Rule(Struct, frozen=True):
+    """The paths that match one of `include` and none of `exclude`."""
+
+    include: tuple[str, ...]
+    exclude: tuple[str, ...] = ()
+
+
+class PathSet(Struct, frozen=True):
+    """A set of workspace paths, whether or not they exist."""
+
+    rules: tuple[Rule, ...] = ()
+
+    @classmethod
+    def of(cls, patterns: Iterable[str]) -> "PathSet":
+        """Return the paths that match any of the patterns."""
+        return cls((Rule(tuple(patterns)),))
+
+    def __or__(self, other: "PathSet") -> "PathSet":
+        return PathSet(self.rules + other.rules)
+
+    def __contains__(self, path: str) -> bool:
+        return any(
+            any(matches(pattern, path) for pattern in rule.include)
+            and not any(matches(pattern, path) for pattern in rule.exclude)
+            for rule in self.rules
+        )
+
+    def reaches_into(self, folder: str) -> bool:
+        """Say whether a member could lie beneath a folder."""
+        for segments in map(_segments, self._patterns()):
+            if any(position < len(segments) for position in _positions(segments, folder)):
+                return True
+        return False
+
+    def spells_out(self, path: str) -> bool:
+        """Say whether a pattern starts with this very path, rather than reaching it by a star."""
+        return any(f"{pattern}/".startswith(f"{_composed(path)}/") for pattern in self._patterns())
+
+    def _patterns(self) -> Iterable[str]:
+        return (pattern for rule in self.rules for pattern in rule.include)
+
+
+EVERYTHING = PathSet.of(["**"])
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _segments(pattern: str) -> list[str]:
+    segments = pattern.replace("[", "[[]").replace("?", "[?]").split("/")
+    return [*segments, "*"] if segments[-1] == "**" else segments
+
+
+def _positions(segments: list[str], path: str) -> set[int]:
+    """Return every place in the pattern at which the path can end. Tracking all avoids backtracking."""
+
+    def skipping(positions: set[int]) -> set[int]:
+        for position, segment in enumerate(segments):
+            if segment == "**" and position in positions:
+                positions.add(position + 1)
+        return positions
+
+    positions = skipping({0})
+    for name in _composed(path).split("/"):
+        live = (at for at in positions if at < len(segments) and fnmatchcase(name, segments[at]))
+        positions = skipping({at if segments[at] == "**" else at + 1 for at in live})
+    return positions

@@ -1,0 +1,64 @@
+"""The guarded services of one step, each imported when it is first used."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from flowkit.authority.capabilities import Ceiling
+from flowkit.authority.effects import Effects
+from flowkit.workspace.declarations import Files
+from flowkit.workspace.guard import Guard, StrPath
+
+if TYPE_CHECKING:
+    from flowkit.workspace.fs import FileSystem
+    from flowkit.workspace.http import Http
+    from flowkit.workspace.jj import Jj
+    from flowkit.workspace.spawn import Spawner
+
+
+class Services:
+    """Files, programs, HTTP and jj, held to a ceiling. They hold nothing that needs closing.
+
+    The file service also keeps to hermetic `effects` and hard `files`. Code that goes around the
+    services is not restrained: this is no sandbox.
+    """
+
+    def __init__(
+        self,
+        workspace_root: StrPath,
+        ceiling: Ceiling,
+        effects: Effects | None = None,
+        files: Files | None = None,
+    ) -> None:
+        self._guard = Guard(workspace_root, ceiling, effects, files)
+
+    def require(self, action: str, resource: str) -> None:
+        """Raise `CapabilityDenied` unless a request is granted. For services of your own: `model:call`."""
+        self._guard.require(action, resource)
+
+    @cached_property
+    def fs(self) -> "FileSystem":
+        """The file service."""
+        from flowkit.workspace.fs import FileSystem
+
+        return FileSystem(self._guard)
+
+    @cached_property
+    def spawn(self) -> "Spawner":
+        """The process service."""
+        from flowkit.workspace.spawn import Spawner
+
+        return Spawner(self._guard)
+
+    @cached_property
+    def http(self) -> "Http":
+        """The HTTP service, which needs the `http` extra."""
+        from flowkit.workspace.http import Http
+
+        return Http(self._guard)
+
+    @cached_property
+    def jj(self) -> "Jj":
+        """The Jujutsu service."""
+        from flowkit.workspace.jj import Jj
+
+        return Jj(self._guard)

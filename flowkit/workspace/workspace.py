@@ -1,0 +1,125 @@
+"""The folder that steps work in: its snapshots, file boundaries and cached outputs."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from flowkit.authority.effects import Effects, as_globs
+from flowkit.workspace.blobs import Blobs
+from flowkit.workspace.boundary import Boundary, Evidence
+from flowkit.workspace.claims import Claim
+from flowkit.workspace.declarations import Files
+from flowkit.workspace.errors import CacheCorruptionDetected, RestoreFailed
+from flowkit.workspace.folder import Folder
+from flowkit.workspace.patterns import EVERYTHING, PathSet, normal_pattern
+from flowkit.workspace.snapshots import Snapshot, fingerprint
+
+IGNORED = (".git", ".jj", ".venv", ".flowkit", "__pycache__", "*.journal", "*.journal-*")
+
+
+class Workspace:
+    """A folder of files, and a store (by default `.flowkit` inside it) of their past contents.
+
+    Scans pass over what `ignore` or `IGNORED` matches, unless a boundary spells it out. A pattern
+    without a slash matches a name at any depth. Every method blocks on the disk, and may be called
+    from many threads and processes at once.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        store: str | os.PathLike[str] | None = None,
+        *,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        self.root = Path(root).resolve()
+        self.store = (self.root / ".flowkit" if store is None else Path(store)).resolve()
+        if not self.root.is_dir():
+            raise NotADirectoryError(f"the workspace {self.root} is not a folder: make it first")
+        if self.root.is_relative_to(self.store):
+            raise ValueError(f"the store {self.store} holds the workspace: give it a folder of its own")
+        if isinstance(ignore, str):
+            raise TypeError(f"ignore must be a list: write [{ignore!r}]")
+        ignored = (*IGNORED, *map(normal_pattern, ignore))
+        self._folder = Folder(self.root, Blobs(self.store / "blobs"), ignored)
+        self._folder.hide(self.store)
+
+    def hide_journal(self, path: str | os.PathLike[str]) -> None:
+        """Keep every scan and restore away from a journal, and from `<journal>-*` beside it."""
+        self._folder.hide(Path(path).resolve(), with_companions=True)
+
+    def snapshot(self, files: Files | None = None) -> str:
+        """Durably record the workspace, or only what `files` may change, and return an id."""
+        self._prepare_store()
+        scope = _changeable(files)
+        return Snapshot(scope, self._folder.manifest(scope, keep=True)).save(self._folder.blobs)
+
+    def diff(self, snapshot_id: str) -> list[str]:
+        """Return the files and links within a snapshot's scope that differ from it, sorted."""
+        with self._reading(snapshot_id) as snapshot:
+            differing = snapshot.entries.items() ^ self._folder.manifest(snapshot.scope).items()
+        return sorted({path for path, entry in differing if entry.kind != "folder"})
+
+    def restore(self, snapshot_id: str) -> None:
+        """Put everything within a snapshot's scope back as it was, removing what has been added."""
+        with self._reading(snapshot_id) as snapshot, self._claim(snapshot.scope):
+            self._folder.rewrite(self._folder.manifest(snapshot.scope), snapshot.entries)
+
+    def measure(self, files: Files) -> dict[str, str]:
+        """Return the SHA-256 of each file that `files` reads, by path. A missing file is left out."""
+        return self._folder.digests(files.read_set)
+
+    def fingerprint(self, files: Files) -> str:
+        """Return one digest of all that `files` reads, for a cache key."""
+        return fingerprint(self.measure(files))
+
+    def boundary(self, files: Files) -> Boundary:
+        """Start watching one attempt of a step."""
+        return Boundary(self._folder, files, self.claim(files))
+
+    def claim(self, declared: Files | Effects | None = None) -> Claim:
+        """Answer for the changes that a step declares, or for all, so that no other is blamed for them."""
+        return self._claim(_changeable(declared))
+
+    def reuse(self, files: Files, evidence: Evidence) -> bool:
+        """Leave the workspace as an earlier attempt did, or return False if the step has to run.
+
+        It has to if its reads have changed, or its outputs are no longer stored or have no room.
+        Damaged outputs are evicted and raise `CacheCorruptionDetected`, before any file is touched.
+        """
+        if evidence.uncacheable or self.fingerprint(files) != evidence.reads:
+            return False
+        with self.claim(files), suppress(FileNotFoundError, RestoreFailed):
+            outputs = Snapshot.load(self._folder.blobs, evidence.outputs).entries
+            pruned = files.tree_set | files.remove_set
+            found = self._folder.manifest(files.change_set)
+            current = {path: entry for path, entry in found.items() if path in outputs or path in pruned}
+            self._folder.rewrite(current, outputs)
+            return True
+        return False
+
+    def _claim(self, paths: PathSet) -> Claim:
+        self._prepare_store()
+        return Claim(self.store / "claims", paths)
+
+    def _prepare_store(self) -> None:
+        if not (self.store / ".gitignore").exists():
+            self.store.mkdir(parents=True, exist_ok=True)
+            (self.store / ".gitignore").write_text("*\n")
+
+    @contextmanager
+    def _reading(self, snapshot_id: str) -> Iterator[Snapshot]:
+        try:
+            yield Snapshot.load(self._folder.blobs, snapshot_id)
+        except (FileNotFoundError, CacheCorruptionDetected) as error:
+            raise RestoreFailed(
+                f"part of snapshot {snapshot_id} is missing or damaged in {self.store}: "
+                "bring that folder back from a backup, or repair the files by hand and start a new run"
+            ) from error
+
+
+def _changeable(declared: Files | Effects | None) -> PathSet:
+    if isinstance(declared, Effects):
+        return PathSet.of(as_globs(declared.writes))
+    return EVERYTHING if declared is None else declared.change_set
