@@ -6,8 +6,9 @@ from typing import Literal, Self
 
 from journal import Clock, Journal, Location
 from projections import square as facts
-from square import guides, operations, views
+from square import guides, operations, roster, views
 from square.errors import SquareError, invalid
+from square.history import Query, history
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
 from square.opening import explained, no_square, open_journal
 from square.participant import Participant
@@ -123,16 +124,9 @@ class Square:
         `mention` keeps the says that reached a participant. `grep` is a regular expression and `fixed`
         a plain text, sought in the id, actor and body of says and dones, ignoring case.
         """
-        return self.participant("").history(
-            limit=limit,
-            order=order,
-            before=before,
-            after=after,
-            from_=from_,
-            mention=mention,
-            grep=grep,
-            fixed=fixed,
-        )
+        senders = None if from_ is None else roster.as_names(from_)
+        with self.journal.read() as tx:
+            return history(tx, Query(limit, order, before, after, senders, mention, grep, fixed)).activities
 
     def stream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None

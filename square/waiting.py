@@ -93,6 +93,12 @@ class _Driver(ExitStack):
         return None
 
 
+def once(work: Callable[[WriteTransaction], T]) -> Script[T]:
+    """Make a script of a single transaction."""
+    result: T = yield work
+    return result
+
+
 def expressing(
     journal: Journal,
     speak: Callable[[WriteTransaction], Expressed],

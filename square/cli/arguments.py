@@ -1,0 +1,67 @@
+"""Reading what people type and pipe."""
+
+import io
+import re
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+
+from square.errors import invalid, quoted
+from square.limits import MAX_BODY_BYTES, check_count
+
+_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+_ROOM_FOR_BLANKS = 4096
+
+
+def duration_ms(text: str) -> int:
+    """Return a length of time such as `30m`."""
+    found = re.fullmatch(r"([1-9][0-9]{0,11})(ms|s|m|h)", text.strip())
+    if found is None:
+        raise invalid(f"{quoted(text)} is not a duration: write a whole number and ms, s, m or h, like 30m")
+    return int(found[1]) * _MS[found[2]]
+
+
+def moment(text: str, now: int) -> int:
+    """Return a time given as an offset from now, or as a date. One without a zone is local."""
+    if found := re.fullmatch(r"(-?[0-9]{1,10})(ms|s|m|h|d)", text.strip()):
+        return now + int(found[1]) * _MS[found[2]]
+    try:
+        iso = re.sub(r" (?=[+-][0-9:]+$)", "", text.strip())
+        return round(datetime.fromisoformat(iso).timestamp() * 1000)
+    except (ValueError, OverflowError):
+        raise invalid(
+            f"{quoted(text)} is not a time: write it like -2h or '2030-01-31 09:00 +01:00'"
+        ) from None
+
+
+def listed(values: Sequence[str], flag: str) -> tuple[str, ...] | None:
+    """Return the items of an option that may be repeated and may hold commas, if it was given."""
+    items = tuple(item.strip() for value in values for item in value.split(",") if item.strip())
+    if values and not items:
+        raise invalid(f"{flag} is empty: give it a value, or leave it out")
+    return items or None
+
+
+def at_most(value: int | None, flag: str, most: int, *, least: int = 1) -> None:
+    """Refuse a number out of its range, if one was given."""
+    if value is not None:
+        check_count(value, flag, least=least, most=most)
+
+
+def stdin_is_piped() -> bool:
+    """Return whether standard input is something other than a person at a terminal."""
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def read_stdin(what: str) -> str:
+    """Return standard input as text, without a byte order mark and with Unix line ends."""
+    if sys.stdin is None:
+        return ""
+    longest = MAX_BODY_BYTES + _ROOM_FOR_BLANKS
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(longest + 1)
+    except UnicodeDecodeError:
+        raise invalid(f"{what} on standard input is not UTF-8: convert it, for example with iconv") from None
+    if len(text) > longest:
+        raise invalid(f"{what} is over the limit of 1 MiB: put it in a file, and give the file's path")
+    return text

@@ -1,0 +1,184 @@
+"""One run of the command: where it acts, as whom, and how it answers.
+
+Everything is printed through `Call`, which is what keeps stored text from driving a terminal.
+"""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import click
+import msgspec
+
+from journal import Clock
+from journal.terminal import one_line, printable, printable_json
+from square.application import Application
+from square.errors import SquareError, invalid
+from square.limits import Timings, read_variable
+from square.opening import is_file
+from square.square import Square
+
+REFUSED = 1
+"""The exit code when the square said no, or is not there."""
+
+MISUSED = 2
+"""The exit code when the request was at fault."""
+
+
+class _SetClock(Clock):
+    """Stands at a set time until the command first waits, and runs on from there so that waits end."""
+
+    def __init__(self, at: int) -> None:
+        self._at = at
+        self._running_since: float | None = None
+
+    def now(self) -> int:
+        elapsed = 0 if self._running_since is None else time.monotonic() - self._running_since
+        return self._at + int(elapsed * 1000)
+
+    def seconds_until(self, at: int) -> float:
+        self._running_since = self._running_since or time.monotonic()
+        return super().seconds_until(at)
+
+
+class Call(ExitStack):
+    """What every subcommand is given. Leaving it closes what it opened."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.given_location = os.environ.get("SQUARE_LOCATION", "").strip() or None
+        self.given_name = os.environ.get("SQUARE_PARTICIPANT_NAME", "").strip() or None
+        self.wants_json = False
+
+    @property
+    def location(self) -> str:
+        """Where the square is."""
+        if not self.given_location:
+            raise invalid("no square is named: pass --location PATH, or set SQUARE_LOCATION")
+        return self.given_location
+
+    @property
+    def name(self) -> str:
+        """Who is acting."""
+        if self.given_name is None:
+            raise invalid("no participant is named: pass --as NAME, or set SQUARE_PARTICIPANT_NAME")
+        return self.given_name
+
+    def clock(self) -> Clock:
+        """Return the system's clock, unless SQUARE_NOW_MS sets the time."""
+        at = read_variable(os.environ, "SQUARE_NOW_MS", least=0)
+        return Clock() if at is None else _SetClock(at)
+
+    def square(self, *, read_only: bool = True) -> Square:
+        """Open the square for the rest of the call."""
+        timings = Timings.from_environment(os.environ)
+        return self.enter_context(
+            Square.open(self.location, read_only=read_only, clock=self.clock(), timings=timings)
+        )
+
+    def application(self) -> Application:
+        """Open the square to act in it."""
+        name = self.name
+        return Application(self.square(read_only=False), name)
+
+    def command(self, *words: object) -> str:
+        """Return a whole command line for the same square and name, ready for a shell."""
+        where = ["--location", self.given_location] if self.given_location else []
+        if where and not is_file(self.location) and self.location == os.environ.get("SQUARE_LOCATION"):
+            where = []  # A URL may hold a password, which is why it was left in the environment.
+        who = ["--as", self.given_name] if self.given_name else []
+        return one_line(shlex.join(["square", *where, *who, *map(str, words)]))
+
+    def answer(self, result: object, describe: Callable[[], Iterable[str]]) -> None:
+        """Print a result as JSON if that was asked for, and otherwise the lines that describe it."""
+        if self.wants_json:
+            self.print_json(result)
+        else:
+            self.print(describe())
+
+    def print(self, lines: Iterable[str], *, to_stderr: bool = False) -> None:
+        """Print lines, with their control characters escaped."""
+        stream = sys.stderr if to_stderr else sys.stdout
+        stream.write(printable("".join(f"{line}\n" for line in lines)))
+        stream.flush()
+
+    def print_json(self, value: object) -> None:
+        """Print a value as one line of JSON."""
+        import json  # Unlike msgspec, it writes the lone surrogates that a migrated square may hold.
+
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=msgspec.to_builtins)
+        self.print([printable_json(text.encode(errors="backslashreplace"))])
+
+    def refuse(
+        self,
+        refusal: SquareError,
+        *,
+        details: Sequence[str] = (),
+        commands: Sequence[str] | None = None,
+        exit_code: int | None = None,
+        to_stderr: bool = True,
+    ) -> int:
+        """Report a refusal, ending with the commands that would help, and return the exit code."""
+        if self.wants_json:
+            error = {"code": refusal.code, "message": refusal.message, "facts": _in_camel_case(refusal.facts)}
+            self.print_json({"error": error})
+        else:
+            commands = self.remedies(refusal) if commands is None else commands
+            self.print([f"✕ {refusal}", *details, *commands], to_stderr=to_stderr)
+        return exit_code or (REFUSED if refusal.code == "not_found" else MISUSED)
+
+    def remedies(self, refusal: SquareError) -> list[str]:
+        """Return the commands that get past a refusal, whichever command met it."""
+        if refusal.code in ("not_joined", "already_done"):
+            return [self.command("join")]
+        if refusal.facts.get("activity_exists"):
+            return [self.command("history", "--at", refusal.facts["activity_id"])]
+        if refusal.facts.get("reason") in ("never_joined", "not_standing", "unmatched_mention"):
+            return [self.command("participants")]
+        return []
+
+
+def shared_options() -> list[click.Parameter]:
+    """Return the options that may stand before a subcommand or after it."""
+
+    def option(flag: str, attribute: str, **settings: Any) -> click.Option:
+        def keep(context: click.Context, _: click.Parameter, value: object) -> None:
+            if value is not None and value is not False:
+                setattr(context.obj, attribute, value)
+
+        return click.Option([flag, attribute], expose_value=False, callback=keep, **settings)
+
+    return [
+        option("--location", "given_location", metavar="PATH", help="The square. Default: $SQUARE_LOCATION."),
+        option("--as", "given_name", metavar="NAME", help="Who acts. Default: $SQUARE_PARTICIPANT_NAME."),
+        option("--json", "wants_json", is_flag=True, help="Answer in JSON."),
+    ]
+
+
+def command(
+    name: str, kind: type[click.Command] = click.Command
+) -> Callable[[Callable[..., int | None]], click.Command]:
+    """Declare a subcommand: a function that takes the `Call` first, and may return an exit code."""
+
+    def declare(function: Callable[..., int | None]) -> click.Command:
+        declared = click.command(name, cls=kind)(click.pass_obj(function))
+        declared.params += shared_options()
+        return declared
+
+    return declare
+
+
+def _in_camel_case(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_in_camel_case(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    # The keys of `suggestions` are what someone typed.
+    return {
+        key[0] + key.title().replace("_", "")[1:]: item if key == "suggestions" else _in_camel_case(item)
+        for key, item in value.items()
+    }

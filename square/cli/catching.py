@@ -1,0 +1,112 @@
+"""`square catch`."""
+
+import sys
+from collections.abc import Iterator
+
+import click
+import msgspec
+
+from journal import Transaction
+from projections.square.model import name_key
+from square import views
+from square.application import Application
+from square.catch import Wanted
+from square.cli import show
+from square.cli.arguments import duration_ms, listed
+from square.cli.call import REFUSED, Call, command
+from square.errors import SquareError, invalid
+from square.results import Caught
+from square.vigil import Ended, Outcome
+
+_NEARBY_MS = 8 * 3_600_000
+_NEARBY_SHOWN = 5
+_ENDINGS: dict[Outcome, str] = {
+    "empty-now": "○ nothing for you",
+    "stale": "○ it has been quiet for a while",
+    "replaced": "○ this catch was replaced by another, or lost its lease",
+    "capped": "✕ you have used all your says",
+    "quorum": "✓ everyone else has left",
+}
+
+
+@command("catch")
+@click.option("--now", is_flag=True, help="Take what is there, without waiting.")
+@click.option("--idle", metavar="DUR", help="Wait until something comes, or it is quiet for this long: 30m.")
+@click.option("--id", metavar="ID", help="Take this one say, even a second time.")
+@click.option("--from", "senders", multiple=True, metavar="A,B", help="Only what these names said.")
+@click.option("--mention", is_flag=True, help="Only mentions, replies and bells.")
+@click.option("--limit", type=int, help="At most so many: 10 by default, up to 100.")
+@click.option("--replace", is_flag=True, help="With --idle, end another catch that waits for this name.")
+def catch_command(
+    call: Call,
+    now: bool,
+    idle: str | None,
+    id: str | None,
+    senders: tuple[str, ...],
+    mention: bool,
+    limit: int | None,
+    replace: bool,
+) -> int | None:
+    """Take what was said to you, and mark it as seen."""
+    if id is None and now == (idle is not None):
+        raise invalid("say how long to wait: give either --now or --idle DUR, such as --idle 30m")
+    if id is not None and idle is not None:
+        raise invalid("--id takes one say that is already there: leave out --idle")
+    if replace and idle is None:
+        raise invalid("--replace is for a catch that waits: add --idle DUR, or leave it out")
+    wanted = Wanted(id, listed(senders, "--from"), mention or None, limit)
+    filters = ["--from", ",".join(wanted.from_)] if wanted.from_ else []
+    filters += ["--mention"] if mention else []
+    filters += [] if limit is None else ["--limit", str(limit)]
+
+    idle_ms = None if idle is None else duration_ms(idle)
+    app = call.application()
+    try:
+        outcome, caught = app.catch_now(wanted) if idle_ms is None else _wait(app, wanted, idle_ms, replace)
+    except SquareError as refusal:
+        if refusal.code != "conflict":
+            raise
+        again = call.command("catch", "--idle", idle, *filters, "--replace")
+        return call.refuse(refusal, commands=[again], exit_code=REFUSED)
+    result = {"outcome": outcome, **msgspec.to_builtins(caught)}
+    call.answer(result, lambda: _describe(call, app, outcome, caught, filters))
+    return REFUSED if outcome == "capped" else None
+
+
+def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> Ended:
+    import signal  # Only a wait needs it.
+
+    # A host that times a command out sends these. Unwinding gives the lease back for the next catch.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    return app.catch_idle(wanted, idle_ms, replace=replace)
+
+
+def _describe(
+    call: Call, app: Application, outcome: Outcome, caught: Caught, filters: list[str]
+) -> Iterator[str]:
+    with app.square.journal.read() as tx:
+        yield from show.header(app.square, tx)
+        for say in caught.activities:
+            yield from show.activity(say, tx.now)
+        if caught.activities and caught.remaining:
+            yield from ("", f"{caught.remaining} more for you:", call.command("catch", "--now", *filters))
+        if outcome in _ENDINGS:
+            yield _ENDINGS[outcome]
+        if outcome in ("capped", "quorum"):
+            yield call.command("done")
+        elif outcome in ("empty-now", "stale"):
+            yield from _nearby(app, tx)
+
+
+def _nearby(app: Application, tx: Transaction) -> Iterator[str]:
+    others = [
+        one
+        for one in views.participants(tx, app.square.timings)
+        if one.state == "active"
+        and name_key(one.name) != name_key(app.name)
+        and (one.presence == "watching" or tx.now - one.last_active_at <= _NEARBY_MS)
+    ]
+    for one in others[:_NEARBY_SHOWN]:
+        yield show.participant(one, tx.now)

@@ -1,0 +1,120 @@
+"""The pieces that text output is made of.
+
+A body is always indented, and a name or a path always on one line, so nothing that someone wrote can
+pass for a line of the command's own.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+
+from journal import Transaction
+from journal.terminal import one_line
+from projections import square as facts
+from projections.square.model import Time
+from square.results import Activity, ParticipantStatus
+from square.square import Square
+
+BODY_PREVIEW = 200
+SHORT_PREVIEW = 120
+LINE_WIDTH = 160
+
+_AGE_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000))
+_OLDEST_AGE_MS = 31 * 86_400_000
+_HERE_MS = 30 * 60_000
+_VERBS = {
+    "join": "joined",
+    "done": "left",
+    "hold": "held the square",
+    "resume": "resumed the square",
+    "listen": "listens to",
+    "ignore": "ignores",
+    "read": "read",
+}
+
+
+def header(square: Square, tx: Transaction) -> list[str]:
+    """Return the opening of an answer: where, how many, and whether it is held."""
+    parts = [path(square.journal.location), f"{facts.headcount(tx).standing} in the square"]
+    return [dotted(*parts, "held" if facts.hold(tx) else None), ""]
+
+
+def path(location: str) -> str:
+    """Return a location, with the home folder as `~`."""
+    home = f"{Path('~').expanduser()}/"
+    return one_line(f"~/{location.removeprefix(home)}" if location.startswith(home) else location, LINE_WIDTH)
+
+
+def dotted(*parts: str | None) -> str:
+    """Join those parts of a line that are there."""
+    return " · ".join(filter(None, parts))
+
+
+def name(who: str | None) -> str:
+    """Return a name with its `@`."""
+    return "someone" if who is None else f"@{one_line(who, 257)}"
+
+
+def names(everyone: Iterable[str], most: int = 10) -> str:
+    """Return the first so many names, and a count of the rest."""
+    everyone = list(everyone)
+    rest = len(everyone) - most
+    return " ".join(map(name, everyone[:most])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def counted(number: int, one: str, many: str | None = None) -> str:
+    """Return a number with its noun."""
+    return f"{number} {one if number == 1 else many or one + 's'}"
+
+
+def timestamp(at: Time) -> str:
+    """Return a local time with its offset, in a form that `--since` takes back."""
+    try:
+        local = datetime.fromtimestamp(at // 1000).astimezone().replace(microsecond=int(at % 1000) * 1000)
+    except (OverflowError, OSError, ValueError):
+        return f"{at} ms"
+    precision = "milliseconds" if local.microsecond else "seconds" if local.second else "minutes"
+    clock = local.replace(tzinfo=None).isoformat(" ", precision)
+    return f"{clock} {local.isoformat(' ', precision).removeprefix(clock)}"
+
+
+def age(at: Time, now: int) -> str:
+    """Return how long ago something was, or its date after thirty days."""
+    if now - at >= _OLDEST_AGE_MS:
+        return timestamp(at)
+    return next(
+        (f"{int((now - at) // ms)}{unit} ago" for unit, ms in _AGE_UNITS if now - at >= ms), "just now"
+    )
+
+
+def indented(text: str, width: int | None = None) -> Iterator[str]:
+    """Yield someone's text, cut to a width if one is given."""
+    if width is not None and len(text) > width:
+        text = f"{text[:width]}… [+{len(text) - width}]"
+    for line in text.replace("\r\n", "\n").split("\n") if text else ():
+        yield f"  {line}" if line else ""
+
+
+def activity(one: Activity, now: int, width: int | None = None) -> Iterator[str]:
+    """Yield an activity: a line that says who, which and when, and then its body."""
+    if one.kind == "say":
+        reply = one.reply and f"reply to {one.reply}"
+        to = f"to {names(one.mentions)}" if one.mentions and one.perception == "presence" else None
+        yield dotted(f"● {name(one.actor)} #{one.number}", one.id, age(one.at, now), one.reach, reply, to)
+    else:
+        target = "" if one.target is None else f" {name(one.target)}"
+        yield dotted(f"○ {name(one.actor)} {_VERBS[one.kind]}{target}", one.id, age(one.at, now))
+    yield from indented(one.body or "", width)
+
+
+def is_here(one: ParticipantStatus, now: int) -> bool:
+    """Return whether a participant is catching, or is standing and was active within half an hour."""
+    return one.presence == "watching" or (one.state == "active" and now - one.last_active_at <= _HERE_MS)
+
+
+def participant(one: ParticipantStatus, now: int, *more: str | None) -> str:
+    """Return a participant in one line."""
+    glyph = "◎" if one.presence == "watching" else "●" if is_here(one, now) else "○"
+    state = "catching" if one.presence == "watching" else one.state
+    says = counted(one.activity_count, "say")
+    return dotted(f"{glyph} {name(one.name)}", state, says, age(one.last_active_at, now), *more)

@@ -1,0 +1,114 @@
+"""The commands that change how someone stands: join and done, listen and ignore, hold and resume."""
+
+import select
+import sys
+from collections.abc import Iterator
+
+import click
+
+from projections import square as facts
+from projections.square.model import PUBLIC_KINDS, ActivityFilter
+from square import operations, presence, roster
+from square.application import Application
+from square.cli import show
+from square.cli.arguments import at_most, read_stdin, stdin_is_piped
+from square.cli.call import Call, command
+from square.limits import DEFAULT_PAGE, MAX_PAGE, trim
+from square.results import Acted, Entered
+from square.square import Square
+
+_ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": "was taken over"}
+
+
+@command("join")
+@click.option("--last", type=int, default=DEFAULT_PAGE, help="Show so many recent says: 10, up to 100.")
+@click.option("--kick", is_flag=True, help="Take the name over from whoever stands under it.")
+def join_command(call: Call, last: int, kick: bool) -> None:
+    """Come in, and read what the square is for."""
+    at_most(last, "--last", MAX_PAGE, least=0)
+    app = call.application()
+    entered = app.join(takeover=kick)
+    call.answer(entered, lambda: _welcome(call, app, entered, last))
+
+
+def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Iterator[str]:
+    with app.square.journal.read() as tx:
+        yield from show.header(app.square, tx)
+        again = " again" if entered.kind == "joined" and roster.known(tx, app.name).join_count > 1 else ""
+        yield f"✓ {show.name(entered.participant)} {_ENTRIES[entered.kind]}{again}"
+        context = facts.context(tx)
+        if entered.kind != "reconnected" and context.warmup:
+            yield from ("", *context.warmup)
+        if entered.kind == "joined":
+            yield from ("", "## What it is for", "", *show.indented("\n".join(context.preamble)))
+            recent = facts.activity_heads(tx, ActivityFilter(kinds=PUBLIC_KINDS), newest=True, limit=last)
+            if recent.items:
+                yield from ("", "## Lately", "")
+            for head in recent.items:
+                seen = presence.perceive(tx, facts.hydrate(tx, head), app.name)
+                yield from show.activity(seen, tx.now, show.BODY_PREVIEW)
+    yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
+
+
+@command("done")
+def done_command(call: Call) -> None:
+    """Leave. Say any last words first, with express."""
+    # A host may leave standard input open for ever, so only what is already there counts.
+    if stdin_is_piped() and select.select([sys.stdin], [], [], 0)[0]:
+        operations.refuse_parting_words(trim(read_stdin("the text")))
+    app = call.application()
+    _confirm(call, app, app.done(), "left")
+
+
+@command("listen")
+@click.argument("name")
+def listen_command(call: Call, name: str) -> None:
+    """Get all that NAME says from now on."""
+    app = call.application()
+    _confirm(call, app, app.attend("listen", name), f"listens to {show.name(name)}")
+
+
+@command("ignore")
+@click.argument("name")
+def ignore_command(call: Call, name: str) -> None:
+    """Get nothing but bells from NAME from now on."""
+    app = call.application()
+    _confirm(call, app, app.attend("ignore", name), f"ignores {show.name(name)}")
+
+
+@command("listening")
+def listening_command(call: Call) -> None:
+    """Show whom you listen to."""
+    square = call.square()
+    targets = square.participant(call.name).listening()
+    line = f"{show.name(call.name)} listens to {show.names(targets, len(targets)) or 'nobody'}"
+    call.answer({"listening": targets}, lambda: _under_header(square, line))
+
+
+@command("hold")
+@click.argument("reason", default="")
+def hold_command(call: Call, reason: str) -> None:
+    """Stop everyone from speaking until someone resumes.
+
+    REASON is read from standard input if it is a dash.
+    """
+    reason = read_stdin("the reason") if reason == "-" else reason
+    app = call.application()
+    _confirm(call, app, app.hold(reason), "holds the square. To let it go on:", call.command("resume"))
+
+
+@command("resume")
+def resume_command(call: Call) -> None:
+    """End a hold, whoever began it."""
+    app = call.application()
+    _confirm(call, app, app.resume(), "resumed the square")
+
+
+def _confirm(call: Call, app: Application, acted: Acted, what: str, *more: str) -> None:
+    who = show.name(acted.activity.actor) if acted.activity else f"{show.name(app.name)} already"
+    call.answer(acted, lambda: _under_header(app.square, f"✓ {who} {what}", *more))
+
+
+def _under_header(square: Square, *lines: str) -> list[str]:
+    with square.journal.read() as tx:
+        return [*show.header(square, tx), *lines]

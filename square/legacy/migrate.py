@@ -1,0 +1,71 @@
+"""Converting an older file where it lies.
+
+Its activities are appended as events, with their own indexes and times, and land as live ones do.
+Nothing is admitted again, and nothing is added. It is all one transaction, so the revision stays put.
+"""
+
+import os
+
+from journal import Journal, Location, WriteTransaction
+from journal.sqlite import APPLICATION_ID
+from journal.sqlite.convert import converting, inspecting
+from projections import square as facts
+from projections.square.events import STREAM, Built, RoutesChanged, Seen, event_of
+from projections.square.leases import store_lease
+from projections.square.text import escape
+from square.errors import SquareError
+from square.legacy.reading import check_format, read_state
+from square.legacy.state import Counts, State
+from square.opening import explained
+from square.square import Square
+
+
+def migrate(location: Location) -> Counts | None:
+    """Convert a version 1 or 2 file and count what it held. Return `None` if it is current already."""
+    try:
+        Square.open(location).close()
+    except SquareError as refusal:
+        if refusal.facts.get("reason") != "migration_required":
+            raise
+    else:
+        return None
+    with explained(location):
+        counts = _convert(os.fspath(location))
+    Square.open(location).close()  # This switches the file to WAL.
+    return counts
+
+
+def _convert(path: str) -> Counts | None:
+    # Each look at the format may find that another process has just done the work.
+    converted = [(APPLICATION_ID,)]
+    with inspecting(path) as session:
+        if session.execute("PRAGMA application_id") == converted:
+            return None
+        check_format(session, path)
+    with converting(path) as conversion:
+        session = conversion.session
+        if session.execute("PRAGMA application_id") == converted:
+            return None
+        revision, state = read_state(session, path)
+        for (table,) in session.execute(
+            "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+        ):
+            session.execute(f"DROP TABLE {table}")
+        with Journal(conversion.adopt(), projections=[facts.PROJECTION]) as journal, journal.write() as tx:
+            return _append(tx, revision, state)
+
+
+def _append(tx: WriteTransaction, revision: int, state: State) -> Counts:
+    limits = (state.hard_cap, state.throttle_per_minute or None)
+    built = Built(*limits, state.preamble, state.warmup, revision, state.runtime.next_act_index)
+    tx.append(STREAM, escape(built))
+    for act in state.activities():
+        tx.append(STREAM, event_of(act))
+    receipts = list(state.receipts())
+    for receipt in receipts:
+        tx.append(STREAM, Seen(escape(receipt.owner), (receipt.index,), receipt.at))
+    if routes := state.route_list():
+        tx.append(STREAM, RoutesChanged(added=escape(tuple(routes))))
+    for owner, lease in state.leases():
+        store_lease(tx, owner, lease)
+    return Counts(len(state.acts), len(receipts), len(state.runtime.leases), len(routes))
