@@ -98,12 +98,13 @@ def _filter(tx: Transaction, query: Query, *, searching: bool) -> ActivityFilter
 
 
 def _candidates(tx: Transaction, query: Query, which: ActivityFilter, newest: bool) -> Iterator[ActivityHead]:
+    expected = (query.limit or MAX_PAGE) + 1
     if query.mention is None:
-        yield from facts.walk_activities(tx, which, newest=newest)
+        yield from facts.walk_activities(tx, which, newest=newest, expected=expected)
         return
     recipient = roster.known(tx, query.mention).name
     window = None if which.indexes is None else set(which.indexes)
     reached = DirectedFilter(which.after, which.before, senders=which.actors)
-    for page in facts.walk_directed(tx, recipient, reached, newest=newest):
+    for page in facts.walk_directed(tx, recipient, reached, newest=newest, expected=expected):
         indexes = [say.index for say in page if window is None or say.index in window]
         yield from facts.walk_activities(tx, replace(which, indexes=indexes, actors=None), newest=newest)

@@ -35,7 +35,6 @@ class Timings(Struct, frozen=True):
     watch_stale_ms: int = 180_000
     watch_heartbeat_ms: int = 60_000
     watch_poll_ms: int = 10_000
-    watch_quiet_ms: int = 300_000
     held_wait_budget_ms: int = 600_000
 
     @classmethod

@@ -14,7 +14,7 @@ from journal.errors import Damaged
 from projections.square.events import STREAM, act_of
 from projections.square.head import header
 from projections.square.model import Act, ActivityFilter, ActivityHead, Header, Page, Time, as_time
-from projections.square.queries import Reader, one_of, page_of, stored_key, upper_bound
+from projections.square.queries import PAGE_SIZE, Reader, one_of, page_of, page_sizes, stored_key, upper_bound
 from projections.square.text import escape, unescape
 
 SCHEMA = """
@@ -33,8 +33,6 @@ CREATE TABLE square_activities (
 CREATE INDEX square_activities_by_actor ON square_activities (actor_key, idx);
 CREATE INDEX square_joins ON square_activities (kind, idx) WHERE kind = 'join';
 """
-
-PAGE_SIZE = 100
 
 _SELECT = "SELECT idx, at, kind, actor, reach, reply, ordinal, last_public, version FROM square_activities"
 _LAST_NOT_AFTER = "SELECT idx FROM square_activities WHERE peak_at <= ? ORDER BY idx DESC LIMIT 1"
@@ -55,10 +53,12 @@ def activity_heads(
     return page_of(found, limit, newest)
 
 
-def walk_activities(tx: Reader, which: ActivityFilter, *, newest: bool = False) -> Iterator[ActivityHead]:
-    """Yield all that match, from one edge to the other, a page at a time."""
-    while True:
-        page = activity_heads(tx, which, newest=newest)
+def walk_activities(
+    tx: Reader, which: ActivityFilter, *, newest: bool = False, expected: int = PAGE_SIZE
+) -> Iterator[ActivityHead]:
+    """Yield all that match, from one edge to the other. The first page holds the `expected` number."""
+    for limit in page_sizes(expected):
+        page = activity_heads(tx, which, newest=newest, limit=limit)
         yield from reversed(page.items) if newest else page.items
         if not page.has_more:
             return

@@ -11,10 +11,10 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from journal import Tables
-from projections.square.activity_index import PAGE_SIZE, activity_head
+from projections.square.activity_index import activity_head
 from projections.square.model import DirectedFilter, DirectedHead, Page, PendingGroup, Recipient, as_time
 from projections.square.participant_index import participant
-from projections.square.queries import Reader, one_of, page_of, stored_key, upper_bound
+from projections.square.queries import PAGE_SIZE, Reader, one_of, page_of, page_sizes, stored_key, upper_bound
 from projections.square.text import escape, unescape
 
 SCHEMA = """
@@ -58,11 +58,11 @@ def directed(
 
 
 def walk_directed(
-    tx: Reader, recipient: str, which: DirectedFilter, *, newest: bool = False
+    tx: Reader, recipient: str, which: DirectedFilter, *, newest: bool = False, expected: int = PAGE_SIZE
 ) -> Iterator[list[DirectedHead]]:
-    """Yield every page of `directed`, from one edge to the other."""
-    while True:
-        page = directed(tx, recipient, which, newest=newest)
+    """Yield every page of `directed`, from one edge to the other. The first holds the `expected` number."""
+    for limit in page_sizes(expected):
+        page = directed(tx, recipient, which, newest=newest, limit=limit)
         yield page.items
         if not page.has_more:
             return

@@ -1,6 +1,7 @@
 """What the index modules share in writing their SQL."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import chain, repeat
 from typing import TypeAlias, TypeVar
 
 from journal import Tables, Transaction
@@ -8,6 +9,8 @@ from projections.square.model import MAX_INDEX, Page, name_key
 from projections.square.text import escape
 
 T = TypeVar("T")
+
+PAGE_SIZE = 100
 
 Reader: TypeAlias = Transaction | Tables
 """Handlers use the same reads as everyone else."""
@@ -26,6 +29,11 @@ def one_of(column: str, values: Collection[object]) -> str:
 def upper_bound(before: int | None) -> int:
     """Return an exclusive bound on indexes, which lets all through if none is given."""
     return MAX_INDEX + 1 if before is None else before
+
+
+def page_sizes(expected: int) -> Iterator[int]:
+    """Yield the sizes of a walk's pages, for a reader who will probably stop after so many items."""
+    return chain([min(expected, PAGE_SIZE)], repeat(PAGE_SIZE))
 
 
 def page_of(found: list[T], limit: int, newest: bool) -> Page[T]:

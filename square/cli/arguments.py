@@ -55,11 +55,12 @@ def stdin_is_piped() -> bool:
 
 def read_stdin(what: str) -> str:
     """Return standard input as text, without a byte order mark and with Unix line ends."""
-    if sys.stdin is None:
+    if not isinstance(sys.stdin, io.TextIOWrapper):
         return ""
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     longest = MAX_BODY_BYTES + _ROOM_FOR_BLANKS
     try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(longest + 1)
+        text = sys.stdin.read(longest + 1)
     except UnicodeDecodeError:
         raise invalid(f"{what} on standard input is not UTF-8: convert it, for example with iconv") from None
     if len(text) > longest:

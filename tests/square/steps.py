@@ -35,8 +35,11 @@ def revision(square):
 
 
 def perform(square, op, who, args, before):
+    args = {"from_" if key == "from" else key: value for key, value in args.items()}
+    if op == "history":
+        return {"indexes": [activity.index for activity in who.history(**args)]}
     if op == "catch":
-        caught = who.catch(**{"from_" if key == "from" else key: value for key, value in args.items()})
+        caught = who.catch(**args)
         return {
             "caught": [activity.index for activity in caught.activities],
             "remaining": caught.remaining,

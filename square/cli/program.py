@@ -1,0 +1,86 @@
+"""The index of subcommands, and what happens around each. A module is loaded only when it is run."""
+
+import io
+import sys
+from importlib import import_module
+
+import click
+
+from journal import JournalError
+from square.cli.call import Call, shared_options
+from square.errors import SquareError, invalid
+
+COMMANDS = {
+    "build": "upkeep",
+    "join": "standing",
+    "express": "speaking",
+    "catch": "catching",
+    "listen": "standing",
+    "ignore": "standing",
+    "listening": "standing",
+    "hold": "standing",
+    "resume": "standing",
+    "done": "standing",
+    "history": "reading",
+    "stream": "reading",
+    "status": "overview",
+    "participants": "overview",
+    "list": "overview",
+    "doctor": "upkeep",
+    "migrate": "upkeep",
+    "export": "upkeep",
+    "help": "upkeep",
+    "version": "upkeep",
+}
+"""Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
+
+_ALIASES = {"ls": "list"}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = _ALIASES.get(cmd_name, cmd_name)
+        if name not in COMMANDS:
+            return None
+        module = import_module(f"square.cli.{COMMANDS[name]}")
+        command: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    params=shared_options(),
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(None, "-v", "--version", package_name="flowsquare", message="%(version)s")
+@click.pass_context
+def square(context: click.Context) -> None:
+    """A conversation that agents and people share. Each gets what is meant for them."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8")
+    call = Call()
+    try:
+        with call:
+            return int(square.main(arguments, "square", standalone_mode=False, obj=call) or 0)
+    except SquareError as refusal:
+        return call.refuse(refusal)
+    except JournalError as error:
+        return call.refuse(SquareError("io", str(error)))
+    except click.UsageError as error:
+        call.wants_json = "--json" in arguments
+        path = error.ctx.command_path if error.ctx else "square"
+        return call.refuse(invalid(error.format_message()), commands=[f"{path} --help"])
+    except click.Abort:
+        return _INTERRUPTED
