@@ -6,6 +6,7 @@ from journal.errors import JournalError, LockTimeout, Unstorable, VersionConflic
 from journal.events import Event, UnknownEvent
 from journal.journal import Journal, Location
 from journal.leases import Lease
+from journal.pruning import Pruned
 from journal.transaction import Tables, Transaction, WriteTransaction
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Location",
     "LockTimeout",
     "ManualClock",
+    "Pruned",
     "Record",
     "Tables",
     "Transaction",

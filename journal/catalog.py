@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
-from journal.errors import BadDefinition, TooNew
+from journal.errors import BadDefinition, Damaged, TooNew
 from journal.events import Event
 from journal.store import Session
 
 if TYPE_CHECKING:
     from journal.transaction import Tables
+
+STALE = 0
+"""As `missed_from`: the tables hold events that have been pruned, and must be built again."""
 
 
 class Projector(Protocol):
@@ -43,7 +46,7 @@ class Definition(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, projector: Projector) -> "Definition":
         tags = sorted(kind.__tag__ for kind in projector.handlers)
-        return cls(tuple(projector.tables), tuple(tags), " ".join("; ".join(projector.statements).split()))
+        return cls(tuple(projector.tables), tuple(tags), "; ".join(projector.statements))
 
 
 class Entry(NamedTuple):
@@ -70,10 +73,13 @@ class Standing(NamedTuple):
 
 def read_entries(session: Session) -> dict[str, Entry]:
     rows = session.execute("SELECT name, version, definition, missed_from FROM journal_projections")
-    return {
-        name: Entry(version, msgspec.json.decode(definition, type=Definition), missed_from)
-        for name, version, definition, missed_from in sorted(rows)
-    }
+    try:
+        return {
+            name: Entry(version, msgspec.json.decode(definition, type=Definition), missed_from)
+            for name, version, definition, missed_from in sorted(rows)
+        }
+    except (msgspec.DecodeError, TypeError):
+        raise Damaged("the list of projections is damaged: run `journal salvage`") from None
 
 
 def compare(counter: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Standing:
@@ -94,17 +100,21 @@ def _is_behind(projector: Projector, entries: Mapping[str, Entry]) -> bool:
     entry = entries.get(projector.name)
     if entry is None or entry.version < projector.version:
         return True
-    if entry.version > projector.version:
-        raise TooNew(
-            f"the journal holds version {entry.version} of projection {projector.name!r}, "
-            f"and this code has version {projector.version}: upgrade it"
-        )
+    _refuse_newer(entry, projector)
     if entry.definition != Definition.of(projector):
         raise BadDefinition(
             f"the schema or the events of projection {projector.name!r} have changed: "
             f"raise its version to {projector.version + 1}"
         )
     return entry.missed_from is not None
+
+
+def _refuse_newer(entry: Entry, projector: Projector) -> None:
+    if entry.version > projector.version:
+        raise TooNew(
+            f"the journal holds version {entry.version} of projection {projector.name!r}, "
+            f"and this code has version {projector.version}: upgrade it"
+        )
 
 
 def reset(session: Session, projector: Projector, entries: Mapping[str, Entry]) -> None:
@@ -114,19 +124,25 @@ def reset(session: Session, projector: Projector, entries: Mapping[str, Entry]) 
             raise BadDefinition(
                 f"projections {name!r} and {projector.name!r} both have a table {min(shared)}: rename it"
             )
-    for table in entries[projector.name].definition.tables if projector.name in entries else ():
-        session.execute(f"DROP TABLE IF EXISTS {table}")
+    if held := entries.get(projector.name):
+        _refuse_newer(held, projector)
+        for table in reversed(held.definition.tables):
+            session.execute(f"DROP TABLE IF EXISTS {table}")
     for statement in projector.statements:
         session.create(statement)
 
 
-def mark_current(session: Session, projector: Projector) -> None:
-    session.execute("DELETE FROM journal_projections WHERE name = ?", (projector.name,))
+def write_entry(session: Session, name: str, entry: Entry) -> None:
+    session.execute("DELETE FROM journal_projections WHERE name = ?", (name,))
     session.execute(
-        "INSERT INTO journal_projections VALUES (?, ?, ?, NULL)",
-        (projector.name, projector.version, msgspec.json.encode(Definition.of(projector)).decode()),
+        "INSERT INTO journal_projections VALUES (?, ?, ?, ?)",
+        (name, entry.version, msgspec.json.encode(entry.definition).decode(), entry.missed_from),
     )
     _announce_change(session)
+
+
+def mark_current(session: Session, projector: Projector) -> None:
+    write_entry(session, projector.name, Entry(projector.version, Definition.of(projector), None))
 
 
 def mark_missed(session: Session, names: Iterable[str], position: int) -> None:

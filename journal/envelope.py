@@ -7,6 +7,8 @@ import msgspec
 
 from journal.events import Event
 
+MAX_INTEGER = 2**63 - 1
+
 
 class Envelope(NamedTuple):
     """One row of the table `events`, undecoded and unchecked."""

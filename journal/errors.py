@@ -65,6 +65,10 @@ class Unreadable(JournalError):
     """A stored event is intact, but does not fit the class or the upcasters given for it."""
 
 
+class BadImport(JournalError, ValueError):
+    """A file is not a whole and unchanged export. Nothing was imported."""
+
+
 class VersionConflict(JournalError):
     """A stream was not at the version that the writer expected."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias, TypeVar
 
 from journal.errors import LockTimeout, NestedTransaction
@@ -12,7 +12,7 @@ from journal.transaction import WriteTransaction
 T = TypeVar("T")
 
 Work: TypeAlias = Callable[[WriteTransaction], Any]
-Outcome: TypeAlias = tuple[Any, Exception | None]
+Outcome: TypeAlias = tuple[Any, BaseException | None]
 
 
 class Group:
@@ -49,6 +49,9 @@ class Group:
         self._waiting = []
         works = [work for work, _ in members]
         futures = [future for _, future in members]
+        if not members:
+            self._busy = False
+            return
         outcomes = None if self._remote else self._commit(works, timeout=0)
         if outcomes is not None:
             self._finish(futures, outcomes)
@@ -56,7 +59,7 @@ class Group:
 
         def commit_in_thread() -> None:
             outcomes = self._commit(works, timeout=None)
-            if not self._loop.is_closed():
+            with suppress(RuntimeError):  # The loop has closed meanwhile.
                 self._loop.call_soon_threadsafe(self._finish, futures, outcomes)
 
         # Not the loop's executor, which user code can fill with work that waits for this commit.
@@ -69,7 +72,7 @@ class Group:
             with self._write(timeout) as tx:
                 began = True
                 return [(works[0](tx), None)] if len(works) == 1 else [_isolated(tx, work) for work in works]
-        except Exception as error:
+        except BaseException as error:  # Even an interrupt must reach the members, or they wait for ever.
             if timeout == 0 and not began and isinstance(error, LockTimeout | NestedTransaction):
                 return None
             return [(None, error)] * len(works)
@@ -80,6 +83,8 @@ class Group:
                 continue
             if error is None:
                 future.set_result(result)
+            elif isinstance(error, StopIteration):  # A future refuses this one.
+                future.set_exception(RuntimeError("the work given to `awrite` raised StopIteration"))
             else:
                 future.set_exception(error)
         self._busy = bool(self._waiting)

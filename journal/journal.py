@@ -3,19 +3,20 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
 
 from journal import catalog
 from journal.catalog import Projector, Standing
 from journal.clock import Clock, Duration, seconds
 from journal.envelope import Record
-from journal.errors import BadDefinition, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
+from journal.errors import BadDefinition, BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
 from journal.events import Event, EventTypes
-from journal.log import Selection, decode_page, read_page
+from journal.log import Selection, decode_page, read_page, select
+from journal.pruning import Pruned
 from journal.sqlite import open_sqlite
 from journal.store import FORMAT, Lifeline, Session, Store
-from journal.transaction import APPENDED, Transaction, WriteTransaction, select
+from journal.transaction import APPENDED, Transaction, WriteTransaction
 from journal.watch import Watch, Watches
 
 if TYPE_CHECKING:
@@ -29,6 +30,19 @@ Location: TypeAlias = str | os.PathLike[str]
 """A file's path, or `":memory:"`."""
 
 Mode: TypeAlias = Literal["create", "write", "read"]
+
+
+_LONGEST_WAIT = 365 * 86_400.0
+
+
+def open_store(location: Location, *, mode: str, durability: str = "full", timeout: float = 30) -> Store:
+    """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
+    return open_sqlite(os.fspath(location), mode=mode, durability=durability, timeout=timeout)
+
+
+def _patience(timeout: Duration) -> float:
+    # To a lock, a negative timeout means for ever and an infinite one is an error.
+    return max(0.0, min(seconds(timeout), _LONGEST_WAIT))
 
 
 class _Thread(threading.local):
@@ -62,7 +76,7 @@ class Journal:
             raise ValueError("mode is 'create', 'write' or 'read', and durability is 'full' or 'normal'")
         self.clock = clock or Clock()
         self._read_only = mode == "read"
-        self._timeout = seconds(timeout)
+        self._timeout = _patience(timeout)
         self._types = EventTypes()
         self._projectors: Mapping[str, Projector] = {}
         self._standing: Standing | None = None
@@ -70,12 +84,12 @@ class Journal:
         self._groups: dict[AbstractEventLoop, Group] = {}
         self._closed = False
         self._store: Store = (
-            open_sqlite(os.fspath(location), mode=mode, durability=durability, timeout=self._timeout)
+            open_store(location, mode=mode, durability=durability, timeout=self._timeout)
             if isinstance(location, str | os.PathLike)
             else location
         )
         try:
-            self.attach(projections=projections, events=events)
+            self.attach(projections=projections, events=[Pruned, *events])
         except BaseException:
             self.close()
             raise
@@ -119,7 +133,7 @@ class Journal:
     @contextmanager
     def write(self, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
         """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
-        tx = self._begin_write(self._timeout if timeout is None else seconds(timeout))
+        tx = self._begin_write(self._timeout if timeout is None else _patience(timeout))
         try:
             tx._catch_up()
             yield tx
@@ -164,7 +178,7 @@ class Journal:
         if through is None:
             with self.read() as tx:
                 through = tx.position
-        selection, more = select(after, through, stream, stream_prefix, types), True
+        selection, more = select(self._types, after, through, stream, stream_prefix, types), True
         while more:
             records, selection, more = self._next_page(selection)
             yield from records
@@ -178,8 +192,8 @@ class Journal:
         types: Iterable[type[Event] | str] | None = None,
     ) -> Iterator[Record]:
         """Like `events`, and then yield each new event as it commits, until the journal is closed."""
-        selection = select(after, None, stream, stream_prefix, types)
-        with self.watch(APPENDED) as watch:
+        selection = select(self._types, after, None, stream, stream_prefix, types)
+        with self.watch(APPENDED) as watch, suppress(Closed):
             while not self._closed:
                 records, selection, more = self._next_page(selection)
                 yield from records
@@ -195,13 +209,17 @@ class Journal:
         types: Iterable[type[Event] | str] | None = None,
     ) -> AsyncIterator[Record]:
         """Like `follow`, without blocking the event loop."""
-        selection = select(after, None, stream, stream_prefix, types)
-        with self.watch(APPENDED) as watch:
+        selection = select(self._types, after, None, stream, stream_prefix, types)
+        with self.watch(APPENDED) as watch, suppress(Closed):
             while not self._closed:
                 records, selection, more = self._next_page(selection)
                 for record in records:
                     yield record
                 await watch.asleep(timeout=0 if more else None)
+
+    def compact(self) -> None:
+        """Give the space that a prune has freed back to the file system. Writers wait; readers go on."""
+        self._writable_store().compact(self._timeout)
 
     def watch(self, *topics: str) -> Watch:
         """Start listening for writers, in any process, who `ring` one of these topics."""
@@ -260,29 +278,24 @@ class Journal:
                 writer._end()
         return Transaction(session, self._types, position, self.clock.now())
 
-    def _begin_write(self, timeout: float) -> WriteTransaction:
+    def _writable_store(self) -> Store:
         if self._read_only:
             raise ReadOnly(f"{self.location} was opened with mode='read': open it with mode='write'")
         if _thread.writing:
             raise NestedTransaction(
                 "this thread is already in a write transaction: use that one, or end it first"
             )
-        session, position, standing = self._greet(self._open_store().begin_write(timeout))
+        return self._open_store()
+
+    def _begin_write(self, timeout: float) -> WriteTransaction:
+        session, position, standing = self._greet(self._writable_store().begin_write(timeout))
         _thread.writing = True
         return WriteTransaction(session, self._types, position, self.clock.now(), standing)
 
     def _greet(self, session: Session) -> tuple[Session, int, Standing]:
         """Learn the last position, and how our projections stand, at the start of a transaction."""
         try:
-            head = session.execute("SELECT format, position, catalog FROM journal_head")
-            if len(head) != 1:
-                raise Damaged(f"{self.location} has lost its head row: restore it from a backup")
-            [(stored_format, position, counter)] = head
-            if stored_format > FORMAT:
-                raise TooNew(
-                    f"{self.location} has journal format {stored_format}, and this version of flowsquare "
-                    f"reads up to {FORMAT}: upgrade flowsquare"
-                )
+            position, counter = self._read_head(session)
             standing = self._standing
             if standing is None or standing.counter != counter or standing.projectors is not self._projectors:
                 standing = catalog.compare(counter, catalog.read_entries(session), self._projectors)
@@ -294,12 +307,27 @@ class Journal:
             session.close()
             raise
 
+    def _read_head(self, session: Session) -> tuple[int, int]:
+        try:
+            rows = session.execute("SELECT format, position, catalog FROM journal_head")
+        except BadStatement:
+            rows = []
+        match rows:
+            case [(int(stored_format), _, _)] if stored_format > FORMAT:
+                raise TooNew(
+                    f"{self.location} has journal format {stored_format}, and this version of flowsquare "
+                    f"reads up to {FORMAT}: upgrade flowsquare"
+                )
+            case [(int(), int(position), int(counter))]:
+                return position, counter
+        raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
+
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
         """Return a page, the selection that continues after it, and whether more is there already."""
         with self.read() as tx:
             page, rest = read_page(tx.session, selection)
         at_head = selection._replace(
             after=max(selection.after, tx.position),
-            after_version=page[-1][3] if page else selection.after_version,
+            last_seen=page[-1][0] if page else selection.last_seen,
         )
         return decode_page(page, self._types), rest or at_head, rest is not None

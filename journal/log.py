@@ -1,12 +1,13 @@
 """Reading the table `events`, a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from journal.envelope import Record, checksum
+from journal.codec import check_text
+from journal.envelope import Envelope, Record, checksum
 from journal.errors import Damaged
-from journal.events import EventTypes
+from journal.events import Event, EventTypes
 from journal.store import Row, Session
 
 COLUMNS = "position, txn, stream, version, type, shape, at, data, checksum"
@@ -23,7 +24,8 @@ class Selection(NamedTuple):
     stream: str | None = None
     stream_prefix: str | None = None
     tags: tuple[str, ...] | None = None
-    after_version: int = 0
+    last_seen: int = 0
+    """The position of the last event that the reader got, which says where in `stream` to go on."""
 
     def query(self) -> tuple[str, list[object]]:
         # In one stream, versions are in the order of positions, and the index has them ready.
@@ -34,8 +36,11 @@ class Selection(NamedTuple):
             conditions.append(f"{position} <= ?")
             parameters.append(self.through)
         if self.stream is not None:
-            conditions.append("stream = ? AND version > ?")
-            parameters += (self.stream, self.after_version)
+            # If that event has been pruned, the stream's versions have started again.
+            conditions.append(
+                "stream = ? AND version > coalesce((SELECT version FROM events WHERE position = ?), 0)"
+            )
+            parameters += (self.stream, self.last_seen)
         if self.stream_prefix:
             conditions.append(f"substr(stream, 1, {len(self.stream_prefix)}) = ?")
             parameters.append(self.stream_prefix)
@@ -46,19 +51,53 @@ class Selection(NamedTuple):
         return f"SELECT {COLUMNS} FROM events WHERE {where} ORDER BY {order} LIMIT {PAGE_EVENTS}", parameters
 
 
+def select(
+    known: EventTypes,
+    after: int,
+    through: int | None,
+    stream: str | None,
+    stream_prefix: str | None,
+    types: Iterable[type[Event] | str] | None,
+) -> Selection:
+    """Check a reader's filters. A class that it asks for by name becomes known."""
+    tags = None
+    if types is not None:
+        wanted = [types] if isinstance(types, str | type) else list(types)
+        known.add(kind for kind in wanted if not isinstance(kind, str))
+        tags = tuple(kind if isinstance(kind, str) else kind.__tag__ for kind in wanted)
+    for text in (stream, stream_prefix, *(tags or ())):
+        check_text(text or "", "the filter")
+    return Selection(after, through, stream, stream_prefix, tags)
+
+
+def read_envelopes(session: Session, first: Selection) -> Iterator[Envelope]:
+    """Yield events as they are stored, whether or not they are intact."""
+    selection: Selection | None = first
+    while selection is not None:
+        page, selection = read_page(session, selection)
+        yield from map(Envelope._make, page)
+
+
 def read_page(session: Session, selection: Selection) -> tuple[list[Row], Selection | None]:
     """Return the next rows, and the selection that continues after them unless they were the last."""
     page: list[Row] = []
     characters = 0
-    with closing(session.scan(*selection.query())) as rows:
-        for row in rows:
-            page.append(row)
-            characters += len(row[7]) if type(row[7]) is str else 0
-            if characters > PAGE_CHARACTERS:
-                break
-    if len(page) < PAGE_EVENTS and characters <= PAGE_CHARACTERS:
-        return page, None
-    return page, selection._replace(after=page[-1][0], after_version=page[-1][3])
+    try:
+        with closing(session.scan(*selection.query())) as rows:
+            for row in rows:
+                page.append(row)
+                characters += len(row[7]) if type(row[7]) is str else 0
+                if len(page) == PAGE_EVENTS or characters > PAGE_CHARACTERS:
+                    break
+            else:
+                return page, None
+    except Damaged:
+        if not page:  # Otherwise the reader gets these first, and the next page raises.
+            raise
+    last = page[-1][0]
+    if last <= selection.after:
+        raise Damaged(f"the events after position {selection.after} are out of order: run `journal doctor`")
+    return page, selection._replace(after=last, last_seen=last)
 
 
 def decode_page(page: list[Row], types: EventTypes) -> Iterator[Record]:

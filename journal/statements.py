@@ -11,6 +11,7 @@ from typing import NamedTuple
 from journal.errors import BadDefinition, BadStatement
 
 _LITERAL_OR_COMMENT = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_LITERAL_OR_BLANK = re.compile(r"('[^']*')|(?:--[^\n]*|/\*.*?\*/|\s)+", re.DOTALL)
 _WRITE = re.compile(
     r'\b(?:(?:insert(?:\s+or\s+\w+)?|replace)\s+into|delete\s+from|update(?:\s+or\s+\w+)?(?!\s+set\b))\s+"?(\w+)'
 )
@@ -34,13 +35,17 @@ def effect_of(sql: str) -> Effect:
     if verb not in {"select", "with", "values", "insert", "update", "delete"}:
         raise BadStatement(
             f"{verb.upper() or 'an empty statement'} is not allowed: execute takes SELECT, INSERT, UPDATE "
-            "and DELETE, the `with` block controls the transaction, and tables belong in a projection's schema"
+            "and DELETE, the `with` block controls the transaction, and a projection's schema makes tables"
         )
-    return Effect(frozenset(_WRITE.findall(code)), re.search(r"\bevents\b", code) is not None)
+    writes = frozenset(_WRITE.findall(code))
+    if verb in {"insert", "update", "delete"} and not writes:
+        raise BadStatement(f"cannot tell which table this {verb.upper()} changes: write its name plainly")
+    return Effect(writes, re.search(r"\bevents\b", code) is not None)
 
 
 def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return a schema's statements, and the tables that they create."""
+    """Return a schema's statements, without comments or layout, and the tables that they create."""
+    schema = _LITERAL_OR_BLANK.sub(lambda found: found[1] or " ", schema)
     statements: list[str] = []
     tables: list[str] = []
     start = 0

@@ -5,7 +5,7 @@ else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is wr
 """
 
 from collections.abc import Collection, Generator, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Row: TypeAlias = tuple[Any, ...]
 
@@ -43,6 +43,14 @@ SCHEMA = (
 )
 
 
+class Space(NamedTuple):
+    """The bytes that a database takes: in all, unused, and for each table with its indexes."""
+
+    total: int
+    free: int
+    tables: dict[str, int]
+
+
 class Session(Protocol):
     """One open database transaction. Its methods raise only `JournalError`."""
 
@@ -66,6 +74,9 @@ class Session(Protocol):
 
     def faults(self) -> list[str]:
         """Check the database's own structures, and describe what is wrong with them."""
+
+    def space(self) -> Space:
+        """Measure the database."""
 
     def commit(self, topics: Collection[str]) -> None:
         """Make the writes durable. Those who listen for `topics` hear of it by the end of `close`."""
@@ -109,6 +120,9 @@ class Store(Protocol):
 
     def begin_write(self, timeout: float) -> Session:
         """Become the only writer, or raise `LockTimeout` after `timeout` seconds."""
+
+    def compact(self, timeout: float) -> None:
+        """Give unused space back to the file system, taking a writer's turn to do it."""
 
     def listen(self, topics: Collection[str]) -> Listener: ...
 

@@ -1,16 +1,17 @@
 """Transactions: what a reader sees, what a writer may do, and what a projection's handler gets."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
-from journal import catalog
+from journal import catalog, pruning
 from journal.catalog import Entry, Projector, Standing
 from journal.codec import check_text
 from journal.envelope import Envelope, Record, checksum
 from journal.errors import BadStatement, Closed, Damaged, JournalError, Unstorable, VersionConflict
 from journal.events import Event, EventTypes
 from journal.leases import Leases, WritableLeases
-from journal.log import COLUMNS, Selection, decode_page, read_page
+from journal.log import COLUMNS, Selection, decode_page, read_envelopes, read_page, select
 from journal.statements import effect_of
 from journal.store import Row, Session
 
@@ -22,20 +23,8 @@ APPENDED = "journal/appended"
 MAX_STREAM_CHARACTERS = 600
 MAX_EVENT_BYTES = 256 << 20
 
+_UNSENT_LIMIT = 256
 _INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
-
-def select(
-    after: int,
-    through: int | None,
-    stream: str | None,
-    stream_prefix: str | None,
-    types: Iterable[type[Event] | str] | None,
-) -> Selection:
-    tags = None if types is None else tuple(t if isinstance(t, str) else t.__tag__ for t in types)
-    for text in (stream, stream_prefix, *(tags or ())):
-        check_text(text or "", "the filter")
-    return Selection(after, through, stream, stream_prefix, tags)
 
 
 class Transaction:
@@ -70,7 +59,10 @@ class Transaction:
         types: Iterable[type[Event] | str] | None = None,
     ) -> Iterator[Record]:
         """Yield the events that pass every filter given, oldest first."""
-        for page in self._pages(select(after, through, stream, stream_prefix, types)):
+        selection: Selection | None = select(self._types, after, through, stream, stream_prefix, types)
+        while selection is not None:
+            self._flush()
+            page, selection = read_page(self.session, selection)
             yield from decode_page(page, self._types)
 
     def event(self, stream: str, version: int) -> Record | None:
@@ -82,11 +74,13 @@ class Transaction:
 
     def envelopes(self, *, after: int = 0, through: int | None = None) -> Iterator[Envelope]:
         """Yield events as they are stored, whether or not they are intact."""
-        for page in self._pages(Selection(after, through)):
-            yield from map(Envelope._make, page)
+        self._flush()
+        for envelope in read_envelopes(self.session, Selection(after, through)):
+            yield envelope
+            self._ensure_usable()
 
     def version(self, stream: str) -> int:
-        """Return the number of events in a stream."""
+        """Return the number of events in a stream, which is 0 again once it has been pruned."""
         version: int | None = self._run("SELECT max(version) FROM events WHERE stream = ?", (stream,))[0][0]
         return version or 0
 
@@ -115,12 +109,8 @@ class Transaction:
     def _flush(self) -> None:
         """Make appended events visible to queries."""
 
-    def _pages(self, first: Selection) -> Iterator[list[Row]]:
-        selection: Selection | None = first
-        while selection is not None:
-            self._flush()
-            page, selection = read_page(self.session, selection)
-            yield page
+    def _ensure_usable(self) -> Session:
+        return self.session
 
 
 class Tables:
@@ -138,7 +128,7 @@ class Tables:
         for table in effect_of(sql).writes:
             if table not in self._projector.tables:
                 raise BadStatement(
-                    f"projection {self._projector.name!r} may write only the tables in its schema, not {table}"
+                    f"projection {self._projector.name!r} may write only its own tables, not {table}"
                 )
         return self._transaction._run(sql, parameters)
 
@@ -150,7 +140,8 @@ class WriteTransaction(Transaction):
         self, session: Session, types: EventTypes, position: int, now: int, standing: Standing
     ) -> None:
         super().__init__(session, types, position, now)
-        self._first_position = position + 1
+        self._began_after = position
+        self._transaction = position + 1
         self._standing = standing
         self._unsent: list[Row] = []
         self._versions: dict[str, int] = {}
@@ -172,46 +163,70 @@ class WriteTransaction(Transaction):
             version += 1
             self.position += 1
             tag = event.__tag__
-            fields = (
-                self.position,
-                self._first_position,
-                stream,
-                version,
-                tag,
-                event.__shape__,
-                self.now,
-                data,
-            )
+            fields = (self.position, self._transaction, stream, version, tag, event.__shape__, self.now, data)
             self._unsent.append((*fields, checksum(*fields)))
             self._versions[stream] = version
             if projectors := self._standing.ours.get(tag):
-                record = Record(self.position, self._first_position, stream, version, tag, self.now, event)
+                record = Record(self.position, self._transaction, stream, version, tag, self.now, event)
                 self._apply(projectors, record)
             if tag in self._standing.others:
                 self._mark_others(tag)
         return version
 
-    def restore(self, envelopes: Iterable[Envelope]) -> None:
-        """Add another journal's events as they are, with their positions and times."""
-        for envelope in envelopes:
-            if not envelope.intact or envelope.position <= self.position:
-                raise Damaged(f"the event at position {envelope.position} is changed or out of order")
-            self.position = envelope.position
-            self._unsent.append(envelope)
-            self._versions.pop(envelope.stream, None)
-            if projectors := self._standing.ours.get(envelope.type):
-                self._apply(projectors, next(decode_page([envelope], self._types)))
-            if envelope.type in self._standing.others:
-                self._mark_others(envelope.type)
-            if len(self._unsent) >= 256 or len(envelope.data) > 1 << 16:
-                self._flush()
-        self._flush()
+    def prune(self, streams: Iterable[str], *, tidied: Iterable[Projector] = ()) -> int:
+        """Remove whole streams, record which positions went, and return how many events that was.
 
-    def rebuild(self, projector: Projector) -> None:
-        """Drop a projection's tables, and fill new ones from the log."""
-        self._types.add(projector.handlers)
-        self._guarded(catalog.reset, projector, self.catalog())
-        self._replay(projector, after=0)
+        Tables must stay a function of what is left, so each projection that handles a removed event
+        is rebuilt: now if it is attached, or else when it next is. Name in `tidied` the attached ones
+        that an event of your own, in this transaction, puts right. `Journal.compact` frees the space.
+        """
+        if isinstance(streams, str):
+            raise TypeError(f"prune takes several streams: write [{streams!r}]")
+        attached = self._standing.projectors
+        spared = {projector.name for projector in tidied} & attached.keys()
+        self._flush()
+        with self._all_or_nothing() as session:
+            counts = pruning.doom(session, streams)
+            for event in pruning.remove_doomed(session):
+                self.append(pruning.STREAM, event)
+                self._flush()
+            self._versions.clear()
+            for name, entry in self.catalog().items():
+                if name in spared or counts.keys().isdisjoint(entry.definition.tags):
+                    continue
+                if name in attached:
+                    self.rebuild(attached[name])
+                else:
+                    catalog.write_entry(session, name, entry._replace(missed_from=catalog.STALE))
+        return sum(counts.values())
+
+    def restore(self, envelopes: Iterable[Envelope]) -> int:
+        """Add another journal's events as they are, with their positions and times, and count them."""
+        count = transaction = 0
+        with self._all_or_nothing():
+            for envelope in envelopes:
+                if fault := self._fault_of(envelope, transaction):
+                    raise Damaged(f"the event at position {envelope.position} {fault}")
+                self.position, transaction = envelope.position, envelope.transaction
+                self._unsent.append(envelope)
+                self._versions[envelope.stream] = envelope.version
+                if projectors := self._standing.ours.get(envelope.type):
+                    self._apply(projectors, next(decode_page([envelope], self._types)))
+                if envelope.type in self._standing.others:
+                    self._mark_others(envelope.type)
+                if len(self._unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
+                    self._flush()
+                    self._versions.clear()
+                count += 1
+        self._flush()
+        self._transaction = self.position + 1
+        return count
+
+    def rebuild(self, projector: Projector, records: Iterable[Record] | None = None) -> None:
+        """Drop a projection's tables, and fill new ones from the log, or from `records` in its place."""
+        with self._all_or_nothing() as session:
+            catalog.reset(session, projector, self.catalog())
+            self._replay(projector, self.events(types=projector.handlers) if records is None else records)
 
     def ring(self, *topics: str) -> None:
         """Wake those who watch these topics, once this transaction has committed."""
@@ -261,15 +276,32 @@ class WriteTransaction(Transaction):
     def _catch_up(self) -> None:
         for projector in self._standing.behind:
             entry = self.catalog().get(projector.name)
-            if entry is not None and entry.version == projector.version and entry.missed_from is not None:
-                self._replay(projector, after=entry.missed_from - 1)
+            if entry and entry.version == projector.version and entry.missed_from:
+                self._replay(projector, self.events(after=entry.missed_from - 1, types=projector.handlers))
             else:
                 self.rebuild(projector)
 
-    def _replay(self, projector: Projector, *, after: int) -> None:
-        for record in self.events(after=after, types=projector.handlers):
+    def _replay(self, projector: Projector, records: Iterable[Record]) -> None:
+        for record in records:
             self._apply((projector,), record)
         catalog.mark_current(self.session, projector)
+
+    def _fault_of(self, envelope: Envelope, transaction: int) -> str | None:
+        """Say why a stored event cannot come next, after one of that transaction."""
+        if not envelope.intact:
+            return "does not match its checksum"
+        if envelope.position <= self.position:
+            return f"is repeated or out of order, after position {self.position}"
+        if (
+            envelope.transaction != transaction
+            and not self.position < envelope.transaction <= envelope.position
+        ):
+            return f"cannot belong to transaction {envelope.transaction}"
+        if envelope.version != (expected := self.version(envelope.stream) + 1):
+            return (
+                f"has version {envelope.version} of stream {envelope.stream!r}, where {expected} comes next"
+            )
+        return None
 
     def _encode(self, event: Event) -> tuple[str, Event]:
         try:
@@ -293,13 +325,14 @@ class WriteTransaction(Transaction):
 
     def _mark_others(self, tag: str) -> None:
         if tag not in self._marked_tags:
-            self._guarded(catalog.mark_missed, self._standing.others[tag], self.position)
+            with self._all_or_nothing() as session:
+                catalog.mark_missed(session, self._standing.others[tag], self.position)
             self._marked_tags.add(tag)
 
     def _run(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        self._ensure_usable()
+        session = self._ensure_usable()
         try:
-            return self.session.execute(sql, parameters)
+            return session.execute(sql, parameters)
         except BaseException as error:
             self._failure = error
             raise
@@ -307,24 +340,28 @@ class WriteTransaction(Transaction):
     def _flush(self) -> None:
         if self._unsent:
             rows, self._unsent = self._unsent, []
-            self._guarded(lambda session: session.execute_many(_INSERT, rows))
+            with self._all_or_nothing() as session:
+                session.execute_many(_INSERT, rows)
 
-    def _guarded(self, write: Callable[..., None], *arguments: object) -> None:
-        self._ensure_usable()
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[Session]:
+        session = self._ensure_usable()
         try:
-            write(self.session, *arguments)
+            yield session
         except BaseException as error:
             self._failure = error
             raise
 
-    def _ensure_usable(self) -> None:
-        if self.session and self._failure is not None:
+    def _ensure_usable(self) -> Session:
+        session = self.session
+        if self._failure is not None:
             raise self._failure
+        return session
 
     def _commit(self) -> set[str]:
         """Commit, and return the topics to ring."""
         self._ensure_usable()
-        if self.position >= self._first_position:
+        if self.position > self._began_after:
             self._flush()
             self._run("UPDATE journal_head SET position = ?", (self.position,))
             self._topics.add(APPENDED)

@@ -1,49 +1,59 @@
 """Making projections, or a whole journal, again from the log."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from journal import Journal, Transaction
+from journal.catalog import Projector
+from journal.checking import check_log, sound, survey
+from journal.copying import Copied, fill_from_the_past
 from journal.errors import Damaged, Unavailable
-from projections.projection import Projection
-from projections.verify import check_log
+from journal.progress import Progress, silently, tracked
 
 
-def rebuild(journal: Journal, projections: Iterable[Projection]) -> None:
-    """Drop these projections' tables and fill them again, in one transaction.
+def rebuild(
+    journal: Journal, projections: Iterable[Projector] | None = None, *, progress: Progress = silently
+) -> None:
+    """Drop the tables of these projections, or of the attached ones, and fill them again, atomically.
 
     A damaged log is refused, since the tables may then be the only trace of what it lost.
     """
-    projections = list(projections)
     with journal.write() as tx:
-        for problem in check_log(tx):
-            raise Damaged(f"{problem}, so nothing was rebuilt: restore the journal from a backup")
-        held = tx.catalog()
-        for projection in projections:
-            if projection.name in held and held[projection.name].version > projection.version:
-                raise Unavailable(f"the journal holds a newer {projection.name!r} than this code: upgrade it")
-            tx.rebuild(projection)
+        for problem in check_log(tx, progress):
+            raise Damaged(f"{problem}, so nothing was rebuilt: restore a backup, or run `journal salvage`")
+        for projection in journal.projections if projections is None else projections:
+            records = tx.events(types=projection.handlers)
+            tx.rebuild(projection, tracked(records, f"building {projection.name}", tx.position, progress))
 
 
-def replay(source: Journal, target: Journal, *, to: int | None = None) -> int:
-    """Copy the log into an empty journal, whose projections apply it, and return the last position.
+def replay(
+    source: Journal, target: Journal, *, to: int | datetime | None = None, progress: Progress = silently
+) -> Copied:
+    """Copy the log into an empty journal, whose projections apply it, in one transaction.
 
-    With `to`, stop after the commit that holds that position. The copy is one transaction.
+    With a position as `to`, stop after the commit that holds it. With a time, stop before the first
+    commit that is later, even if the clock was set back afterwards.
     """
     with source.read() as reading, target.write() as writing:
-        if writing.position:
-            raise Unavailable(f"{target.location} already holds events: replay into a new journal")
-        through = reading.position if to is None else _end_of_commit(reading, to)
-        for problem in check_log(reading, through=through):
-            raise Damaged(f"{problem}: replay to an earlier position")
-        writing.restore(reading.envelopes(through=through))
-        return writing.position
+        if isinstance(to, datetime):
+            through = _last_before(reading, round(to.timestamp() * 1000))
+        else:
+            through = None if to is None else _end_of_commit(reading, to)
+        envelopes = sound(survey(reading.session, reading.position, through=through))
+        last = reading.position if through is None else through
+        return fill_from_the_past(writing, tracked(envelopes, "replaying", last, progress), reading.catalog())
+
+
+def _last_before(tx: Transaction, at: int) -> int:
+    later = tx.execute("SELECT txn FROM events WHERE at > ? ORDER BY position LIMIT 1", (at,))
+    return later[0][0] - 1 if later else tx.position
 
 
 def _end_of_commit(tx: Transaction, position: int) -> int:
     if not 0 <= position <= tx.position:
         raise Unavailable(f"there is no position {position}: the journal ends at {tx.position}")
-    for envelope in tx.envelopes(after=position):
-        if envelope.transaction > position:
-            break
-        position = envelope.position
-    return position
+    later = tx.execute(
+        "SELECT txn FROM events WHERE position > ? AND txn > ? ORDER BY position LIMIT 1",
+        (position, position),
+    )
+    return later[0][0] - 1 if later else tx.position

@@ -10,25 +10,14 @@ from typing import Any
 import msgspec
 
 from journal import Journal, Transaction
-from journal.catalog import Definition, Entry
-from journal.errors import Damaged
+from journal.catalog import STALE, Definition, Entry, Projector
+from journal.checking import Problem, check_log
+from journal.errors import BadStatement, Damaged, NestedTransaction, StorageFailed, TooNew
+from journal.progress import Progress, silently, tracked
 from journal.store import Row
-from projections.projection import Projection
 
 MAX_PROBLEMS = 100
 """How many problems are listed for the log, and for each table."""
-
-
-class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Something stored that is not what was written, or does not follow from it."""
-
-    message: str
-    position: int | None = None
-    table: str | None = None
-    key: dict[str, Any] | None = None
-
-    def __str__(self) -> str:
-        return self.message
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -46,74 +35,77 @@ class Report(msgspec.Struct, frozen=True):
         return not self.problems
 
 
-def verify(journal: Journal, projections: Iterable[Projection] = ()) -> Report:
-    """Check one snapshot of a journal against its own log. The journal is only read."""
-    given = {projection.name: projection for projection in projections}
+def verify(
+    journal: Journal, projections: Iterable[Projector] = (), *, progress: Progress = silently
+) -> Report:
+    """Check one snapshot of a journal against its own log, with these projections and the attached ones."""
+    given = {projection.name: projection for projection in (*journal.projections, *projections)}
     checked: list[str] = []
     unchecked: dict[str, str] = {}
-    problems: list[Problem] = []
     with journal.read() as tx:
-        try:
-            problems += [Problem(f"the database is damaged: {fault}") for fault in tx.session.faults()]
-            problems += islice(check_log(tx), MAX_PROBLEMS)
-            log_is_sound = not problems
-            for name, entry in tx.catalog().items():
-                obstacle = _obstacle(given.get(name), entry) if log_is_sound else "the log is damaged"
-                if obstacle:
-                    unchecked[name] = obstacle
-                else:
-                    problems += _check_projection(tx, given[name], entry)
-                    checked.append(name)
-        except Damaged as error:
-            problems.append(Problem(str(error)))
+        problems = _listed(check_log(tx, progress), "the log")
+        log_is_sound = not problems
+        problems += _listed(_check_database(tx), "the database")
+        for name, entry in tx.catalog().items():
+            obstacle = _obstacle(given.get(name), entry) if log_is_sound else "the log is damaged"
+            if obstacle:
+                unchecked[name] = obstacle
+            else:
+                problems += _check_projection(tx, given[name], entry, progress)
+                checked.append(name)
         return Report(tx.position, checked, unchecked, problems)
 
 
-def check_log(tx: Transaction, *, through: int | None = None) -> Iterator[Problem]:
-    """Yield each event that is changed or missing, in order."""
-    expected = 1
-    for envelope in tx.envelopes(through=through):
-        if envelope.position > expected:
-            yield _missing(expected, envelope.position - 1)
-        if envelope.position > tx.position:
-            yield Problem(f"the event at position {envelope.position} was never committed", envelope.position)
-        elif not envelope.intact:
-            yield Problem(f"the event at position {envelope.position} was changed", envelope.position)
-        expected = envelope.position + 1
-    last = tx.position if through is None else through
-    if expected <= last:
-        yield _missing(expected, last)
+def _listed(found: Iterator[Problem], subject: str, table: str | None = None) -> list[Problem]:
+    """Take the first problems of one check. A check that cannot go on has found one more."""
+    problems: list[Problem] = []
+    try:
+        problems.extend(islice(found, MAX_PROBLEMS))
+    except (Damaged, BadStatement) as error:
+        problems.append(Problem(f"{subject} cannot be read: {error}", table=table))
+    return problems
 
 
-def _missing(first: int, last: int) -> Problem:
-    which = f"event at position {first} is" if first == last else f"events at positions {first} to {last} are"
-    return Problem(f"the {which} missing", first)
+def _check_database(tx: Transaction) -> Iterator[Problem]:
+    for fault in tx.session.faults():
+        yield Problem(f"the database is damaged: {fault}")
 
 
-def _obstacle(projection: Projection | None, entry: Entry) -> str | None:
+def _obstacle(projection: Projector | None, entry: Entry) -> str | None:
     if projection is None:
         return "its code was not given"
     if (entry.version, entry.definition) != (projection.version, Definition.of(projection)):
         return f"the journal holds version {entry.version}, which is not the code given"
+    if entry.missed_from == STALE:
+        return "it is waiting to be rebuilt after a prune"
     return None
 
 
-def _check_projection(tx: Transaction, projection: Projection, entry: Entry) -> list[Problem]:
+def _check_projection(
+    tx: Transaction, projection: Projector, entry: Entry, progress: Progress
+) -> list[Problem]:
     import tempfile  # Slow to import, and only the doctor needs it.
 
-    through = None if entry.missed_from is None else entry.missed_from - 1
-    tags = entry.definition.tags
+    last = tx.position if entry.missed_from is None else entry.missed_from - 1
+    records = tx.events(through=last, types=projection.handlers)
     with (
         tempfile.TemporaryDirectory(prefix="journal-doctor-") as folder,
-        Journal(Path(folder, "scratch"), projections=[projection], durability="normal") as scratch,
+        Journal(Path(folder, "scratch"), durability="normal") as scratch,
     ):
-        with scratch.write() as writing:
-            writing.restore(envelope for envelope in tx.envelopes(through=through) if envelope.type in tags)
-        problems: list[Problem] = []
+        try:
+            with scratch.write() as writing:
+                writing.rebuild(projection, tracked(records, f"checking {projection.name}", last, progress))
+        except (NestedTransaction, StorageFailed, TooNew):
+            raise  # These say nothing against the journal.
+        except Exception as error:
+            where = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+            return [Problem(f"projection {projection.name!r} cannot be replayed: {error!r}{where}")]
         with scratch.read() as replayed:
-            for table in projection.tables:
-                problems += islice(_compare_table(table, tx, replayed), MAX_PROBLEMS)
-        return problems
+            return [
+                problem
+                for table in projection.tables
+                for problem in _listed(_compare_table(table, tx, replayed), f"table {table}", table)
+            ]
 
 
 def _compare_table(table: str, live: Transaction, replayed: Transaction) -> Iterator[Problem]:

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from journal import Journal
+from journal.journal import open_store
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -40,6 +41,13 @@ def open_journal(location):
     yield open_journal
     for journal in opened:
         journal.close()
+
+
+@pytest.fixture(params=["location", "memory"])
+def open_any(request, location, open_journal):
+    """Like `open_journal`, once for each kind of store. Handles on memory share it, and close it, as one."""
+    where = location if request.param == "location" else open_store(":memory:", mode="create")
+    return lambda **options: open_journal(where, **options)
 
 
 @pytest.fixture(scope="session")

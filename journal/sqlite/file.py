@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
 
 import apsw
@@ -15,6 +16,11 @@ from journal.sqlite.lock import WriteQueue
 from journal.sqlite.pool import Pool
 from journal.sqlite.session import SqliteSession, explain
 
+# EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
+_SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
+_KEPT_LOG_BYTES = 32 << 20
+_CHECKPOINT_PATIENCE_MS = 2000
+
 
 def is_writable(path: Path) -> bool:
     """Whether we may write a file and its folder. Even root respects a file that nobody may write."""
@@ -22,17 +28,32 @@ def is_writable(path: Path) -> bool:
 
 
 class FileStore:
-    """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through."""
+    """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through.
+
+    A `lenient` reader takes a file that is shorter than its header says, for salvage.
+    """
 
     remote = False
 
     def __init__(
-        self, location: str, *, read_only: bool, durability: str, timeout: float, vfs: str | None = None
+        self,
+        location: str,
+        *,
+        read_only: bool,
+        durability: str,
+        timeout: float,
+        vfs: str | None = None,
+        lenient: bool = False,
     ) -> None:
         self.location = location
         self._path = Path(location).resolve()
         self._read_only = read_only
-        self._durability = durability
+        self._settings = (
+            f"PRAGMA writable_schema = {int(lenient)}; PRAGMA query_only = ON"
+            if read_only
+            else f"PRAGMA synchronous = {_SYNCHRONOUS[durability]}; PRAGMA fullfsync = ON; "
+            f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}"
+        )
         self._timeout_ms = int(min(timeout, 86_400) * 1000)
         self._vfs = vfs
         self._folder = Folder(self._path, may_create=not read_only)
@@ -44,12 +65,7 @@ class FileStore:
 
     def begin_read(self) -> SqliteSession:
         session = SqliteSession(self._pool.borrow(), self.location, self._end_read, self._pool.check_process)
-        try:
-            session.execute("BEGIN")
-        except BaseException:
-            session.close()
-            raise
-        return session
+        return session.starting_with("BEGIN")
 
     def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> SqliteSession:
         """Wait for our turn, and run `statement` in it."""
@@ -65,13 +81,15 @@ class FileStore:
             self._leave_queue()
             raise
         session = SqliteSession(connection, self.location, self._end_write, self._pool.check_process)
-        try:
-            connection.set_busy_timeout(int(max(0, min(deadline - time.monotonic(), 86_400)) * 1000))
-            session.execute(statement)
-        except BaseException:
-            session.close()
-            raise
-        return session
+        connection.set_busy_timeout(int(max(0, min(deadline - time.monotonic(), 86_400)) * 1000))
+        return session.starting_with(statement)
+
+    def compact(self, timeout: float) -> None:
+        with closing(self.begin_write(timeout, statement="VACUUM")) as session:
+            # The file shrinks once the log is folded into it. A reader on an older snapshot can
+            # prevent that for now, and is not worth keeping writers waiting: a later checkpoint does it.
+            session.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_PATIENCE_MS}")
+            session.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def listen(self, topics: Collection[str]) -> bells.FifoListener:
         return bells.FifoListener(self._folder, topics)
@@ -107,11 +125,7 @@ class FileStore:
             raise explain(error, self.location) from error
         try:
             connection.set_busy_timeout(self._timeout_ms)
-            connection.execute(
-                "PRAGMA query_only = ON"
-                if self._read_only
-                else f"PRAGMA synchronous = {self._durability}; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"
-            )
+            connection.execute(self._settings).fetchall()
         except apsw.Error as error:
             connection.close(True)
             raise explain(error, self.location) from error

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Collection
+from contextlib import closing, suppress
 
 import apsw
 
@@ -30,8 +31,12 @@ class MemoryStore:
         self._check_process()
         if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout(f"another thread has been in a transaction for over {timeout:g} s: end it")
-        self._connection.execute("BEGIN")
-        return SqliteSession(self._connection, self.location, self._end_write, self._check_process)
+        session = SqliteSession(self._connection, self.location, self._end_write, self._check_process)
+        return session.starting_with("BEGIN")
+
+    def compact(self, timeout: float) -> None:
+        with closing(self.begin_read()) as session:
+            session.execute("VACUUM")
 
     def listen(self, topics: Collection[str]) -> FifoListener:
         return FifoListener(None, topics)
@@ -59,7 +64,8 @@ class MemoryStore:
 
     def _end_write(self, connection: apsw.Connection, topics: Collection[str]) -> None:
         try:
-            if connection.in_transaction:
-                connection.execute("ROLLBACK")
+            with suppress(apsw.ConnectionClosedError):
+                if connection.in_transaction:
+                    connection.execute("ROLLBACK")
         finally:
             self._one_thread.release()

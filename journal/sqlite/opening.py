@@ -20,7 +20,7 @@ def open_sqlite(
     timeout: float = 30,
     vfs: str | None = None,
 ) -> Store:
-    """Open the store at a path, or in memory. See `Journal` for the options."""
+    """Open the store at a path, or in memory. See `Journal` and `open_store` for the options."""
     if location == ":memory:":
         memory = MemoryStore()
         with closing(memory.begin_write(timeout)) as session:
@@ -29,12 +29,16 @@ def open_sqlite(
         return memory
 
     _check_path(location, mode)
-    with closing(
-        FileStore(location, read_only=True, durability=durability, timeout=timeout, vfs=vfs)
-    ) as probe:
-        with closing(probe.begin_read()) as session:
-            is_new = _is_new(session, location)
-            in_wal = session.execute("PRAGMA journal_mode") == [("wal",)]
+    if mode == "salvage":
+        return _open_for_salvage(location, timeout, vfs)
+    with (
+        closing(
+            FileStore(location, read_only=True, durability=durability, timeout=timeout, vfs=vfs)
+        ) as probe,
+        closing(probe.begin_read()) as session,
+    ):
+        is_new = _is_new(session, location)
+        in_wal = session.execute("PRAGMA journal_mode") == [("wal",)]
     if is_new and mode != "create":
         raise Foreign(f"{location} is empty, not a journal: check the path")
 
@@ -62,6 +66,18 @@ def create_tables(session: Session) -> None:
     session.execute(f"PRAGMA user_version = {FORMAT}")
 
 
+def _open_for_salvage(location: str, timeout: float, vfs: str | None) -> Store:
+    store = FileStore(location, read_only=True, durability="full", timeout=timeout, vfs=vfs, lenient=True)
+    try:
+        with closing(store.begin_read()) as session, suppress(Damaged):
+            if _is_new(session, location):
+                raise Foreign(f"{location} is empty, not a journal: check the path")
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
 def _check_path(location: str, mode: str) -> None:
     # The file is never opened here to be read: closing any descriptor on it would drop the locks
     # that this process's other connections hold.
@@ -79,7 +95,7 @@ def _check_path(location: str, mode: str) -> None:
         raise Unavailable(f"{location} cannot be opened: {getattr(error, 'strerror', error)}") from None
     if not stat.S_ISREG(kind):
         raise Foreign(f"{location or '.'} is not a file: give the path of a journal")
-    if mode != "read" and not is_writable(path.resolve()):
+    if mode in ("create", "write") and not is_writable(path.resolve()):
         raise ReadOnly(f"{location} or its folder is read-only: make them writable, or use a copy")
 
 
@@ -103,7 +119,7 @@ def _is_new(session: Session, location: str) -> bool:
             f"reads up to {FORMAT}: upgrade flowsquare"
         )
     if ends_mid_page and not _has_log(location):
-        raise Damaged(f"{location} is truncated: restore it from a backup")
+        raise Damaged(f"{location} is truncated: restore a backup, or run `journal salvage`")
     return False
 
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing
 from typing import Any
 
 import apsw
 
 from journal.errors import (
     BadStatement,
+    Closed,
     Damaged,
     Foreign,
     JournalError,
@@ -18,7 +19,7 @@ from journal.errors import (
     Unavailable,
     Unstorable,
 )
-from journal.store import Row
+from journal.store import Row, Space
 
 _FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
 
@@ -28,7 +29,9 @@ def explain(error: Exception, location: str) -> JournalError:
         case apsw.NotADBError():
             return Foreign(f"{location} is not a journal, nor any SQLite file: check the path")
         case apsw.CorruptError() | UnicodeDecodeError():
-            return Damaged(f"{location} is truncated or damaged ({error}): restore it from a backup")
+            return Damaged(f"{location} is truncated or damaged: restore a backup, or run `journal salvage`")
+        case apsw.ConnectionClosedError():
+            return Closed(f"{location} has been closed: open it again")
         case apsw.BusyError() | apsw.LockedError():
             return LockTimeout(f"another program holds SQLite's lock on {location}: end its transaction")
         case apsw.ReadOnlyError():
@@ -60,31 +63,38 @@ class SqliteSession:
         self._finish = finish
         self._check_process = check_process
         self._topics: Collection[str] = ()
+        self._lost_to: JournalError | None = None
+
+    def starting_with(self, statement: str) -> "SqliteSession":
+        """Run the first statement, and end the session if that fails."""
+        try:
+            self.execute(statement)
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        self._check_process()
+        self._check()
         try:
             return self._connection.execute(sql, parameters).fetchall()
         except _FAILURES as error:
-            raise explain(error, self._location) from error
+            raise self._explain(error) from error
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._check_process()
+        self._check()
         try:
             self._connection.executemany(sql, rows)
         except _FAILURES as error:
-            raise explain(error, self._location) from error
+            raise self._explain(error) from error
 
     def scan(self, sql: str, parameters: Sequence[Any] = ()) -> Generator[Row]:
-        self._check_process()
-        cursor = self._connection.cursor()
+        self._check()
         try:
-            yield from cursor.execute(sql, parameters)
+            with closing(self._connection.cursor()) as cursor:
+                yield from cursor.execute(sql, parameters)
         except _FAILURES as error:
-            raise explain(error, self._location) from error
-        finally:
-            with suppress(apsw.Error):
-                cursor.close(True)
+            raise self._explain(error) from error
 
     def create(self, statement: str) -> None:
         # A table keyed by its own primary key is one b-tree to write in each commit, not two.
@@ -101,9 +111,32 @@ class SqliteSession:
     def faults(self) -> list[str]:
         return [fault for (fault,) in self.execute("PRAGMA integrity_check(20)") if fault != "ok"]
 
+    def space(self) -> Space:
+        tables = self.execute(
+            "SELECT tbl_name, sum(pgsize) FROM dbstat('main', 1) JOIN sqlite_schema USING (name) "
+            "WHERE tbl_name NOT GLOB 'sqlite_*' GROUP BY tbl_name"
+        )
+        [(total, free)] = self.execute(
+            "SELECT page_count * page_size, freelist_count * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        return Space(total, free, dict(tables))
+
     def commit(self, topics: Collection[str]) -> None:
         self.execute("COMMIT")
         self._topics = topics
 
     def close(self) -> None:
         self._finish(self._connection, self._topics)
+
+    def _check(self) -> None:
+        self._check_process()
+        if self._lost_to is not None:
+            raise self._lost_to
+
+    def _explain(self, error: Exception) -> JournalError:
+        explained = explain(error, self._location)
+        # SQLite may answer a failing disk by rolling back. Each later statement would then commit alone.
+        if isinstance(explained, StorageFailed) and not self._connection.in_transaction:
+            self._lost_to = explained
+        return explained

@@ -1,0 +1,90 @@
+"""Saving what can be trusted of a damaged journal: every whole commit before the first bad event."""
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+import msgspec
+
+from journal.checking import Problem, sound, survey
+from journal.copying import Copied, fill_from_the_past
+from journal.envelope import MAX_INTEGER, Envelope
+from journal.errors import BadStatement, Damaged
+from journal.journal import Journal, Location, open_store
+from journal.log import Selection, read_envelopes
+from journal.progress import Progress, silently, tracked
+from journal.store import Row, Session
+
+
+class Salvaged(msgspec.Struct, frozen=True):
+    """What was saved, and what was not."""
+
+    copied: Copied
+    cause: Problem | None
+    """The first bad event, or nothing if the whole log was saved."""
+    head: int | None
+    """The last position of the damaged journal, if it still says."""
+    left_behind: dict[str, int]
+    """By type, the intact events that came too late to be saved."""
+
+
+def salvage(
+    damaged: Location, target: Journal, *, trust_gaps: bool = False, progress: Progress = silently
+) -> Salvaged:
+    """Copy the sound start of a log into an empty journal. The damaged one is only read.
+
+    `trust_gaps` takes every missing position for a pruned one: the way out when the damage has hit
+    the record of a prune.
+    """
+    pruned = [(1, MAX_INTEGER)] if trust_gaps else None
+    with closing(open_store(damaged, mode="salvage")) as store, closing(store.begin_read()) as session:
+        heads = _if_readable(session, "SELECT position FROM journal_head")
+        head = next((position for (position,) in heads if isinstance(position, int)), None)
+        findings = survey(session, MAX_INTEGER if head is None else head, pruned=pruned)
+        last, cause = _sound_start(session, tracked(findings, "checking the log", head or 0, progress))
+        if cause is not None and cause.through == MAX_INTEGER:
+            cause = Problem("the journal no longer says where its log ends", cause.position)
+
+        names = [name for (name,) in _if_readable(session, "SELECT name FROM journal_projections")]
+        kept = sound(survey(session, last, through=last, pruned=pruned))
+        with target.write() as tx:
+            copied = fill_from_the_past(tx, tracked(kept, "copying", last, progress), names)
+        return Salvaged(copied, cause, head, _count_intact(session, after=last))
+
+
+def _sound_start(session: Session, findings: Iterable[Envelope | Problem]) -> tuple[int, Problem | None]:
+    """Return the end of the last commit that is known to be whole, and the problem that follows it."""
+    end_of_previous_commit = 0
+    last: Envelope | None = None
+    for found in findings:
+        if isinstance(found, Problem):
+            is_whole = last is not None and _ends_its_commit(session, last, found.position)
+            return last.position if last and is_whole else end_of_previous_commit, found
+        if last is not None and found.transaction != last.transaction:
+            end_of_previous_commit = last.position
+        last = found
+    return last.position if last else 0, None
+
+
+def _ends_its_commit(session: Session, last: Envelope, bad: int) -> bool:
+    """Whether the next row, sound or not, shows that another commit began no later than the damage."""
+    with suppress(Damaged):
+        for witness in read_envelopes(session, Selection(last.position)):
+            if witness._replace(transaction=last.transaction).intact:
+                return False  # The same commit, even if that is the very field that was changed.
+            return isinstance(witness.transaction, int) and last.position < witness.transaction <= bad
+    return False
+
+
+def _count_intact(session: Session, *, after: int) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for found in survey(session, MAX_INTEGER, pruned=()):
+        if isinstance(found, Envelope) and found.position > after:
+            counts[found.type] = counts.get(found.type, 0) + 1
+    return counts
+
+
+def _if_readable(session: Session, sql: str) -> list[Row]:
+    try:
+        return session.execute(sql)
+    except (Damaged, BadStatement):
+        return []

@@ -1,0 +1,50 @@
+"""A checked copy of one snapshot, tables and all, made while writers go on.
+
+It copies rows, not pages. So it works from any store, holds no free space and no leases, and keeps
+the projections whose code is not at hand.
+"""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from journal import Journal, Location, catalog
+from journal.catalog import Entry, Projector
+from journal.checking import sound, survey
+from journal.copying import fill, new_journal
+from journal.errors import BadStatement, Damaged
+from journal.progress import Progress, silently, tracked
+from journal.statements import split_schema
+from journal.store import Session
+from projections.verify import Report, verify
+
+_FIX = "so no backup was made: run `journal rebuild` first"
+
+
+def backup(
+    journal: Journal, path: Location, projections: Iterable[Projector] = (), *, progress: Progress = silently
+) -> Report:
+    """Write a new journal file, which appears only once the doctor has found it clean."""
+    with new_journal(path) as copy:
+        with journal.read() as reading, copy.write() as writing:
+            envelopes = sound(survey(reading.session, reading.position))
+            fill(writing, tracked(envelopes, "copying", reading.position, progress))
+            for name, entry in reading.catalog().items():
+                try:
+                    _copy_tables(entry, reading.session, writing.session)
+                except BadStatement as error:
+                    raise Damaged(f"projection {name!r} cannot be copied ({error}), {_FIX}") from None
+                catalog.write_entry(writing.session, name, entry)
+        report = verify(copy, [*journal.projections, *projections], progress=progress)
+        if not report.clean:
+            raise Damaged(f"{report.problems[0]}, {_FIX}")
+    return report
+
+
+def _copy_tables(entry: Entry, source: Session, target: Session) -> None:
+    statements, tables = split_schema(entry.definition.schema)
+    for statement in statements:
+        target.create(statement)
+    for table in tables:
+        marks = ", ".join("?" * len(target.columns(table)[0]))
+        with closing(source.scan(f"SELECT * FROM {table}")) as rows:
+            target.execute_many(f"INSERT INTO {table} VALUES ({marks})", rows)

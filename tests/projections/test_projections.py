@@ -1,0 +1,114 @@
+"""Keeping tables current, checking them, and pruning under them."""
+
+import pytest
+
+from journal import Journal, Pruned
+from journal.errors import BadDefinition, BadStatement, Damaged, ReadOnly, TooNew
+from projections import Projection, rebuild, replay, verify
+from tests.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit, positions
+
+
+@pytest.fixture
+def journal(open_any):
+    journal = open_any(projections=[BALANCES])
+    for account in "abab":
+        deposit(journal, account, 1)
+    return journal
+
+
+def spoil(journal, sql):
+    with journal.write() as tx:
+        tx.session.execute(sql)
+
+
+def test_an_open_journal_catches_up_on_what_a_stranger_appended(journal, open_any):
+    deposit(open_any(), "a", 10)
+    assert verify(open_any(), [BALANCES]).clean
+    with pytest.raises(ReadOnly, match="out of date"):
+        open_any(projections=[BALANCES], mode="read")
+    assert balances(journal) == {"a": 12, "b": 2}
+
+
+def test_a_higher_version_is_rebuilt_and_older_code_then_refuses(journal, open_any):
+    assert balances(open_any(projections=[balances_projection(2, factor=10)])) == {"a": 20, "b": 20}
+    with pytest.raises(TooNew, match="version 2"):
+        balances(journal)
+
+
+def test_a_changed_definition_needs_a_new_version(journal, open_any):
+    with pytest.raises(BadDefinition, match="raise its version to 2"):
+        open_any(projections=[Projection("balances", version=1, schema="CREATE TABLE balances (x TEXT)")])
+
+
+@pytest.mark.parametrize(
+    "schema", ["CREATE TABLE t (x REAL)", "CREATE TABLE events (x TEXT)", "DROP TABLE t"]
+)
+def test_a_schema_outside_the_rules_is_refused(schema):
+    with pytest.raises(BadDefinition):
+        Projection("bad", version=1, schema=schema)
+
+
+def test_a_handler_that_writes_anothers_table_fails_the_whole_commit(journal):
+    thief = Projection("thief", version=1, schema="CREATE TABLE loot (x TEXT)")
+    thief.on(Noted)(lambda tx, event: tx.execute("DELETE FROM balances"))
+    journal.attach(projections=[thief])
+    with pytest.raises(BadStatement, match="only its own tables"), journal.write() as tx:
+        tx.append("s", Deposited("a", 1), Noted())
+    assert balances(journal) == {"a": 2, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("sql", "key"),
+    [
+        ("UPDATE balances SET cents = 9 WHERE account = 'b'", {"account": "b"}),
+        ("DELETE FROM balances WHERE account = 'a'", {"account": "a"}),
+        ("INSERT INTO balances VALUES ('c', 1)", {"account": "c"}),
+        ("DROP TABLE balances", None),
+    ],
+)
+def test_the_doctor_names_a_bad_row_and_rebuild_mends_it(journal, sql, key):
+    spoil(journal, sql)
+    assert [(problem.table, problem.key) for problem in verify(journal).problems] == [("balances", key)]
+    rebuild(journal)
+    assert verify(journal).clean
+
+
+@pytest.mark.parametrize("position", [1, 3, 4])
+@pytest.mark.parametrize("sql", ["DELETE FROM events", "UPDATE events SET at = 1"])
+def test_the_doctor_names_a_bad_event_and_rebuild_refuses(journal, sql, position):
+    spoil(journal, f"{sql} WHERE position = {position}")
+    assert [problem.position for problem in verify(journal).problems] == [position]
+    with pytest.raises(Damaged, match=f"position {position}"):
+        rebuild(journal)
+
+
+def test_pruned_positions_are_not_lost_ones_and_are_never_reused(journal, monkeypatch):
+    monkeypatch.setattr("journal.pruning.RANGES_PER_EVENT", 1)
+    with journal.write() as tx:
+        assert tx.prune(["account/b", "account/b", "absent"]) == 2
+    assert [record.event for record in journal.events(after=3)] == [Pruned([(2, 2)]), Pruned([(4, 4)])]
+    assert (positions(journal), balances(journal)) == ([1, 3, 5, 6], {"a": 2})
+    assert verify(journal).clean
+    spoil(journal, "DELETE FROM events WHERE position = 3")
+    assert [str(problem) for problem in verify(journal).problems] == ["the event at position 3 is missing"]
+
+
+def test_a_prune_without_a_projections_code_has_it_rebuilt_later(journal, open_any):
+    with open_any().write() as tx:
+        tx.prune(["account/a"])
+    assert list(verify(open_any(), [BALANCES]).unchecked) == ["balances"]
+    assert balances(journal) == {"b": 2}
+
+
+def test_a_tidied_projection_is_left_to_its_owner(journal):
+    with journal.write() as tx:
+        tx.prune(["account/a"], tidied=[BALANCES])
+    assert balances(journal) == {"a": 2, "b": 2}
+
+
+def test_a_replay_to_before_a_prune_accounts_for_its_gaps(journal):
+    with journal.write() as tx:
+        tx.prune(["account/a"])
+    with Journal(":memory:", projections=[BALANCES]) as past:
+        assert replay(journal, past, to=4).pruned_later == 2
+        assert (balances(past), verify(past).clean) == ({"b": 2}, True)

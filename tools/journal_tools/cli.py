@@ -1,0 +1,259 @@
+"""The `journal` command: read, check, copy and mend a journal."""
+
+import errno
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import IO, Any
+
+import click
+
+import projections
+from journal import Journal, JournalError
+from journal.copying import Copied, new_file, new_journal
+from journal.envelope import MAX_INTEGER
+from journal.errors import BadDefinition, Unavailable, Unstorable
+from journal.salvage import salvage
+from journal.stats import stats
+from journal.terminal import one_line
+from journal.transfer import export_log, import_log
+from journal_tools import display
+from journal_tools.display import Bars, counted, say
+from journal_tools.loading import projections_in, with_built_in
+from projections import Projection
+
+FAILED = 1
+MISUSED = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (JournalError, OSError) as error:
+            if isinstance(error, OSError) and error.errno == errno.EPIPE:
+                raise  # Whoever read the output has had enough, and click ends quietly.
+            click.echo(f"Error: {one_line(str(error))}", err=True)
+            ctx.exit(MISUSED if isinstance(error, Unavailable | BadDefinition | Unstorable) else FAILED)
+
+
+def _load(ctx: click.Context, parameter: click.Parameter, sources: tuple[str, ...]) -> list[Projection]:
+    return [projection for source in sources for projection in projections_in(source)]
+
+
+def _position_or_time(text: str) -> int | datetime:
+    with suppress(ValueError):
+        return int(text)
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is neither a position nor a time such as 2026-03-01T14:30") from None
+
+
+_POSITION = click.IntRange(0, MAX_INTEGER)
+
+_file = click.argument("file")
+_into = click.option("--into", metavar="NEW", required=True, help="The journal to make. It must not exist.")
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_given = click.option(
+    "--projections",
+    "given",
+    metavar="MODULE",
+    multiple=True,
+    callback=_load,
+    help="A module name or a .py file that holds projections of your own. May be repeated.",
+)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="flowsquare")
+def main() -> None:
+    """Read, check, copy and mend a journal.
+
+    The exit status is 0 for success, 1 for damage or a failure, and 2 for misuse.
+    """
+
+
+@main.command("events")
+@_file
+@click.option("--after", type=_POSITION, default=0, metavar="POSITION", help="Start after this position.")
+@click.option("--through", type=_POSITION, metavar="POSITION", help="Stop at this position.")
+@click.option("--stream", metavar="NAME", help="Only this stream.")
+@click.option("--prefix", metavar="TEXT", help="Only streams whose name starts so.")
+@click.option("--type", "tags", metavar="TAG", multiple=True, help="Only this type. May be repeated.")
+@click.option("--follow", "-f", is_flag=True, help="Go on to print new events as they commit.")
+@_as_json
+def _events(
+    file: str,
+    after: int,
+    through: int | None,
+    stream: str | None,
+    prefix: str | None,
+    tags: tuple[str, ...],
+    follow: bool,
+    as_json: bool,
+) -> None:
+    """Print events, oldest first, one a line. Long data is cut short unless you ask for JSON."""
+    if follow and through is not None:
+        raise click.UsageError("--follow never stops, and --through does: give one of them")
+    filters: dict[str, Any] = {
+        "after": after,
+        "stream": stream,
+        "stream_prefix": prefix,
+        "types": tags or None,
+    }
+    with Journal(file, mode="read") as journal:
+        try:
+            for record in journal.follow(**filters) if follow else journal.events(through=through, **filters):
+                display.show_event(record, as_json=as_json)
+        except KeyboardInterrupt:
+            if not follow:
+                raise
+
+
+@main.command("doctor")
+@_file
+@_given
+@_as_json
+def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
+    """Check every event, and every table against a replay. The file is only read."""
+    with Journal(file, mode="read") as journal, Bars() as bars:
+        report = projections.verify(journal, with_built_in(_held_by(journal), given), progress=bars)
+    if as_json:
+        display.say_json(report)
+    else:
+        display.show_report(report, file)
+    sys.exit(0 if report.clean else FAILED)
+
+
+@main.command("rebuild")
+@_file
+@_given
+def _rebuild(file: str, given: list[Projection]) -> None:
+    """Drop the projections' tables and fill them again from the log."""
+    with Journal(file, mode="write") as journal, Bars() as bars:
+        held = _held_by(journal)
+        found = with_built_in(held, given)
+        if held and not found:
+            raise BadDefinition(f"there is no code for {', '.join(held)}: name its module with --projections")
+        projections.rebuild(journal, found, progress=bars)
+    rebuilt = [projection.name for projection in found]
+    say(f"rebuilt {', '.join(rebuilt)}" if rebuilt else f"{file} holds no projections")
+    for name in held:
+        if name not in rebuilt:
+            say(f"not rebuilt: projection {name} (its code was not given)")
+
+
+@main.command("replay")
+@_file
+@_into
+@click.option(
+    "--to",
+    type=_position_or_time,
+    metavar="POSITION|TIME",
+    help="Stop after the commit that holds this position, or at this ISO 8601 time (local unless it says).",
+)
+@_given
+def _replay(file: str, into: str, to: int | datetime | None, given: list[Projection]) -> None:
+    """Make a new journal from the log, as it stands or as it once stood."""
+    with Journal(file, mode="read") as source:
+        _make(into, given, lambda target, bars: projections.replay(source, target, to=to, progress=bars))
+
+
+@main.command("stats")
+@_file
+@_as_json
+def _stats(file: str, as_json: bool) -> None:
+    """Show what takes the space."""
+    with Journal(file, mode="read") as journal, Bars() as bars:
+        measured = stats(journal, progress=bars)
+    (display.say_json if as_json else display.show_stats)(measured)
+
+
+@main.command("compact")
+@_file
+def _compact(file: str) -> None:
+    """Give free space back to the file system. Writers wait meanwhile."""
+    with Journal(file, mode="write") as journal:
+        before = _size_of(journal)
+        journal.compact()
+        say(f"compacted {file} from {before:,} to {_size_of(journal):,} bytes")
+
+
+@main.command("backup")
+@_file
+@_into
+@_given
+def _backup(file: str, into: str, given: list[Projection]) -> None:
+    """Copy a journal while it is in use, and check the copy."""
+    with Journal(file, mode="read") as journal, Bars() as bars:
+        report = projections.backup(journal, into, with_built_in(_held_by(journal), given), progress=bars)
+    display.show_unchecked(report)
+    say(f"wrote {into}: checked, to position {report.position}")
+
+
+@main.command("export")
+@_file
+@click.option("--into", metavar="NEW", help="The file to make, in place of standard output.")
+def _export(file: str, into: str | None) -> None:
+    """Write the whole log as JSON Lines, for `journal import`."""
+    if into is None and sys.stdout.isatty():
+        raise click.UsageError("an export is not for a terminal: give --into, or read with `journal events`")
+    with Journal(file, mode="read") as journal, Bars() as bars:
+        if into is None:
+            export_log(journal, sys.stdout.buffer, progress=bars)
+            sys.stdout.buffer.flush()
+            return
+        with new_file(into) as draft, draft.open("wb") as output:
+            count = export_log(journal, output, progress=bars)
+    say(f"wrote {into}: {counted(count, 'event')}")
+
+
+@main.command("import")
+@click.argument("lines", type=click.File("rb"))
+@_into
+@_given
+def _import(lines: IO[bytes], into: str, given: list[Projection]) -> None:
+    """Make a journal from an export, or from standard input if LINES is a dash."""
+    _make(into, given, lambda target, bars: import_log(lines, target, progress=bars))
+
+
+@main.command("salvage")
+@_file
+@_into
+@click.option(
+    "--trust-gaps", is_flag=True, help="Take missing events for pruned, if the record of a prune is lost."
+)
+@_given
+def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) -> None:
+    """Save every whole commit before the first bad event, and say what was lost."""
+    with new_journal(into) as target, Bars() as bars:
+        salvaged = salvage(file, target, trust_gaps=trust_gaps, progress=bars)
+        built = _build(target, salvaged.copied, given, bars)
+    display.show_copy(salvaged.copied, into, built)
+    display.show_loss(salvaged)
+
+
+def _make(into: str, given: list[Projection], copy: Callable[[Journal, Bars], Copied]) -> None:
+    with new_journal(into) as target, Bars() as bars:
+        copied = copy(target, bars)
+        built = _build(target, copied, given, bars)
+    display.show_copy(copied, into, built)
+
+
+def _build(target: Journal, copied: Copied, given: list[Projection], bars: Bars) -> list[str]:
+    found = with_built_in(copied.projections, given)
+    if found:
+        projections.rebuild(target, found, progress=bars)
+    return [projection.name for projection in found]
+
+
+def _held_by(journal: Journal) -> list[str]:
+    with journal.read() as tx:
+        return list(tx.catalog())
+
+
+def _size_of(journal: Journal) -> int:
+    with journal.read() as tx:
+        return tx.session.space().total

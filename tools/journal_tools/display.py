@@ -1,0 +1,130 @@
+"""What the `journal` command prints. Whatever came from a journal is escaped on its way out."""
+
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import click
+import msgspec
+
+from journal import Record, UnknownEvent
+from journal.copying import Copied
+from journal.salvage import Salvaged
+from journal.stats import Stats, Usage
+from journal.terminal import one_line, printable_json, timestamp
+from projections import Report
+
+DATA_WIDTH = 160
+
+_QUIET_SECONDS = 0.5
+
+
+class Bars(ExitStack):
+    """Progress as a bar for each stage, on a terminal's standard error, once the work proves long."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        self._bar: Any = None
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if self._bar is None:
+            if done == total or time.monotonic() < self._quiet_until or not sys.stderr.isatty():
+                return
+            self._bar = self.enter_context(
+                click.progressbar(length=total, label=one_line(stage), file=sys.stderr)
+            )
+        self._bar.update(done - self._bar.pos)
+        if done == total:
+            self._bar = None
+            self.close()
+
+
+def say(line: str) -> None:
+    """Print one line."""
+    click.echo(one_line(line))
+
+
+def say_json(value: object) -> None:
+    """Print one line of JSON."""
+    click.echo(printable_json(msgspec.json.encode(value)).encode())
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def show_event(record: Record, *, as_json: bool) -> None:
+    """Print an event as it is stored, whatever code there may be for it."""
+    event = record.event
+    shape, data = (event.shape, event.data) if isinstance(event, UnknownEvent) else (event.__shape__, event)
+    if as_json:
+        fields = {name: getattr(record, name) for name in record.__struct_fields__ if name != "event"}
+        say_json({**fields, "shape": shape, "data": data})
+    else:
+        brief = one_line(msgspec.json.encode(data).decode(), DATA_WIDTH)
+        place = f"{record.stream}@{record.version}"
+        say(f"{record.position:>6}  {timestamp(record.at)}  {place}  {record.type}  {brief}")
+
+
+def show_report(report: Report, file: str) -> None:
+    """Print the doctor's findings, and last its verdict."""
+    for problem in report.problems:
+        say(str(problem))
+    show_unchecked(report)
+    if report.clean:
+        checked = ", ".join([f"the log to position {report.position}", *report.checked])
+        say(f"{file} is clean: checked {checked}")
+    elif all(problem.table for problem in report.problems):
+        say(f"{file} is damaged, and its log is sound: `journal rebuild` mends the tables")
+    elif any(problem.position for problem in report.problems):
+        say(f"{file} is damaged: restore a backup, or run `journal salvage`")
+    else:
+        say(f"{file} is damaged: `journal replay` makes a new journal from its log")
+
+
+def show_unchecked(report: Report) -> None:
+    """Print the projections that the doctor had to pass over."""
+    for name, reason in report.unchecked.items():
+        say(f"unchecked: projection {name} ({reason})")
+
+
+def show_copy(copied: Copied, file: str, built: Iterable[str]) -> None:
+    """Print what a new journal holds."""
+    say(f"wrote {file}: {counted(copied.events, 'event')}, to position {copied.position}")
+    if copied.pruned_later:
+        say(f"it lacks {counted(copied.pruned_later, 'event')} that a later prune removed")
+    for name in sorted(set(copied.projections).difference(built)):
+        say(f"projection {name} will be built when its code first opens the copy")
+
+
+def show_loss(salvaged: Salvaged) -> None:
+    """Print what a salvage could not save."""
+    if salvaged.cause is None:
+        say("no event was lost")
+        return
+    end = "the end" if salvaged.head is None else max(salvaged.head, salvaged.cause.position)
+    say(f"lost positions {salvaged.copied.position + 1} to {end}, because {salvaged.cause}")
+    for tag, count in sorted(salvaged.left_behind.items()):
+        say(f"  left behind, though intact: {count:,} of {tag}")
+
+
+def show_stats(stats: Stats) -> None:
+    """Print sizes as three tables."""
+    say(
+        f"{counted(stats.events, 'event')} to position {stats.position}, "
+        f"in {stats.bytes:,} bytes, of which {stats.free_bytes:,} are free"
+    )
+    _show_usage(stats.tables, "table", "rows")
+    _show_usage(stats.types, "type", "events")
+    _show_usage(stats.largest_streams, "largest streams", "events")
+
+
+def _show_usage(rows: list[Usage], name: str, count: str) -> None:
+    if rows:
+        click.echo(f"\n{'bytes':>15}  {count:>11}  {name}")
+    for row in rows:
+        say(f"{row.bytes:>15,}  {row.count:>11,}  {row.name}")
