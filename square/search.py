@@ -14,9 +14,23 @@ from square.errors import invalid, quoted
 from square.names import activity_id
 
 MAX_PATTERN_CHARACTERS = 4096
-_MAX_REPEATS = 200_000
+_MAX_UNROLLED = 200_000
 _ALLOWANCE_SECONDS = 2.0
 _SECONDS_PER_CHARACTER = 2e-6
+
+
+def _check_size(pattern: str) -> None:
+    """Refuse what would fill memory: compiling unrolls repeats, and cannot be stopped."""
+    unescaped = re.sub(r"\\.", "_", pattern, flags=re.DOTALL)
+    # Verbose mode lets spaces and comments hide a count.
+    if re.search(r"\(\?(?:[a-zA-Z01]*x|R|[+-]?[0-9]|&|P[>&])", unescaped):
+        raise invalid(f"{quoted(pattern)} uses verbose mode or recursion: write it without")
+    # Only repeats of groups can nest, and so multiply. Taking it that all of them do is safe.
+    of_groups = re.findall(r"\)(?:\+|\{([0-9]+)[,}])", unescaped)
+    of_atoms = re.findall(r"(?<!\))\{([0-9]+)[,}]", unescaped)
+    copies = math.prod(int(least or 1) + 1 for least in of_groups)
+    if copies * (len(pattern) + sum(map(int, of_atoms))) > _MAX_UNROLLED:
+        raise invalid(f"{quoted(pattern)} repeats too much: use * in place of large or nested counts")
 
 
 class Search:
@@ -34,10 +48,8 @@ class Search:
 
         if len(pattern) > MAX_PATTERN_CHARACTERS:
             raise invalid(f"a search has up to {MAX_PATTERN_CHARACTERS} characters: shorten it")
-        # Compiling unrolls counted repeats, and cannot be stopped.
-        counts = [] if literal else re.findall(r"\{([0-9]+)[,}]", pattern)
-        if math.prod(max(1, int(count)) for count in counts) > _MAX_REPEATS:
-            raise invalid(f"{quoted(pattern)} repeats too much: use + or * in place of large counts")
+        if not literal:
+            _check_size(pattern)
         try:
             self._pattern = regex.compile(regex.escape(pattern) if literal else pattern, regex.IGNORECASE)
         except (regex.error, RecursionError, ValueError, KeyError) as error:

@@ -207,7 +207,7 @@ def test_history_filters_before_it_limits_across_many_pages(build):
         for number in range(350):
             express(tx, "kai" if number in (1, 2) else "rei", Utterance(f"@aoi n{number}."))
     assert ids(square.history(mention="aoi", from_="kai", order="desc")) == ["act/5", "act/4"]
-    assert ids(square.history(mention="aoi", grep=r"N[03]\.", limit=1)) == ["act/6"]
+    assert ids(square.history(mention="aoi", grep=r"(N[03]{1}\.)+", limit=1)) == ["act/6"]
     assert ids(square.history(fixed="n34", after="act/37", limit=2)) == ["act/343", "act/344"]
     assert len(square.history(mention="aoi", after="act/3")) == 349
     assert len(square.history()) == 353
@@ -215,7 +215,14 @@ def test_history_filters_before_it_limits_across_many_pages(build):
 
 @pytest.mark.parametrize(
     ("pattern", "complaint"),
-    [("(a|aa)+$", "was stopped"), ("(", "not a regular expression"), ("(a{9999}){9999}", "repeats too much")],
+    [
+        ("(a|aa)+$", "was stopped"),
+        ("(", "not a regular expression"),
+        ("(a{999}){999}", "repeats too much"),
+        ("(?x)a{ 9 }", "verbose mode"),
+        ("a|(?R)", "recursion"),
+        ("(" * 16 + "a" + ")+" * 16, "repeats too much"),
+    ],
 )
 def test_a_bad_or_runaway_search_stops_with_a_message(build, monkeypatch, pattern, complaint):
     monkeypatch.setattr("square.search._ALLOWANCE_SECONDS", 0.1)

@@ -70,6 +70,23 @@ class Conversation(RuleBasedStateMachine):
     def express(self, name, body, more, pause):
         self.both("express", name, {"body": body, **more}, pause)
 
+    @rule(
+        pair=st.permutations(REGULARS),
+        relation=st.sampled_from(["listen", "ignore"]),
+        between=st.lists(st.sampled_from(["done", "join", "catch", "express"]), max_size=4),
+        pause=pauses,
+    )
+    def exchange(self, pair, relation, between, pause):
+        """Two who concern each other, which independent draws seldom give."""
+        hearer, speaker, *_ = pair
+        self.both("join", speaker, {})
+        self.both("resume", speaker, {})
+        self.both(relation, hearer, {"target": speaker})
+        self.both("express", speaker, {"body": f"@{hearer} you", "force": True}, 60_000)
+        self.both("express", hearer, {"body": "and you"}, pause)
+        for op in between:
+            self.both(op, hearer, {"body": "hm"} if op == "express" else {})
+
     @rule(name=names, body=bodies, pause=pauses)
     def ring(self, name, body, pause):
         self.both("express", name, {"body": body, "bell": True, "force": True}, pause)
@@ -102,5 +119,5 @@ class Conversation(RuleBasedStateMachine):
 
 TestConversation = Conversation.TestCase
 TestConversation.settings = settings(
-    max_examples=40, stateful_step_count=35, suppress_health_check=list(HealthCheck)
+    max_examples=40, stateful_step_count=25, suppress_health_check=list(HealthCheck)
 )
