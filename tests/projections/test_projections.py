@@ -25,7 +25,7 @@ def test_an_open_journal_catches_up_on_what_a_stranger_appended(journal, open_an
     deposit(open_any(), "a", 10)
     assert verify(open_any(), [BALANCES]).clean
     with pytest.raises(ReadOnly, match="out of date"):
-        open_any(projections=[BALANCES], mode="read")
+        open_any(mode="read").attach(projections=[BALANCES])
     assert balances(journal) == {"a": 12, "b": 2}
 
 
