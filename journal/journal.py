@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
 
@@ -190,7 +190,7 @@ class Journal:
         stream: str | None = None,
         stream_prefix: str | None = None,
         types: Iterable[type[Event] | str] | None = None,
-    ) -> Iterator[Record]:
+    ) -> Generator[Record]:
         """Like `events`, and then yield each new event as it commits, until the journal is closed."""
         selection = select(self._types, after, None, stream, stream_prefix, types)
         with self.watch(APPENDED) as watch, suppress(Closed):
@@ -207,7 +207,7 @@ class Journal:
         stream: str | None = None,
         stream_prefix: str | None = None,
         types: Iterable[type[Event] | str] | None = None,
-    ) -> AsyncIterator[Record]:
+    ) -> AsyncGenerator[Record]:
         """Like `follow`, without blocking the event loop."""
         selection = select(self._types, after, None, stream, stream_prefix, types)
         with self.watch(APPENDED) as watch, suppress(Closed):

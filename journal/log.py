@@ -1,6 +1,6 @@
 """Reading the table `events`, a page at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,6 +14,10 @@ COLUMNS = "position, txn, stream, version, type, shape, at, data, checksum"
 
 PAGE_EVENTS = 1000
 PAGE_CHARACTERS = 8 << 20
+
+_STREAM_PAGE = (
+    f"SELECT {COLUMNS} FROM events WHERE stream = ? AND version > ? ORDER BY version LIMIT {PAGE_EVENTS}"
+)
 
 
 class Selection(NamedTuple):
@@ -80,24 +84,38 @@ def read_envelopes(session: Session, first: Selection) -> Iterator[Envelope]:
 
 def read_page(session: Session, selection: Selection) -> tuple[list[Row], Selection | None]:
     """Return the next rows, and the selection that continues after them unless they were the last."""
-    page: list[Row] = []
-    characters = 0
-    try:
-        with closing(session.scan(*selection.query())) as rows:
-            for row in rows:
-                page.append(row)
-                characters += len(row[7]) if type(row[7]) is str else 0
-                if len(page) == PAGE_EVENTS or characters > PAGE_CHARACTERS:
-                    break
-            else:
-                return page, None
-    except Damaged:
-        if not page:  # Otherwise the reader gets these first, and the next page raises.
-            raise
+    page, more = _fill_page(session, *selection.query())
+    if not more:
+        return page, None
     last = page[-1][0]
     if last <= selection.after:
         raise Damaged(f"the events after position {selection.after} are out of order: run `journal doctor`")
     return page, selection._replace(after=last, last_seen=last)
+
+
+def read_stream_page(session: Session, stream: str, after_version: int) -> tuple[list[Row], bool]:
+    """Return the next rows of one stream, and whether more may follow."""
+    page, more = _fill_page(session, _STREAM_PAGE, (stream, after_version))
+    if more and page[-1][3] <= after_version:
+        raise Damaged(f"the events of stream {stream!r} are out of order: run `journal doctor`")
+    return page, more
+
+
+def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tuple[list[Row], bool]:
+    page: list[Row] = []
+    characters = 0
+    try:
+        with closing(session.scan(sql, parameters)) as rows:
+            for row in rows:
+                page.append(row)
+                characters += len(row[7]) if type(row[7]) is str else 0
+                if len(page) == PAGE_EVENTS or characters > PAGE_CHARACTERS:
+                    return page, True
+    except Damaged:
+        if not page:  # Otherwise the reader gets these first, and the next page raises.
+            raise
+        return page, True
+    return page, False
 
 
 def decode_page(page: list[Row], types: EventTypes) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from journal.envelope import Envelope, Record, checksum
 from journal.errors import BadStatement, Closed, Damaged, JournalError, Unstorable, VersionConflict
 from journal.events import Event, EventTypes
 from journal.leases import Leases, WritableLeases
-from journal.log import COLUMNS, Selection, decode_page, read_envelopes, read_page, select
+from journal.log import COLUMNS, Selection, decode_page, read_envelopes, read_page, read_stream_page, select
 from journal.statements import effect_of
 from journal.store import Row, Session
 
@@ -64,6 +64,16 @@ class Transaction:
             self._flush()
             page, selection = read_page(self.session, selection)
             yield from decode_page(page, self._types)
+
+    def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
+        """Yield the events of one stream that follow a stream version, oldest first."""
+        check_text(name, "the stream's name")
+        more = True
+        while more:
+            self._flush()
+            page, more = read_stream_page(self.session, name, after_version)
+            yield from decode_page(page, self._types)
+            after_version = page[-1][3] if page else after_version
 
     def event(self, stream: str, version: int) -> Record | None:
         """Return one event of a stream."""

@@ -105,6 +105,14 @@ def owned_by(tx: Transaction, worker: str, *, nudged_after: int = -1) -> list[st
     return [run for (run,) in tx.execute(sql, (worker, nudged_after))]
 
 
+def due_flows(tx: Transaction, pool: str) -> Iterator[str]:
+    """Yield the flows of a pool that have runs which are due, or will be."""
+    sql = "SELECT min(round_flow) FROM flow_runs WHERE pool = ? AND round_flow > ? AND due_at IS NOT NULL"
+    flow = ""
+    while flow := tx.execute(sql, (pool, flow))[0][0]:
+        yield flow
+
+
 def soonest(tx: Transaction, pool: str, flow: str, limit: int) -> list[tuple[int, int, str]]:
     """Return the due time, position and id of the runs of a flow that are next to need a worker."""
     return tx.execute(
@@ -122,8 +130,7 @@ def declined_after(tx: Transaction, position: int) -> list[Run]:
 
 def events_after(tx: Transaction, run: str, version: int) -> Iterator[Record]:
     """Yield a run's events that follow a stream version."""
-    while record := tx.event(stream_of(run), version := version + 1):
-        yield record
+    return tx.stream(stream_of(run), version)
 
 
 def admission(tx: Transaction, run: str) -> e.RunStarted:

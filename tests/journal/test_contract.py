@@ -412,3 +412,13 @@ def test_a_living_or_unknown_holder_is_never_proved_dead(journal):
     lifeline = journal.lifeline()
     assert [journal.has_died(proof) for proof in (lifeline.proof, "", "../x")] == [False] * 3
     lifeline.close()
+
+
+def test_a_stream_is_read_after_a_version_across_pages(open_any):
+    with open_any().write() as tx:
+        for cents in range(1205):
+            tx.append("wanted", Deposited("a", cents))
+            tx.append("other", Deposited("b", cents))
+        assert [record.version for record in tx.stream("wanted", 3)] == list(range(4, 1206))
+        assert {record.stream for record in tx.stream("wanted")} == {"wanted"}
+        assert list(tx.stream("wanted", 1205)) == list(tx.stream("absent")) == []
