@@ -1,1 +1,115 @@
-"""Durable workflows."""
+"""Durable workflows. A rerun replays what has finished, and never repeats it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flowkit.authoring.action import Action, action
+from flowkit.authoring.flow import Flow, flow, prompt_flow
+from flowkit.authoring.runtime import FlowRuntime, Step, Suspend, step, use_runtime
+from flowkit.authority.effects import Effects
+from flowkit.errors import (
+    Cancelled,
+    Defect,
+    FlowError,
+    IdentityConflict,
+    PlanError,
+    Refused,
+    RunNotFound,
+    StepTimeout,
+    Stuck,
+)
+from flowkit.fault import Fault
+from flowkit.plan.callbacks import capture
+from flowkit.plan.combinators import compute, done, each, fail, first_success, gather, quorum, race
+from flowkit.plan.graph import Graph
+from flowkit.plan.nodes import Node
+from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
+from flowkit.runs.questions import AnswerSentBack, Question
+from flowkit.runs.waking import wake
+from flowkit.values.secret import Secret
+from flowkit.waits.human import HumanTaskFailed, QuestionTimeout, ask, ask_json, confirm, select
+from flowkit.waits.signals import WaitTimeout, receive, wait_for
+from flowkit.waits.time import park, sleep
+from projections.flows import Run, Status
+
+if TYPE_CHECKING:
+    from flowkit.engine.engine import Engine
+    from flowkit.engine.handle import Handle
+    from flowkit.stall import Stall
+    from flowkit.workspace import CachePolicy, Files
+
+# Loaded on first use, so that declaring flows costs neither an engine nor asyncio.
+_LAZY = {
+    "CachePolicy": "flowkit.workspace",
+    "Engine": "flowkit.engine.engine",
+    "Files": "flowkit.workspace",
+    "Handle": "flowkit.engine.handle",
+    "Stall": "flowkit.stall",
+}
+
+__all__ = [
+    "Action",
+    "AnswerSentBack",
+    "CachePolicy",
+    "Cancelled",
+    "Defect",
+    "Effects",
+    "Engine",
+    "Fault",
+    "Files",
+    "Flow",
+    "FlowError",
+    "FlowRuntime",
+    "Graph",
+    "Handle",
+    "HumanTaskFailed",
+    "IdentityConflict",
+    "InfraInterrupt",
+    "Node",
+    "PlanError",
+    "Question",
+    "QuestionTimeout",
+    "Refused",
+    "RetryAfter",
+    "RetryPolicy",
+    "Run",
+    "RunNotFound",
+    "Secret",
+    "Stall",
+    "Status",
+    "Step",
+    "StepTimeout",
+    "Stuck",
+    "Suspend",
+    "WaitTimeout",
+    "action",
+    "ask",
+    "ask_json",
+    "capture",
+    "compute",
+    "confirm",
+    "done",
+    "each",
+    "fail",
+    "first_success",
+    "flow",
+    "gather",
+    "park",
+    "prompt_flow",
+    "quorum",
+    "race",
+    "receive",
+    "select",
+    "sleep",
+    "step",
+    "use_runtime",
+    "wait_for",
+    "wake",
+]
+
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'flowkit' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)

@@ -1,5 +1,6 @@
-"""The two roots of everything that flowkit raises."""
+"""The errors that flowkit raises about plans and runs."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 
@@ -7,10 +8,121 @@ class FlowError(Exception):
     """The base of flowkit's own errors. `code` is stable; the message is for people."""
 
     code: str = "flow_error"
-    fault: ClassVar[str] = "bug"
+    fault: ClassVar[str | Mapping[str, str]] = "bug"
 
 
 class Defect(FlowError):
     """The engine's own verdict on a step or a run. It is never retried, and `.catch` never takes it."""
 
     code = "defect"
+
+
+class PlanError(Defect):
+    """A mistake in how nodes are wired, found before they run. `site` is the file and line."""
+
+    def __init__(self, code: str, message: str, site: object = None) -> None:
+        super().__init__(f"{site}: {message}" if site else message)
+        self.code = code
+        self.site = str(site) if site else None
+
+
+class DeclarationError(FlowError, TypeError):
+    """An action, a flow or an engine is declared in a way that cannot work."""
+
+    code = "invalid_declaration"
+
+
+class InvalidValue(Defect):
+    """A value would not come back from the journal equal and of its declared type, or is too large."""
+
+    code = "invalid_value"
+
+
+class RunNotFound(FlowError, LookupError):
+    """The journal holds no run with this id."""
+
+    code = "run_not_found"
+    fault = "user"
+
+
+class Refused(FlowError):
+    """A request about a run makes no sense as things stand. Nothing was changed."""
+
+    fault = "user"
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class IdentityConflict(FlowError):
+    """An id belongs to a run of another `flow`, or with another `payload`, or wider `capabilities`."""
+
+    code = "execution_identity_conflict"
+
+    def __init__(self, id: str, field: str, expected: str, actual: str, status: str) -> None:
+        advice = "choose a new id" if status in ("completed", "failed", "cancelled") else "join it as it is"
+        super().__init__(
+            f"run {id!r} is {status} with {field} {expected}, and was now asked for with {actual}: {advice}"
+        )
+        self.id, self.field, self.expected, self.actual, self.status = id, field, expected, actual, status
+
+
+class FlowCycleDetected(FlowError):
+    """A run would wait for itself."""
+
+    code = "flow_cycle_detected"
+
+    def __init__(self, path: list[str]) -> None:
+        super().__init__(f"these runs would wait for each other: {' -> '.join(path)}")
+        self.path = path
+
+
+class Cancelled(FlowError):
+    """The run was cancelled."""
+
+    code = "cancelled"
+    fault = "user"
+
+
+class Stuck(FlowError):
+    """The run cannot go on until someone acts. It is not lost: the message says what to do."""
+
+    code = "stuck"
+    fault = "user"
+
+    def __init__(self, id: str, status: str, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.id, self.status, self.reason = id, status, reason
+
+
+class StepTimeout(FlowError, TimeoutError):
+    """An attempt ran past its action's `timeout`. It is a failure, so a policy may retry it."""
+
+    code = "step_timeout"
+    fault = "dependency"
+
+
+class DeadlineExceeded(Defect):
+    """A run passed its flow's `deadline`."""
+
+    code = "deadline_exceeded"
+    fault = "policy"
+
+
+class MaxRoundsExceeded(Defect):
+    """A run handed off more often than its first flow's `max_rounds` allows."""
+
+    code = "max_rounds_exceeded"
+
+
+class ConcurrentKeylessDispatch(Defect):
+    """Two equal calls were in flight at once in one action, so a replay could not tell them apart."""
+
+    code = "concurrent_keyless_dispatch"
+
+
+class IrreversibleRetryRequiresIdempotencyKey(Defect):
+    """An irreversible step failed, and repeating it without a key might repeat its effect."""
+
+    code = "irreversible_retry_requires_idempotency_key"

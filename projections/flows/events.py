@@ -7,7 +7,7 @@ by the code of action `a`, and `e:3/b` is step `b` for item 3 of the fan-out `e`
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from journal import Event
 
@@ -117,7 +117,7 @@ class RunStarted(_Fact, tag="flow.started"):
     parent: str | None = None
     deadline: int | None = None
     max_rounds: int | None = None
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class RunPlanned(_Fact, tag="flow.planned"):
@@ -234,6 +234,8 @@ class StepCompleted(_Fact, tag="flow.step.completed"):
     step: str
     value: Raw
     cached: bool = False
+    changed: tuple[str, ...] = ()
+    """For a compensable step, the files that differ from its snapshot."""
     deviations: tuple[str, ...] = ()
 
 
@@ -309,7 +311,16 @@ class MessageTaken(_Fact, tag="flow.message.taken"):
     name: str
     sent: int
     """The stream version of the message."""
+    step: str = ""
     refused: str = ""
+
+
+class MessageReturned(_Fact, tag="flow.message.returned"):
+    """The step that took a message lost its race before anything read it."""
+
+    name: str
+    sent: int
+    step: str
 
 
 class QuestionAsked(_Fact, tag="flow.question.asked"):
@@ -322,7 +333,7 @@ class QuestionAsked(_Fact, tag="flow.question.asked"):
     options: tuple[str, ...] | None = None
     schema: dict[str, Any] | None = None
     deadline: int | None = None
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class QuestionAnswered(_Fact, tag="flow.question.answered"):
@@ -344,3 +355,17 @@ class AnswerRejected(_Fact, tag="flow.question.rejected"):
 class QuestionClosed(_Fact, tag="flow.question.closed"):
     question: str
     reason: Literal["timeout", "rejected"]
+
+
+# The cache, whose entries outlive runs and so have streams of their own
+
+
+def cache_stream(key: str, run: str | None = None) -> str:
+    """Return the stream of a cache entry that is shared, or that one run keeps to itself."""
+    return f"cache/{key}" if run is None else f"run-cache/{run}/{key}"
+
+
+class ResultCached(_Fact, tag="flow.cached"):
+    action: str
+    value: Raw
+    evidence: Raw = NULL

@@ -48,6 +48,7 @@ class StepRecord(Struct):
     """Whether it has a topic or a slot to give up."""
     resolution: e.StepResolved | None = None
     child: str | None = None
+    message: e.MessageTaken | None = None
     members: tuple[int, ...] | None = None
     """For a race or a quorum, the members that decided it."""
     completion: e.StepCompleted | None = None
@@ -193,6 +194,10 @@ class History:
                 step.progress = event.progress
             case e.ChildLinked():
                 step.child = event.child
+            case e.MessageTaken():
+                step.message = event
+            case e.MessageReturned():
+                step.message = None
             case e.StepAbandoned():
                 self._abandon(step)
 

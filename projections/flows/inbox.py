@@ -56,3 +56,10 @@ def _take(tx: Tables, event: e.MessageTaken) -> None:
         "DELETE FROM flow_messages WHERE run = ? AND name = ? AND version = ?",
         (run_of(tx.record.stream), event.name, event.sent),
     )
+
+
+@PROJECTION.on(e.MessageReturned)
+def _give_back(tx: Tables, event: e.MessageReturned) -> None:
+    tx.execute(
+        "INSERT INTO flow_messages VALUES (?, ?, ?)", (run_of(tx.record.stream), event.name, event.sent)
+    )

@@ -1,0 +1,167 @@
+"""What goes into a call and what comes out, read from a function's annotations."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+
+from flowkit.errors import DeclarationError, InvalidValue, PlanError
+from flowkit.plan.identity import class_name, digest, material_of
+from flowkit.plan.nodes import Known, Node
+from flowkit.plan.references import LEAK, MAX_PAYLOAD_DEPTH, Reference, Template, capture
+from flowkit.plan.scope import caller_site
+from flowkit.values.codec import ValueCodec, check_size
+
+_Parameter = inspect.Parameter
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Contract:
+    """Annotations may name classes that are defined later, so they are read on first use."""
+
+    def __init__(
+        self, name: str, signature: inspect.Signature, hints: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self.name = name
+        self.signature = signature
+        self._hints = hints
+        kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
+        if {_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD} & set(kinds.values()):
+            raise DeclarationError(
+                f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
+            )
+        self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
+
+    @classmethod
+    def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
+        def hints() -> dict[str, Any]:
+            found = typing.get_type_hints(function, localns=dict(local_names), include_extras=True)
+            if found.get("return") is Node or typing.get_origin(found.get("return")) is Node:
+                found["return"] = next(iter(typing.get_args(found["return"])), Any)
+            return found
+
+        return cls(name, inspect.signature(function), hints)
+
+    @classmethod
+    def of_fields(cls, name: str, fields: Mapping[str, Any], result: Any) -> Self:
+        parameters = [_Parameter(field, _Parameter.POSITIONAL_OR_KEYWORD) for field in fields]
+        return cls(name, inspect.Signature(parameters), lambda: {**fields, "return": result})
+
+    @cached_property
+    def _codecs(self) -> dict[str, ValueCodec[Any]]:
+        codecs: dict[str, ValueCodec[Any]] = {}
+        what = "an annotation"
+        try:
+            hints = self._hints()
+            for name in (*self.signature.parameters, "return"):
+                what = "the result" if name == "return" else f"the parameter {name}"
+                codecs[name] = ValueCodec(hints.get(name, Any))
+        except (TypeError, NameError) as error:
+            raise DeclarationError(
+                f"{caller_site()}: {what} of {self.name} cannot be stored: {error}"
+            ) from error
+        return codecs
+
+    @property
+    def result(self) -> ValueCodec[Any]:
+        return self._codecs["return"]
+
+    @property
+    def material(self) -> object:
+        return [[name, codec.signature] for name, codec in sorted(self._codecs.items())]
+
+    def annotation_of(self, parameter: str) -> Any:
+        return self._codecs[parameter].annotation
+
+    def check_now_if_possible(self) -> None:
+        try:
+            _ = self._codecs
+        except DeclarationError as error:
+            if not isinstance(error.__cause__, NameError):
+                raise
+
+    def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name: each `Known`, unless it holds a reference."""
+        if not named and len(positional) == len(self._positional) == len(self.signature.parameters):
+            given = dict(zip(self._positional, positional, strict=True))
+        else:
+            try:
+                bound = self.signature.bind(*positional, **named)
+            except TypeError as error:
+                raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
+            bound.apply_defaults()
+            given = bound.arguments
+        return {name: self._take(name, value) for name, value in given.items()}
+
+    def store(self, arguments: Mapping[str, Any]) -> dict[str, Known]:
+        """Return real arguments as they will be stored and read back."""
+        return {
+            name: value
+            if type(value) is Known
+            else Known(*self._codecs[name].round_trip(value, self._what(name)))
+            for name, value in arguments.items()
+        }
+
+    def encode(self, arguments: Mapping[str, Known]) -> bytes:
+        """Return arguments as one JSON object."""
+        data = msgspec.json.encode({name: msgspec.Raw(known.data) for name, known in arguments.items()})
+        check_size(len(data), f"the input of {self.name}")
+        return data
+
+    def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
+        """Return the arguments in a JSON object, with defaults for those that it leaves out."""
+        try:
+            given = _members(data)
+        except msgspec.DecodeError as error:
+            raise InvalidValue(
+                f"the input of {self.name} must be a JSON object of its arguments: {error}"
+            ) from None
+        parameters = self.signature.parameters
+        for name in given.keys() - parameters.keys():
+            raise InvalidValue(
+                f"{self.name} has no parameter {name!r}: it takes {', '.join(parameters) or 'none'}"
+            )
+        arguments: dict[str, Any] = {}
+        for name, parameter in parameters.items():
+            if name in given:
+                arguments[name] = self._codecs[name].decode(given[name], self._what(name))
+            elif parameter.default is not _Parameter.empty:
+                arguments[name] = parameter.default
+            else:
+                raise InvalidValue(f"{self._what(name)} is missing")
+        return self.store(arguments)
+
+    def fresh(self, arguments: Mapping[str, Known]) -> dict[str, Any]:
+        """Return copies of the arguments that nobody else holds."""
+        return {name: self._codecs[name].decode(known.data, name) for name, known in arguments.items()}
+
+    def invoke(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        """Call a function that takes these parameters, by position where it can."""
+        named = dict(values)
+        positional = [named.pop(name) for name in self._positional]
+        return function(*positional, **named)
+
+    def _take(self, name: str, value: object) -> object:
+        if type(value) is Reference:
+            return value
+        try:
+            known = Known(*self._codecs[name].round_trip(value, self._what(name)))
+        except InvalidValue as error:
+            captured = capture(value)
+            if isinstance(captured, Template):
+                return captured
+            raise PlanError("invalid_payload", str(error), caller_site()) from None
+        if LEAK.encode() in known.data or known.data.count(b"[") + known.data.count(b"{") > MAX_PAYLOAD_DEPTH:
+            capture(value)  # It may be too deep, or hold a reference's `repr`.
+        return known
+
+    def _what(self, name: str) -> str:
+        return f"the argument {name} of {self.name}"
+
+
+def digest_of(arguments: Mapping[str, Known]) -> str:
+    """Return a digest of a call's input, to which the order of keys and of sets is nothing."""
+    return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)

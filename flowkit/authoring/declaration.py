@@ -1,0 +1,145 @@
+"""What actions and flows have in common: a name, a contract, and the authority that they ask for."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from types import FunctionType, MappingProxyType
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+
+from flowkit.authoring.contract import Contract
+from flowkit.authority.capabilities import pattern_fault
+from flowkit.authority.effects import Effects
+from flowkit.errors import DeclarationError
+from flowkit.numbers import is_finite
+from flowkit.plan import sources
+from flowkit.plan.callbacks import is_library, reached_by
+from flowkit.plan.identity import class_name, digest, material_of
+from flowkit.plan.nodes import Call, Via
+from flowkit.plan.scope import Site, caller_site
+from journal import Duration
+from journal.clock import milliseconds, seconds
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_NAME_CHARACTERS = 256
+
+
+class CommonOptions(TypedDict, total=False):
+    version: str | int
+    """Part of every key. Change it when the code's meaning changes and old results must not be reused."""
+    description: str
+    capabilities: Sequence[str]
+    """Narrows what the guarded services allow beneath this declaration. Left out, it inherits."""
+    effects: Effects
+    pool: str
+    """Only workers of this pool run it."""
+    annotations: Mapping[str, object]
+    """For catalogs and hosts. The engine ignores them."""
+    declared_from: "Declaration[..., Any]"
+    """Report this declaration's file and line, and not the wrapper's that is making a new one."""
+
+
+class Declaration(Generic[P, T]):
+    """Calling one plans work, and runs nothing."""
+
+    must_use = False
+    """Whether ignoring its result is a mistake."""
+    built_in = False
+
+    def __init__(
+        self, contract: Contract, fn: Callable[..., Any] | None, **options: Unpack[CommonOptions]
+    ) -> None:
+        self.name = checked_name(contract.name, "a name")
+        self.contract = contract
+        self.code = fn
+        for unknown in options.keys() - CommonOptions.__annotations__.keys():
+            raise DeclarationError(f"{self.name} has no option {unknown!r}")
+        if isinstance(options.get("capabilities"), str):
+            raise DeclarationError(
+                f"the capabilities of {self.name} must be a list of patterns, not one string"
+            )
+        for pattern in options.get("capabilities", ()):
+            if fault := pattern_fault(pattern):
+                raise DeclarationError(f"the capabilities of {self.name}: {fault}")
+        self.version = str(options["version"]) if "version" in options else None
+        self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
+        self.capabilities = tuple(options["capabilities"]) if "capabilities" in options else None
+        self.effects = options.get("effects")
+        self.pool = checked_name(options["pool"], "a pool") if "pool" in options else ""
+        self.annotations = MappingProxyType(dict(options.get("annotations", {})))
+        self.site: Site | None = (
+            options["declared_from"].site if "declared_from" in options else caller_site()
+        )
+        self.package = getattr(fn, "__module__", "").partition(".")[0]
+        self.origin = (getattr(fn, "__module__", None), getattr(fn, "__qualname__", self.name))
+        """Two declarations with one origin are the same one, defined again."""
+        self.__doc__ = self.description
+        contract.check_now_if_possible()
+        for function in self._own_functions():
+            sources.remember(function, refresh=function is inspect.unwrap(fn or function))
+
+    @cached_property
+    def key(self) -> str:
+        """What this declaration adds to the key of each call of it."""
+        stated = [self.name, self.version, self.pool, self.effects, *self._more_identity()]
+        return digest(self.contract.material, material_of(stated, class_name))
+
+    def reaches(self) -> Iterator["Declaration[..., Any]"]:
+        """Yield the declarations that this one's code names, itself or through the author's helpers."""
+        for function in self._own_functions():
+            yield from (value for value in reached_by(function) if isinstance(value, Declaration))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self.name}>"
+
+    def _call(self, via: Via, positional: tuple[Any, ...], named: dict[str, Any]) -> Call[Any]:
+        return Call(self, self.contract.bind(positional, named), via)
+
+    def _more_identity(self) -> list[object]:
+        return []
+
+    def _own_functions(self) -> list[FunctionType]:
+        found: dict[FunctionType, None] = {}
+        pending: list[object] = [self.code and inspect.unwrap(self.code)]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, FunctionType) and value not in found and not is_library(value, self.package):
+                found[value] = None
+                pending += reached_by(value)
+        return list(found)
+
+
+def contract_of(name: str | None, function: Callable[..., Any]) -> Contract:
+    """Read the contract of a function that is being decorated."""
+    if not callable(function) or isinstance(function, Declaration):
+        raise DeclarationError(f"expected a plain function, not {function!r}: give options by name")
+    name = name if name is not None else getattr(function, "__name__", "<lambda>")
+    if name == "<lambda>":
+        raise DeclarationError("this function has no name of its own: give it one with name=")
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("flowkit."):
+        frame = frame.f_back
+    return Contract.of_function(name, function, frame.f_locals)
+
+
+def checked_name(name: str, what: str) -> str:
+    if (
+        not isinstance(name, str)
+        or not name.strip()
+        or not name.isprintable()
+        or len(name) > MAX_NAME_CHARACTERS
+    ):
+        shown = repr(name)[: MAX_NAME_CHARACTERS // 4]
+        raise DeclarationError(
+            f"{what} is printable text of 1 to {MAX_NAME_CHARACTERS} characters, not {shown}"
+        )
+    return name
+
+
+def checked_duration(duration: Duration | None, what: str) -> int | None:
+    """Return a positive length of time in milliseconds."""
+    if duration is not None and not (is_finite(seconds(duration)) and 0 < seconds(duration) < 2**53 / 1000):
+        raise ValueError(f"{what} must be a timedelta or a number of seconds above zero, not {duration!r}")
+    return None if duration is None else max(1, milliseconds(duration))

@@ -1,0 +1,1 @@
+"""The engine: it owns runs, walks their plans, runs their steps and records all of it."""

@@ -1,0 +1,235 @@
+"""Steps whose turn is an attempt of an action's own code, outside any transaction."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from flowkit.authoring.action import Action, is_async
+from flowkit.authoring.runtime import runtime_in_use, step_in_progress
+from flowkit.engine.context import StepContext
+from flowkit.engine.nested import Nest
+from flowkit.engine.step import StepRun, result_codec
+from flowkit.errors import InvalidValue, StepTimeout
+from flowkit.plan.scope import current_scope
+from flowkit.retry import GiveUp, InfraInterrupt, InfraInterruptRetriesExhausted
+from flowkit.runs.limits import take_slot, take_turn
+from flowkit.runs.waking import grant_slots
+from flowkit.values.secret import current_secrets
+from journal import WriteTransaction
+from projections.flows import StepRecord
+from projections.flows import events as e
+
+if TYPE_CHECKING:
+    from flowkit.engine.surroundings import Surroundings
+
+_IN_DOUBT = "it was started, and its worker stopped before recording how it ended"
+
+
+class _Discarded(Exception):
+    """The attempt was interrupted, and how it ended says nothing about the step."""
+
+
+class AttemptedStep(StepRun):
+    target: Action[..., Any]
+
+    holds_thread_slot = False
+    nest: Nest | None = None
+    running_since: float | None = None
+    """While its code runs and has not been told to stop: since when, in real time."""
+    _in_line = False
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        if self.nest is not None:
+            self.nest.close()
+
+    async def take_turn(self) -> None:
+        record, action, worker = self.record, self.target, self.drive.worker
+        in_doubt = record and record.unsettled and self.is_irreversible and record.idempotency_key is None
+        if record and in_doubt and not self._may_rerun(record):
+            return
+        code = worker.catalog.code_of(action)
+        assert code is not None
+        surroundings = self._surroundings()
+        if surroundings and await surroundings.reuse():
+            return
+        try:
+            # The slot comes before the start is recorded: a step that only queued is never in doubt.
+            if not is_async(code):
+                await self.take_thread_slot()
+            limited = action.concurrency or action.rate
+            if not self.stopping and (not limited or await self.drive.ledger.transact(self._pass_limits)):
+                await self._attempt(code, surroundings)
+        finally:
+            self.give_up_thread_slot()
+
+    async def take_thread_slot(self) -> None:
+        if not self.stopping:
+            await self.interruptibly(self.drive.worker.threads.acquire(self.cell.vertex.priority))
+            self.holds_thread_slot = True
+
+    def give_up_thread_slot(self) -> None:
+        if self.holds_thread_slot:
+            self.holds_thread_slot = False
+            self.drive.worker.threads.release()
+
+    def _may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
+        # A run that was stuck has lost its place in line, so each drive asks for the slot once.
+        return super()._may_go_on(record, wait) or (wait.reason == "concurrency" and not self._in_line)
+
+    def _surroundings(self) -> "Surroundings | None":
+        action = self.target
+        keyed = action.tier == "sealed" and self.declared_key is not None
+        if not (keyed or action.cache or action.files or action.effects or action.tier == "compensable"):
+            return None
+        from flowkit.engine.surroundings import Surroundings
+
+        return Surroundings(self)
+
+    def _may_rerun(self, record: StepRecord) -> bool:
+        """Act on a person's word about a step in doubt, or wait for it."""
+        resolution, detail = record.resolution, _IN_DOUBT
+        if resolution and resolution.verdict == "rerun":
+            return True
+        if resolution and resolution.error:
+            self.drive.ledger.record(
+                e.StepFailed(self.address, resolution.error, collected=self.cell.frame.collects)
+            )
+            return False
+        if resolution and resolution.value:
+            try:
+                value = result_codec(self.call).decode(
+                    resolution.value.data, "the value", kind=resolution.value.kind
+                )
+                self.drive.ledger.record(e.StepCompleted(self.address, self.store(value)))
+                return False
+            except InvalidValue as error:
+                detail = f"{detail}; it was settled, but {error}"
+        self.drive.ledger.record(e.StepWaiting(self.address, self.name, "in_doubt", detail=detail))
+        return False
+
+    def _pass_limits(self, tx: WriteTransaction) -> bool:
+        action, record, stream = self.target, self.record, e.stream_of(self.drive.id)
+        waited = record.wait.reason if record and record.wait else None
+        self._in_line = True
+        if action.concurrency:
+            if waited != "concurrency" or (record and record.woken):
+                tx.append(stream, e.StepWaiting(self.address, self.name, "concurrency"))
+            if not take_slot(tx, self.drive.id, self.address, self.name, action.concurrency):
+                return False
+        if action.rate and (turn := take_turn(tx, self.name, *action.rate, has_waited=waited == "rate")):
+            if action.concurrency:
+                tx.append(stream, e.StepReleased(self.address))
+                grant_slots(tx)
+            tx.append(stream, e.StepWaiting(self.address, self.name, "rate", until=turn))
+            return False
+        return True
+
+    async def _attempt(self, code: Callable[..., Any], surroundings: "Surroundings | None") -> None:
+        ledger, clock, record = self.drive.ledger, self.drive.worker.clock, self.record
+        number = record.attempt if record else 1
+        started_at = (
+            record.started_at if record and record.attempts and record.status != "reopened" else clock.now()
+        )
+        ledger.record(self.started(number, await surroundings.prepare() if surroundings else None))
+        # In plain code a result is committed before the caller gets it. A start that can be lost at no
+        # cost waits for that commit, so that there too a step takes one.
+        if self.cell.frame.owner is None or self.target.tier != "sealed" or self.declared_key is not None:
+            await ledger.commit()
+        if self.stopping:
+            return
+        context = self.context = StepContext(self, number, started_at)
+        try:
+            if surroundings is None:
+                outcome = e.StepCompleted(self.address, self.store(await self._run(code, context)))
+            else:
+                outcome = await surroundings.around(context, lambda: self._run(code, context))
+            events: list[Any] = [outcome]
+        except _Discarded:
+            return
+        except (Exception, SystemExit) as error:
+            if error is ledger.failure:
+                raise
+            causes = self.nest.causes_of(error) if self.nest else ()
+            events = self.failure(error, number, started_at, clock.now(), causes)
+        finally:
+            context.close()
+            self.nest = None
+        ledger.record(*events)
+        if self.target.concurrency:
+            ledger.record(e.StepReleased(self.address))
+            ledger.post(grant_slots)
+
+    async def _run(self, code: Callable[..., Any], context: StepContext) -> object:
+        """Run the code, and run it again after each infrastructure interrupt that its policy allows."""
+        policy, tries = self.target.interrupt_retry, 1
+        while True:
+            try:
+                return await self._run_once(code, context)
+            except InfraInterrupt as interrupt:
+                if policy is None:
+                    raise
+                delay = policy.decide(tries, interrupt)
+                if isinstance(delay, GiveUp):
+                    raise InfraInterruptRetriesExhausted(self.name, tries) from interrupt
+            worker, due, tries = self.drive.worker, asyncio.Event(), tries + 1
+            worker.alarms.set(worker.clock.now() + round(delay), due.set)
+            await self.interruptibly(due.wait())
+
+    async def _run_once(self, code: Callable[..., Any], context: StepContext) -> object:
+        nest = self.nest = Nest(self)
+        step_in_progress.set(context)
+        runtime_in_use.set(nest)
+        current_scope.set(nest.scope)
+        current_secrets.set(self.drive.secrets)
+        worker, timeout = self.drive.worker, self.target.timeout_ms
+        expired: list[bool] = []
+
+        def expire() -> None:
+            expired.append(True)
+            self.running_since = None
+            context.interrupted = True
+            self.set_busy(True)
+            self.task.cancel()
+
+        alarm = None if timeout is None else worker.alarms.set(worker.clock.now() + timeout, expire)
+        value, error, self.running_since = None, None, time.monotonic()
+        try:
+            value = await self._call(code)
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            error = raised
+        self.running_since = None
+        if alarm is not None:
+            alarm.cancel()
+        if self.task.cancelling() and not (expired or self.stopping):
+            raise asyncio.CancelledError  # The loop itself is being shut down.
+        while self.task.uncancel():
+            pass
+        current_scope.set(None)
+        await nest.finish()
+        if self.stopping and (error is not None or nest.cut_short):
+            raise _Discarded
+        if expired and (error is not None or nest.cut_short):
+            raise StepTimeout(f"{self.name} ran past its timeout of {(timeout or 0) / 1000:g} s")
+        if isinstance(error, asyncio.CancelledError):
+            raise RuntimeError(f"{self.name} awaited something that had been cancelled") from error
+        if nest.defect is not None or error is not None:
+            raise nest.defect or error  # type: ignore[misc]
+        if not nest.check_complete():
+            raise _Discarded
+        return value
+
+    async def _call(self, code: Callable[..., Any]) -> object:
+        contract = self.target.contract
+        arguments = contract.fresh(self.arguments)
+        if is_async(code):
+            return await self.interruptibly(contract.invoke(code, arguments))
+        value, error = await self.drive.worker.threads.start(lambda: contract.invoke(code, arguments))
+        if error is not None:
+            raise error if isinstance(error, Exception | SystemExit) else asyncio.CancelledError
+        if inspect.iscoroutine(value):  # An async function behind a plain decorator.
+            self.give_up_thread_slot()
+            return await self.interruptibly(value)
+        return value

@@ -1,0 +1,105 @@
+"""Steps whose turn is one transaction: waits, transactional actions, and children."""
+
+import contextvars
+from typing import Any
+
+import msgspec
+
+from flowkit.authoring.action import Action
+from flowkit.authoring.runtime import FailAfterAppending, Suspend, step_in_progress
+from flowkit.engine.context import StepContext
+from flowkit.engine.step import StepRun, result_codec
+from flowkit.errors import Cancelled
+from flowkit.runs import repair
+from flowkit.runs.admission import Request, admit, declared_id, link
+from flowkit.runs.waking import ending_topic, existing
+from flowkit.values.failures import rebuild_error
+from flowkit.values.secret import current_secrets
+from journal import Event, WriteTransaction
+from journal.errors import StorageFailed
+from projections.flows import Status, runs
+from projections.flows import events as e
+
+
+class CheckedStep(StepRun):
+    """Its code, its events and its settlement share a commit, so they happen exactly once."""
+
+    async def take_turn(self) -> None:
+        if await self.drive.ledger.transact(self._check) and self.context is not None:
+            self.context.close()
+
+    def perform(self, context: StepContext) -> object:
+        assert isinstance(self.target, Action)
+        code = self.drive.worker.catalog.code_of(self.target)
+        assert code is not None
+        step_in_progress.set(context)
+        current_secrets.set(self.drive.secrets)
+        return self.target.contract.invoke(code, self.target.contract.fresh(self.arguments))
+
+    def _check(self, tx: WriteTransaction) -> bool:
+        record, stream = self.record, e.stream_of(self.drive.id)
+        waited = record is not None and record.wait is not None and record.wait.reason != "backoff"
+        if self.stopping or (self.drive.is_being_cancelled() and not (waited and self.is_child)):
+            self.stopping = True
+            return False
+        attempt = record.attempt if record else 1
+        started_at = record.started_at if record and record.status != "reopened" else tx.now
+        if not waited:
+            tx.append(stream, self.started(attempt))
+        context = self.context = StepContext(self, attempt, started_at, tx)
+        context.waited, context.woken = waited, bool(waited and record and record.woken)
+        try:
+            outcome = tx.isolated(lambda _: contextvars.Context().run(self._call, context))
+        except StorageFailed:
+            raise
+        except Exception as error:
+            outcome = error
+        events: list[Event]
+        if isinstance(outcome, Suspend):
+            events = [
+                e.StepWaiting(
+                    self.address, self.name, outcome.reason, outcome.until, outcome.topic, outcome.detail
+                )
+            ]
+        elif isinstance(outcome, Exception):
+            events = self.failure(outcome, attempt, started_at, tx.now)
+        else:
+            events = [e.StepCompleted(self.address, outcome)]
+        if record and record.registered and not (isinstance(outcome, Suspend) and outcome.topic):
+            events.insert(0, e.StepReleased(self.address))
+        tx.append(stream, *events)
+        return True
+
+    def _call(self, context: StepContext) -> msgspec.Raw | Exception:
+        """Return the result, or an exception that must not undo what was appended."""
+        try:
+            return self.store(self.perform(context))
+        except Suspend as suspension:
+            return suspension
+        except FailAfterAppending as failure:
+            return failure.error
+
+
+class ChildStep(CheckedStep):
+    """Starts or joins another run, and unless that is detached, waits for it."""
+
+    def perform(self, context: StepContext) -> Any:
+        tx, record = context.tx, self.record
+        awaited = self.call.via != "detached"
+        child = (record and record.child) or declared_id(self.target, self.arguments) or self.invocation_key
+        if not context.waited:
+            known = admit(tx, Request(child, self.target, self.arguments, self.ceiling, parent=self.drive.id))
+            link(tx, self.drive.id, child, awaited=awaited, step=self.address)
+            # The parent is being retried, and this is the child that had failed or was stopped with it.
+            if record and record.child and known and known.status in (Status.FAILED, Status.CANCELLED):
+                repair.retry(tx, child)
+        if not awaited:
+            return child
+        match runs.outcome(tx, existing(tx, child)):
+            case e.RunCompleted(value):
+                return result_codec(self.call).decode(value, f"the result of {self.name}")
+            case e.RunFailed(error):
+                raise FailAfterAppending(rebuild_error(error))
+            case e.RunCancelled():
+                raise FailAfterAppending(Cancelled(f"run {child!r} of {self.name} was cancelled"))
+        raise Suspend("child", topic=ending_topic(child), detail=child)

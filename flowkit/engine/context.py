@@ -1,0 +1,141 @@
+"""What `step()` returns."""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from flowkit.errors import DeclarationError, InvalidValue
+from flowkit.values.codec import store_undeclared
+from journal import WriteTransaction
+from projections.flows.events import StepProgressed
+
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, FilteringBoundLogger
+
+    from flowkit.engine.step import StepRun
+    from flowkit.workspace import Files, Services
+    from flowkit.workspace.fs import FileSystem
+    from flowkit.workspace.http import Http
+    from flowkit.workspace.jj import Jj
+    from flowkit.workspace.spawn import Spawner
+
+T = TypeVar("T")
+
+MAX_PROGRESS_BYTES = 1 << 16
+_PROGRESS_SECONDS = 0.05
+
+
+class StepContext:
+    """One attempt, for its implementation, in whichever thread that runs. See `Step` for the meanings."""
+
+    def __init__(
+        self, step: "StepRun", attempt: int, started_at: int, tx: WriteTransaction | None = None
+    ) -> None:
+        self.run_id = step.drive.id
+        self.round = step.drive.history.round
+        self.address = step.address
+        self.catalog = step.drive.worker.catalog
+        self.ceiling = step.ceiling
+        self.attempt = attempt
+        self.started_at = started_at
+        self.interrupted = False
+        self.waited = False
+        self.woken = False
+        self.files: Files | None = None
+        self._step = step
+        self._tx = tx
+        self._progress: list[msgspec.Raw] = []
+        self._progress_lock = threading.Lock()
+        self._over = False
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._step.declared_key or self._step.invocation_key
+
+    @property
+    def tx(self) -> WriteTransaction:
+        if self._tx is None:
+            raise DeclarationError(
+                f"{self._step.name} has no transaction: declare it with transactional=True"
+            )
+        return self._tx
+
+    @cached_property
+    def log(self) -> "FilteringBoundLogger":
+        import structlog
+
+        redact = self._step.drive.secrets.redact
+
+        def without_secrets(
+            logger: object, method: str, entry: "EventDict"
+        ) -> tuple[tuple[()], dict[str, Any]]:
+            texts = {key: value if isinstance(value, str) else repr(value) for key, value in entry.items()}
+            return (), {
+                key: entry[key] if redact(text) == text else redact(text) for key, text in texts.items()
+            }
+
+        logger: FilteringBoundLogger = structlog.wrap_logger(
+            structlog.get_logger(), [without_secrets], structlog.make_filtering_bound_logger(0)
+        )
+        return logger.bind(execution=self.run_id, step=self._step.name, attempt=self.attempt)
+
+    @property
+    def fs(self) -> "FileSystem":
+        return self._services.fs
+
+    @property
+    def spawn(self) -> "Spawner":
+        return self._services.spawn
+
+    @property
+    def http(self) -> "Http":
+        return self._services.http
+
+    @property
+    def jj(self) -> "Jj":
+        return self._services.jj
+
+    def require(self, operation: str, resource: str) -> None:
+        self._services.require(operation, resource)
+
+    def resource(self, kind: type[T]) -> T:
+        for resource in self._step.drive.worker.settings.resources:
+            if isinstance(resource, kind):
+                return resource
+        raise DeclarationError(
+            f"this engine has no {kind.__name__}: give it one in `Engine(resources=[...])`"
+        )
+
+    def emit(self, progress: object) -> None:
+        data = self._step.drive.secrets.redact(
+            bytes(store_undeclared(progress, "progress").data).decode()
+        ).encode()
+        if len(data) > MAX_PROGRESS_BYTES:
+            raise InvalidValue(f"progress takes {len(data):,} bytes, and the limit is {MAX_PROGRESS_BYTES:,}")
+        with self._progress_lock:
+            first, self._progress = not self._progress, [msgspec.Raw(data)]
+        if first and not self._over:
+            loop = self._step.drive.worker.loop
+            loop.call_soon_threadsafe(loop.call_later, _PROGRESS_SECONDS, self._record_progress)
+
+    def close(self) -> None:
+        """Record the last progress. Nothing that a runaway thread emits later is kept."""
+        self._record_progress()
+        self._over = True
+
+    def _record_progress(self) -> None:
+        with self._progress_lock:
+            latest, self._progress = self._progress, []
+        if latest and not self._over:
+            self._step.drive.ledger.record(StepProgressed(self.address, latest[0]))
+
+    @cached_property
+    def _services(self) -> "Services":
+        from flowkit.workspace import Services
+
+        workspace = self._step.drive.worker.settings.workspace
+        root = workspace.root if workspace else Path.cwd()
+        return Services(root, self._step.ceiling, self._step.target.effects, self.files)

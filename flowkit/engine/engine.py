@@ -1,0 +1,426 @@
+"""The engine, as its users see it."""
+
+import asyncio
+import os
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from flowkit.authoring.action import Implementation
+from flowkit.authoring.contract import digest_of
+from flowkit.authoring.declaration import Declaration, checked_duration
+from flowkit.authoring.runtime import step_in_progress
+from flowkit.authority.capabilities import Ceiling
+from flowkit.engine.catalog import Catalog
+from flowkit.engine.context import StepContext
+from flowkit.engine.handle import Handle
+from flowkit.engine.hosting import Host
+from flowkit.engine.plans import build, planned
+from flowkit.engine.settings import Settings
+from flowkit.engine.triggers import Starter, Trigger
+from flowkit.engine.worker import Worker
+from flowkit.errors import DeclarationError, PlanError
+from flowkit.numbers import is_count
+from flowkit.plan.graph import Graph
+from flowkit.plan.nodes import Call, Node
+from flowkit.plan.scope import caller_site
+from flowkit.runs import inbox, questions
+from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_for_key
+from flowkit.runs.questions import AnswerSentBack, Question
+from flowkit.runs.waking import existing
+from flowkit.values.codec import store_undeclared
+from journal import Clock, Duration, Journal, Location, WriteTransaction
+from journal.clock import milliseconds, seconds
+from journal.errors import Closed
+from projections.flows import EVENTS, PROJECTION, Run, Status, runs
+from projections.flows.events import MessageSent, Signalled
+
+if TYPE_CHECKING:
+    from flowkit.fault import FaultTable
+    from flowkit.workspace import CacheEnvironment, Workspace
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Runs flows on a journal. Use it as `with Engine(...)`, or as `async with` to share the caller's loop.
+
+    While it is open it is a worker for the `flows` that it was given, those that it has run, and all
+    that they reach. Closing it releases their runs, and never cancels them.
+
+    Args:
+        journal: A location, or an open journal, which is then left open.
+        flows: Flows and actions whose unfinished runs to pick up.
+        implementations: Code for actions, from `action.implement(fn)`.
+        triggers: Other things that start runs.
+        worker: If false, it only starts, reads and answers.
+        pools: The pools that it serves, beside what names no pool.
+        resources: Live objects, such as clients, for `step().resource(Type)`.
+        capabilities: The most that any step's guarded services allow.
+        workspace: The folder that `files=` and compensable steps work in.
+        cache_environment: All else that cached results depend on.
+        faults: The kinds of fault of other people's exception classes.
+        ids: What a run with no id and no key gets: a `fresh` id, or one `derived` from its input.
+        on_plan_change: `adopt` goes on under changed code whenever that loses no step.
+        threads: How many synchronous actions may work at once.
+        max_runs: How many runs it drives at once. Parked runs do not count.
+        lease: How long after its last heartbeat a worker that cannot be proved dead loses its runs.
+        park_after: A backoff, or a sleep in an action's code, parks its run only if it is longer.
+        grace: How long closing waits for irreversible steps, and `serve` for all.
+    """
+
+    def __init__(
+        self,
+        journal: Location | Journal,
+        *,
+        flows: Iterable[Declaration[..., Any]] = (),
+        implementations: Iterable[Implementation] = (),
+        triggers: Iterable[Trigger] = (),
+        worker: bool = True,
+        pools: Iterable[str] = (),
+        resources: Sequence[object] = (),
+        capabilities: Sequence[str] | None = None,
+        workspace: "Workspace | str | os.PathLike[str] | None" = None,
+        cache_environment: "CacheEnvironment | None" = None,
+        faults: "FaultTable | None" = None,
+        ids: Literal["fresh", "derived"] = "fresh",
+        on_plan_change: Literal["decline", "adopt"] = "decline",
+        threads: int = 32,
+        max_runs: int = 1000,
+        lease: Duration = 30,
+        park_after: Duration = 60,
+        grace: Duration = 30,
+        clock: Clock | None = None,
+    ) -> None:
+        if ids not in ("fresh", "derived") or on_plan_change not in ("decline", "adopt"):
+            raise ValueError("ids is 'fresh' or 'derived', and on_plan_change is 'decline' or 'adopt'")
+        if not is_count(threads) or not is_count(max_runs):
+            raise ValueError("threads and max_runs are whole numbers from 1")
+        if isinstance(journal, Journal) and clock not in (None, journal.clock):
+            raise ValueError("an open journal has its own clock: give the clock to the Journal")
+        self._settings = Settings(
+            works=worker,
+            pools=frozenset(("", *([pools] if isinstance(pools, str) else pools))),
+            threads=threads,
+            max_runs=max_runs,
+            lease=checked_duration(lease, "lease") or 0,
+            park_after=milliseconds(park_after),
+            grace=milliseconds(grace),
+            on_plan_change=on_plan_change,
+            ceiling=Ceiling().narrow(capabilities),
+            resources=tuple(resources),
+            faults=faults,
+            workspace=_workspace_at(workspace),
+            cache_environment=cache_environment,
+        )
+        self._ids = ids
+        self._host: Host | None = None
+        self._worker: Worker | None = None
+        self._opening = threading.Lock()
+        self._closed = False
+        self._triggers: list[Trigger] = []
+        self.catalog = self._new_catalog(implementations)
+        self.catalog.learn(_declarations(flows))
+        self._owns_journal = not isinstance(journal, Journal)
+        self.journal = journal if isinstance(journal, Journal) else Journal(journal, clock=clock)
+        try:
+            self.journal.attach(projections=[PROJECTION], events=EVENTS)
+            for trigger in triggers:
+                self.add_trigger(trigger)
+        except BaseException:
+            self._close_journal()
+            raise
+        if self._settings.workspace is not None:
+            self._settings.workspace.hide_journal(self.journal.location)
+
+    # Starting runs
+
+    def run(self, node: Node[T], *, id: str | None = None) -> T:
+        """Run a call of a flow or an action, and return its result.
+
+        The same `id` is the same run: one that has ended runs nothing, and one that has not goes on.
+        Without an id, the flow's `idempotency_key` gives one, or else the engine's `ids`.
+        """
+        handle: Handle[T] = self._start(*self._request(node, id, keyed=True))
+        return handle.result()
+
+    async def arun(self, node: Node[T], *, id: str | None = None) -> T:
+        """Like `run`, without blocking the event loop."""
+        handle: Handle[T] = await self._astart(*self._request(node, id, keyed=True))
+        return await handle
+
+    def start(self, node: Node[T], *, id: str | None = None) -> Handle[T]:
+        """Start a run, or join the one with this `id`, and return at once. No id means new work."""
+        return self._start(*self._request(node, id))
+
+    async def astart(self, node: Node[T], *, id: str | None = None) -> Handle[T]:
+        """Like `start`, without blocking the event loop."""
+        return await self._astart(*self._request(node, id))
+
+    def ensure(self, node: Node[T], *, key: str) -> Handle[T]:
+        """Start or join the one run of this flow that has `key`."""
+        return self.start(node, id=id_for_key(_root_call(node).name, key))
+
+    async def aensure(self, node: Node[T], *, key: str) -> Handle[T]:
+        """Like `ensure`, without blocking the event loop."""
+        return await self.astart(node, id=id_for_key(_root_call(node).name, key))
+
+    def add_trigger(self, trigger: Trigger) -> None:
+        """Let a trigger start runs, from now until the engine closes."""
+        trigger.prepare(self.journal)
+        self.catalog.learn(trigger.flows)
+        self._triggers.append(trigger)
+        self._look_again()
+
+    # Looking at runs
+
+    def handle(self, id: str) -> Handle[Any]:
+        """Return a handle on an existing run."""
+        with self.journal.read() as tx:
+            return Handle(self, existing(tx, id).id)
+
+    def runs(
+        self, *, flow: str | Declaration[..., Any] | None = None, status: Status | str | None = None,
+        before: Run | None = None, limit: int = 100,
+    ) -> list[Run]:  # fmt: skip
+        """Return runs, newest first, without their payloads. For the next page, give the last as `before`."""
+        name = flow.name if isinstance(flow, Declaration) else flow
+        with self.journal.read() as tx:
+            return runs.page(
+                tx, flow=name, status=status, before=before.position if before else None, limit=limit
+            )
+
+    def questions(
+        self, *, run: str | None = None, after: Question | None = None, limit: int = 100
+    ) -> list[Question]:
+        """Return open questions, oldest first: all, or those of a run and its descendants."""
+        with self.journal.read() as tx:
+            return questions.listed(tx, run=run, after=after.place if after else 0, limit=limit)
+
+    def question(self, token: str) -> Question:
+        """Return the open question that a token addresses."""
+        with self.journal.read() as tx:
+            return questions.describe(tx, questions.find_open(tx, token))
+
+    # Word from outside
+
+    def answer(self, token: str, value: object, *, by: str = "") -> None:
+        """Answer a question. One that does not fit uses up an attempt, and raises `AnswerSentBack`."""
+        if sent_back := self.write(partial(_answer, token, questions.plain_answer(value), by)):
+            raise sent_back
+
+    async def aanswer(self, token: str, value: object, *, by: str = "") -> None:
+        """Like `answer`, without blocking the event loop."""
+        if sent_back := await self.journal.awrite(partial(_answer, token, questions.plain_answer(value), by)):
+            raise sent_back
+
+    def signal(self, id: str, name: str, value: object = None) -> bool:
+        """Complete a run's `wait_for(name)`, reached or not. The first wins: a later one returns false."""
+        return self.write(partial(inbox.signal, run=id, signalled=_signalled(name, value)))
+
+    async def asignal(self, id: str, name: str, value: object = None) -> bool:
+        """Like `signal`, without blocking the event loop."""
+        return await self.journal.awrite(partial(inbox.signal, run=id, signalled=_signalled(name, value)))
+
+    def send(self, id: str, name: str, value: object, *, key: str | None = None) -> bool:
+        """Queue a message for a run's `receive(name)`. One whose `key` was sent before returns false."""
+        return self.write(partial(inbox.send, run=id, message=_message(name, value, key)))
+
+    async def asend(self, id: str, name: str, value: object, *, key: str | None = None) -> bool:
+        """Like `send`, without blocking the event loop."""
+        return await self.journal.awrite(partial(inbox.send, run=id, message=_message(name, value, key)))
+
+    # Its life
+
+    def serve(self) -> None:
+        """Work until SIGTERM or Ctrl-C, then let steps in flight finish, and close."""
+        stop = threading.Event()
+        before = {
+            each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGTERM, signal.SIGINT)
+        }
+        try:
+            self._open(None)
+            stop.wait()
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)
+        self.close(drain=self._settings.grace / 1000)
+
+    async def aserve(self) -> None:
+        """Like `serve`, on the caller's loop."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        self._open(loop)
+        for each in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(each, stop.set)
+        try:
+            await stop.wait()
+        finally:
+            for each in (signal.SIGTERM, signal.SIGINT):
+                loop.remove_signal_handler(each)
+        await self.aclose(drain=self._settings.grace / 1000)
+
+    def close(self, *, drain: Duration = 0) -> None:
+        """Release every run. Async steps are interrupted after `drain`, and threads are waited for."""
+        if self._host is not None and not self._closed:
+            self._host.call(self._stop(drain))
+            self._host.close()
+        self._close_journal()
+
+    async def aclose(self, *, drain: Duration = 0) -> None:
+        """Like `close`, without blocking the event loop."""
+        if self._host is not None and not self._closed:
+            await self._host.acall(self._stop(drain))
+            self._host.close()
+        self._close_journal()
+
+    def __enter__(self) -> Self:
+        if self._settings.works:
+            self._open(None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        self._open(asyncio.get_running_loop())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    # For the engine's other parts
+
+    @property
+    def worker(self) -> Worker:
+        assert self._worker is not None
+        return self._worker
+
+    def call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+        return self._open(None).call(function(*arguments))
+
+    async def acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+        return await self._open(asyncio.get_running_loop()).acall(function(*arguments))
+
+    async def outcome(self, id: str) -> Run | None:
+        return await self.worker.outcome(id)
+
+    def write(self, work: Callable[[WriteTransaction], T]) -> T:
+        with self.journal.write() as tx:
+            return work(tx)
+
+    def _open(self, loop: asyncio.AbstractEventLoop | None) -> Host:
+        with self._opening:
+            if self._closed:
+                raise Closed("this engine has been closed: open another")
+            if self._host is None:
+                host = Host(loop)
+                self._worker = self._new_worker() if loop else host.call(self._anew_worker())
+                self._host = host
+            return self._host
+
+    def _new_catalog(self, implementations: Iterable[Implementation]) -> Catalog:
+        return Catalog(implementations, self._look_again)
+
+    def _new_worker(self) -> Worker:
+        return Worker(self.journal, self.catalog, self._settings, self._triggers, self._starter)
+
+    async def _anew_worker(self) -> Worker:
+        return self._new_worker()
+
+    async def _stop(self, drain: Duration) -> None:
+        await self.worker.close(seconds(drain))
+
+    def _close_journal(self) -> None:
+        self._closed = True
+        if self._owns_journal:
+            self.journal.close()
+
+    def _look_again(self) -> None:
+        if self._worker is not None:
+            self._worker.rescan(code_changed=True)
+
+    def _request(self, node: Node[Any], id: str | None, *, keyed: bool = False) -> tuple[Request, Graph]:
+        call = _root_call(node)
+        target, arguments = call.target, call.arguments
+        graph = build(target, arguments)
+        if self._settings.works and target.pool in self._settings.pools:
+            self.catalog.preflight(graph.nodes, target.pool)
+        self.catalog.learn([target])
+        if id is None and keyed:
+            id = declared_id(target, arguments)
+            if id is None and self._ids == "derived":
+                id = id_for_key(target.name, digest_of(arguments))
+        # A run started by a step is a detached child of that step's run, and has no more authority.
+        caller = step_in_progress.get()
+        parent = caller if isinstance(caller, StepContext) and caller.catalog is self.catalog else None
+        ceiling = parent.ceiling if parent else self._settings.ceiling
+        id = str(uuid.uuid4()) if id is None else checked_id(id)
+        return Request(
+            id, target, arguments, ceiling, planned(graph), parent.run_id if parent else None
+        ), graph
+
+    def _start(self, request: Request, graph: Graph) -> Handle[Any]:
+        self.call(self._admit, request, graph)
+        return Handle(self, request.id)
+
+    async def _astart(self, request: Request, graph: Graph) -> Handle[Any]:
+        await self.acall(self._admit, request, graph)
+        return Handle(self, request.id)
+
+    async def _admit(self, request: Request, graph: Graph) -> None:
+        await self.worker.start(request, graph)
+
+    def _starter(self, tx: WriteTransaction) -> Starter:
+        def start(node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
+            call = _root_call(node)
+            return (
+                admit(tx, Request(id, call.target, call.arguments, self._settings.ceiling, labels=labels))
+                is None
+            )
+
+        return start
+
+
+def _root_call(node: Node[Any]) -> Call[Any]:
+    if not isinstance(node, Call) or node.target.built_in or node.via not in ("step", "inline") or node.reads:
+        fix = f"call it, as in `{node.name}(...)`" if isinstance(node, Declaration) else "put it in a @flow"
+        message = (
+            "a run is one call of a flow or an action, so that any worker can resume it by name; "
+            f"for {node!r}, {fix}"
+        )
+        raise PlanError("invalid_root", message, caller_site())
+    node.use()
+    return node
+
+
+def _declarations(flows: Iterable[Declaration[..., Any]]) -> list[Declaration[..., Any]]:
+    given = list(flows)
+    for each in given:
+        if not isinstance(each, Declaration):
+            raise DeclarationError(
+                f"flows= takes flows and actions, not {each!r}: decorate it, and do not call it"
+            )
+    return given
+
+
+def _workspace_at(workspace: "Workspace | str | os.PathLike[str] | None") -> "Workspace | None":
+    if isinstance(workspace, str | os.PathLike):
+        from flowkit.workspace import Workspace
+
+        return Workspace(workspace)
+    return workspace
+
+
+def _answer(token: str, plain: object, by: str, tx: WriteTransaction) -> AnswerSentBack | None:
+    return questions.answer(tx, questions.find_open(tx, token), plain, by=by)
+
+
+def _signalled(name: str, value: object) -> Signalled:
+    return Signalled(name, store_undeclared(value, "the signal's value"))
+
+
+def _message(name: str, value: object, key: str | None) -> MessageSent:
+    return MessageSent(name, store_undeclared(value, "the message"), key)

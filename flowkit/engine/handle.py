@@ -1,0 +1,231 @@
+"""A handle on one run: look at it, wait for it, and mend it."""
+
+import asyncio
+import shlex
+from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from flowkit.engine.plans import Unfit, plan_of, planned
+from flowkit.errors import Cancelled, Refused, Stuck
+from flowkit.runs import endings, repair
+from flowkit.runs.views import Outcome, StepView, steps_of, way_out
+from flowkit.runs.waking import existing
+from flowkit.values.codec import store_undeclared
+from flowkit.values.failures import rebuild_error, record_error
+from journal import Duration, Record, Transaction, WriteTransaction
+from journal.clock import seconds
+from projections.flows import History, Run, Status, runs
+from projections.flows import events as e
+
+if TYPE_CHECKING:
+    from flowkit.engine.engine import Engine
+
+T = TypeVar("T")
+
+_ENDINGS = (e.RunCompleted, e.RunFailed, e.RunCancelled)
+_UNSET: Any = object()
+
+
+class Handle(Generic[T]):
+    """A run, by its id. Awaiting the handle gives the run's result.
+
+    Only `adopt` needs the flow's code. Without that code, results are plain JSON data.
+    """
+
+    def __init__(self, engine: "Engine", id: str) -> None:
+        self.id = id
+        self._engine = engine
+        self._journal = engine.journal
+
+    def info(self) -> Run:
+        """Return the run's row: its flow, status, times and owner."""
+        with self._journal.read() as tx:
+            return existing(tx, self.id)
+
+    def status(self) -> Status:
+        """Return where the run stands."""
+        return self.info().status
+
+    def poll(self) -> Outcome[T] | None:
+        """Return how the run has ended or why it is parked, or nothing while it is under way."""
+        with self._journal.read() as tx:
+            run = existing(tx, self.id)
+            return None if run.status in (Status.PENDING, Status.RUNNING) else self._outcome(tx, run)
+
+    def steps(self) -> list[StepView]:
+        """Return the steps of the current round, in the order in which they began."""
+        with self._journal.read() as tx:
+            return steps_of(History.read(tx, existing(tx, self.id)))
+
+    def result(self, timeout: Duration | None = None) -> T:
+        """Wait for the run, and return its result or raise its error.
+
+        Raises `Cancelled`, `Stuck` if only a person can get it going again, or `TimeoutError` after
+        `timeout` of real time. The run itself is never affected.
+        """
+        return self._engine.call(self._result, timeout)
+
+    async def aresult(self, timeout: Duration | None = None) -> T:
+        """Like `result`, without blocking the event loop."""
+        return await self._engine.acall(self._result, timeout)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.aresult().__await__()
+
+    def follow(self, after: int = 0) -> Iterator[Record]:
+        """Yield the run's events after a position, as they commit, until it has ended."""
+        if self._ends_by(after):
+            return
+        for record in self._journal.follow(after=after, stream=e.stream_of(self.id)):
+            yield record
+            if isinstance(record.event, _ENDINGS) and self._ends_by(record.position):
+                return
+
+    async def afollow(self, after: int = 0) -> AsyncIterator[Record]:
+        """Like `follow`, without blocking the event loop."""
+        if self._ends_by(after):
+            return
+        async for record in self._journal.afollow(after=after, stream=e.stream_of(self.id)):
+            yield record
+            if isinstance(record.event, _ENDINGS) and self._ends_by(record.position):
+                return
+
+    def cancel(self, *, by: str = "") -> bool:
+        """Cancel the run and all of its descendants, and say whether that took effect. Undos still run."""
+        return self._engine.write(partial(endings.cancel, run=self.id, by=by))
+
+    async def acancel(self, *, by: str = "") -> bool:
+        """Like `cancel`, without blocking the event loop."""
+        return await self._journal.awrite(partial(endings.cancel, run=self.id, by=by))
+
+    def resume(self) -> bool:
+        """Lift a `park`, or rerun the step or undo whose failure parked the run. False if it has ended."""
+        return self._engine.write(partial(repair.resume, id=self.id))
+
+    async def aresume(self) -> bool:
+        """Like `resume`, without blocking the event loop."""
+        return await self._journal.awrite(partial(repair.resume, id=self.id))
+
+    def retry(self, *, from_step: str | None = None, repeat: Collection[str] = ()) -> None:
+        """Run again the steps that failed, or `from_step`, and then whatever depends on them.
+
+        If that would repeat an irreversible step, it must be named in `repeat`.
+        """
+        self._engine.write(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
+
+    async def aretry(self, *, from_step: str | None = None, repeat: Collection[str] = ()) -> None:
+        """Like `retry`, without blocking the event loop."""
+        await self._journal.awrite(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
+
+    def adopt(self, *, repeat: Collection[str] = ()) -> None:
+        """Go on under the plan that this engine's code gives, keeping every step whose key stands.
+
+        If that may repeat an irreversible step, it must be named in `repeat`.
+        """
+        self._engine.write(self._adoption(repeat))
+
+    async def aadopt(self, *, repeat: Collection[str] = ()) -> None:
+        """Like `adopt`, without blocking the event loop."""
+        await self._journal.awrite(self._adoption(repeat))
+
+    def settle(
+        self,
+        step: str,
+        value: object = _UNSET,
+        *,
+        error: Exception | None = None,
+        rerun: bool = False,
+        by: str = "",
+    ) -> None:
+        """Say how a step in doubt ended: with `value`, with `error`, or not at all, so it may `rerun`."""
+        self._engine.write(self._settlement(step, value, error, rerun, by))
+
+    async def asettle(
+        self,
+        step: str,
+        value: object = _UNSET,
+        *,
+        error: Exception | None = None,
+        rerun: bool = False,
+        by: str = "",
+    ) -> None:
+        """Like `settle`, without blocking the event loop."""
+        await self._journal.awrite(self._settlement(step, value, error, rerun, by))
+
+    def __repr__(self) -> str:
+        return f"Handle({self.id!r})"
+
+    async def _result(self, timeout: Duration | None) -> T:
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+                run = await self._engine.outcome(self.id)
+        except TimeoutError:
+            run = self.info()
+            if not run.status.ended:
+                why = f" ({run.reason})" if run.reason else ""
+                raise TimeoutError(f"run {self.id!r} is still {run.status}{why}, and goes on") from None
+        with self._journal.read() as tx:
+            run = run or existing(tx, self.id)
+            outcome = self._outcome(tx, run)
+            if run.status is Status.COMPLETED:
+                return outcome.value  # type: ignore[return-value]
+            if run.status.ended and outcome.error is not None:
+                raise outcome.error
+            command = shlex.join(way_out(tx, run))
+        message = f"run {self.id!r} is stuck: {outcome.detail}. To go on: {command}"
+        raise Stuck(self.id, run.status.value, run.reason, message) from outcome.error
+
+    def _outcome(self, tx: Transaction, run: Run) -> Outcome[T]:
+        match runs.outcome(tx, run):
+            case e.RunCompleted(data):
+                target = self._engine.catalog.get(run.round_flow)
+                what = f"the recorded result of run {run.id!r}"
+                return Outcome(
+                    run.status,
+                    target.contract.result.decode(data, what) if target else msgspec.json.decode(data),
+                )
+            case e.RunFailed(error):
+                return Outcome(run.status, error=rebuild_error(error), detail=str(error))
+            case e.RunParked() as parked:
+                cause = rebuild_error(parked.error) if parked.error else None
+                return Outcome(run.status, None, cause, parked.reason, parked.detail, parked.until)
+            case _:
+                return Outcome(run.status, error=Cancelled(f"run {run.id!r} was cancelled"))
+
+    def _ends_by(self, position: int) -> bool:
+        with self._journal.read() as tx:
+            run = existing(tx, self.id)
+            ending = tx.event(e.stream_of(self.id), run.outcome_version or 0) if run.status.ended else None
+        return ending is not None and ending.position <= position
+
+    def _adoption(self, repeat: Collection[str]) -> Callable[[WriteTransaction], None]:
+        with self._journal.read() as tx:
+            run = existing(tx, self.id)
+            history = History.read(tx, run)
+        try:
+            plan = planned(
+                plan_of(self._engine.catalog, history.flow, history.input, run.pool, needs_code=False)
+            )
+        except Unfit as unfit:
+            raise Refused("cannot_adopt", str(unfit)) from None
+        return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat)
+
+    def _settlement(
+        self, step: str, value: object, error: Exception | None, rerun: bool, by: str
+    ) -> Callable[[WriteTransaction], None]:
+        if (value is not _UNSET) + (error is not None) + rerun != 1:
+            raise Refused("invalid_settlement", "give just one of a value, error= and rerun=True")
+        stored = None if value is _UNSET else store_undeclared(value, "the value")
+
+        def settle(tx: WriteTransaction) -> None:
+            record = repair.step_in_doubt(tx, self.id, step)
+            if stored and (action := self._engine.catalog.get(record.name)):
+                action.contract.result.decode(stored.data, "the value", kind=stored.kind)
+            verdict: Any = "completed" if stored else "rerun" if rerun else "failed"
+            recorded = record_error(error) if error is not None else None
+            repair.settle(tx, self.id, e.StepResolved(record.address, verdict, stored, recorded, by))
+
+        return settle

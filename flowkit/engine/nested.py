@@ -1,0 +1,254 @@
+"""Nodes that an action's own code runs.
+
+The code cannot be paused, so to park it is interrupted, and to resume it is run again from the top
+while its steps replay. They are matched by key and occurrence, never by order of arrival. New work
+waits until every recorded step has been asked for again, so changed code cannot act on half a past.
+"""
+
+import asyncio
+import concurrent.futures
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from flowkit.authoring.action import Action
+from flowkit.errors import ConcurrentKeylessDispatch, Defect, PlanError
+from flowkit.plan.checks import structural_faults
+from flowkit.plan.graph import Builder
+from flowkit.plan.nodes import Call, Done, Node
+from flowkit.plan.scope import Scope
+from flowkit.plan.vertex import Vertex
+from flowkit.plan.walk import Cell, Frame
+
+if TYPE_CHECKING:
+    from flowkit.engine.attempts import AttemptedStep
+
+T = TypeVar("T")
+
+FAILED_STEP = "__flowkit_step__"
+"""The key, in a rebuilt exception's `__dict__`, of the address of the step that failed with it."""
+
+_SPENT: Node[None] = Done(None)
+_REPLAYS_PER_TURN = 256
+
+
+class Interrupt(BaseException):
+    """Unwinds a synchronous action whose run is parking or ending, as cancellation does an async one."""
+
+
+class Nest:
+    """The runtime of one attempt."""
+
+    def __init__(self, step: "AttemptedStep") -> None:
+        self.scope = Scope(owners=(step.target,), effects=step.target.effects)
+        self.defect: Defect | None = None
+        """A defect that was raised into the code. Catching it does not make it go away."""
+        self.cut_short = False
+        """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
+        self.held: list[Cell] = []
+        """New steps that wait for the recorded ones to be claimed."""
+        self.concurrent = False
+        """Whether the code has awaited nodes from several tasks or threads."""
+        self.step = step
+        self._drive = step.drive
+        self._closed = False
+        self._pending: dict[asyncio.Future[Cell], list[Vertex]] = {}
+        self._in_flight: dict[str, Vertex] = {}
+        self._caller: object = None
+        self._awaits = 0
+
+    @cached_property
+    def unclaimed(self) -> set[str]:
+        history = self._drive.history
+        return {
+            address
+            for address in history.enclosed_by(self.step.address)
+            if any(step.status not in ("abandoned", "reopened") for step in history.subtree(address))
+        }
+
+    @cached_property
+    def _builder(self) -> Builder:
+        return Builder(self.scope, forgetful=True)
+
+    @cached_property
+    def _frame(self) -> Frame:
+        frame = Frame(f"{self.step.address}/", self.step.ceiling)
+        frame.owner = self
+        return frame
+
+    async def arun(self, node: Node[T]) -> T:
+        loop = self._drive.worker.loop
+        if asyncio.get_running_loop() is not loop:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
+        self.concurrent |= asyncio.current_task() is not self.step.task
+        return await self._evaluate(node)
+
+    def run(self, node: Node[T]) -> T:
+        worker = self._drive.worker
+        if threading.get_ident() == worker.thread:
+            raise PlanError(
+                "invalid_continuation", f"in an async action, write `await {node.name}(...)`", node.site
+            )
+        if self._closed:
+            self.cut_short = True
+            raise Interrupt
+        self._caller = self._caller or threading.get_ident()
+        self.concurrent |= self._caller != threading.get_ident()
+        try:
+            return asyncio.run_coroutine_threadsafe(self._evaluate_for_thread(node), worker.loop).result()
+        except concurrent.futures.CancelledError:
+            raise Interrupt from None
+
+    def close(self) -> None:
+        """Interrupt every `await` of a node, now and from now on."""
+        self._closed = True
+        for future in self._pending:
+            self.cut_short = True
+            future.cancel()
+
+    async def finish(self) -> None:
+        """Stop the steps that the code has left running, and wait until they have."""
+        self.close()
+        if self._awaits:
+            self.step.set_busy(True)
+            if self._drive.dispatching:
+                for cell in list(self._frame.cells.values()):
+                    if not cell.settled:
+                        self._drive.walk.drop(cell)
+                self._drive.advance()
+            await self._drive.steps_ended(self._frame.prefix)
+
+    def check_complete(self) -> bool:
+        """After the code has returned: refuse unused nodes, and say whether it claimed all of its past."""
+        if self.scope.unused:
+            for diagnostic in self._builder.unused():
+                diagnostic.raise_if_fatal()
+        if self.unclaimed:
+            self._drive.diverge(self)
+        return not self.unclaimed
+
+    def causes_of(self, error: BaseException) -> tuple[str, ...]:
+        """Return the failed steps that the code did not get past: those it raised, or ran nothing after."""
+        history, own = self._drive.history, self.step.address
+        steps = [step for address in history.enclosed_by(own) for step in history.subtree(address)]
+        last_start = max((step.first_order for step in steps if step.members is None), default=0)
+        raised: set[object] = set()
+        pending, seen = [error], set()
+        while pending:
+            link = pending.pop()
+            if id(link) not in seen:
+                seen.add(id(link))
+                raised.add(vars(link).get(FAILED_STEP))
+                pending += filter(None, (link.__cause__, link.__context__))
+                pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        failed = {
+            step.address: step
+            for step in steps
+            if step.status == "failed" and (step.address in raised or step.settled_order > last_start)
+        }
+        within = {cause: None for step in failed.values() if step.failure for cause in step.failure.causes}
+        joins = [step.address for step in steps if failed and step.members and step.first_order > last_start]
+        return (*failed, *within, *joins)
+
+    async def _evaluate_for_thread(self, node: Node[T]) -> T:
+        self.step.give_up_thread_slot()
+        try:
+            return await self._evaluate(node)
+        finally:
+            if not (self._closed or self._pending or self.step.holds_thread_slot):
+                await self._drive.worker.threads.acquire(self.step.cell.vertex.priority)
+                if self._closed or self.step.holds_thread_slot:
+                    self._drive.worker.threads.release()
+                else:
+                    self.step.holds_thread_slot = True
+
+    async def _evaluate(self, node: Node[T]) -> T:
+        if self._closed:
+            self.cut_short = True
+            raise asyncio.CancelledError
+        try:
+            vertices = self._plan(node)
+        except Defect as defect:
+            self.defect = defect
+            raise
+        drive, future = self._drive, self._drive.worker.loop.create_future()
+        self._pending[future] = vertices
+        self._awaits += 1
+        cell = drive.walk.demand(
+            self._builder.vertex_of(node), self._frame, lambda cell: self._resolve(future, cell)
+        )
+        if not self.unclaimed:
+            drive.start_steps(self.held)
+        drive.advance()
+        try:
+            if not future.done():
+                self.step.set_busy(False)
+            elif self._awaits % _REPLAYS_PER_TURN == 0:
+                await asyncio.sleep(0)  # A long replay must not starve the heartbeat.
+            await future
+            if not drive.ledger.clean:
+                await drive.ledger.commit()
+        except asyncio.CancelledError:
+            if not self._closed and not cell.settled:  # The code itself has lost interest.
+                drive.walk.drop(cell)
+                drive.advance()
+            raise
+        finally:
+            del self._pending[future]
+            self._let_go(vertices)
+            self.step.set_busy(
+                self._closed or not self._pending or any(each.done() for each in self._pending)
+            )
+        if cell.error is not None:
+            self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
+            raise cell.error
+        value: T = cell.value
+        return value
+
+    def _resolve(self, future: "asyncio.Future[Cell]", cell: Cell) -> None:
+        if not future.done():
+            future.set_result(cell)
+            self.step.set_busy(True)
+
+    def _plan(self, node: Node[Any]) -> list[Vertex]:
+        action = self.step.target
+        if action.tier != "sealed":
+            message = (
+                f"{action.name} is {action.tier}, and only a sealed action may run nodes, "
+                "since it must be rerun to resume"
+            )
+            raise PlanError("nested_in_unsealed", message, node.site)
+        vertices = self._builder.add(node)
+        diagnostics, self._builder.diagnostics = self._builder.diagnostics, []
+        for diagnostic in (*diagnostics, *structural_faults(vertices, may_hand_off=False)):
+            diagnostic.raise_if_fatal()
+        self._drive.worker.catalog.preflight(vertices, self._drive.pool)
+        steps = [vertex for vertex in vertices if vertex.is_step and vertex.item is None]
+        for vertex in steps:
+            self._refuse_twin(vertex)
+        self._in_flight |= {vertex.base: vertex for vertex in steps}
+        self.unclaimed.difference_update(
+            self._frame.prefix + vertex.key for vertex in vertices if vertex.is_recorded
+        )
+        return vertices
+
+    def _refuse_twin(self, vertex: Vertex) -> None:
+        assert isinstance(vertex.node, Call)
+        target, twin = vertex.node.target, self._in_flight.get(vertex.base)
+        if twin is None or self._frame.prefix + vertex.key in self._drive.history.steps:
+            return
+        keyed = isinstance(target, Action) and target.tier == "sealed" and target.idempotency_key is not None
+        if not keyed and not (target.built_in and target.name == "sleep"):
+            raise ConcurrentKeylessDispatch(
+                f"{vertex.node.site}: two equal calls of {target.name} are in flight, "
+                "and a replay could not tell "
+                "them apart: await flowkit's `gather(...)` of both, or give them different arguments"
+            )
+
+    def _let_go(self, vertices: list[Vertex]) -> None:
+        """Drop finished steps' arguments, or a loop over a growing list would hold all its versions."""
+        for vertex in vertices:
+            if self._in_flight.get(vertex.base) is vertex:
+                del self._in_flight[vertex.base]
+            if vertex.is_step and (cell := self._frame.cells.get(vertex)) and cell.settled:
+                vertex.node = _SPENT

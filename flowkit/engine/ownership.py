@@ -1,0 +1,293 @@
+"""One worker's time with one run: from its claim until it ends, parks, or is taken away.
+
+Each pass walks the current round, or the undos, and then makes one concluding write. That write looks
+again at what others have appended, and if it would be wrong by then, the pass is made anew.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.authoring.flow import Flow
+from flowkit.authority.capabilities import Ceiling
+from flowkit.engine.drive import Drive
+from flowkit.engine.ledger import Fenced, Ledger
+from flowkit.engine.nested import FAILED_STEP
+from flowkit.engine.plans import Unfit, children_ended, plan_of, planned
+from flowkit.errors import DeadlineExceeded, Defect, MaxRoundsExceeded
+from flowkit.plan.graph import Graph
+from flowkit.plan.interpret import dependency_cycle
+from flowkit.plan.walk import Cell, Frame, Handoff
+from flowkit.runs import endings
+from flowkit.runs.changes import describe_change, lost_steps
+from flowkit.runs.rewinding import undo_address
+from flowkit.runs.waking import SETTLED, grant_slots, pool_topic
+from flowkit.values.failures import record_error
+from flowkit.values.secret import Revealed
+from journal import Event, LockTimeout, WriteTransaction
+from journal.errors import StorageFailed
+from projections.flows import History, Run, Status, runs
+from projections.flows import events as e
+
+if TYPE_CHECKING:
+    from flowkit.engine.worker import Worker
+
+_WAKES = (e.StepWoken, e.SlotGranted, e.StepResolved)
+
+Conclusion = Callable[[WriteTransaction], bool]
+"""A write that says whether the run has left this worker."""
+
+
+class Ownership:
+    def __init__(
+        self, worker: "Worker", run: Run, history: History, version: int, graph: Graph | None
+    ) -> None:
+        self.id = run.id
+        self.run = run
+        self.worker = worker
+        self.history = history
+        self.secrets = Revealed()
+        self.ledger = Ledger(worker.journal, run.id, version, history, self._noticed, self.troubled)
+        self.drive: Drive | None = None
+        self.declined = False
+        self._graph = graph
+        self._cancelling = run.cancelling
+        self._expired = run.deadline is not None and run.deadline <= worker.clock.now()
+        self._releasing = False
+        self._admission: e.RunStarted | None = None
+
+    async def keep(self) -> None:
+        """Drive the run until it has left this worker. Raises if the ledger fails."""
+        alarm = None if self.run.deadline is None else self.worker.alarms.set(self.run.deadline, self._expire)
+        try:
+            left = False
+            while not left:
+                conclusion = await (self._unwind() if self.history.unwinding else self._round())
+                left = await self.ledger.transact(conclusion)
+        finally:
+            self.ledger.fail(Fenced(self.id))
+            if alarm is not None:
+                alarm.cancel()
+
+    def release(self, *, keeping_irreversible_only: bool) -> None:
+        """Give the run up once its steps in flight have ended."""
+        self._releasing, self.ledger.patient = True, False
+        if self.drive is not None:
+            self.drive.drain(keeping_irreversible_only=keeping_irreversible_only)
+
+    def stop(self) -> None:
+        if self.drive is not None:
+            self.drive.stop()
+
+    def is_being_cancelled(self) -> bool:
+        """In a write: whether a cancellation forbids new work. Undos are not new work."""
+        requested = self._cancelling or any(
+            isinstance(event, e.CancelRequested) for event in self.ledger.unread
+        )
+        return requested and self.history.unwinding is None
+
+    def troubled(self, error: Exception) -> None:
+        if isinstance(error, StorageFailed | LockTimeout):
+            self.worker.outcomes.fail(self.id, error)
+            if self.ledger.failure is None:
+                return
+        self.ledger.fail(error)
+        self.stop()
+
+    def _noticed(self, event: Event) -> None:
+        if isinstance(event, e.CancelRequested):
+            self._cancelling = True
+            self._halt()
+        elif isinstance(event, _WAKES) and self.drive and (step := self.drive.live.get(event.step)):
+            step.wake()
+
+    def _expire(self) -> None:
+        self._expired = True
+        self._halt()
+
+    def _halt(self) -> None:
+        if self.history.unwinding is None:
+            self.stop()
+
+    async def _walk(self, graph: Graph, prefix: str, ceiling: e.Groups, *, dispatching: bool = True) -> Cell:
+        self.drive = Drive(
+            self, dispatching=dispatching and not self._releasing and self.ledger.failure is None
+        )
+        return await self.drive.run(
+            graph.root, Frame(prefix, Ceiling(ceiling).intersect(self.worker.settings.ceiling))
+        )
+
+    async def _round(self) -> Conclusion:
+        halted = self._cancelling or self._expired
+        try:
+            graph = self._graph = self._plan()
+        except Unfit as unfit:
+            if halted:
+                return self._halted()
+            if self.history.plan is None and unfit.defect is not None:
+                return partial(self._fail, unfit.defect)
+            return partial(self._decline, str(unfit), ())
+        cell = await self._walk(graph, "", self.history.ceiling, dispatching=not halted)
+        if self._cancelling or self._expired:
+            # One more pass, which starts nothing, arms the undos of children that had just ended.
+            return (
+                self._halted()
+                if halted or not any(v.kind == "undo" for v in graph.nodes)
+                else lambda tx: False
+            )
+        if not cell.settled:
+            return self._pause()
+        try:
+            if cell.error is not None:
+                raise cell.error
+            if isinstance(cell.value, Handoff):
+                return self._hand_off(cell.value)
+            target = self._target()
+            data, _ = target.contract.result.round_trip(cell.value, f"the result of {target.name}")
+        except Exception as error:
+            return partial(self._fail, cell.error or error)
+        return partial(self._end, e.RunCompleted(msgspec.Raw(data)))
+
+    def _target(self) -> Declaration[..., Any]:
+        target = self.worker.catalog.get(self.history.flow)
+        assert target is not None
+        return target
+
+    def _plan(self) -> Graph:
+        history = self.history
+        graph = self._graph or plan_of(self.worker.catalog, history.flow, history.input, self.run.pool)
+        if history.plan is None or history.plan.digest != graph.digest:
+            plan = planned(graph)
+            adopts = self.worker.settings.on_plan_change == "adopt"
+            if history.plan is not None and (not adopts or lost_steps(history, plan.outline)):
+                raise Unfit(describe_change(history, plan.outline))
+            self.ledger.record(plan)
+        return graph
+
+    def _hand_off(self, handoff: Handoff) -> Conclusion:
+        target, following = handoff.call.target, self.history.round + 1
+        data = target.contract.encode(target.contract.store(handoff.arguments))
+        if target.pool not in ("", self.run.pool):
+            raise Defect(
+                f"{target.name} runs in the pool {target.pool!r}, and a run stays in its own: "
+                "use `.child(...)`"
+            )
+        self._graph = None
+
+        def hand_off(tx: WriteTransaction) -> bool:
+            if self.is_being_cancelled():
+                return False
+            most = self._max_rounds(tx)
+            if most is not None and following >= most:
+                return self._fail(MaxRoundsExceeded(f"run {self.id!r} has had all of its {most} rounds"), tx)
+            started = e.RoundStarted(target.name, msgspec.Raw(data), following, handoff.ceiling.groups)
+            tx.append(e.stream_of(self.id), started)
+            endings.cancel_awaited_children(tx, self.id)
+            return False
+
+        return hand_off
+
+    def _max_rounds(self, tx: WriteTransaction) -> int | None:
+        self._admission = self._admission or runs.admission(tx, self.id)
+        return self._admission.max_rounds
+
+    def _halted(self) -> Conclusion:
+        if self._cancelling:
+            return partial(self._start_ending, None, "")
+        return partial(self._fail, DeadlineExceeded(f"run {self.id!r} has passed its deadline"))
+
+    def _fail(self, error: Exception, tx: WriteTransaction) -> bool:
+        recorded = record_error(error, redact=self.secrets.redact, faults=self.worker.settings.faults)
+        step = vars(error).get(FAILED_STEP, "")
+        target = self.worker.catalog.get(self.history.flow)
+        if isinstance(target, Flow) and target.suspend_on_failure and not self._expired:
+            return self._stuck("failure", recorded, step, tx)
+        return self._start_ending(recorded, step, tx)
+
+    def _start_ending(self, error: e.ErrorRecord | None, step: str, tx: WriteTransaction) -> bool:
+        if not self.history.undos:
+            return self._end(e.RunFailed(error, step) if error else e.RunCancelled(), tx)
+        tx.append(e.stream_of(self.id), e.RunUnwinding(error, step))
+        endings.cancel_awaited_children(tx, self.id)
+        return False
+
+    def _end(self, ending: e.RunCompleted | e.RunFailed | e.RunCancelled, tx: WriteTransaction) -> bool:
+        if self.is_being_cancelled() and not isinstance(ending, e.RunCancelled):
+            return False
+        endings.end(tx, self.id, ending)
+        grant_slots(tx)
+        return True
+
+    async def _unwind(self) -> Conclusion:
+        """Wait for the children's undos, and then run this run's, newest first."""
+        history = self.history
+        assert history.unwinding is not None
+        turns = [
+            (f"{undo_address(armed.step)}:{index}/", call)
+            for armed in reversed(history.undos.values())
+            for index, call in enumerate(armed.calls)
+        ]
+        generation = sum(history.generations.values())
+        cell = await self._walk(children_ended(generation), "undo-children/", ())
+        for prefix, call in turns:
+            if not cell.settled or cell.error is not None:
+                break
+            try:
+                graph = plan_of(self.worker.catalog, call.name, call.input, self.run.pool)
+            except Unfit as unfit:
+                return partial(self._decline, f"an undo cannot run: {unfit}", ())
+            cell = await self._walk(graph, prefix, call.ceiling)
+        if not cell.settled:
+            return self._pause()
+        if cell.error is not None:
+            recorded = record_error(cell.error, redact=self.secrets.redact)
+            return partial(self._stuck, "undo_failed", recorded, vars(cell.error).get(FAILED_STEP, ""))
+        error = None if self._cancelling else history.unwinding.error
+        return partial(self._end, e.RunFailed(error, history.unwinding.step) if error else e.RunCancelled())
+
+    def _pause(self) -> Conclusion:
+        """Conclude a walk that ended before its root had settled."""
+        assert self.drive is not None
+        if self.drive.divergence is not None:
+            return partial(self._decline, *self.drive.divergence)
+        waiting = self.drive.parked_on
+        if waiting is None:
+            return partial(self._park, e.RunParked(Status.PENDING, "released"))
+        if not waiting:
+            return partial(self._fail, dependency_cycle())
+        waits = [record.wait for record in waiting if record.wait]
+        doubt = next((wait for wait in waits if wait.reason == "in_doubt"), None)
+        shown = doubt or next((wait for wait in waits if wait.reason == "question"), waits[0])
+        until = min((wait.until for wait in waits if wait.until is not None), default=None)
+        parked = e.RunParked(
+            Status.IN_DOUBT if doubt else Status.SUSPENDED, shown.reason, until, shown.detail
+        )
+        return lambda tx: (
+            not (self.ledger.stirred or any(record.woken for record in waiting)) and self._park(parked, tx)
+        )
+
+    def _decline(self, detail: str, steps: tuple[str, ...], tx: WriteTransaction) -> bool:
+        self.declined = True
+        return self._park(e.RunParked(Status.PLAN_CHANGED, "plan_changed", detail=detail, steps=steps), tx)
+
+    def _stuck(self, reason: str, error: e.ErrorRecord, step: str, tx: WriteTransaction) -> bool:
+        steps = (step,) if step else ()
+        return self._park(e.RunParked(Status.SUSPENDED, reason, None, str(error)[:500], steps, error), tx)
+
+    def _park(self, parked: e.RunParked, tx: WriteTransaction) -> bool:
+        if self.is_being_cancelled() and parked.status is not Status.PENDING:
+            return False
+        if self.run.deadline is not None and self.history.unwinding is None:
+            parked = msgspec.structs.replace(
+                parked, until=min(self.run.deadline, parked.until or self.run.deadline)
+            )
+        tx.append(e.stream_of(self.id), parked)
+        grant_slots(tx)
+        if parked.status in (Status.PENDING, Status.PLAN_CHANGED) or parked.until is not None:
+            tx.ring(pool_topic(self.run.pool))
+        if parked.error or parked.status in (Status.PLAN_CHANGED, Status.IN_DOUBT):
+            tx.ring(SETTLED)
+        return True

@@ -1,0 +1,70 @@
+"""Making a run's plan again from what the journal holds: a name, and JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.authoring.flow import Flow
+from flowkit.authoring.runtime import Suspend, step
+from flowkit.engine.catalog import Catalog
+from flowkit.errors import InvalidValue, PlanError
+from flowkit.plan.graph import Graph
+from flowkit.plan.nodes import Call, Known
+from flowkit.plan.scope import current_scope
+from flowkit.runs.waking import ending_topic
+from flowkit.waits.built_in import wait_action
+from projections.flows import links
+from projections.flows.events import RunPlanned
+
+
+class Unfit(Exception):
+    """This code cannot drive a run. `defect` is set if no other code could either, short of a fix."""
+
+    def __init__(self, message: str, defect: Exception | None = None) -> None:
+        super().__init__(message)
+        self.defect = defect
+
+
+def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Graph:
+    """Plan a run of a flow or an action, apart from whatever code is asking."""
+    token = current_scope.set(None)
+    try:
+        return Graph.build(
+            Call(target, dict(arguments), "inline" if isinstance(target, Flow) else "step")
+        ).checked()
+    finally:
+        current_scope.reset(token)
+
+
+def plan_of(catalog: Catalog, name: str, input: msgspec.Raw, pool: str, *, needs_code: bool = True) -> Graph:
+    target = catalog.get(name)
+    if target is None:
+        raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
+    try:
+        arguments = target.contract.decode(input)
+    except InvalidValue as error:
+        raise Unfit(f"the code has changed: {error}") from None
+    try:
+        graph = build(target, arguments)
+        if needs_code:
+            catalog.preflight(graph.nodes, pool)
+    except Exception as error:
+        lacks_code = isinstance(error, PlanError) and error.code == "unresolved_action"
+        raise Unfit(f"{name} cannot be planned: {error}", None if lacks_code else error) from None
+    return graph
+
+
+def planned(graph: Graph) -> RunPlanned:
+    return RunPlanned(graph.digest, graph.outline())
+
+
+def children_ended(generation: int) -> Graph:
+    """Plan a wait for a run's awaited children. Each retry of the run has a generation of its own."""
+    return Graph.build(wait_action("children", _children_ended)(generation))
+
+
+def _children_ended(_: object, generation: int) -> None:
+    for child in links.unfinished_children(step().tx, step().run_id):
+        raise Suspend("child", topic=ending_topic(child), detail=child)

@@ -1,0 +1,79 @@
+"""A worker's claim to be alive, and its judgement of the others'.
+
+A worker that owns runs holds a lease, which it renews, and a lifeline, which the system takes from it
+when it dies. Either one lost frees its runs. Neither is needed for safety: a worker that was wrongly
+given up is fenced out by the run's own stream.
+"""
+
+import os
+from functools import cached_property
+
+from flowkit.runs.waking import grant_slots, pool_topic
+from journal import Journal, Lease, Transaction, WriteTransaction
+from journal.store import Lifeline
+from projections.flows import Status, runs
+from projections.flows.events import RunParked, stream_of
+
+_KIND = "worker"
+
+
+class Presence:
+    def __init__(self, journal: Journal, lease: int) -> None:
+        self.id = f"{os.uname().nodename}:{os.getpid()}:{os.urandom(4).hex()}"
+        self._journal = journal
+        self._lease = lease
+        self._renewed_in: WriteTransaction | None = None
+
+    @cached_property
+    def _lifeline(self) -> Lifeline:
+        return self._journal.lifeline()
+
+    def renew(self, tx: WriteTransaction) -> bool:
+        """Extend the lease, and return false if it had been taken away."""
+        if tx is self._renewed_in:
+            return True
+        self._renewed_in = tx
+        leases = tx.leases(_KIND)
+        held = leases.get(self.id) is not None
+        leases.put(Lease(self.id, self.id, leases.now, leases.now + self._lease, self._lifeline.proof))
+        return held
+
+    def others(self, tx: Transaction) -> tuple[list[str], int | None]:
+        """Return the workers that are gone, and when the first lease of another owner runs out."""
+        leases = tx.leases(_KIND)
+        held = {lease.name: lease for lease in leases.all() if lease.name != self.id}
+        owners = {owner for owner in runs.owners(tx) if owner != self.id}
+        gone = [name for name in owners | held.keys() if self._is_gone(held.get(name), leases.now)]
+        expiries = [held[owner].expires_at for owner in owners & held.keys()]
+        return gone, min(expiries) - leases.now + tx.now if expiries else None
+
+    def succeed(self, tx: WriteTransaction, worker: str) -> str:
+        """Free the runs of a worker that is gone, and return the proof of its lifeline."""
+        leases = tx.leases(_KIND)
+        lease = leases.get(worker)
+        if not self._is_gone(lease, leases.now):
+            return ""
+        leases.remove(worker, worker)
+        self.release(tx, runs.owned_by(tx, worker), f"its worker, {worker}, is gone")
+        return lease.note if lease else ""
+
+    def release(self, tx: WriteTransaction, ids: list[str], why: str) -> None:
+        for id in ids:
+            tx.append(stream_of(id), RunParked(Status.PENDING, "released", detail=why))
+            tx.ring(pool_topic(run.pool) if (run := runs.find(tx, id)) else pool_topic(""))
+        grant_slots(tx)
+
+    def leave(self, tx: WriteTransaction) -> None:
+        self.release(tx, runs.owned_by(tx, self.id), "its worker has closed")
+        tx.leases(_KIND).remove(self.id, self.id)
+
+    @property
+    def has_worked(self) -> bool:
+        return self._renewed_in is not None
+
+    def close(self) -> None:
+        if "_lifeline" in vars(self):
+            self._lifeline.close()
+
+    def _is_gone(self, lease: Lease | None, now: int) -> bool:
+        return lease is None or lease.expires_at <= now or self._journal.has_died(lease.note)

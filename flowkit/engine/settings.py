@@ -1,0 +1,29 @@
+"""What an engine was given, as its parts need it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from flowkit.authority.capabilities import Ceiling
+
+if TYPE_CHECKING:
+    from flowkit.workspace import CacheEnvironment, Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `Engine` for their meanings. Times are in milliseconds."""
+
+    works: bool
+    pools: frozenset[str]
+    threads: int
+    max_runs: int
+    lease: int
+    park_after: int
+    grace: int
+    on_plan_change: Literal["decline", "adopt"]
+    ceiling: Ceiling
+    resources: Sequence[object]
+    faults: Mapping[Any, Any] | None
+    workspace: "Workspace | None"
+    cache_environment: "CacheEnvironment | None"

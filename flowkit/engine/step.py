@@ -1,0 +1,272 @@
+"""One step, from being wanted until it has settled or been told to stop.
+
+A step is a task that loops: wait if its record says that it is waiting, then take one turn. What a
+turn is depends on the kind of step; see `attempts` and `checks`. All of its state is in the run's
+history, so a step that is picked up after a crash is in no special case.
+
+A step is stopped by cancelling its task, but only where that loses nothing: while it waits, or while
+its own asynchronous code runs. Anywhere else it finishes what it is doing, and then sees the flag.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from flowkit.authoring.action import Action
+from flowkit.canonical import Uncanonical, canonical_json
+from flowkit.engine.ledger import Fenced
+from flowkit.engine.logs import log
+from flowkit.errors import Defect, InvalidValue, IrreversibleRetryRequiresIdempotencyKey, PlanError
+from flowkit.plan.identity import digest
+from flowkit.plan.nodes import Call, Known, Node
+from flowkit.plan.walk import Cell
+from flowkit.retry import GiveUp, RetryAfter, RetryPolicy
+from flowkit.values.codec import ValueCodec
+from flowkit.values.failures import record_error
+from journal import Event
+from projections.flows import StepRecord
+from projections.flows import events as e
+
+if TYPE_CHECKING:
+    from flowkit.engine.context import StepContext
+    from flowkit.engine.drive import Drive
+
+T = TypeVar("T")
+
+PREVIEW_BYTES = 120
+
+_ID: ValueCodec[str] = ValueCodec(str)
+
+
+class UncanonicalIdempotencyKey(Defect):
+    """An idempotency key is neither text nor an object of plain JSON data."""
+
+    code = "uncanonical_idempotency_key"
+
+
+def result_codec(call: Call[Any]) -> ValueCodec[Any]:
+    return _ID if call.via == "detached" else call.target.contract.result
+
+
+class StepRun:
+    def __init__(self, drive: "Drive", cell: Cell) -> None:
+        assert isinstance(cell.vertex.node, Call)
+        self.drive = drive
+        self.cell = cell
+        self.call: Call[Any] = cell.vertex.node
+        self.target = self.call.target
+        self.name = self.target.name
+        self.address = cell.address
+        self.ceiling = cell.ceiling
+        self.arguments: dict[str, Known] = {}
+        self.declared_key: str | None = None
+        self.key_is_object = False
+        self.context: StepContext | None = None
+        self.stopping = False
+        self.abandoned = False
+        self.waiting = False
+        self.live_error: BaseException | None = None
+        self.value: list[Any] = []
+        """The result as a replay would see it, if it is at hand."""
+        self._given = cell.arguments
+        self.busy = False
+        self._cancellable = False
+        self._wake: asyncio.Future[None] | None = None
+        self.set_busy(True)
+        self.task = drive.worker.loop.create_task(self._main(), context=contextvars.Context())
+
+    @property
+    def record(self) -> StepRecord | None:
+        return self.drive.history.steps.get(self.address)
+
+    @cached_property
+    def invocation_key(self) -> str:
+        history = self.drive.history
+        return digest(self.drive.id, history.round, self.address, history.generations[self.address], size=16)
+
+    @property
+    def is_child(self) -> bool:
+        """Whether its work is a run of its own. A step for another pool is one."""
+        return self.call.via != "step" or self.target.pool not in ("", self.drive.pool)
+
+    @property
+    def is_irreversible(self) -> bool:
+        return isinstance(self.target, Action) and self.target.tier == "irreversible" and not self.is_child
+
+    async def take_turn(self) -> None:
+        raise NotImplementedError
+
+    def set_busy(self, busy: bool) -> None:
+        """Say whether the step can get on by itself. A run none of whose steps can may park."""
+        if busy != self.busy:
+            self.busy = busy
+            self.drive.count_busy(1 if busy else -1)
+
+    def wake(self) -> None:
+        if self._wake is not None and not self._wake.done():
+            self._wake.set_result(None)
+            self.set_busy(True)
+
+    def interrupt(self) -> None:
+        if not self.stopping:
+            self.stopping = True
+            self.set_busy(True)
+            if self.context is not None:
+                self.context.interrupted = True
+            if self._cancellable:
+                self.task.cancel()
+
+    async def interruptibly(self, work: Awaitable[T]) -> T:
+        self._cancellable = True
+        try:
+            return await work
+        finally:
+            self._cancellable = False
+
+    def started(self, attempt: int, snapshot: str | None = None) -> e.StepStarted:
+        data = self.target.contract.encode(self.arguments)
+        shown = self.drive.secrets.redact(data[: 4 * PREVIEW_BYTES].decode(errors="ignore"))
+        whole = len(data) <= PREVIEW_BYTES
+        return e.StepStarted(
+            step=self.address,
+            name=self.name,
+            digest="" if whole else digest(msgspec.Raw(data)),
+            preview=shown if whole else f"{shown[:PREVIEW_BYTES]}…",
+            attempt=attempt,
+            tier=self.target.tier if isinstance(self.target, Action) else "sealed",
+            idempotency_key=self.declared_key,
+            snapshot=snapshot,
+        )
+
+    def store(self, value: object) -> msgspec.Raw:
+        """Return a result as JSON, and keep it as it will be read back."""
+        if isinstance(value, Node):
+            message = f"{self.name} returned {value!r}, which would never run: await it, or call `.run()`"
+            raise PlanError("node_as_value", message, value.site)
+        data, copy = result_codec(self.call).round_trip(value, f"the result of {self.name}")
+        if secret := self.drive.secrets.found_in(data):
+            raise InvalidValue(f"the result of {self.name} holds the secret {secret}, so it was not stored")
+        self.value = [copy]
+        return msgspec.Raw(data)
+
+    def failure(
+        self, error: BaseException, attempt: int, started_at: int, now: int, causes: tuple[str, ...] = ()
+    ) -> list[Event]:
+        """Decide on the live exception whether to try again, and return the events that say so."""
+        try:
+            delay = self._delay_after(error, attempt, now - started_at)
+        except Exception as refusal:
+            refusal.__cause__ = refusal.__cause__ or error
+            error, delay = refusal, None
+        self.live_error = error
+        recorded = record_error(
+            error, redact=self.drive.secrets.redact, faults=self.drive.worker.settings.faults
+        )
+        log(
+            "warning",
+            "step failed",
+            execution=self.drive.id,
+            step=self.name,
+            attempt=attempt,
+            error=str(recorded),
+        )
+        if delay is None:
+            collected = self.cell.frame.collects and not isinstance(error, Defect)
+            return [e.StepFailed(self.address, recorded, collected=collected, causes=causes)]
+        return [
+            e.StepFailed(self.address, recorded, final=False, causes=causes),
+            e.StepWaiting(
+                self.address, self.name, "backoff", until=now + round(delay), detail=str(recorded)[:200]
+            ),
+        ]
+
+    def _delay_after(self, error: BaseException, attempt: int, elapsed: int) -> float | None:
+        if not isinstance(self.target, Action) or self.is_child:
+            return None
+        policy = self.target.retry or (RetryPolicy() if isinstance(error, RetryAfter) else None)
+        if policy is None:
+            return None
+        from random import random
+
+        delay = policy.decide(attempt, error, elapsed_ms=max(0, elapsed), random=random())
+        if isinstance(delay, GiveUp):
+            return None
+        if self.is_irreversible and self.declared_key is None and not self.target.transactional:
+            raise IrreversibleRetryRequiresIdempotencyKey(
+                f"{self.name} is irreversible, so attempt {attempt} cannot be repeated: "
+                "give it an `idempotency_key`"
+            )
+        return delay
+
+    async def _main(self) -> None:
+        try:
+            self._prepare()
+            while not self.stopping and not ((record := self.record) and record.settled):
+                if record and record.wait and not self._may_go_on(record, record.wait):
+                    await self._wait(record.wait)
+                else:
+                    await self.take_turn()
+        except asyncio.CancelledError:
+            if not self.stopping:
+                self.drive.ledger.fail(Fenced(self.drive.id))  # The loop itself is being shut down.
+        except Exception as error:
+            self.drive.troubled(error)
+        finally:
+            self.drive.step_ended(self)
+            self.set_busy(False)
+
+    def _prepare(self) -> None:
+        try:
+            self.arguments = self.target.contract.store(self._given)
+            self.declared_key = self._declared_key()
+            self.target.contract.encode(self.arguments)
+        except Exception as error:
+            now = self.drive.worker.clock.now()
+            unfit = (
+                error
+                if isinstance(error, Defect)
+                else UncanonicalIdempotencyKey(f"the key of {self.name} raised {error!r}")
+            )
+            self.drive.ledger.record(
+                e.StepStarted(self.address, self.name), *self.failure(unfit, 1, now, now)
+            )
+
+    def _declared_key(self) -> str | None:
+        key = self.target.idempotency_key if isinstance(self.target, Action) else None
+        if callable(key):
+            key = self.target.contract.invoke(key, self.target.contract.fresh(self.arguments))
+        self.key_is_object = isinstance(key, Mapping)
+        if (record := self.record) and record.idempotency_key is not None:
+            return record.idempotency_key
+        if (
+            key is None and not callable(getattr(self.target, "idempotency_key", None))
+        ) or self.call.via != "step":
+            return None
+        try:
+            if not isinstance(key, str | Mapping) or key == "":
+                raise UncanonicalIdempotencyKey(f"the key of {self.name} must be text or a dict, not {key!r}")
+            text = canonical_json(key).decode()
+        except Uncanonical as error:
+            raise UncanonicalIdempotencyKey(f"the key of {self.name} is not plain JSON: {error}") from None
+        return key if isinstance(key, str) else text
+
+    def _may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
+        return record.woken or (wait.until is not None and wait.until <= self.drive.worker.clock.now())
+
+    async def _wait(self, wait: e.StepWaiting) -> None:
+        worker = self.drive.worker
+        self._wake = worker.loop.create_future()
+        alarm = None if wait.until is None else worker.alarms.set(wait.until, self.wake)
+        self.waiting = True
+        self.drive.ledger.flush()
+        self.set_busy(False)
+        try:
+            await self.interruptibly(self._wake)
+        finally:
+            self.waiting = False
+            if alarm is not None:
+                alarm.cancel()

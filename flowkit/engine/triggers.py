@@ -1,0 +1,37 @@
+"""Triggers: things other than a caller that start runs."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Protocol
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.plan.nodes import Node
+from journal import Journal, Transaction, WriteTransaction
+
+
+class Starter(Protocol):
+    def __call__(self, node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
+        """Admit a run in the trigger's transaction, and return false if it existed."""
+
+
+class Trigger(Protocol):
+    """Given to `Engine(triggers=[...])`. What it appends commits with the runs that it starts.
+
+    Any number of workers may hold the same trigger, so `fire` must decide from its own transaction.
+    """
+
+    @property
+    def flows(self) -> Iterable[Declaration[..., Any]]:
+        """What it starts."""
+
+    @property
+    def topics(self) -> Collection[str]:
+        """The journal's topics that are rung when it may have become due."""
+
+    def prepare(self, journal: Journal) -> None:
+        """Attach the projections and events that it needs. Called once, before any other method."""
+
+    def due_at(self, tx: Transaction) -> int | None:
+        """Return when it next has something to start: any time up to `tx.now` if it has now."""
+
+    def fire(self, tx: WriteTransaction, start: Starter) -> None:
+        """Start what is due, or a bounded part of it."""

@@ -1,0 +1,85 @@
+"""What can be told of a plan only once all of it is known."""
+
+from collections.abc import Iterator, Sequence
+
+from flowkit.plan import nodes as n
+from flowkit.plan.vertex import Diagnostic, Vertex
+
+
+def structural_faults(vertices: Sequence[Vertex], *, may_hand_off: bool) -> Iterator[Diagnostic]:
+    """Find answers that nothing reads, and handoffs that are not the last thing a round does."""
+    for vertex in vertices:
+        if isinstance(vertex.node, n.Then):
+            for dropped in _results_within(vertex.parts[0], through_gather=True, unshared=True):
+                if isinstance(dropped.node, n.Call) and dropped.node.target.must_use:
+                    yield Diagnostic("discarded_answer", n.DISCARDED.format(dropped.name), dropped.node.site)
+    handoffs = [vertex for vertex in vertices if vertex.kind == "handoff"]
+    tails = set(_results_within(vertices[-1])) if handoffs and may_hand_off else set()
+    for vertex in handoffs:
+        if vertex not in tails:
+            message = (
+                f"`{vertex.name}.to(...)` ends the round, so it must be what the flow returns: "
+                "or use `.child(...)`"
+            )
+            yield Diagnostic("misplaced_handoff", message, vertex.node.site)
+
+
+def _results_within(
+    vertex: Vertex, *, through_gather: bool = False, unshared: bool = False
+) -> Iterator[Vertex]:
+    """Yield the nodes whose result may become this node's result as it is."""
+    pending, seen = [vertex], set()
+    while pending:
+        vertex = pending.pop()
+        if vertex in seen or (unshared and vertex.readers > 1):
+            continue
+        seen.add(vertex)
+        match vertex.kind:
+            case "then" | "branch":
+                pending += vertex.parts[1:]
+            case "catch" | "priority" | "inline":
+                pending += vertex.parts
+            case "gather" | "join" | "undo" if through_gather:
+                pending += vertex.parts
+            case _:
+                yield vertex
+
+
+def hold_shared_steps(vertices: Sequence[Vertex]) -> None:
+    """Make each `.then` hold back the steps on its right that something else reads too.
+
+    The walk starts a node when it is wanted, so without this, `y` in `gather(x.then(y), z(y.output))`
+    would start for `z` before `x` had finished.
+    """
+    for vertex in vertices:
+        if isinstance(vertex.node, n.Then):
+            first, following = vertex.parts
+            vertex.holds = tuple(step for step in _shared_first_steps(following) if not _needs(first, step))
+
+
+def _shared_first_steps(vertex: Vertex) -> Iterator[Vertex]:
+    pending, seen = [(vertex, False)], set()
+    while pending:
+        vertex, shared = pending.pop()
+        shared = shared or vertex.readers > 1
+        if (vertex, shared) not in seen:
+            seen.add((vertex, shared))
+            if vertex.is_step and shared:
+                yield vertex
+            starts_one = vertex.kind in ("then", "branch", "catch")
+            parts = (
+                () if vertex.kind in ("each", "error") else vertex.parts[:1] if starts_one else vertex.parts
+            )
+            pending += ((part, shared) for part in parts)
+
+
+def _needs(vertex: Vertex, step: Vertex) -> bool:
+    pending, seen = [vertex], set()
+    while pending:
+        vertex = pending.pop()
+        if vertex is step:
+            return True
+        if vertex.index > step.index and vertex not in seen:
+            seen.add(vertex)
+            pending += vertex.sources()
+    return False

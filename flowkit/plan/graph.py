@@ -1,0 +1,310 @@
+"""A plan as a graph: every node with its key, known before anything runs.
+
+A key is a digest of the node's declaration, its literal inputs and the keys upstream of it, which
+include whatever it must wait for. Equal keys are told apart by their order in the plan. So an edit
+changes the keys of the edited node and of all that follows from it, and no others.
+
+The build is a depth-first search run on a stack of generators, so a chain may be of any length.
+"""
+
+from collections.abc import Generator, Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.authoring.flow import Flow
+from flowkit.authority.capabilities import Ceiling
+from flowkit.authority.effects import narrowing_fault
+from flowkit.errors import PlanError
+from flowkit.plan import callbacks
+from flowkit.plan import nodes as n
+from flowkit.plan.checks import hold_shared_steps, structural_faults
+from flowkit.plan.identity import class_name, digest, material_of
+from flowkit.plan.references import Reference
+from flowkit.plan.scope import Scope
+from flowkit.plan.vertex import Diagnostic, Edge, Vertex
+from projections.flows.events import OutlineNode
+
+MAX_GRAPH_DEPTH = 1000
+"""How deeply nodes may be nested in one another. A chain of `.output` or `.then` is not nesting."""
+
+
+class _Context(NamedTuple):
+    scope: Scope
+    guard: Vertex | None = None
+    guard_key: str = ""
+    priority: int = 0
+    depth: int = 0
+
+    def nested(self) -> "_Context":
+        return _Context(self.scope, self.guard, self.guard_key, self.priority, self.depth + 1)
+
+    def behind(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
+        return _Context(self.scope, guard, key, self.priority, self.depth + deeper)
+
+
+_Visit = Generator[tuple[n.Node[Any], _Context], Vertex, Vertex]
+
+
+@dataclass
+class Graph:
+    """The nodes of a plan, each after all that it depends on, and what is wrong with it."""
+
+    nodes: list[Vertex]
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    @classmethod
+    def build(cls, node: n.Node[Any], *, ceiling: Ceiling | None = None) -> Self:
+        """Plan a node, calling the body of every flow in it once. Nothing runs.
+
+        A mistake that leaves no graph to show raises `PlanError`; the others become `diagnostics`.
+        """
+        builder = Builder(Scope(ceiling=ceiling or Ceiling()))
+        nodes = builder.add(node.use())
+        return cls(
+            nodes, [*builder.diagnostics, *builder.unused(), *structural_faults(nodes, may_hand_off=True)]
+        )
+
+    @property
+    def root(self) -> Vertex:
+        """The node whose result is the plan's."""
+        return self.nodes[-1]
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever any key in the plan does."""
+        return self.root.identity
+
+    @property
+    def edges(self) -> list[Edge]:
+        """Every dependency between two nodes."""
+        return [edge for vertex in self.nodes for edge in vertex.edges()]
+
+    def declarations(self) -> Iterator[Declaration[..., Any]]:
+        """Yield the action or flow of every call in the plan, those of undos included."""
+        for vertex in self.nodes:
+            if isinstance(vertex.node, n.Call):
+                yield vertex.node.target
+            elif isinstance(vertex.node, n.Undo):
+                yield from (call.target for call in vertex.node.calls)
+
+    def checked(self) -> Self:
+        """Return the graph, or raise the first diagnostic that keeps it from running."""
+        for diagnostic in self.diagnostics:
+            diagnostic.raise_if_fatal()
+        return self
+
+    def outline(self) -> tuple[OutlineNode, ...]:
+        """Return the plan in the form that the journal keeps."""
+        return tuple(vertex.outline() for vertex in self.nodes)
+
+
+class Builder:
+    """Gives nodes their vertices. An action's code adds to one builder at each `await`."""
+
+    def __init__(self, scope: Scope, *, forgetful: bool = False) -> None:
+        self.diagnostics: list[Diagnostic] = []
+        self._scope = scope
+        self._vertices: MutableMapping[n.Node[Any], Vertex] = WeakKeyDictionary() if forgetful else {}
+        self._occurrences: dict[tuple[Vertex | None, str], int] = {}
+        self._added: list[Vertex] = []
+        self._count = 0
+
+    def add(self, root: n.Node[Any]) -> list[Vertex]:
+        """Return the vertices that are new with this node, which is the last of them."""
+        self._added = []
+        stack = [] if root in self._vertices else [self._visit(root, _Context(self._scope))]
+        vertex: Any = None
+        while stack:
+            try:
+                node, context = stack[-1].send(vertex)
+            except StopIteration as finished:
+                vertex = finished.value
+                stack.pop()
+                continue
+            vertex = self._vertices.get(node)
+            if vertex is None:
+                stack.append(self._visit(node, context))
+        hold_shared_steps(self._added)
+        return self._added
+
+    def vertex_of(self, node: n.Node[Any]) -> Vertex:
+        return self._vertices[node]
+
+    def unused(self) -> list[Diagnostic]:
+        return [
+            Diagnostic(
+                "unused_node",
+                f"{node.name} is planned and never used, so it would not run: {_USE}",
+                node.site,
+            )
+            for node in self._scope.unused
+            if type(node) is not n.Done
+        ]
+
+    def _visit(self, node: n.Node[Any], context: _Context) -> _Visit:
+        if context.depth > MAX_GRAPH_DEPTH:
+            message = (
+                f"nodes are nested more than {MAX_GRAPH_DEPTH} deep: use `.child` or `.to` to cut the plan"
+            )
+            raise PlanError("graph_too_deep", message, node.site)
+        if node.scope is not None and node.scope is not context.scope:
+            context = context._replace(scope=node.scope)
+        vertex = Vertex(node, context.scope.ceiling, context.guard, context.priority)
+        if isinstance(node, n.Undo):
+            vertex.parts = [(yield node.body, context)]
+        for read in node.reads:
+            vertex.reads.append((yield read, context))
+        material = yield from self._parts(vertex, context)
+        vertex.item = self._item_of(node)
+        self._finish(vertex, digest(node.kind, context.guard_key, material))
+        return vertex
+
+    def _parts(
+        self, vertex: Vertex, context: _Context
+    ) -> Generator[tuple[n.Node[Any], _Context], Vertex, object]:
+        """Visit the nodes that a node is made of, and return the material of its key."""
+        node, parts = vertex.node, vertex.parts
+        match node:
+            case n.Call():
+                inner = self._authorize(node, context.scope)
+                vertex.ceiling = inner.ceiling
+                if node.via != "inline":
+                    return [node.via, node.target.key, inner.ceiling.groups, self._arguments(node)]
+                parts.append((yield self._expand(node, inner), context.nested()._replace(scope=inner)))
+                return [node.target.version, parts[0].identity]
+            case n.Then():
+                parts.append((yield node.first, context))
+                parts.append((yield node.following, context.behind(parts[0], parts[0].identity, deeper=0)))
+            case n.Branch():
+                parts.append((yield node.source, context))
+                test = [parts[0].identity, self._identify(node.predicate, node, context.scope)]
+                for side, arm in enumerate(node.arms):
+                    parts.append((yield arm, context.behind(parts[0], digest(test, side))))
+                return [test, parts[1].identity, parts[2].identity]
+            case n.Catch():
+                parts.append((yield node.body, context))
+                test = [parts[0].identity, *sorted(kind.__name__ for kind in node.errors)]
+                parts.append((yield node.handler, context.behind(parts[0], digest(test))))
+                return [test, parts[1].identity]
+            case n.Caught():
+                parts.append((yield node.body, context))
+            case n.Gather() | n.Join():
+                for member in node.members:
+                    parts.append((yield member, context.nested()))
+                rule = [node.rule, node.needed] if isinstance(node, n.Join) else node.pack.__name__
+                return [rule, self._material(node.names), [part.identity for part in parts]]
+            case n.Each():
+                # Items are addressed without the body's key, so an edit there keeps the steps before it.
+                item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
+                item.reads, item.item = vertex.reads, self._item_of(node)
+                self._finish(item, digest("item", context.guard_key, self._material(node.items)))
+                parts += [item, (yield node.body, context.behind(item, ""))]
+                return [node.collects, item.identity, parts[1].identity]
+            case n.Item():
+                raise _outside_its_each(node)
+            case n.Undo():
+                for call in node.calls:
+                    self._authorize(call, call.scope or context.scope)
+            case n.Prioritized():
+                parts.append((yield node.body, context._replace(priority=node.level)))
+            case n.Compute():
+                return [self._identify(node.function, node, context.scope), self._material(node.arguments)]
+            case n.Done():
+                return self._material(node.value)
+        return [part.identity for part in parts]
+
+    def _finish(self, vertex: Vertex, base: str) -> None:
+        node = vertex.node
+        vertex.base = vertex.key = vertex.identity = base
+        if vertex.is_recorded:
+            seen = self._occurrences[vertex.item, base] = self._occurrences.get((vertex.item, base), 0) + 1
+            vertex.key = vertex.identity = base if seen == 1 else digest(base, seen)
+        if isinstance(node, n.Prioritized | n.Undo):
+            vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
+        if isinstance(node, n.Call) and node.via == "inline" and node.target.version is None:
+            vertex.identity = vertex.parts[0].identity  # Nor does moving steps into a flow of their own.
+        for source in () if isinstance(node, n.Item) else vertex.sources():
+            source.readers += 1
+        vertex.index, self._count = self._count, self._count + 1
+        self._vertices[node] = vertex
+        self._added.append(vertex)
+
+    def _item_of(self, node: n.Node[Any]) -> Vertex | None:
+        if node.scope is None or node.scope.item is None:
+            return None
+        if node.scope.item not in self._vertices:
+            raise _outside_its_each(node)
+        return self._vertices[node.scope.item]
+
+    def _authorize(self, call: n.Call[Any], scope: Scope) -> Scope:
+        """Check a call against what encloses it, and return the scope within it."""
+        target = call.target
+        if target.capabilities is None and target.effects is None and call.via != "inline":
+            return scope
+        for pattern in scope.ceiling.outside(target.capabilities or ()):
+            message = (
+                f"{target.name} asks for {pattern!r}, which its caller does not hold, and runs without it"
+            )
+            self.diagnostics.append(Diagnostic("capability_outside_grant", message, call.site, fatal=False))
+        violation = target.effects and narrowing_fault(scope.effects, target.effects)
+        if violation:
+            self.diagnostics.append(
+                Diagnostic(violation.code, f"{target.name}: {violation.message}", call.site)
+            )
+        effects = scope.effects if violation or target.effects is None else target.effects
+        return replace(scope, ceiling=scope.ceiling.narrow(target.capabilities), effects=effects)
+
+    def _expand(self, call: n.Call[Any], inner: Scope) -> n.Node[Any]:
+        flow = call.target
+        assert isinstance(flow, Flow)
+        if flow in inner.owners:
+            message = (
+                f"{flow.name} calls itself, so its plan has no end: "
+                f"use `{flow.name}.to(...)` or `.child(...)`"
+            )
+            raise PlanError("recursion_requires_boundary", message, call.site)
+        if flow.pool and inner.owners and inner.owners[0].pool != flow.pool:
+            message = (
+                f"{flow.name} runs in the pool {flow.pool!r}, and its caller does not: use `.child(...)`"
+            )
+            raise PlanError("placement_requires_boundary", message, call.site)
+        return flow.expand(call, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
+
+    def _arguments(self, call: n.Call[Any]) -> object:
+        return [
+            [name, self._material(argument.value if type(argument) is n.Known else argument)]
+            for name, argument in sorted(call.arguments.items())
+        ]
+
+    def _material(self, captured: object) -> object:
+        return material_of(captured, self._describe)
+
+    def _describe(self, value: object) -> object:
+        if isinstance(value, Reference):
+            return ["output", self._vertices[value.__node__].identity, value.__steps__]
+        return class_name(value)
+
+    def _identify(self, callback: object, node: n.Node[Any], scope: Scope) -> str:
+        version = next((owner.version for owner in reversed(scope.owners) if owner.version is not None), None)
+        home = scope.owners[-1].package if scope.owners else ""
+        try:
+            return callbacks.identify(callback, home=home, version=version, site=node.site)
+        except callbacks.Unreadable as unreadable:
+            message = (
+                f"the source of {unreadable} cannot be read, so a change to it could not be noticed: "
+                "wrap it in `capture(record, function)`, or give its flow a `version=`"
+            )
+            self.diagnostics.append(Diagnostic("unstable_callback", message, node.site))
+            return ""
+
+
+_USE = "return it, await it, pass its `.output`, or join it with `.then` or `gather`"
+
+
+def _outside_its_each(node: n.Node[Any]) -> PlanError:
+    message = (
+        f"{node.name} belongs to one item of an `each`, and is used outside it: read the each's own `.output`"
+    )
+    return PlanError("unresolved_reference", message, node.site)

@@ -1,0 +1,62 @@
+"""Walking a plan with no engine and no journal, to test its wiring."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flowkit.errors import PlanError
+from flowkit.plan import nodes as n
+from flowkit.plan.graph import Graph
+from flowkit.plan.vertex import Vertex
+from flowkit.plan.walk import Cell, Frame, Walk
+
+
+@dataclass
+class Interpretation:
+    """How a walk went."""
+
+    value: Any = None
+    settled: list[Vertex] = field(default_factory=list)
+    """The steps that ran, in order."""
+    recovered: list[Exception] = field(default_factory=list)
+    """The failures of steps that did not fail the plan."""
+    skipped: list[Vertex] = field(default_factory=list)
+    """The steps that nothing wanted."""
+
+
+class _Forgetful:
+    def decision(self, address: str) -> None: ...
+    def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
+    def arm(self, cell: Cell, calls: object) -> None: ...
+    def drop(self, address: str, *, unread: bool) -> None: ...
+
+
+def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:
+    """Walk a plan step by step. `perform` gets each step's name and arguments, and gives its result."""
+    graph = Graph.build(node).checked()
+    walk, outcome = Walk(_Forgetful()), Interpretation()
+    root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
+    ready = walk.take_steps()
+    while ready and not root.settled:
+        step = ready.pop(0)
+        if not step.settled:
+            arguments = {name: a.value if type(a) is n.Known else a for name, a in step.arguments.items()}
+            outcome.settled.append(step.vertex)
+            try:
+                walk.settle(step, perform(step.vertex.name, arguments))
+            except Exception as error:
+                outcome.recovered.append(error)
+                walk.settle(step, error=error)
+        ready += walk.take_steps()
+    if not root.settled:
+        raise dependency_cycle()
+    if root.error is not None:
+        raise root.error
+    outcome.value = root.value
+    ran = set(outcome.settled)
+    outcome.skipped = [vertex for vertex in graph.nodes if vertex.is_step and vertex not in ran]
+    return outcome
+
+
+def dependency_cycle() -> PlanError:
+    return PlanError("dependency_cycle", "two steps must each wait for the other: remove one of the `.then`s")

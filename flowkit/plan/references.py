@@ -1,0 +1,165 @@
+"""References: values that a plan will have later, and the containers that hold them meanwhile."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+
+from flowkit.errors import PlanError
+from flowkit.plan.scope import caller_site
+from flowkit.values.forms import field_names
+
+if TYPE_CHECKING:
+    from flowkit.plan.nodes import Node
+
+MAX_PAYLOAD_DEPTH = 200
+
+LEAK = "<flowkit reference"
+"""How a reference prints. Text that holds this was made from one by `repr`, which is not trapped."""
+
+
+class Reference:
+    """The future output of a node, or a part of it. It can be passed on and indexed, and nothing else."""
+
+    __slots__ = ("__node__", "__steps__")
+
+    def __init__(self, node: "Node[Any]", steps: tuple[tuple[str, Any], ...] = ()) -> None:
+        self.__node__ = node
+        self.__steps__ = steps
+
+    def __getattr__(self, name: str) -> "Reference":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Reference(self.__node__, (*self.__steps__, (".", name)))
+
+    def __getitem__(self, key: object) -> "Reference":
+        if not isinstance(key, str | int):
+            _refuse("indexed by anything but a string or a number", "compute(lambda a, b: a[b], a, b)")
+        return Reference(self.__node__, (*self.__steps__, ("[]", key)))
+
+    def __repr__(self) -> str:
+        return f"{LEAK} to {describe(self)}>"
+
+
+def describe(reference: Reference) -> str:
+    path = "".join(f".{key}" if how == "." else f"[{key!r}]" for how, key in reference.__steps__)
+    return f"{reference.__node__.name}.output{path}"
+
+
+def follow(reference: Reference, value: Any) -> Any:
+    """Return the part of a node's real output that a reference names."""
+    for how, key in reference.__steps__:
+        try:
+            value = getattr(value, key) if how == "." else value[key]
+        except (AttributeError, LookupError, TypeError) as error:
+            message = f"{describe(reference)} does not exist ({type(error).__name__}: {error})"
+            raise PlanError("unresolved_reference", message, reference.__node__.site) from None
+    return value
+
+
+def _refuse(what: str, fix: str) -> NoReturn:
+    message = (
+        f"a node's output has no value while the flow is being planned, so it cannot be {what}: use {fix}"
+    )
+    raise PlanError("planned_value_computed", message, caller_site())
+
+
+def _trap(methods: str, what: str, fix: str) -> None:
+    for method in methods.split():
+        setattr(Reference, f"__{method}__", lambda *arguments, **options: _refuse(what, fix))
+
+
+_MAP = "`node.map(lambda value: ...)` or `compute(function, node.output)`"
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_trap("bool", "tested for truth", "`node.branch(predicate, then=..., otherwise=...)`")
+_trap("eq ne lt le gt ge", "compared", "`node.branch(lambda value: ..., then=..., otherwise=...)`")
+_trap("str format bytes fspath", "made into text", _MAP)
+_trap("iter reversed", "looped over or unpacked", "`each(node.output, function)`, or index it")
+_trap("len contains hash", "measured, searched or used as a key", _MAP)
+_trap("call", "called", _MAP)
+_trap("int float complex index round trunc floor ceil neg pos abs invert", "used as a number", _MAP)
+_trap(f"{_ARITHMETIC} {' '.join(f'r{name}' for name in _ARITHMETIC.split())}", "used in arithmetic", _MAP)
+
+
+class Template:
+    """A container with references inside, taken apart so that it can be filled in."""
+
+    __slots__ = ("model", "names", "parts")
+
+    def __init__(self, model: Any, names: list[Any], parts: list[Any]) -> None:
+        self.model = model
+        self.names = names
+        self.parts = parts
+
+
+def capture(value: object, enclosing: tuple[int, ...] = ()) -> Any:
+    """Return a reference as it is, a container that holds any as a `Template`, and a copy of other data."""
+    if value is None or type(value) in (bool, int, float, bytes, Reference):
+        return value
+    if isinstance(value, str):
+        if LEAK in value:
+            _refuse("made into text", _MAP)
+        return value
+    if hasattr(type(value), "__flowkit_node__"):
+        message = f"{value!r} was passed where a value belongs: pass its `.output`"
+        raise PlanError("node_as_value", message, caller_site())
+    pieces = _take_apart(value)
+    if not pieces:
+        return _assemble(value, [], []) if type(value) in (list, dict) else value
+    if id(value) in enclosing:
+        raise PlanError("cyclic_payload", "this value contains itself, so it cannot be stored", caller_site())
+    if len(enclosing) >= MAX_PAYLOAD_DEPTH:
+        message = f"this value is nested more than {MAX_PAYLOAD_DEPTH} deep: flatten it"
+        raise PlanError("payload_too_deep", message, caller_site())
+    within = (*enclosing, id(value))
+    parts = [capture(part, within) for part in pieces.values()]
+    if any(isinstance(part, Reference | Template) for part in parts):
+        return Template(value, list(pieces), parts)
+    return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)
+
+
+def references_in(captured: object) -> Iterator[Reference]:
+    if isinstance(captured, Reference):
+        yield captured
+    elif isinstance(captured, Template):
+        for part in captured.parts:
+            yield from references_in(part)
+
+
+def fill(captured: object, value_of: Callable[[Reference], Any]) -> Any:
+    """Return a captured value with each reference replaced."""
+    if isinstance(captured, Reference):
+        return value_of(captured)
+    if isinstance(captured, Template):
+        return _assemble(captured.model, captured.names, [fill(part, value_of) for part in captured.parts])
+    return captured
+
+
+def _take_apart(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, BaseException):
+        return {"args": value.args} | {name: part for name, part in vars(value).items() if name[:2] != "__"}
+    if type(value) is dict:
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    names = field_names(type(value))
+    return None if names is None else {name: getattr(value, name) for name in names}
+
+
+def _assemble(model: Any, names: list[Any], parts: list[Any]) -> Any:
+    kind: Any = type(model)
+    if kind in (list, tuple):
+        return kind(parts)
+    fields = dict(zip(names, parts, strict=True))
+    if kind is dict:
+        return fields
+    if isinstance(model, tuple):
+        return kind(**fields)
+    made = kind.__new__(kind) if isinstance(model, BaseException) else copy.copy(model)
+    for name, part in fields.items():
+        if isinstance(made, msgspec.Struct):
+            msgspec.structs.force_setattr(made, name, part)
+        else:
+            (BaseException if isinstance(made, BaseException) else object).__setattr__(made, name, part)
+    return made

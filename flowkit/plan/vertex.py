@@ -1,0 +1,114 @@
+"""The parts of a graph: vertices, edges and diagnostics."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from flowkit.authority.capabilities import Ceiling
+from flowkit.errors import PlanError
+from flowkit.plan import nodes as n
+from flowkit.plan.scope import Site
+from projections.flows.events import OutlineNode
+
+
+class Diagnostic(NamedTuple):
+    """Something wrong with a plan. Unless it is `fatal`, the plan runs all the same."""
+
+    code: str
+    message: str
+    site: Site | None
+    fatal: bool = True
+
+    def raise_if_fatal(self) -> None:
+        if self.fatal:
+            raise PlanError(self.code, self.message, self.site)
+
+
+class Edge(NamedTuple):
+    """`target` reads the `value` of `source`, has it as a `part`, or may start only `after` it."""
+
+    source: "Vertex"
+    target: "Vertex"
+    reason: Literal["value", "part", "after"]
+
+
+class Vertex:
+    """A node in one plan."""
+
+    __slots__ = (
+        "base", "ceiling", "guard", "holds", "identity", "index", "item", "key", "node",
+        "parts", "priority", "readers", "reads",
+    )  # fmt: skip
+
+    def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
+        self.node = node
+        self.ceiling = ceiling
+        self.priority = priority
+        self.guard = guard
+        """What must have settled before this is wanted."""
+        self.reads: list[Vertex] = []
+        self.parts: list[Vertex] = []
+        self.item: Vertex | None = None
+        """For a node that runs once per item, its fan-out's `item` vertex."""
+        self.holds: tuple[Vertex, ...] = ()
+        """For a `.then`, steps on its right that others read too, and must not start early for them."""
+        self.readers = 0
+        self.index = 0
+        self.key = ""
+        """Its address in the journal."""
+        self.base = ""
+        """Its key before equal ones were told apart."""
+        self.identity = ""
+        """What it adds to the keys of the nodes that follow from it."""
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def kind(self) -> str:
+        """`step`, `child`, `detached`, `handoff` or `inline` for a call; otherwise the combinator."""
+        return self.node.via if isinstance(self.node, n.Call) else self.node.kind
+
+    @property
+    def is_step(self) -> bool:
+        return isinstance(self.node, n.Call) and self.node.via in ("step", "child", "detached")
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.is_step or isinstance(self.node, n.Join | n.Item | n.Undo)
+
+    def sources(self) -> Iterator["Vertex"]:
+        yield from self.reads
+        yield from self.parts
+
+    def edges(self) -> Iterator[Edge]:
+        yield from (Edge(source, self, "value") for source in self.reads)
+        yield from (Edge(source, self, "part") for source in self.parts)
+        if self.guard is not None:
+            yield Edge(self.guard, self, "after")
+
+    def covered_keys(self) -> Iterator[str]:
+        """For an undo, yield the keys of what its body is made of, short of other undos' bodies."""
+        pending, seen = list(self.parts), set()
+        while pending:
+            vertex = pending.pop()
+            if vertex not in seen and vertex.kind != "undo":
+                seen.add(vertex)
+                if vertex.is_recorded:
+                    yield vertex.key
+                pending += vertex.parts[:1] if vertex.kind == "each" else vertex.parts
+                pending += vertex.reads if vertex.kind == "compute" else ()
+
+    def outline(self) -> OutlineNode:
+        after = tuple({edge.source.index: None for edge in self.edges()})
+        name = "each" if isinstance(self.node, n.Item) else "" if self.name == self.kind else self.name
+        return OutlineNode(
+            self.kind,
+            after,
+            self.key if self.is_recorded else "",
+            name,
+            self.item.index if self.item else None,
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name} {self.key}>"

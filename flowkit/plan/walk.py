@@ -1,0 +1,351 @@
+"""The walk: which steps a plan wants next, given the outcomes so far. It does no I/O and never waits.
+
+The walk is driven by demand from the root, so an arm that is not taken is never looked at. Each node
+that is wanted gets a cell, and a generator that says what the node does: it asks for other cells, and
+is resumed with each of them as it settles. Steps are the leaves. The walk hands them out with
+`take_steps`, and is told their outcomes with `settle`. The cost of each is constant, whatever the
+size of the plan.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from flowkit.authority.capabilities import Ceiling
+from flowkit.errors import Defect, PlanError
+from flowkit.plan import nodes as n
+from flowkit.plan.combinators import listed
+from flowkit.plan.references import Reference, fill, follow
+from flowkit.plan.vertex import Vertex
+
+
+class Frame:
+    """The cells of one plan, of one item of a fan-out, or of one attempt of an action that runs nodes."""
+
+    __slots__ = ("ceiling", "cells", "collects", "item", "lost_readers", "owner", "parent", "prefix")
+
+    def __init__(
+        self, prefix: str, ceiling: Ceiling, parent: "Frame | None" = None, item: Vertex | None = None
+    ) -> None:
+        self.prefix = prefix
+        self.ceiling = ceiling
+        self.parent = parent
+        self.item = item
+        self.owner: Any = parent and parent.owner
+        """Whatever the caller of the walk wants to find again from a cell."""
+        self.collects: bool = parent is not None and parent.collects
+        self.cells: dict[Vertex, Cell] = {}
+        self.lost_readers: dict[Vertex, int] = {}
+
+
+class Cell:
+    """A node under way in one frame."""
+
+    __slots__ = (
+        "arguments",
+        "error",
+        "frame",
+        "held_by",
+        "items",
+        "process",
+        "readers",
+        "settled",
+        "value",
+        "vertex",
+    )
+
+    def __init__(self, vertex: Vertex, frame: Frame) -> None:
+        self.vertex = vertex
+        self.frame = frame
+        self.settled = False
+        self.value: Any = None
+        self.error: Exception | None = None
+        self.readers: list[Cell | Callable[[Cell], None]] = []
+        self.process: _Process | None = None
+        self.held_by: tuple[Cell, ...] = ()
+        self.items: dict[Cell, int] | None = None
+        self.arguments: dict[str, Any] = {}
+        """For a call, its arguments: each `Known`, or a real value."""
+
+    @property
+    def address(self) -> str:
+        return self.frame.prefix + self.vertex.key
+
+    @property
+    def ceiling(self) -> Ceiling:
+        outer, inner = self.frame.ceiling, self.vertex.ceiling
+        return outer.intersect(inner) if outer.groups else inner
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise _Failed(self.error)
+        return self.value
+
+
+class Handoff(NamedTuple):
+    """The result of a round that goes on in another."""
+
+    call: n.Call[Any]
+    arguments: dict[str, Any]
+    ceiling: Ceiling
+
+
+class Memory(Protocol):
+    """What the walk must have recorded, so that a replay goes the same way."""
+
+    def decision(self, address: str) -> tuple[int, ...] | None:
+        """Return the members that decided a join, if it has been decided."""
+
+    def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
+
+    def arm(self, cell: Cell, calls: list[tuple[n.Call[Any], dict[str, Any]]]) -> None:
+        """Note the calls that undo a node which has succeeded."""
+
+    def drop(self, address: str, *, unread: bool) -> None:
+        """Stop the step, or the fan-out's steps, at an address. `unread` says that no result was seen."""
+
+
+class Interrupted(Defect):
+    """Something read a node that had lost a race."""
+
+    code = "interrupted"
+
+
+class _Failed(Exception):
+    """Carries a failure through a generator. Raising the failure itself would lengthen its traceback."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+_Process = Generator[None, Cell, Any]
+
+
+class Walk:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._runnable: deque[tuple[Cell | Callable[[Cell], None], Any]] = deque()
+        self._steps: list[Cell] = []
+
+    def demand(self, vertex: Vertex, frame: Frame, reader: Cell | Callable[[Cell], None]) -> Cell:
+        """Ask for a node's outcome. `reader` gets its cell once that has settled."""
+        cell = self._cell(vertex, frame)
+        if cell.settled:
+            self._runnable.append((reader, cell))
+            return cell
+        cell.readers.append(reader)
+        if cell.process is None:
+            cell.process = self._process(cell)
+            self._runnable.append((cell, None))
+        return cell
+
+    def settle(self, cell: Cell, value: object = None, error: Exception | None = None) -> None:
+        if not cell.settled:
+            cell.settled, cell.value, cell.error, cell.process = True, value, error, None
+            self._runnable += [(reader, cell) for reader in cell.readers]
+            cell.readers, cell.arguments = [], {}
+
+    def take_steps(self) -> list[Cell]:
+        """Go as far as the outcomes so far allow, and return the steps that have become ready."""
+        ready: list[Cell] = []
+        while self._runnable:
+            self._run()
+            steps, self._steps = self._steps, []
+            for step in steps:
+                if step.held_by:
+                    self._runnable.append((step, step))
+                else:
+                    ready.append(step)
+        return ready
+
+    def drop(self, cell: Cell) -> None:
+        """Give up on a node, and on all that nothing else reads."""
+        self._drop([(cell.vertex, cell.frame)], replaying=False)
+
+    def _run(self) -> None:
+        while self._runnable:
+            reader, message = self._runnable.popleft()
+            if not isinstance(reader, Cell):
+                reader(message)
+            elif reader.process is not None:
+                try:
+                    reader.process.send(message)
+                except StopIteration as finished:
+                    self.settle(reader, finished.value)
+                except _Failed as failed:
+                    self.settle(reader, error=failed.error)
+                except Exception as error:
+                    self.settle(reader, error=error)
+
+    def _cell(self, vertex: Vertex, frame: Frame) -> Cell:
+        while vertex not in frame.cells and frame.item is not vertex.item and frame.parent is not None:
+            frame = frame.parent
+        cell = frame.cells.get(vertex)
+        if cell is None:
+            cell = frame.cells[vertex] = Cell(vertex, frame)
+        return cell
+
+    def _one(self, cell: Cell, vertex: Vertex) -> Generator[None, Cell, Cell]:
+        self.demand(vertex, cell.frame, cell)
+        return (yield)
+
+    def _all(self, cell: Cell, vertices: Iterable[Vertex]) -> Generator[None, Cell, list[Any]]:
+        cells = [self.demand(vertex, cell.frame, cell) for vertex in vertices]
+        for _ in cells:
+            (yield).result()
+        return [each.value for each in cells]
+
+    def _process(self, cell: Cell) -> _Process:
+        vertex = cell.vertex
+        node, parts = vertex.node, vertex.parts
+        if vertex.kind in ("inline", "priority"):
+            return (yield from self._one(cell, parts[0])).result()
+        if isinstance(node, n.Undo):
+            yield from self._all(cell, parts)
+        values = dict(zip(node.reads, (yield from self._all(cell, vertex.reads)), strict=True))
+
+        def value_of(reference: Reference) -> Any:
+            return follow(reference, values[reference.__node__])
+
+        match node:
+            case n.Call():
+                return (yield from self._call(cell, node, _arguments_of(node, value_of)))
+            case n.Then():
+                first = self._cell(parts[0], cell.frame)
+                for step in vertex.holds:
+                    self._cell(step, cell.frame).held_by += (first,)
+                (yield from self._one(cell, parts[0])).result()
+                return (yield from self._one(cell, parts[1])).result()
+            case n.Compute():
+                return _computed(
+                    node, node.function(*(fill(argument, value_of) for argument in node.arguments))
+                )
+            case n.Fail():
+                raise _Failed(fill(node.value, value_of))
+            case n.Done():
+                return fill(node.value, value_of)
+            case n.Branch():
+                taken = 1 if node.predicate((yield from self._one(cell, parts[0])).result()) else 2
+                return (yield from self._one(cell, parts[taken])).result()
+            case n.Catch():
+                body = yield from self._one(cell, parts[0])
+                if isinstance(body.error, node.errors) and not isinstance(body.error, Defect):
+                    body = yield from self._one(cell, parts[1])
+                return body.result()
+            case n.Caught():
+                return (yield from self._one(cell, parts[0])).error
+            case n.Gather():
+                results = yield from self._all(cell, parts)
+                return (
+                    dict(zip(node.names, results, strict=True)) if node.pack is dict else node.pack(results)
+                )
+            case n.Join():
+                return (yield from self._join(cell, node))
+            case n.Each():
+                return (yield from self._each(cell, node, listed(fill(node.items, value_of))))
+            case n.Undo():
+                self._memory.arm(cell, [(call, _arguments_of(call, value_of)) for call in node.calls])
+                return self._cell(parts[0], cell.frame).value
+        raise AssertionError(node)
+
+    def _call(self, cell: Cell, call: n.Call[Any], arguments: dict[str, Any]) -> _Process:
+        if call.via == "handoff":
+            return Handoff(call, arguments, cell.ceiling)
+        cell.arguments = arguments
+        while True:
+            self._steps.append(cell)
+            yield  # Resumed only if a `.then` turns out to hold this step back.
+            holders, cell.held_by = cell.held_by, ()
+            yield from self._all(cell, (holder.vertex for holder in holders))
+
+    def _join(self, cell: Cell, join: n.Join[Any]) -> _Process:
+        parts = cell.vertex.parts
+        decided = self._memory.decision(cell.address)
+        replaying = decided is not None
+        if decided is None:
+            decided = yield from self._decide(cell, join)
+            self._memory.decide(cell.address, join.rule, decided)
+        else:
+            for index in decided:
+                yield from self._one(cell, parts[index])
+        deciding = {index: self._cell(parts[index], cell.frame) for index in decided}
+        losers = [part for index, part in enumerate(parts) if index not in deciding]
+        self._drop(
+            [(part, cell.frame) for part in losers if _is_last_reader(part, cell.frame)], replaying=replaying
+        )
+        last = deciding[decided[-1]].result()
+        if join.rule != "quorum":
+            return last
+        if join.names:
+            return {join.names[index]: member.value for index, member in deciding.items()}
+        return [member.value for member in deciding.values()]
+
+    def _decide(self, cell: Cell, join: n.Join[Any]) -> Generator[None, Cell, tuple[int, ...]]:
+        places: dict[Cell, deque[int]] = {}
+        for index, part in enumerate(cell.vertex.parts):
+            places.setdefault(self.demand(part, cell.frame, cell), deque()).append(index)
+        successes: list[int] = []
+        failures_to_spare = 0 if join.rule == "race" else len(join.members) - join.needed
+        while len(successes) < join.needed:
+            member = yield
+            index = places[member].popleft()
+            if member.error is None:
+                successes.append(index)
+            elif isinstance(member.error, Defect):
+                member.result()
+            elif (failures_to_spare := failures_to_spare - 1) < 0:
+                return (index,)
+        return tuple(successes)
+
+    def _each(self, cell: Cell, each: n.Each[Any], items: list[Any]) -> _Process:
+        item, body = cell.vertex.parts
+        if body.item is not item and body is not item:  # The function ignored its item for an outer node.
+            return [(yield from self._one(cell, body)).result()] * len(items) if items else []
+        results: list[Any] = [None] * len(items)
+        running = cell.items = {}
+        started = 0
+        while running or started < len(items):
+            while started < len(items) and len(running) < (each.concurrency or len(items)):
+                frame = Frame(
+                    f"{cell.frame.prefix}{item.key}:{started}/", cell.frame.ceiling, cell.frame, item
+                )
+                frame.collects |= each.collects
+                frame.cells[item] = Cell(item, frame)
+                self.settle(frame.cells[item], items[started])
+                running[self.demand(body, frame, cell)] = started
+                started += 1
+            member = yield
+            collected = each.collects and member.error is not None and not isinstance(member.error, Defect)
+            results[running.pop(member)] = member.error if collected else member.result()
+        return results
+
+    def _drop(self, pending: list[tuple[Vertex, Frame]], *, replaying: bool) -> None:
+        while pending:
+            vertex, frame = pending.pop()
+            cell = self._cell(vertex, frame)
+            if vertex.is_step or vertex.kind == "each":
+                address = frame.prefix + (vertex if vertex.is_step else vertex.parts[0]).key
+                self._memory.drop(address, unread=not replaying and not cell.settled)
+            pending += [(member.vertex, member.frame) for member in cell.items or ()]
+            sources = vertex.reads if vertex.kind == "each" else vertex.sources()
+            pending += [(source, frame) for source in sources if _is_last_reader(source, frame)]
+            if not cell.settled:
+                self.settle(cell, error=Interrupted(f"{vertex.name} was interrupted, and has no result"))
+
+
+def _is_last_reader(vertex: Vertex, frame: Frame) -> bool:
+    if vertex.item is not frame.item or vertex.kind == "item":
+        return False  # It belongs to an outer frame, where other items may read it.
+    lost = frame.lost_readers[vertex] = frame.lost_readers.get(vertex, 0) + 1
+    return lost == vertex.readers
+
+
+def _arguments_of(call: n.Call[Any], value_of: Callable[[Reference], Any]) -> dict[str, Any]:
+    return {name: fill(argument, value_of) for name, argument in call.arguments.items()}
+
+
+def _computed(node: n.Compute[Any], value: object) -> object:
+    if isinstance(value, n.Node):
+        message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
+        raise PlanError("node_as_value", message, node.site)
+    return value

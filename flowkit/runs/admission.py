@@ -1,0 +1,122 @@
+"""Starting a run, or joining the one that already has its id."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import msgspec
+
+from flowkit.authoring.contract import digest_of
+from flowkit.authoring.declaration import Declaration
+from flowkit.authoring.flow import Flow
+from flowkit.authority.capabilities import Ceiling
+from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
+from flowkit.plan.nodes import Known
+from flowkit.runs.waking import pool_topic
+from journal import Transaction, WriteTransaction
+from journal.terminal import one_line
+from projections.flows import Run, links, runs
+from projections.flows.events import ChildLinked, RunPlanned, RunStarted, stream_of
+
+MAX_ID_CHARACTERS = 256
+
+
+class Request(NamedTuple):
+    """A run that someone wants."""
+
+    id: str
+    target: Declaration[..., Any]
+    arguments: Mapping[str, Known]
+    ceiling: Ceiling
+    planned: RunPlanned | None = None
+    parent: str | None = None
+    labels: Mapping[str, str] | None = None
+
+
+def id_for_key(flow: str, key: str) -> str:
+    """Return the id of the one run of a flow that has a key."""
+    if not isinstance(key, str) or not key.isprintable():
+        raise Refused("invalid_key", f"the key of a run of {flow} must be printable text, not {key!r}")
+    return sha256(msgspec.json.encode([flow, key])).hexdigest()
+
+
+def declared_id(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> str | None:
+    """Return the id that a flow's own `idempotency_key` gives a run, if it has one."""
+    if not isinstance(target, Flow) or (key := target.idempotency_key) is None:
+        return None
+    contract = target.contract
+    return id_for_key(target.name, contract.invoke(key, contract.fresh(arguments)) if callable(key) else key)
+
+
+def checked_id(id: str) -> str:
+    if not isinstance(id, str) or not id.strip() or not id.isprintable() or len(id) > MAX_ID_CHARACTERS:
+        shown = one_line(repr(id), 80)
+        raise Refused(
+            "invalid_id", f"an id is printable text of 1 to {MAX_ID_CHARACTERS} characters, not {shown}"
+        )
+    return id
+
+
+def admit(tx: WriteTransaction, request: Request) -> Run | None:
+    """Start the run. If it exists already, check that it is the same work, and return it."""
+    target = request.target
+    input_digest = digest_of(request.arguments)
+    if known := runs.find(tx, checked_id(request.id)):
+        _check_identity(tx, known, request, input_digest)
+        return known
+    flow = target if isinstance(target, Flow) else None
+    started = RunStarted(
+        flow=target.name,
+        input=msgspec.Raw(target.contract.encode(request.arguments)),
+        input_digest=input_digest,
+        ceiling=request.ceiling.groups,
+        pool=target.pool,
+        parent=request.parent,
+        deadline=tx.now + flow.deadline_ms if flow and flow.deadline_ms else None,
+        max_rounds=flow.max_rounds if flow else None,
+        labels=dict(request.labels or {}),
+    )
+    tx.append(stream_of(request.id), started, *filter(None, [request.planned]))
+    tx.ring(pool_topic(target.pool))
+    return None
+
+
+def link(tx: WriteTransaction, parent: str, child: str, *, awaited: bool, step: str = "") -> None:
+    """Record that one run asked for another, unless that would make it its own descendant."""
+    paths = {parent: [parent]}
+    pending = [parent]
+    while pending:
+        descendant = pending.pop()
+        if descendant == child:
+            raise FlowCycleDetected([*paths[child], child])
+        for ancestor in links.parents(tx, descendant):
+            if ancestor not in paths:
+                paths[ancestor] = [ancestor, *paths[descendant]]
+                pending.append(ancestor)
+    tx.append(stream_of(parent), ChildLinked(child, awaited, step))
+
+
+def _check_identity(tx: Transaction, run: Run, request: Request, input_digest: str) -> None:
+    def conflict(field: str, expected: object, actual: object) -> IdentityConflict:
+        return IdentityConflict(
+            run.id, field, one_line(str(expected), 200), one_line(str(actual), 200), run.status.value
+        )
+
+    if run.flow != request.target.name:
+        raise conflict("flow", run.flow, request.target.name)
+    contract = request.target.contract
+    if run.input_digest == input_digest and not request.ceiling.groups:
+        return
+    started = runs.admission(tx, run.id)
+    # The stored input is read again, since the flow may have gained a parameter with a default.
+    if run.input_digest != input_digest and not _reads_as(request, started.input, input_digest):
+        raise conflict("payload", bytes(started.input).decode(), contract.encode(request.arguments).decode())
+    if not request.ceiling.covers(Ceiling(started.ceiling)):
+        raise conflict("capabilities", started.ceiling or "unlimited", request.ceiling.groups)
+
+
+def _reads_as(request: Request, stored: msgspec.Raw, input_digest: str) -> bool:
+    try:
+        return digest_of(request.target.contract.decode(stored)) == input_digest
+    except InvalidValue:
+        return False

@@ -1,0 +1,57 @@
+"""Word from outside: signals, which complete a wait point once, and messages, which queue."""
+
+from flowkit.authoring.declaration import MAX_NAME_CHARACTERS
+from flowkit.errors import Refused
+from flowkit.runs.waking import existing, wake
+from journal import Transaction, WriteTransaction
+from journal.terminal import one_line
+from projections.flows import inbox
+from projections.flows.events import MessageSent, Signalled, stream_of
+
+
+def signal_topic(run: str, name: str) -> str:
+    return f"signal/{len(run)}/{run}/{name}"
+
+
+def message_topic(run: str, name: str) -> str:
+    return f"message/{len(run)}/{run}/{name}"
+
+
+def checked_label(text: str, what: str) -> str:
+    if not isinstance(text, str) or not text or not text.isprintable() or len(text) > MAX_NAME_CHARACTERS:
+        message = (
+            f"{what} is printable text of 1 to {MAX_NAME_CHARACTERS} characters, "
+            f"not {one_line(repr(text), 80)}"
+        )
+        raise Refused("invalid_name", message)
+    return text
+
+
+def signal(tx: WriteTransaction, run: str, signalled: Signalled) -> bool:
+    """Complete a wait point, whether or not the run has reached it. Return false if it was complete."""
+    existing(tx, run)
+    if inbox.signal(tx, run, checked_label(signalled.name, "a signal's name")) is not None:
+        return False
+    _require_open(tx, run)
+    tx.append(stream_of(run), signalled)
+    wake(tx, signal_topic(run, signalled.name))
+    return True
+
+
+def send(tx: WriteTransaction, run: str, message: MessageSent) -> bool:
+    """Queue a message. Return false if one with its key has been sent before."""
+    existing(tx, run)
+    name = checked_label(message.name, "a message's name")
+    if message.key is not None and inbox.was_sent(
+        tx, run, name, checked_label(message.key, "a message's key")
+    ):
+        return False
+    _require_open(tx, run)
+    tx.append(stream_of(run), message)
+    wake(tx, message_topic(run, name))
+    return True
+
+
+def _require_open(tx: Transaction, run: str) -> None:
+    if (status := existing(tx, run).status).ended:
+        raise Refused("not_open", f"run {run!r} is {status}, so nothing would receive this")

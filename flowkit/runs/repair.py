@@ -1,0 +1,169 @@
+"""Getting a run going again: resume, retry, adopt a new plan, or settle a step in doubt."""
+
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+from flowkit.errors import Refused
+from flowkit.runs.changes import lost_steps, some
+from flowkit.runs.endings import cancel_unwanted
+from flowkit.runs.rewinding import Rewinding, undo_address
+from flowkit.runs.waking import existing, nudge, resume_topic, wake
+from journal import Transaction, WriteTransaction
+from projections.flows import History, Labels, Run, Status, StepRecord, runs
+from projections.flows import events as e
+from projections.flows.events import stream_of
+
+
+def resume(tx: WriteTransaction, id: str) -> bool:
+    """Lift a `park`, or run again the step whose failure parked a run. Return false if it has ended."""
+    run = existing(tx, id)
+    if run.status.ended:
+        return False
+    parked = runs.outcome(tx, run)
+    wake(tx, resume_topic(id))
+    if isinstance(parked, e.RunParked) and parked.status is not Status.PENDING:
+        rewinding = Rewinding(History.read(tx, run) if parked.error else History())
+        for address in parked.steps if parked.error else ():
+            rewinding.reopen(address)
+        rewinding.spread()
+        _go_on(tx, run, "resume", rewinding)
+    return True
+
+
+def retry(
+    tx: WriteTransaction, id: str, *, from_step: str | None = None, repeat: Collection[str] = ()
+) -> None:
+    """Run again what failed, or else `from_step`, and then whatever depends on it."""
+    run = _unowned(tx, id)
+    history = History.read(tx, run)
+    ending = runs.outcome(tx, run)
+    if history.unwinding or (run.cancelling and not run.status.ended):
+        raise Refused("unwinding", f"run {id!r} has undos to finish first: resume it")
+    rewinding = Rewinding(history)
+    if from_step is not None:
+        rewinding.forget(find_step(history, from_step).address)
+    permitted = set(rewinding.forgotten)
+    culprits = [step.address for step in history.steps.values() if step.failure and step.failure.collected]
+    if isinstance(ending, e.RunFailed) and ending.step:
+        culprits.append(ending.step)
+    elif isinstance(ending, e.RunParked) and ending.error:
+        culprits += ending.steps
+    elif from_step is None and not culprits and run.status not in (Status.FAILED, Status.CANCELLED):
+        raise Refused(
+            "nothing_to_retry", f"run {id!r} is {run.status} with no failed step: name a step to run again"
+        )
+    for address in culprits:
+        rewinding.reopen(address)
+    for armed in history.undos.values():
+        if any(history.subtree(undo_address(armed.step))):
+            before = set(rewinding.forgotten)
+            for address in (*armed.covers, undo_address(armed.step), armed.step):
+                rewinding.forget(address)
+            permitted |= rewinding.forgotten.keys() - before
+    rewinding.spread()
+    at_risk = [
+        history.steps[address] for address in rewinding.forgotten.keys() & history.steps.keys() - permitted
+    ]
+    _require_consent(tx, history, at_risk, repeat)
+    _go_on(tx, run, "retry", rewinding, history)
+
+
+def adopt(
+    tx: WriteTransaction, id: str, round: int, plan: e.RunPlanned, *, repeat: Collection[str] = ()
+) -> None:
+    """Go on under a new plan for this round, keeping every step whose key stands."""
+    run = _unowned(tx, id)
+    if run.status.ended or run.round != round:
+        raise Refused(
+            "not_open", f"run {id!r} is {run.status}, in round {run.round}: retry it first, or look again"
+        )
+    history = History.read(tx, run)
+    rewinding = Rewinding(history)
+    lost = lost_steps(history, plan.outline)
+    parked = runs.outcome(tx, run)
+    unclaimed = (
+        parked.steps if isinstance(parked, e.RunParked) and parked.status is Status.PLAN_CHANGED else ()
+    )
+    nested = [step for address in unclaimed for step in history.subtree(address)]
+    rewinding.forgotten = dict.fromkeys(step.address for step in (*lost, *nested))
+    # A lost step comes back if the new plan has one of its name, or if code, which cannot be seen, ran it.
+    fresh = {node.name for node in plan.outline if node.key not in history.steps}
+    at_risk = [step for step in lost if step.name in fresh or "/" in step.address]
+    _require_consent(tx, history, [*at_risk, *nested], repeat)
+    tx.append(stream_of(id), plan)
+    _go_on(tx, run, "adopt", rewinding, history)
+
+
+def settle(tx: WriteTransaction, id: str, resolution: e.StepResolved) -> None:
+    """Say how a step in doubt ended, or that it may run again."""
+    tx.append(stream_of(id), resolution)
+    nudge(tx, id)
+
+
+def step_in_doubt(tx: Transaction, id: str, name: str) -> StepRecord:
+    step = find_step(History.read(tx, existing(tx, id)), name)
+    if step.wait is None or step.wait.reason != "in_doubt" or step.resolution:
+        raise Refused(
+            "not_in_doubt", f"step {name} of run {id!r} is not in doubt, so there is nothing to settle"
+        )
+    return step
+
+
+def find_step(history: History, name: str) -> StepRecord:
+    """Return the step with a label, such as `fetch#2`, or with an address."""
+    labels = Labels(history)
+    by_label = {labels[address]: step for address, step in history.steps.items()}
+    step = by_label.get(name) or history.steps.get(name)
+    if step is None:
+        raise Refused(
+            "unknown_step", f"no step {name!r} has begun: there are {some(list(by_label), 10) or 'none'}"
+        )
+    return step
+
+
+def _unowned(tx: Transaction, id: str) -> Run:
+    run = existing(tx, id)
+    if run.owner is not None:
+        raise Refused("running", f"run {id!r} is running: wait until it parks or ends, or cancel it")
+    return run
+
+
+def _require_consent(
+    tx: Transaction, history: History, steps: Iterable[StepRecord], repeat: Collection[str]
+) -> None:
+    labels = Labels(history)
+    named = {repeat} if isinstance(repeat, str) else set(repeat)
+    unnamed = [
+        labels[step.address]
+        for step in sorted(steps, key=lambda step: step.first_order)
+        if named.isdisjoint((labels[step.address], step.name)) and _took_effect(tx, step)
+    ]
+    if unnamed:
+        message = f"this may repeat the irreversible {some(unnamed)}: to allow that, name each in `repeat`"
+        raise Refused("would_repeat", message)
+
+
+def _took_effect(tx: Transaction, step: StepRecord) -> bool:
+    if step.child is not None and (child := runs.find(tx, step.child)):
+        return any(_took_effect(tx, inner) for inner in History.read(tx, child).steps.values())
+    return step.tier == "irreversible" and (step.status == "completed" or step.unsettled)
+
+
+def _go_on(
+    tx: WriteTransaction,
+    run: Run,
+    how: Literal["resume", "retry", "adopt"],
+    rewinding: Rewinding,
+    history: History | None = None,
+) -> None:
+    first_deadline = runs.admission(tx, run.id).deadline if how == "retry" else None
+    resumed = e.RunResumed(
+        how,
+        reopened=tuple(address for address in rewinding.reopened if address not in rewinding.forgotten),
+        forgotten=tuple(rewinding.forgotten),
+        deadline=None if first_deadline is None else tx.now + first_deadline - run.started_at,
+    )
+    tx.append(stream_of(run.id), resumed)
+    forgotten = (history.steps.get(address) for address in resumed.forgotten) if history else ()
+    cancel_unwanted(tx, [step.child for step in forgotten if step and step.child and not step.settled])
+    nudge(tx, run.id)

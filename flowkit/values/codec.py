@@ -1,0 +1,112 @@
+"""Values pass through here before anyone sees them, so a first run sees what a replay will."""
+
+import pathlib
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from flowkit.errors import InvalidValue
+from flowkit.values.forms import form_of, is_model, signature_of
+from flowkit.values.shapes import Shape, Union, is_native, shape_of
+from journal import Unstorable
+from journal.codec import Codec, describe_change
+from projections.flows.events import Typed
+
+T = TypeVar("T")
+
+MAX_VALUE_BYTES = 64 << 20
+
+
+class ValueCodec(Generic[T]):
+    """Stores the values of one annotation. Making one raises `TypeError` if that is impossible."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.signature = signature_of(annotation)
+        self._native: Codec[T] | None = None
+        self._shape: Shape | None = None
+        if is_native(annotation):
+            self._native = Codec(annotation)
+        else:
+            self._shape = shape_of(annotation, {})
+            self._comparable = '"error"' not in msgspec.json.encode(self.signature).decode()
+
+    def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
+        """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""
+        try:
+            if isinstance(value, str | bytes):
+                check_size(len(value), what)
+            data, copy = self._native.round_trip(value) if self._native else self._through_shape(value)
+        except Unstorable as error:
+            raise InvalidValue(f"{what} cannot be stored: {error}") from None
+        except RecursionError:
+            raise InvalidValue(
+                f"{what} cannot be stored: it contains itself or is nested too deeply"
+            ) from None
+        check_size(len(data), what)
+        return data, copy
+
+    def decode(self, data: bytes | msgspec.Raw, what: str, *, kind: str = "") -> T:
+        """Return the value of some JSON. `kind` is the name of its class, if that is known."""
+        try:
+            if self._native:
+                return self._native.decode(data)
+            assert self._shape is not None
+            plain = msgspec.json.decode(data)
+            value: Any = (
+                self._shape.lift(plain, "$", kind=kind)
+                if isinstance(self._shape, Union)
+                else self._shape.lift(plain, "$")
+            )
+        except (msgspec.DecodeError, Unstorable, RecursionError) as error:
+            raise InvalidValue(f"{what} does not fit its type: {error}") from None
+        lifted: T = value
+        return lifted
+
+    def _through_shape(self, value: T) -> tuple[bytes, T]:
+        assert self._shape is not None
+        data = msgspec.json.encode(self._shape.lower(value, "$"))
+        copy: T = self._shape.lift(msgspec.json.decode(data), "$")
+        if self._comparable and copy != value:
+            raise Unstorable(describe_change(value, copy, "$"))
+        return data, copy
+
+
+def check_size(size: int, what: str) -> None:
+    if size > MAX_VALUE_BYTES:
+        raise InvalidValue(
+            f"{what} takes {size:,} bytes, and the limit on one value is {MAX_VALUE_BYTES:,} (64 MiB): "
+            "write it to a file and pass the path"
+        )
+
+
+@lru_cache(maxsize=256)
+def _codec_of_class(kind: Any) -> ValueCodec[Any]:
+    return ValueCodec(kind)
+
+
+def store_undeclared(value: object, what: str) -> Typed:
+    """Encode a value for a reader who knows its type, when the writer does not."""
+    kind: Any = type(value)
+    try:
+        if form_of(kind).kind in ("record", "model") and not isinstance(value, tuple):
+            return Typed(msgspec.Raw(_codec_of_class(kind).round_trip(value, what)[0]), type(value).__name__)
+        plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True)
+    except (TypeError, NameError, RecursionError) as error:
+        raise InvalidValue(f"{what} cannot be stored: {error}") from None
+    return Typed(msgspec.Raw(_codec_of_class(object).round_trip(_without_tuples(plain), what)[0]))
+
+
+def _to_plain(value: Any) -> object:
+    if is_model(type(value)):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, pathlib.PurePath):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} has no stored form")
+
+
+def _without_tuples(plain: object) -> object:
+    if isinstance(plain, list | tuple):
+        return [_without_tuples(item) for item in plain]
+    return {key: _without_tuples(item) for key, item in plain.items()} if isinstance(plain, dict) else plain

@@ -1,0 +1,227 @@
+"""Exceptions into the journal and back, without pickle.
+
+Reading a journal never imports a module or calls a class's own constructor. A class is used only if
+the process has already loaded it; otherwise its nearest loaded base stands in.
+"""
+
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from flowkit.errors import InvalidValue
+from flowkit.fault import Fault
+from flowkit.values.codec import ValueCodec
+from projections.flows.events import ErrorRecord, Typed
+
+T = TypeVar("T")
+
+MAX_CHAIN = 16
+MAX_MEMBERS = 100
+MAX_TEXT_CHARACTERS = 1 << 16
+MAX_ATTRIBUTE_BYTES = 1 << 18
+
+_RECORD = "__flowkit_record__"
+_ANY: ValueCodec[Any] = ValueCodec(Any)
+
+
+def record_error(
+    error: BaseException, *, redact: Callable[[str], str] = str, faults: Mapping[Any, Any] | None = None
+) -> ErrorRecord:
+    """Describe an exception as data. Every text in it goes through `redact`."""
+    record = _Recorder(redact).record(error, depth=1)
+    return record if record.fault else msgspec.structs.replace(record, fault=Fault.of(error, faults).kind)
+
+
+def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> Exception:
+    """Make the exception that a record describes. `like` is the original, where it is still at hand."""
+    args = tuple(_load(arg) for arg in record.args)
+    members = [rebuild_error(member) for member in record.members]
+    classes = (
+        _find_class(name, BaseException, None if like is None else type(like)) for name in record.lineage
+    )
+    for kind in (*(kind for kind in classes if kind and issubclass(kind, Exception)), Exception):
+        with suppress(Exception):
+            error = _instantiate(kind, record, args, members)
+            if record.dropped or str(error) != record.message:
+                error = _instantiate(_stand_in(kind, record), record, args, members)
+            break
+    if record.context is not None:
+        error.__context__ = rebuild_error(record.context, like=getattr(like, "__context__", None))
+    if record.cause is not None:
+        error.__cause__ = rebuild_error(record.cause, like=getattr(like, "__cause__", None))
+    for note in record.notes:
+        error.add_note(note)
+    if record.traceback:
+        error.add_note(f"It was raised here:\n{record.traceback}")
+    vars(error)[_RECORD] = record
+    return error
+
+
+class _Recorder:
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+
+    def record(self, error: BaseException, depth: int) -> ErrorRecord:
+        earlier: ErrorRecord | None = vars(error).get(_RECORD)
+        if earlier is not None:
+            return earlier  # It is passing through, and its traceback here is only the engine's.
+        attributes, dropped = self._attributes(error)
+        grouped = isinstance(error, BaseExceptionGroup)
+        members = error.exceptions[:MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
+        context = None if error.__suppress_context__ else error.__context__
+        deeper = depth < MAX_CHAIN
+        return ErrorRecord(
+            lineage=tuple(_name_of(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)),
+            message=self._text(_message_of(error)),
+            args=tuple(self._argument(arg) for arg in error.args[: 1 if grouped else None]),
+            attributes=attributes,
+            dropped=dropped,
+            notes=tuple(self._text(str(note)) for note in getattr(error, "__notes__", ())),
+            cause=self.record(error.__cause__, depth + 1) if error.__cause__ is not None and deeper else None,
+            context=self.record(context, depth + 1) if context is not None and deeper else None,
+            members=tuple(self.record(member, max(depth + 1, MAX_CHAIN - 2)) for member in members if deeper),
+            traceback=self._text(
+                "".join(traceback.format_tb(_own_frames(error.__traceback__), -50)).rstrip()
+            ),
+        )
+
+    def _attributes(self, error: BaseException) -> tuple[dict[str, Typed], dict[str, str]]:
+        attributes: dict[str, Typed] = {}
+        dropped: dict[str, str] = {}
+        for name, value in _attributes_of(error):
+            try:
+                attributes[name] = self._store(value)
+            except InvalidValue as reason:
+                dropped[name] = self._text(str(reason))
+        return attributes, dropped
+
+    def _argument(self, value: object) -> Typed:
+        try:
+            return self._store(value)
+        except InvalidValue:
+            return self._store(f"<{type(value).__name__}>")
+
+    def _store(self, value: object) -> Typed:
+        kind = type(value)
+        if kind is str:
+            value = self._text(str(value))
+        try:
+            plain = kind in (str, int, float, bool, types.NoneType, list, dict)
+            data, _ = (_ANY if plain else ValueCodec(kind)).round_trip(value, "it")
+        except (TypeError, NameError):
+            raise InvalidValue(f"its type, {kind.__name__}, has no stored form") from None
+        if len(data) > MAX_ATTRIBUTE_BYTES and kind is not str:
+            raise InvalidValue(f"it takes more than {MAX_ATTRIBUTE_BYTES:,} bytes")
+        shown = repr(value)
+        if self._redact(shown) != shown:
+            raise InvalidValue("it holds a secret")
+        return Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
+
+    def _text(self, text: str) -> str:
+        text = self._redact(text).encode(errors="backslashreplace").decode()
+        return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:MAX_TEXT_CHARACTERS]}… (cut)"
+
+
+def _message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message could not be made)"
+
+
+def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+    """Skip the engine's frames, which stand first in every traceback and tell the reader nothing."""
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("flowkit."):
+        frames = frames.tb_next
+    return frames
+
+
+def _attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
+    yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
+    for kind in type(error).__mro__:
+        if kind is BaseExceptionGroup:
+            continue
+        for name, member in vars(kind).items():
+            # Slots, and the fields of built-in errors such as `errno`, which are None when unset.
+            if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                value = getattr(error, name, None)
+                if value is not None or (kind.__module__ != "builtins" and hasattr(error, name)):
+                    yield name, value
+
+
+def _instantiate(
+    kind: Any, record: ErrorRecord, args: tuple[Any, ...], members: list[Exception]
+) -> Exception:
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    if issubclass(kind, BaseExceptionGroup):
+        args = (*args, members)
+    error: Exception = builtin.__new__(kind, *args)
+    with suppress(TypeError):
+        builtin.__init__(error, *args)
+    BaseException.__setattr__(error, "args", args)
+    for name, value in record.attributes.items():
+        with suppress(AttributeError, TypeError):
+            BaseException.__setattr__(error, name, _load(value))
+    return error
+
+
+def _stand_in(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
+    """Return a subclass that has the recorded message, and explains each attribute that is missing."""
+
+    def explain(error: Exception, name: str) -> object:
+        reason = f": it was not recorded, since {record.dropped[name]}" if name in record.dropped else ""
+        raise AttributeError(f"{kind.__name__} has no attribute {name!r}{reason}")
+
+    namespace = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__str__": lambda error: record.message,
+        "__getattr__": explain,
+        "__flowkit_stand_in__": True,
+    }
+    return type(kind.__name__, (kind,), namespace)
+
+
+def _load(value: Typed) -> object:
+    kind = _find_class(value.kind, object, None) if value.kind else None
+    with suppress(InvalidValue, TypeError, NameError):
+        if kind is not None:
+            return ValueCodec(kind).decode(value.data, "it")
+    return _ANY.decode(value.data, "it")
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _find_class(name: str, base: type[T], likely: type | None) -> type[T] | None:
+    if likely is not None and _name_of(likely) == name:
+        return likely
+    module, _, qualified = name.partition(":")
+    found: object = sys.modules.get(module)
+    for step in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(step)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    # A class made in a function, or one whose file has moved or now runs as a script.
+    namesakes = [kind for kind in _subclasses(base) if kind.__qualname__ == qualified]
+    in_place = [kind for kind in namesakes if kind.__module__ == module]
+    moved = [kind for kind in namesakes if kind.__module__.partition(".")[0] not in sys.stdlib_module_names]
+    return in_place[-1] if in_place else moved[0] if len(moved) == 1 else None
+
+
+def _subclasses(base: type) -> list[Any]:
+    found: dict[type, None] = {}
+    pending = [base]
+    while pending:
+        children: list[type] = type.__subclasses__(pending.pop())
+        for kind in children:
+            if kind not in found and "__flowkit_stand_in__" not in vars(kind):
+                found[kind] = None
+                pending.append(kind)
+    return list(found)

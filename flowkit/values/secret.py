@@ -1,0 +1,65 @@
+"""Secrets, which the journal knows only by name."""
+
+import os
+from contextvars import ContextVar
+from typing import Self
+
+from msgspec import Struct
+
+from flowkit.errors import FlowError
+
+MIN_SECRET_CHARACTERS = 6
+"""A shorter value occurs by chance in ordinary text, so it is not looked for there."""
+
+
+class MissingSecret(FlowError, LookupError):
+    """The worker's environment does not hold a secret."""
+
+    code = "missing_secret"
+    fault = "user"
+
+
+class Secret(Struct, frozen=True):
+    """The name of an environment variable. Pass it to a step, and `reveal` it inside."""
+
+    name: str
+
+    @classmethod
+    def env(cls, name: str) -> Self:
+        """Refer to the environment variable `name` of whichever worker runs the step."""
+        return cls(name)
+
+    def reveal(self) -> str:
+        """Return the value. From then on it is masked in the run's errors, progress and logs."""
+        value = os.environ.get(self.name)
+        if value is None:
+            raise MissingSecret(f"the environment variable {self.name} is not set: set it for the worker")
+        if (revealed := current_secrets.get()) is not None and len(value) >= MIN_SECRET_CHARACTERS:
+            revealed.add(self.name, value)
+        return value
+
+
+class Revealed:
+    """The secrets that a run has revealed."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def add(self, name: str, value: str) -> None:
+        from json import dumps
+        from urllib.parse import quote
+
+        spellings = (value, repr(value)[1:-1], dumps(value, ensure_ascii=False)[1:-1], quote(value, safe=""))
+        self._names = self._names | dict.fromkeys(spellings, name)
+
+    def redact(self, text: str) -> str:
+        for spelling, name in self._names.items():
+            text = text.replace(spelling, f"<secret {name}>")
+        return text
+
+    def found_in(self, data: bytes) -> str | None:
+        """Return the name of a secret that some JSON holds."""
+        return next((name for spelling, name in self._names.items() if spelling.encode() in data), None)
+
+
+current_secrets: ContextVar[Revealed | None] = ContextVar("flowkit_secrets", default=None)

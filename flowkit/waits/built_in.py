@@ -1,0 +1,50 @@
+"""How the waits are made: each is a transactional action that raises `Suspend` until it can return.
+
+So a wait is an ordinary step, with a key and a record, and looking for what it waits for is atomic
+with saying that it waits.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from flowkit.authoring.action import Action
+from flowkit.authoring.contract import Contract
+from flowkit.errors import PlanError
+from flowkit.numbers import is_finite
+from flowkit.plan.references import Reference
+from flowkit.plan.scope import caller_site
+from flowkit.values.codec import ValueCodec
+from journal import Duration
+from journal.clock import seconds
+
+
+@lru_cache(maxsize=512)
+def wait_action(name: str, check: Callable[..., Any], result: Any = None) -> Action[..., Any]:
+    """Declare a wait. `check` takes the codec of `result` first, and then the call's arguments."""
+    _, *parameters = inspect.signature(check).parameters
+    hints = typing.get_type_hints(check)
+    contract = Contract.of_fields(name, {parameter: hints[parameter] for parameter in parameters}, result)
+    codec: ValueCodec[Any] = contract.result
+    declared: Action[..., Any] = Action(
+        contract, lambda *arguments: check(codec, *arguments), transactional=True
+    )
+    declared.built_in = True
+    return declared
+
+
+def planned_duration(duration: Duration | None, what: str) -> Duration | None:
+    """Return a duration as seconds, which are the same key however it was written. A reference passes."""
+    if duration is None or isinstance(duration, Reference):
+        return duration
+    return checked_seconds(duration, what)
+
+
+def checked_seconds(duration: Duration, what: str) -> float:
+    length = seconds(duration)
+    if not is_finite(length) or not 0 <= length < 2**52 / 1000:
+        message = f"{what} must be a timedelta or a number of seconds, from zero, not {duration!r}"
+        raise PlanError("invalid_deadline", message, caller_site())
+    return float(length)

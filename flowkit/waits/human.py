@@ -1,0 +1,223 @@
+"""Asking a person: typed questions, with re-asking and a deadline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+import msgspec
+
+from flowkit.authoring.runtime import FailAfterAppending, Suspend, step
+from flowkit.errors import FlowError, InvalidValue, PlanError
+from flowkit.plan.combinators import compute
+from flowkit.plan.identity import digest
+from flowkit.plan.nodes import Node
+from flowkit.plan.references import Reference, Template, capture
+from flowkit.plan.scope import caller_site
+from flowkit.runs.questions import send_back
+from flowkit.values.codec import ValueCodec, store_undeclared
+from flowkit.values.forms import json_schema_of
+from flowkit.waits.answers import request_fault, size_fault, summarize_rejections
+from flowkit.waits.built_in import planned_duration, wait_action
+from journal import Duration
+from journal.clock import milliseconds
+from projections.flows import questions
+from projections.flows.events import QuestionAsked, QuestionClosed, stream_of
+from projections.flows.questions import Asked
+
+T = TypeVar("T")
+
+Kind = Literal["ask", "confirm", "select", "json"]
+
+DEFAULT_MAX_ATTEMPTS = 10
+
+
+class QuestionOptions(TypedDict, total=False):
+    name: str
+    """Calls in one round that give the same name share one answer. Otherwise each is its own question."""
+    context: Any
+    """Data to show beside the prompt."""
+    timeout: Duration
+    """How long it stays open, across all attempts."""
+    max_attempts: int
+    """How many answers may be sent back before it fails. Ten unless stated."""
+
+
+class HumanTaskFailed(FlowError):
+    """A question got no usable answer. `code` is `timeout`, `rejected` or `request_invalid`."""
+
+    fault = {"rejected": "user", "timeout": "factory", "request_invalid": "bug"}  # noqa: RUF012
+
+    def __init__(self, code: str, task: str, attempts: int, rejections: list[str], message: str) -> None:
+        super().__init__(message)
+        self.code, self.task, self.attempts, self.rejections = code, task, attempts, rejections
+
+
+class QuestionTimeout(HumanTaskFailed, TimeoutError):
+    """A question's time ran out."""
+
+
+class Request(msgspec.Struct, frozen=True):
+    """A question as a plan states it. Any field may come from another node."""
+
+    kind: Kind
+    prompt: str
+    options: list[str] | None = None
+    schema: dict[str, Any] | None = None
+    name: str | None = None
+    context: Any = None
+    timeout: timedelta | float | None = None
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS
+
+    def fault(self) -> str | None:
+        timeout = None if self.timeout is None else milliseconds(self.timeout)
+        return size_fault(self.context, "context") or request_fault(
+            kind=self.kind,
+            prompt=self.prompt,
+            name=self.name,
+            options=self.options,
+            schema=self.schema,
+            max_attempts=self.max_attempts,
+            timeout_ms=timeout,
+        )
+
+
+def ask(prompt: str, **options: Unpack[QuestionOptions]) -> Node[str]:
+    """Ask for a text."""
+    return _question("ask", str, request_of("ask", prompt, options))
+
+
+def confirm(prompt: str, **options: Unpack[QuestionOptions]) -> Node[bool]:
+    """Ask for a yes or a no. A plan that would go on without reading the answer is refused."""
+    return _question("confirm", bool, request_of("confirm", prompt, options))
+
+
+def select(prompt: str, options: Sequence[str], **more: Unpack[QuestionOptions]) -> Node[str]:
+    """Ask for one of some options."""
+    return _question("select", str, request_of("select", prompt, more, choices=options))
+
+
+@overload
+def ask_json(prompt: str, type: type[T], **options: Unpack[QuestionOptions]) -> Node[T]: ...
+@overload
+def ask_json(prompt: str, type: Any, **options: Unpack[QuestionOptions]) -> Node[Any]: ...
+def ask_json(prompt: str, type: Any, **options: Unpack[QuestionOptions]) -> Node[Any]:
+    """Ask for a value of a type, or for JSON data that fits a schema given as a dict."""
+    is_schema = isinstance(type, Mapping)
+    schema = dict(type) if is_schema else json_schema_of(type)
+    return _question(
+        "ask_json", Any if is_schema else type, request_of("json", prompt, options, schema=schema)
+    )
+
+
+def request_of(
+    kind: Kind,
+    prompt: str,
+    options: QuestionOptions,
+    *,
+    choices: Any = None,
+    schema: dict[str, Any] | None = None,
+) -> Request:
+    """Make a request, and refuse it now if it is wholly known and cannot be answered."""
+    for unknown in options.keys() - QuestionOptions.__annotations__.keys():
+        raise PlanError("request_invalid", f"a question has no option {unknown!r}", caller_site())
+    request = Request(
+        kind=kind,
+        prompt=prompt,
+        options=list(choices) if isinstance(choices, tuple) else choices,
+        schema=schema,
+        name=options.get("name"),
+        context=_as_data(options.get("context")),
+        timeout=planned_duration(options.get("timeout"), "timeout"),
+        max_attempts=options.get("max_attempts", DEFAULT_MAX_ATTEMPTS),
+    )
+    if not isinstance(capture(request), Template) and (fault := request.fault()):
+        raise PlanError("request_invalid", fault, caller_site())
+    return request
+
+
+def pose(
+    codec: ValueCodec[T], request: Request, announce: Callable[[str], dict[str, str]] | None = None
+) -> T:
+    """In a transactional action: ask unless it has been asked, then return the answer, fail or suspend.
+
+    `announce` is called with the question's id just before it is asked, and gives labels to store with it.
+    """
+    now = step()
+    tx, run, task = now.tx, now.run_id, request.name or request.prompt[:80]
+    if fault := request.fault():
+        raise HumanTaskFailed("request_invalid", task, 0, [], fault)
+    id = digest(now.idempotency_key) if request.name is None else digest("named", now.round, request.name)
+    asked = questions.find(tx, run, id)
+    if asked is not None and not _asks_the_same(asked.request, request):
+        raise HumanTaskFailed(
+            "request_invalid", task, 0, [], f"two different questions are named {task!r}: rename one"
+        )
+    if asked is None or not (now.waited or asked.answer or asked.listed):
+        event = QuestionAsked(
+            question=id,
+            kind=request.kind,
+            prompt=request.prompt,
+            max_attempts=request.max_attempts + (asked.attempt - 1 if asked else 0),
+            name=request.name,
+            context=msgspec.Raw(msgspec.json.encode(request.context)),
+            options=None if request.options is None else tuple(request.options),
+            schema=request.schema,
+            deadline=None if request.timeout is None else tx.now + milliseconds(request.timeout),
+            labels=announce(id) if announce else {},
+        )
+        tx.append(stream_of(run), event)
+        asked = Asked(run, event, tx.now, asked.attempt if asked else 1, None, None)
+    if answer := asked.answer:
+        try:
+            return codec.decode(answer.value, "the answer")
+        except InvalidValue as error:  # The type has rules that its schema could not state.
+            send_back(tx, asked, answer.value, str(error), by=answer.by, via=answer.via)
+            asked = asked._replace(attempt=asked.attempt + 1)
+    raise _unanswered(asked, task)
+
+
+def _unanswered(asked: Asked, task: str) -> Exception:
+    tx, request = step().tx, asked.request
+    spent = asked.attempt > request.max_attempts
+    if not spent and (request.deadline is None or tx.now < request.deadline):
+        topic = questions.topic_of(asked.run, request.question)
+        return Suspend("question", topic=topic, until=request.deadline, detail=request.prompt[:200])
+    sent_back = questions.rejections(tx, asked.run, request.question)
+    reasons = summarize_rejections([f"attempt {each.attempt}: {each.reason}" for each in sent_back])
+    if spent:
+        message = f"all {request.max_attempts} answers to {task!r} were sent back"
+        return FailAfterAppending(HumanTaskFailed("rejected", task, request.max_attempts, reasons, message))
+    tx.append(stream_of(asked.run), QuestionClosed(request.question, "timeout"))
+    return FailAfterAppending(
+        QuestionTimeout("timeout", task, asked.attempt, reasons, f"nobody answered {task!r} in time")
+    )
+
+
+def _asks_the_same(asked: QuestionAsked, request: Request) -> bool:
+    options = None if asked.options is None else list(asked.options)
+    stored = (asked.kind, asked.prompt, options, asked.schema, msgspec.json.decode(asked.context))
+    return stored == (request.kind, request.prompt, request.options, request.schema, request.context)
+
+
+def _question(name: str, result: Any, request: Request) -> Node[Any]:
+    declared = wait_action(name, _pose, result)
+    declared.must_use = name == "confirm"
+    return declared(request)
+
+
+def _pose(codec: ValueCodec[T], request: Request) -> T:
+    return pose(codec, request)
+
+
+def _as_data(context: object) -> Any:
+    """Return a context as JSON data, or a reference to it as that, since a reader may lack its classes."""
+    if isinstance(capture(context), Reference | Template):
+        return compute(_plain, context).output
+    try:
+        return _plain(context)
+    except InvalidValue as error:
+        raise PlanError("request_invalid", str(error), caller_site()) from None
+
+
+def _plain(context: object) -> Any:
+    return msgspec.json.decode(store_undeclared(context, "the question's context").data)

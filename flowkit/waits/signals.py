@@ -1,0 +1,81 @@
+"""Waiting for word from outside. A value that does not fit its type is set aside, and the wait goes on."""
+
+from datetime import timedelta
+from typing import Any, TypeVar, overload
+
+from flowkit.authoring.runtime import Suspend, step
+from flowkit.errors import FlowError, InvalidValue
+from flowkit.plan.nodes import Node
+from flowkit.runs.inbox import checked_label, message_topic, signal_topic
+from flowkit.values.codec import ValueCodec
+from flowkit.values.failures import rebuild_error
+from flowkit.waits.built_in import checked_seconds, planned_duration, wait_action
+from journal import Duration
+from journal.clock import milliseconds
+from projections.flows import inbox
+from projections.flows.events import MessageTaken, SignalRefused, stream_of
+
+T = TypeVar("T")
+
+
+class WaitTimeout(FlowError, TimeoutError):
+    """No signal or message came in time."""
+
+    code = "wait_timeout"
+    fault = "dependency"
+
+
+@overload
+def wait_for(name: str, type: type[T], *, timeout: Duration | None = None) -> Node[T]: ...
+@overload
+def wait_for(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
+def wait_for(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
+    """Wait for `engine.signal(id, name, value)`, which may come first. A name is signalled once per run."""
+    return wait_action("wait_for", _wait_for, type)(name, planned_duration(timeout, "timeout"))
+
+
+@overload
+def receive(name: str, type: type[T], *, timeout: Duration | None = None) -> Node[T]: ...
+@overload
+def receive(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
+def receive(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
+    """Take the oldest message queued by `engine.send(id, name, value)`, or wait for one."""
+    return wait_action("receive", _receive, type)(name, planned_duration(timeout, "timeout"))
+
+
+def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None) -> T:
+    tx, run = step().tx, step().run_id
+    refusal = ""
+    if signal := inbox.signal(tx, run, checked_label(name, "a signal's name")):
+        if signal.error is not None:
+            raise rebuild_error(signal.error)
+        assert signal.value is not None
+        try:
+            return codec.decode(signal.value.data, "the last signal", kind=signal.value.kind)
+        except InvalidValue as error:
+            refusal = f" ({error})"
+            tx.append(stream_of(run), SignalRefused(name, str(error)))
+    raise _still_waiting("signal", name, signal_topic(run, name), timeout, refusal)
+
+
+def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None) -> T:
+    tx, run = step().tx, step().run_id
+    refusal = ""
+    while queued := inbox.next_message(tx, run, checked_label(name, "a message's name")):
+        sent, message = queued
+        try:
+            value = codec.decode(message.value.data, "the last message", kind=message.value.kind)
+        except InvalidValue as error:
+            refusal = f" ({error})"
+            tx.append(stream_of(run), MessageTaken(name, sent, refused=str(error)))
+        else:
+            tx.append(stream_of(run), MessageTaken(name, sent, step().address))
+            return value
+    raise _still_waiting("message", name, message_topic(run, name), timeout, refusal)
+
+
+def _still_waiting(reason: str, name: str, topic: str, timeout: Duration | None, refusal: str) -> Exception:
+    due = None if timeout is None else step().started_at + milliseconds(checked_seconds(timeout, "timeout"))
+    if due is not None and step().tx.now >= due:
+        return WaitTimeout(f"no {reason} named {name!r} came in time")
+    return Suspend(reason, topic=topic, until=due, detail=name + refusal)

@@ -1,0 +1,49 @@
+"""Waiting for a time, or for someone to say go on."""
+
+from datetime import datetime, timedelta
+
+from flowkit.authoring.runtime import Suspend, step
+from flowkit.errors import PlanError
+from flowkit.plan.nodes import Node
+from flowkit.plan.scope import caller_site
+from flowkit.runs.inbox import checked_label
+from flowkit.runs.waking import resume_topic
+from flowkit.waits.built_in import checked_seconds, planned_duration, wait_action
+from journal import Duration
+from journal.clock import milliseconds
+
+
+def sleep(duration: Duration | None = None, *, until: datetime | None = None) -> Node[None]:
+    """Wait for a length of time, counted from when this is first reached, or until a moment."""
+    if (duration is None) == (until is None):
+        code = "missing_deadline" if duration is None else "ambiguous_deadline"
+        raise PlanError(code, "sleep takes either a duration or until=", caller_site())
+    if isinstance(until, datetime):
+        _moment(until)
+    return wait_action("sleep", _sleep)(planned_duration(duration, "a sleep"), until)
+
+
+def park(reason: str) -> Node[None]:
+    """Wait until someone resumes the run. `reason` is what they are shown."""
+    return wait_action("park", _park)(reason)
+
+
+def _sleep(_: object, duration: timedelta | float | None, until: datetime | None) -> None:
+    now = step()
+    due = (
+        _moment(until) if until else now.started_at + milliseconds(checked_seconds(duration or 0, "a sleep"))
+    )
+    if now.tx.now < due:
+        raise Suspend("timer", until=due)
+
+
+def _park(_: object, reason: str) -> None:
+    if not step().woken:
+        raise Suspend(checked_label(reason, "a reason"), topic=resume_topic(step().run_id))
+
+
+def _moment(until: datetime) -> int:
+    if until.tzinfo is None:
+        message = f"{until} has no time zone, so workers could disagree on it: give it one, such as UTC"
+        raise PlanError("invalid_deadline", message, caller_site())
+    return round(until.timestamp() * 1000)

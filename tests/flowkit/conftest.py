@@ -1,0 +1,33 @@
+import pytest
+
+from flowkit import Engine
+from journal import ManualClock
+from projections import verify
+from projections.flows import PROJECTION
+
+
+@pytest.fixture
+def clock():
+    return ManualClock(1_800_000_000_000)
+
+
+@pytest.fixture
+def open_engine(location):
+    """Open engines on the journal at `location`. At the end they close, and the doctor must agree."""
+    opened = []
+
+    def open_engine(**options):
+        opened.append(Engine(location, **options).__enter__())
+        return opened[-1]
+
+    yield open_engine
+    for engine in opened:
+        engine.close()
+    if opened:
+        with Engine(location, worker=False) as engine:
+            assert verify(engine.journal, [PROJECTION]).problems == []
+
+
+@pytest.fixture
+def engine(open_engine):
+    return open_engine()
