@@ -1,16 +1,23 @@
 """A run as it is shown to people. None of this needs the run's code."""
 
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from flowkit.runs import inbox, questions
+from flowkit.runs.waking import resume_topic
 from journal import Transaction
-from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord
-from projections.flows.events import StepWaiting
+from journal.terminal import timestamp
+from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
+from projections.flows.events import RunParked, StepWaiting
 from projections.flows.history import Attempt, StepStatus
 
 T = TypeVar("T")
+
+_MOST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -76,13 +83,150 @@ def steps_of(history: History) -> list[StepView]:
     return [StepView(labels[address], record) for address, record in history.steps.items()]
 
 
-def way_out(tx: Transaction, run: Run) -> list[str]:
-    """Return the command that gets a stuck run going again."""
+class WayOut(NamedTuple):
+    """A command that moves a run on, and when it is the right one."""
+
+    purpose: str
+    argv: list[str]
+
+    @property
+    def command(self) -> str:
+        """The command as a shell takes it."""
+        return shlex.join(self.argv)
+
+
+def stuck_runs(tx: Transaction, run: Run) -> Iterator[Run]:
+    """Yield what only a person can get going: the run itself, or else the descendants that it awaits."""
+    pending, seen = [run], {run.id}
+    while pending:
+        member = pending.pop()
+        if _is_stuck(tx, member):
+            yield member
+        elif not member.status.ended:
+            unseen = [child for child in links.unfinished_children(tx, member.id) if child not in seen]
+            seen.update(unseen)
+            pending += filter(None, (runs.find(tx, child) for child in unseen))
+
+
+def why_waiting(tx: Transaction, run: Run) -> str:
+    """Say in plain words why a run is not moving. For one that runs or has ended, say nothing."""
+    if run.status.ended or run.status is Status.RUNNING:
+        return ""
+    if run.status is Status.PENDING:
+        pool = f" of the pool {run.pool!r}" if run.pool else ""
+        return f"it waits for a worker{pool} that knows {run.round_flow}"
+    if stuck := next(stuck_runs(tx, run), None):
+        why = _why_stuck(tx, stuck)
+        return why if stuck.id == run.id else f"it waits for run {stuck.id!r}, which is stuck: {why}"
+    waits = [f"{step.name} {describe_wait(step.wait)}" for step in _steps(tx, run) if step.wait]
+    if len(waits) > _MOST_SHOWN:
+        waits[_MOST_SHOWN:] = [f"{len(waits) - _MOST_SHOWN:,} more steps wait"]
+    overdue = run.due_at is not None and run.due_at <= tx.now
+    return "; ".join(waits) + (f"; it is due, and needs a worker that knows {run.round_flow}" * overdue)
+
+
+def describe_wait(wait: StepWaiting) -> str:
+    """Say what a step waits for, in words that follow its name."""
+    until = "" if wait.until is None else f" until {timestamp(wait.until).partition('.')[0]}"
+    if _is_park(wait):
+        return f"is parked until someone resumes it: {wait.reason}"
+    phrases = {
+        "timer": f"sleeps{until}",
+        "backoff": f"backs off{until}, after {wait.detail}",
+        "question": f"waits{until} for an answer to: {wait.detail}",
+        "signal": f"waits{until} for the signal {wait.detail}",
+        "message": f"waits{until} for a message named {wait.detail}",
+        "child": f"waits for run {wait.detail!r}",
+        "concurrency": "waits for a free slot of its concurrency limit",
+        "rate": f"is held by its rate limit{until}",
+        "in_doubt": "is in doubt: it is irreversible, and its worker stopped before recording how it ended",
+    }
+    return phrases.get(wait.reason, f"waits{until}: {' '.join(filter(None, (wait.reason, wait.detail)))}")
+
+
+def ways_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> list[WayOut]:
+    """Return the commands that would move a run on, or the stuck descendants that it awaits.
+
+    `journal` is a location to name in them, and `code` a target that holds the run's flow. A word in
+    capitals stands for what only the reader can know.
+    """
+    found: list[WayOut] = []
+    for member in list(stuck_runs(tx, run)) or [run]:
+        for purpose, name, arguments, options in _remedies(tx, member, code):
+            options += ["--journal", journal] if journal else []
+            dashed = any(argument.startswith("-") for argument in arguments)
+            words = [*options, "--", *arguments] if dashed else [*arguments, *options]
+            found.append(WayOut(purpose, ["flowkit", name, *words]))
+    return found
+
+
+def way_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> list[str]:
+    """Return the first of `ways_out`, or nothing if the run needs no help."""
+    return next((way.argv for way in ways_out(tx, run, journal, code=code)), [])
+
+
+def stuck_message(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> str:
+    """Say why a run is stuck, and each command that gets it going."""
+    ways = [f"\n  {way.purpose}: {way.command}" for way in ways_out(tx, run, journal, code=code)]
+    return f"run {run.id!r} is stuck: {why_waiting(tx, run)}{''.join(ways)}"
+
+
+def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, list[str], list[str]]]:
+    """Yield the purpose, subcommand, arguments and options of each command that suits one run."""
+    id = run.id
     if run.status is Status.PLAN_CHANGED:
-        return ["flowkit", "adopt", "TARGET", run.id]
+        yield "to go on under the new code", "adopt", [code or "TARGET", id], []
+    elif run.status is Status.FAILED:
+        yield "to run again what failed", "retry", [id], []
+    elif run.status is Status.IN_DOUBT:
+        for step in _steps(tx, run):
+            if step.wait and step.wait.reason == "in_doubt":
+                yield f"if {step.name} had no effect", "settle", [id, step.name], ["--rerun"]
+                yield "if it succeeded", "settle", [id, step.name], ["--value", "JSON"]
+                yield "if it failed", "settle", [id, step.name], ["--error", "MESSAGE"]
+    elif _is_stuck(tx, run):
+        yield "once the cause is mended", "resume", [id], []
+    elif run.status is Status.PENDING or (run.due_at is not None and run.due_at <= tx.now):
+        yield "if no worker is running", "worker", [code or "TARGET"], ["--pool", run.pool] * bool(run.pool)
+    if run.status is Status.SUSPENDED and not _is_stuck(tx, run):
+        waits = [step.wait for step in _steps(tx, run) if step.wait]
+        if any(map(_is_park, waits)):
+            yield "to let it go on", "resume", [id], []
+        for reason, name, prefix in (
+            ("signal", "signal", inbox.signal_topic(id, "")),
+            ("message", "send", inbox.message_topic(id, "")),
+        ):
+            for topic in dict.fromkeys(wait.topic for wait in waits):
+                if topic and topic.startswith(prefix):
+                    yield f"to give the {reason}", name, [id, topic.removeprefix(prefix), "JSON"], []
+        for question in questions.listed(tx, run=id, limit=_MOST_SHOWN):
+            yield "to answer", "answer", [question.token, "ANSWER"], []
+
+
+def _why_stuck(tx: Transaction, run: Run) -> str:
+    parked = runs.outcome(tx, run)
+    assert isinstance(parked, RunParked)
+    if run.status is Status.PLAN_CHANGED:
+        return parked.detail
+    steps = _steps(tx, run)
     if run.status is Status.IN_DOUBT:
-        step = next(
-            step for step in steps_of(History.read(tx, run)) if step.wait and step.wait.reason == "in_doubt"
-        )
-        return ["flowkit", "settle", run.id, step.name, "--rerun"]
-    return ["flowkit", "resume", run.id]
+        doubts = (step for step in steps if step.wait and step.wait.reason == "in_doubt")
+        return "; ".join(f"{step.name} {describe_wait(step.wait)}" for step in doubts if step.wait)
+    culprit = next((step.name for step in steps if step.record.address in parked.steps), "it")
+    what = {"undo_failed": f"the undo {culprit}", "engine_error": "the engine"}.get(parked.reason, culprit)
+    return f"{what} failed with {parked.detail}"
+
+
+def _is_stuck(tx: Transaction, run: Run) -> bool:
+    if run.status is not Status.SUSPENDED:
+        return run.status in (Status.PLAN_CHANGED, Status.IN_DOUBT)
+    parked = runs.outcome(tx, run)
+    return isinstance(parked, RunParked) and parked.error is not None
+
+
+def _is_park(wait: StepWaiting) -> bool:
+    return wait.topic is not None and wait.topic.startswith(resume_topic(""))
+
+
+def _steps(tx: Transaction, run: Run) -> list[StepView]:
+    return steps_of(History.read(tx, run))
