@@ -22,7 +22,9 @@ from journal.clock import seconds
 
 
 @lru_cache(maxsize=512)
-def wait_action(name: str, check: Callable[..., Any], result: Any = None) -> Action[..., Any]:
+def wait_action(
+    name: str, check: Callable[..., Any], result: Any = None, *, must_use: bool = False
+) -> Action[..., Any]:
     """Declare a wait. `check` takes the codec of `result` first, and then the call's arguments."""
     _, *parameters = inspect.signature(check).parameters
     hints = typing.get_type_hints(check)
@@ -31,7 +33,7 @@ def wait_action(name: str, check: Callable[..., Any], result: Any = None) -> Act
     declared: Action[..., Any] = Action(
         contract, lambda *arguments: check(codec, *arguments), transactional=True
     )
-    declared.built_in = True
+    declared.built_in, declared.must_use = True, must_use
     return declared
 
 

@@ -10,8 +10,8 @@ from flowkit.authoring.runtime import FailAfterAppending, Suspend, step
 from flowkit.errors import FlowError, InvalidValue, PlanError
 from flowkit.plan.combinators import compute
 from flowkit.plan.identity import digest
-from flowkit.plan.nodes import Node
-from flowkit.plan.references import Reference, Template, capture
+from flowkit.plan.nodes import Call, Known, Node
+from flowkit.plan.references import Reference, Template, capture, fill
 from flowkit.plan.scope import caller_site
 from flowkit.runs.questions import send_back
 from flowkit.values.codec import ValueCodec, store_undeclared
@@ -176,6 +176,21 @@ def pose(
     raise _unanswered(asked, task)
 
 
+def unpack(question: Node[Any]) -> tuple[Any, Any]:
+    """Return the request and the answer's type of a node made by `ask`, `confirm`, `select` or `ask_json`."""
+    if (
+        not isinstance(question, Call)
+        or not question.target.built_in
+        or question.arguments.keys() != {"request"}
+    ):
+        message = f"expected a question, such as `confirm(...)`, not {question!r}"
+        raise PlanError("request_invalid", message, caller_site())
+    question.use()
+    request = question.arguments["request"]
+    request = request.value if type(request) is Known else fill(request, lambda reference: reference)
+    return request, question.target.contract.result.annotation
+
+
 def _unanswered(asked: Asked, task: str) -> Exception:
     tx, request = step().tx, asked.request
     spent = asked.attempt > request.max_attempts
@@ -200,9 +215,7 @@ def _asks_the_same(asked: QuestionAsked, request: Request) -> bool:
 
 
 def _question(name: str, result: Any, request: Request) -> Node[Any]:
-    declared = wait_action(name, _pose, result)
-    declared.must_use = name == "confirm"
-    return declared(request)
+    return wait_action(name, _pose, result, must_use=request.kind == "confirm")(request)
 
 
 def _pose(codec: ValueCodec[T], request: Request) -> T:

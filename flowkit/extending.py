@@ -1,0 +1,35 @@
+"""For libraries that add waits, questions and triggers of their own, as `square.flows` does.
+
+A wait is a function that runs in a write transaction, and returns or raises `Suspend`. `wait_action`
+makes it an action, and `wake` has it called again. `pose` makes such a function a question, and
+`answer` takes a reply that arrived by another way than `Engine.answer`.
+"""
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.authoring.runtime import Suspend
+from flowkit.engine.triggers import Starter, Trigger
+from flowkit.runs.admission import MAX_ID_CHARACTERS, id_for_key
+from flowkit.runs.questions import answer, is_open, plain_answer, send_back
+from flowkit.runs.waking import wake
+from flowkit.values.codec import ValueCodec
+from flowkit.waits.built_in import wait_action
+from flowkit.waits.human import Request, pose, unpack
+
+__all__ = [
+    "MAX_ID_CHARACTERS",
+    "Declaration",
+    "Request",
+    "Starter",
+    "Suspend",
+    "Trigger",
+    "ValueCodec",
+    "answer",
+    "id_for_key",
+    "is_open",
+    "plain_answer",
+    "pose",
+    "send_back",
+    "unpack",
+    "wait_action",
+    "wake",
+]

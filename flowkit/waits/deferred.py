@@ -1,0 +1,110 @@
+"""Deferred results: a wait point that something outside completes, knowing only a token."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from flowkit.authoring.runtime import step
+from flowkit.errors import Defect, Refused
+from flowkit.plan.combinators import done, fail
+from flowkit.plan.nodes import Node
+from flowkit.runs import inbox
+from flowkit.runs.tokens import Token
+from flowkit.runs.waking import existing
+from flowkit.values.codec import ValueCodec
+from flowkit.values.failures import record_error
+from flowkit.waits.built_in import wait_action
+from flowkit.waits.signals import wait_for
+from journal import Duration, WriteTransaction
+from projections.flows.events import Signalled, Typed
+
+if TYPE_CHECKING:
+    from flowkit.engine.engine import Engine
+
+T = TypeVar("T")
+
+
+class DeferredInterrupted(Defect):
+    """Whoever was to complete a deferred has said that they never will."""
+
+    code = "deferred_interrupted"
+
+
+class Deferred(Generic[T]):
+    """A named result of one run. Hand out its `token`, and `wait` for it. The first completion stands.
+
+    For a durable race, give several waits to `race` or `first_success`.
+    """
+
+    def __init__(self, name: str, type: type[T] | Any = Any) -> None:
+        self.name = inbox.checked_label(name, "a deferred's name")
+        self._codec: ValueCodec[T] = ValueCodec(type)
+
+    def token(self) -> Node[str]:
+        """Give the token that addresses this deferred in the run that is running."""
+        return wait_action("token", _token, str)(self.name)
+
+    def token_for(self, flow: str, run: str) -> str:
+        """Return the token for a run of a flow, which need not have started."""
+        return str(Token(flow, run, self.name))
+
+    def wait(self, *, timeout: Duration | None = None) -> Node[T]:
+        """Wait until it is completed, and give its value or fail with its error."""
+        return wait_for(self.name, self._codec.annotation, timeout=timeout)
+
+    def into(self, node: Node[T]) -> Node[T]:
+        """Run a node, and complete this deferred with how that ended."""
+        succeed, fail_with = wait_action("succeed", _succeed), wait_action("fail", _fail)
+        guarded = node.catch(Exception, lambda error: fail_with(self.name, error).then(fail(error)))
+        stored = guarded.map(partial(_encode, self._codec))
+        return succeed(self.name, stored.output).then(done(guarded.output))
+
+    def succeed(self, engine: "Engine", token: str, value: T) -> bool:
+        """Complete it with a value. Return false if it was complete already."""
+        with engine.journal.write() as tx:
+            return self._complete(token, self._success(value), tx)
+
+    async def asucceed(self, engine: "Engine", token: str, value: T) -> bool:
+        """Like `succeed`, without blocking the event loop."""
+        return await engine.journal.awrite(partial(self._complete, token, self._success(value)))
+
+    def fail(self, engine: "Engine", token: str, error: Exception | None = None) -> bool:
+        """Complete it with an error. With none, the run that waits ends, and no `.catch` can stop that."""
+        with engine.journal.write() as tx:
+            return self._complete(token, self._failure(error), tx)
+
+    async def afail(self, engine: "Engine", token: str, error: Exception | None = None) -> bool:
+        """Like `fail`, without blocking the event loop."""
+        return await engine.journal.awrite(partial(self._complete, token, self._failure(error)))
+
+    def _success(self, value: T) -> Signalled:
+        return Signalled(self.name, Typed(msgspec.Raw(_encode(self._codec, value))))
+
+    def _failure(self, error: Exception | None) -> Signalled:
+        given = DeferredInterrupted(f"{self.name} will never be completed") if error is None else error
+        return Signalled(self.name, error=record_error(given))
+
+    def _complete(self, token: str, completion: Signalled, tx: WriteTransaction) -> bool:
+        address = Token.parse(token)
+        if address.name != self.name or existing(tx, address.run).flow != address.flow:
+            message = f"this token is for {address.name!r} of {address.flow}: complete that deferred with it"
+            raise Refused("deferred_mismatch", message)
+        return inbox.signal(tx, address.run, completion)
+
+
+def _encode(codec: ValueCodec[T], value: T) -> bytes:
+    return codec.round_trip(value, "the deferred's value")[0]
+
+
+def _token(_: object, name: str) -> str:
+    run = existing(step().tx, step().run_id)
+    return str(Token(run.flow, run.id, name))
+
+
+def _succeed(_: object, name: str, value: bytes) -> None:
+    inbox.signal(step().tx, step().run_id, Signalled(name, Typed(msgspec.Raw(value))))
+
+
+def _fail(_: object, name: str, error: Exception) -> None:
+    inbox.signal(step().tx, step().run_id, Signalled(name, error=record_error(error)))

@@ -1,0 +1,53 @@
+"""Queues: work that a flow hands to whichever worker has the handler.
+
+A queue is an action without code, in a pool of its own. So an item is a run, and is retried, taken
+over and cancelled like any other.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from flowkit.authoring.action import Action, Implementation
+from flowkit.numbers import is_count
+from flowkit.plan.nodes import Node
+from flowkit.retry import RetryPolicy
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class QueueWorker(Implementation):
+    """A queue's handler. An engine that is given one serves the queue."""
+
+    concurrency: int
+
+
+class Queue(Generic[T, U]):
+    """Items of type `payload`, each of which a handler turns into a `success`, oldest first.
+
+    A handler's error is the item's result, unless `retry` says otherwise. If its worker dies, the item
+    goes to another, so a handler runs at least once, and under the same `step().idempotency_key`.
+    """
+
+    def __init__(
+        self, name: str, payload: type[T], success: type[U] | None = None, *, retry: RetryPolicy | None = None
+    ) -> None:
+        self.name = name
+        options: Any = {} if retry is None else {"retry": retry}
+        self.action = Action.declare(
+            name, payload={"item": payload}, success=success, pool=f"queue/{name}", **options
+        )
+
+    def process(self, item: T) -> Node[U]:
+        """Offer an item, and wait for its result."""
+        return self.action(item)
+
+    def worker(
+        self, handler: Callable[[T], U] | Callable[[T], Awaitable[U]], *, concurrency: int = 1
+    ) -> QueueWorker:
+        """Return a worker for `Engine(implementations=[...])`, which takes `concurrency` items at a time."""
+        if not is_count(concurrency):
+            raise ValueError(f"concurrency must be a whole number from 1, not {concurrency!r}")
+        return QueueWorker(self.action, handler, False, concurrency)
