@@ -6,12 +6,13 @@ projection's code marks it as having missed events from there on. Unmarked means
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
 from journal.errors import BadDefinition, Damaged, TooNew
-from journal.events import Event
+from journal.events import Event, EventTypes
 from journal.store import Session
 
 if TYPE_CHECKING:
@@ -82,6 +83,19 @@ def read_entries(session: Session) -> dict[str, Entry]:
         raise Damaged("the list of projections is damaged: run `journal salvage`") from None
 
 
+def joined(
+    projectors: Mapping[str, Projector], more: Iterable[Projector], types: EventTypes
+) -> dict[str, Projector]:
+    """Return these projections with more, whose event classes become known."""
+    together = dict(projectors)
+    for projector in more:
+        if together.setdefault(projector.name, projector) is not projector:
+            raise BadDefinition(f"two projections are named {projector.name!r}: rename one")
+        if projector.name not in projectors:
+            types.add(projector.handlers)
+    return together
+
+
 def compare(counter: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Standing:
     behind = [projector for projector in projectors.values() if _is_behind(projector, entries)]
     ours: dict[str, list[Projector]] = {}
@@ -117,19 +131,20 @@ def _refuse_newer(entry: Entry, projector: Projector) -> None:
         )
 
 
-def reset(session: Session, projector: Projector, entries: Mapping[str, Entry]) -> None:
-    """Give a projection empty tables, in place of any that it had."""
+def reset(
+    session: Session, projector: Projector, entries: Mapping[str, Entry]
+) -> AbstractContextManager[Session]:
+    """Give a session in which a projection has empty tables, which take the place of any that it had."""
     for name, entry in entries.items():
         if name != projector.name and (shared := set(entry.definition.tables) & set(projector.tables)):
             raise BadDefinition(
                 f"projections {name!r} and {projector.name!r} both have a table {min(shared)}: rename it"
             )
+    old: Iterable[str] = ()
     if held := entries.get(projector.name):
         _refuse_newer(held, projector)
-        for table in reversed(held.definition.tables):
-            session.execute(f"DROP TABLE IF EXISTS {table}")
-    for statement in projector.statements:
-        session.create(statement)
+        old = reversed(held.definition.tables)
+    return session.replacing(old, projector.statements)
 
 
 def write_entry(session: Session, name: str, entry: Entry) -> None:

@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from journal import catalog, pruning
 from journal.catalog import Entry, Projector, Standing
 from journal.codec import check_text
 from journal.envelope import Envelope, Record, checksum
-from journal.errors import BadStatement, Closed, Damaged, JournalError, Unstorable, VersionConflict
+from journal.errors import (
+    BadStatement,
+    Closed,
+    ConnectionLost,
+    Damaged,
+    JournalError,
+    Unstorable,
+    VersionConflict,
+)
 from journal.events import Event, EventTypes
 from journal.leases import Leases, WritableLeases
 from journal.log import COLUMNS, Selection, decode_page, read_envelopes, read_page, read_stream_page, select
@@ -16,6 +24,8 @@ from journal.statements import effect_of
 from journal.store import Row, Session
 
 T = TypeVar("T")
+
+Run: TypeAlias = Callable[[str, Sequence[object]], list[Row]]
 
 APPENDED = "journal/appended"
 """The topic that every commit with events rings."""
@@ -30,13 +40,14 @@ _INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 class Transaction:
     """A snapshot of the log and its projections. It is dead after its `with` block."""
 
-    def __init__(self, session: Session, types: EventTypes, position: int, now: int) -> None:
+    def __init__(self, session: Session, types: EventTypes, position: int, now: int, lease_now: int) -> None:
         self.position = position
         """The position of the last event, or 0."""
         self.now = now
         """The time at which the transaction began, which is the time of the events it appends."""
         self._open_session: Session | None = session
         self._types = types
+        self._lease_now = lease_now
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one query, with `?` for each parameter, and return its rows."""
@@ -96,7 +107,8 @@ class Transaction:
 
     def leases(self, kind: str) -> Leases:
         """Return the leases of one kind."""
-        return Leases(kind, self.session.lease_time(self.now), self._run)
+        self._ensure_usable()
+        return Leases(kind, self._lease_now, self._run)
 
     def catalog(self) -> dict[str, Entry]:
         """Return the projections that the journal holds, by name, with or without their code."""
@@ -105,12 +117,15 @@ class Transaction:
     @property
     def session(self) -> Session:
         """The store's own transaction, for tools that check or repair a journal. It guards nothing."""
+        return self._unended()
+
+    def _unended(self) -> Session:
         if self._open_session is None:
             raise Closed("this transaction ended with its `with` block: open another")
         return self._open_session
 
     def _end(self) -> None:
-        session, self._open_session = self.session, None
+        session, self._open_session = self._unended(), None
         session.close()
 
     def _run(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
@@ -120,17 +135,17 @@ class Transaction:
         """Make appended events visible to queries."""
 
     def _ensure_usable(self) -> Session:
-        return self.session
+        return self._unended()
 
 
 class Tables:
     """What a projection's handler gets: its own tables, and the record that it is applying."""
 
-    __slots__ = ("_projector", "_transaction", "record")
+    __slots__ = ("_projector", "_run", "record")
 
-    def __init__(self, transaction: Transaction, projector: Projector, record: Record) -> None:
+    def __init__(self, run: Run, projector: Projector, record: Record) -> None:
         self.record = record
-        self._transaction = transaction
+        self._run = run
         self._projector = projector
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
@@ -140,23 +155,32 @@ class Tables:
                 raise BadStatement(
                     f"projection {self._projector.name!r} may write only its own tables, not {table}"
                 )
-        return self._transaction._run(sql, parameters)
+        return self._run(sql, parameters)
 
 
 class WriteTransaction(Transaction):
     """The journal's only writer, until its `with` block commits or an exception rolls it back."""
 
     def __init__(
-        self, session: Session, types: EventTypes, position: int, now: int, standing: Standing
+        self,
+        session: Session,
+        types: EventTypes,
+        position: int,
+        now: int,
+        lease_now: int,
+        standing: Standing,
+        versions: dict[str, int],
     ) -> None:
-        super().__init__(session, types, position, now)
+        super().__init__(session, types, position, now, lease_now)
         self._began_after = position
         self._transaction = position + 1
         self._standing = standing
         self._unsent: list[Row] = []
-        self._versions: dict[str, int] = {}
+        self._versions = versions
         self._marked_tags: set[str] = set()
         self._topics: set[str] = set()
+        # How deep in `isolated` we are, and how many of those levels have needed a savepoint so far.
+        self._depth = self._saved = 0
         # Set when a write stopped halfway. Catching that exception must not lead to a commit.
         self._failure: BaseException | None = None
 
@@ -178,7 +202,7 @@ class WriteTransaction(Transaction):
             self._versions[stream] = version
             if projectors := self._standing.ours.get(tag):
                 record = Record(self.position, self._transaction, stream, version, tag, self.now, event)
-                self._apply(projectors, record)
+                self._apply(projectors, record, self._run)
             if tag in self._standing.others:
                 self._mark_others(tag)
         return version
@@ -221,7 +245,7 @@ class WriteTransaction(Transaction):
                 self._unsent.append(envelope)
                 self._versions[envelope.stream] = envelope.version
                 if projectors := self._standing.ours.get(envelope.type):
-                    self._apply(projectors, next(decode_page([envelope], self._types)))
+                    self._apply(projectors, next(decode_page([envelope], self._types)), self._run)
                 if envelope.type in self._standing.others:
                     self._mark_others(envelope.type)
                 if len(self._unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
@@ -235,8 +259,11 @@ class WriteTransaction(Transaction):
     def rebuild(self, projector: Projector, records: Iterable[Record] | None = None) -> None:
         """Drop a projection's tables, and fill new ones from the log, or from `records` in its place."""
         with self._all_or_nothing() as session:
-            catalog.reset(session, projector, self.catalog())
-            self._replay(projector, self.events(types=projector.handlers) if records is None else records)
+            with catalog.reset(session, projector, self.catalog()) as building:
+                run = self._run if building is session else building.execute
+                for record in self.events(types=projector.handlers) if records is None else records:
+                    self._apply((projector,), record, run)
+            catalog.mark_current(session, projector)
 
     def ring(self, *topics: str) -> None:
         """Wake those who watch these topics, once this transaction has committed."""
@@ -254,47 +281,74 @@ class WriteTransaction(Transaction):
         return version
 
     def leases(self, kind: str) -> WritableLeases:
-        return WritableLeases(kind, self.session.lease_time(self.now), self._run)
+        self._ensure_usable()
+        return WritableLeases(kind, self._lease_now, self._run)
+
+    def attach(self, *, projections: Iterable[Projector] = (), events: Iterable[type[Event]] = ()) -> None:
+        """Like `Journal.attach`, for code that finds out only in a transaction what it needs."""
+        self._types.add(events)
+        before = self._standing.projectors
+        projectors = catalog.joined(before, projections, self._types)
+        if len(projectors) > len(before):
+            with self._all_or_nothing():
+                self._standing = catalog.compare(self._standing.counter, self.catalog(), projectors)
+                self._catch_up()
 
     def isolated(self, work: "Callable[[WriteTransaction], T]") -> T:
         """Call `work`. If it raises, undo what it did, and leave the rest of the transaction usable."""
-        self._flush()
-        self._run("SAVEPOINT isolated")
-        position = self.position
+        # Work that only appends runs no statement, and is undone by forgetting. So a savepoint waits
+        # until something needs the session, and a whole group's events can go out together.
+        self._ensure_usable()
+        position, unsent, count = self.position, self._unsent, len(self._unsent)
+        self._depth += 1
         try:
             result = work(self)
             self._ensure_usable()
+            if self._saved == self._depth:
+                with self._all_or_nothing() as session:
+                    session.release(f"isolated_{self._depth}")
         except Exception as error:
-            self._undo_to_savepoint(position, error)
+            self._undo(position, unsent[:count], error)
             raise
-        self._run("RELEASE isolated")
+        finally:
+            self._depth -= 1
+            self._saved = min(self._saved, self._depth)
         return result
 
-    def _undo_to_savepoint(self, position: int, cause: Exception) -> None:
-        try:
-            self.session.execute("ROLLBACK TO isolated")
-            self.session.execute("RELEASE isolated")
-        except JournalError:
-            self._failure = self._failure or cause  # The store has dropped the whole transaction.
-            return
+    @property
+    def session(self) -> Session:
+        session = self._unended()
+        self._save(session)
+        return session
+
+    def _save(self, session: Session) -> None:
+        while self._saved < self._depth:
+            self._saved += 1
+            session.savepoint(f"isolated_{self._saved}")
+
+    def _undo(self, position: int, unsent: list[Row], cause: Exception) -> None:
+        if self._saved == self._depth:
+            try:
+                self._unended().undo(f"isolated_{self._depth}")
+            except JournalError as error:  # The store has dropped the whole transaction.
+                self._failure = error if isinstance(error, ConnectionLost) else self._failure or cause
+                return
         self._failure = None
         self.position = position
-        self._unsent.clear()
+        self._unsent = unsent
         self._versions.clear()
+        self._versions.update((row[2], row[3]) for row in unsent)
         self._marked_tags.clear()
 
     def _catch_up(self) -> None:
         for projector in self._standing.behind:
             entry = self.catalog().get(projector.name)
             if entry and entry.version == projector.version and entry.missed_from:
-                self._replay(projector, self.events(after=entry.missed_from - 1, types=projector.handlers))
+                for record in self.events(after=entry.missed_from - 1, types=projector.handlers):
+                    self._apply((projector,), record, self._run)
+                catalog.mark_current(self.session, projector)
             else:
                 self.rebuild(projector)
-
-    def _replay(self, projector: Projector, records: Iterable[Record]) -> None:
-        for record in records:
-            self._apply((projector,), record)
-        catalog.mark_current(self.session, projector)
 
     def _fault_of(self, envelope: Envelope, transaction: int) -> str | None:
         """Say why a stored event cannot come next, after one of that transaction."""
@@ -322,9 +376,9 @@ class WriteTransaction(Transaction):
             raise Unstorable(f"{event.__tag__} cannot be stored: {error}") from None
         return data.decode(), copy
 
-    def _apply(self, projectors: Iterable[Projector], record: Record) -> None:
+    def _apply(self, projectors: Iterable[Projector], record: Record, run: Run) -> None:
         for projector in projectors:
-            tables = Tables(self, projector, record)
+            tables = Tables(run, projector, record)
             try:
                 for handler in projector.handlers[type(record.event)]:
                     handler(tables, record.event)
@@ -342,6 +396,8 @@ class WriteTransaction(Transaction):
     def _run(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         session = self._ensure_usable()
         try:
+            if self._saved < self._depth:
+                self._save(session)
             return session.execute(sql, parameters)
         except BaseException as error:
             self._failure = error
@@ -357,13 +413,14 @@ class WriteTransaction(Transaction):
     def _all_or_nothing(self) -> Iterator[Session]:
         session = self._ensure_usable()
         try:
+            self._save(session)
             yield session
         except BaseException as error:
             self._failure = error
             raise
 
     def _ensure_usable(self) -> Session:
-        session = self.session
+        session = self._unended()
         if self._failure is not None:
             raise self._failure
         return session

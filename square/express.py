@@ -3,6 +3,7 @@
 from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
+from projections.square.origins import has_origin
 from square import admission, presence, roster, topics
 from square.admission import Floor, Utterance
 from square.errors import SquareError, invalid
@@ -20,11 +21,20 @@ def express(
     except SquareError as refusal:
         refusal.facts["activity_unsent"] = True
         raise
+    return land_say(tx, say)
+
+
+def land_say(tx: WriteTransaction, say: Act) -> Expressed:
+    """Land a say that has been admitted. If it answers a flow's question, that takes effect too."""
     say = facts.land(tx, say)
     audience = facts.audience(tx, say.index)
     tx.ring(topics.ACTIVITY, *(topics.inbox(recipient.name) for recipient in audience))
     if say.ordinal == facts.header(tx).hard_cap:
-        tx.ring(topics.inbox(name))  # The speaker's own waiting catch is now over.
+        tx.ring(topics.inbox(say.actor or ""))  # The speaker's own waiting catch is now over.
+    if say.reply is not None and has_origin(tx, say.reply):
+        from square.flows.reactions import take_answer  # Only a square that flows speak in loads flowkit.
+
+        take_answer(tx, say)
     return Expressed(Activity.of(say), tuple(audience), _absent_author(tx, say))
 
 
@@ -41,7 +51,7 @@ def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -
     floor = Floor(header, speaker, facts.hold(tx), recent)
     admission.admit(floor, bell=utterance.bell, now=tx.now, timings=timings)
     if not utterance.force:
-        _require_caught_up(tx, speaker, timings)
+        _require_caught_up(tx, speaker, reply, timings)
     return Act(
         "say",
         speaker.name,
@@ -53,12 +63,16 @@ def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -
     )
 
 
-def _require_caught_up(tx: Transaction, speaker: ParticipantFact, timings: Timings) -> None:
+def _require_caught_up(
+    tx: Transaction, speaker: ParticipantFact, reply: int | None, timings: Timings
+) -> None:
     # In a lively square the newest unread say is fresh, which settles it without reading the rest.
     newest = presence.latest_unread(tx, speaker, 1)
     if newest and admission.is_overdue(newest[0], tx.now, timings):
         which = DirectedFilter(after=presence.cursor(tx, speaker))
         unread = [say for page in facts.walk_directed(tx, speaker.name, which) for say in page]
+        if reply is not None and has_origin(tx, reply):  # A flow's question is also shown outside the square.
+            unread = [say for say in unread if say.index != reply]
         admission.require_caught_up(speaker.name, unread, now=tx.now, timings=timings)
 
 

@@ -22,7 +22,8 @@ def build(
     if facts.is_built(tx) and not force:
         raise SquareError("conflict", "a square is there already: open it, or use force to start it afresh")
     facts.reset(tx, context, hard_cap=cap, throttle=throttle)
-    tx.ring(topics.ACTIVITY, topics.EVERYONE)
+    tx.ring(topics.ACTIVITY)
+    _end_hold(tx)
 
 
 def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
@@ -90,8 +91,16 @@ def hold(tx: WriteTransaction, name: str, reason: str = "") -> Acted:
 def resume(tx: WriteTransaction, name: str) -> Acted:
     """End a hold."""
     actor = _standing(tx, name)
-    tx.ring(topics.EVERYONE)
+    _end_hold(tx)
     return Acted(_land(tx, "resume", actor))
+
+
+def _end_hold(tx: WriteTransaction) -> None:
+    tx.ring(topics.EVERYONE)
+    if "flows" in tx.catalog():
+        from square.flows.reactions import wake_speakers
+
+        wake_speakers(tx)
 
 
 def _standing(tx: WriteTransaction, name: str) -> str:

@@ -14,6 +14,7 @@ from journal import Journal, JournalError
 from journal.copying import Copied, new_file, new_journal
 from journal.envelope import MAX_INTEGER
 from journal.errors import BadDefinition, Unavailable, Unstorable
+from journal.locations import shown
 from journal.salvage import salvage
 from journal.stats import stats
 from journal.terminal import one_line
@@ -21,6 +22,7 @@ from journal.transfer import export_log, import_log
 from journal_tools import display
 from journal_tools.display import Bars, counted, say
 from journal_tools.loading import projections_in, with_built_in
+from journal_tools.timeline import Timeline
 from projections import Projection
 
 FAILED = 1
@@ -71,6 +73,8 @@ _given = click.option(
 def main() -> None:
     """Read, check, copy and mend a journal.
 
+    FILE and NEW are paths, or URLs such as postgresql://user@host/database?schema=name.
+
     The exit status is 0 for success, 1 for damage or a failure, and 2 for misuse.
     """
 
@@ -103,10 +107,11 @@ def _events(
         "stream_prefix": prefix,
         "types": tags or None,
     }
+    timeline = Timeline()
     with Journal(file, mode="read") as journal:
         try:
             for record in journal.follow(**filters) if follow else journal.events(through=through, **filters):
-                display.show_event(record, as_json=as_json)
+                display.show_event(record, timeline, as_json=as_json)
         except KeyboardInterrupt:
             if not follow:
                 raise
@@ -123,7 +128,7 @@ def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
     if as_json:
         display.say_json(report)
     else:
-        display.show_report(report, file)
+        display.show_report(report, shown(file))
     sys.exit(0 if report.clean else FAILED)
 
 
@@ -139,7 +144,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
             raise BadDefinition(f"there is no code for {', '.join(held)}: name its module with --projections")
         projections.rebuild(journal, found, progress=bars)
     rebuilt = [projection.name for projection in found]
-    say(f"rebuilt {', '.join(rebuilt)}" if rebuilt else f"{file} holds no projections")
+    say(f"rebuilt {', '.join(rebuilt)}" if rebuilt else f"{shown(file)} holds no projections")
     for name in held:
         if name not in rebuilt:
             say(f"not rebuilt: projection {name} (its code was not given)")
@@ -178,7 +183,7 @@ def _compact(file: str) -> None:
     with Journal(file, mode="write") as journal:
         before = _size_of(journal)
         journal.compact()
-        say(f"compacted {file} from {before:,} to {_size_of(journal):,} bytes")
+        say(f"compacted {shown(file)} from {before:,} to {_size_of(journal):,} bytes")
 
 
 @main.command("backup")
@@ -190,7 +195,7 @@ def _backup(file: str, into: str, given: list[Projection]) -> None:
     with Journal(file, mode="read") as journal, Bars() as bars:
         report = projections.backup(journal, into, with_built_in(_held_by(journal), given), progress=bars)
     display.show_unchecked(report)
-    say(f"wrote {into}: checked, to position {report.position}")
+    say(f"wrote {shown(into)}: checked, to position {report.position}")
 
 
 @main.command("export")
@@ -207,7 +212,7 @@ def _export(file: str, into: str | None) -> None:
             return
         with new_file(into) as draft, draft.open("wb") as output:
             count = export_log(journal, output, progress=bars)
-    say(f"wrote {into}: {counted(count, 'event')}")
+    say(f"wrote {shown(into)}: {counted(count, 'event')}")
 
 
 @main.command("import")
@@ -231,7 +236,7 @@ def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) ->
     with new_journal(into) as target, Bars() as bars:
         salvaged = salvage(file, target, trust_gaps=trust_gaps, progress=bars)
         built = _build(target, salvaged.copied, given, bars)
-    display.show_copy(salvaged.copied, into, built)
+    display.show_copy(salvaged.copied, shown(into), built)
     display.show_loss(salvaged)
 
 
@@ -239,7 +244,7 @@ def _make(into: str, given: list[Projection], copy: Callable[[Journal, Bars], Co
     with new_journal(into) as target, Bars() as bars:
         copied = copy(target, bars)
         built = _build(target, copied, given, bars)
-    display.show_copy(copied, into, built)
+    display.show_copy(copied, shown(into), built)
 
 
 def _build(target: Journal, copied: Copied, given: list[Projection], bars: Bars) -> list[str]:

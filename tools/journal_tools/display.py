@@ -14,6 +14,7 @@ from journal.copying import Copied
 from journal.salvage import Salvaged
 from journal.stats import Stats, Usage
 from journal.terminal import one_line, printable_json, timestamp
+from journal_tools.timeline import Timeline
 from projections import Report
 
 DATA_WIDTH = 160
@@ -57,13 +58,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def show_event(record: Record, *, as_json: bool) -> None:
+def show_event(record: Record, timeline: Timeline, *, as_json: bool) -> None:
     """Print an event as it is stored, whatever code there may be for it."""
     event = record.event
     shape, data = (event.shape, event.data) if isinstance(event, UnknownEvent) else (event.__shape__, event)
     if as_json:
         fields = {name: getattr(record, name) for name in record.__struct_fields__ if name != "event"}
         say_json({**fields, "shape": shape, "data": data})
+    elif sentence := timeline.tell(record.stream, record.type, data):
+        subject = record.stream if record.type.startswith("flow.") else "square"
+        say(f"{record.position:>6}  {timestamp(record.at)}  {subject}  {one_line(sentence, DATA_WIDTH)}")
     else:
         brief = one_line(msgspec.json.encode(data).decode(), DATA_WIDTH)
         place = f"{record.stream}@{record.version}"

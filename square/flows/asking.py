@@ -1,0 +1,95 @@
+"""Putting a flow's question to the square."""
+
+import json
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, overload
+
+from msgspec.structs import replace
+
+from flowkit import Node, ask, step
+from flowkit.extending import Request, ValueCodec, pose, unpack, wait_action
+from journal import Duration
+from projections import square as facts
+from square.admission import Utterance
+from square.errors import invalid
+from square.flows.speaking import by_presence, enter, speak
+from square.names import activity_id
+
+T = TypeVar("T")
+
+ACTIVITY_LABEL = "square.activity"
+
+
+@overload
+def ask_in_square(
+    name: str, question: Node[T], *, to: Sequence[str], timeout: Duration | None = None
+) -> Node[T]: ...
+@overload
+def ask_in_square(
+    name: str, question: str, *, to: Sequence[str], timeout: Duration | None = None
+) -> Node[str]: ...
+def ask_in_square(
+    name: str, question: Any, *, to: Sequence[str], timeout: Duration | None = None
+) -> Node[Any]:
+    """Speak a question as `name`, and wait until one of `to` replies to it, or it is answered directly.
+
+    `question` is an `ask`, `confirm`, `select` or `ask_json`; plain text is an `ask`. After `timeout`
+    it fails with `QuestionTimeout`, which a flow can catch.
+    """
+    if isinstance(to, str) or (isinstance(to, list | tuple) and not to):
+        raise invalid("`to` lists who may answer, as in to=['ops']")
+    request, answer_type = unpack(question if isinstance(question, Node) else ask(question))
+    if timeout is not None:
+        request = replace(
+            request, timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        )
+    return wait_action("ask_in_square", _ask, answer_type, must_use=request.kind == "confirm")(
+        name, request, to
+    )
+
+
+def how_to_answer(kind: str, index: int) -> str:
+    """Return the line that tells a reader what to reply, and by which command."""
+    what, example = {
+        "ask": ("your answer", "'...'"),
+        "confirm": ("yes or no", "yes"),
+        "select": ("an option or its number", "1"),
+        "json": ("JSON", "'{...}'"),
+    }[kind]
+    return f"Reply with {what}: square express --reply {activity_id(index)} {example}"
+
+
+def _ask(codec: ValueCodec[T], name: str, request: Request, to: Sequence[str]) -> T:
+    def announce(question: str) -> dict[str, str]:
+        tx = step().tx
+        if not to:
+            raise invalid("`to` is empty, so nobody could answer")
+        enter(tx, name)
+        present, absent = by_presence(tx, to)
+        body = _wording(request, absent, facts.header(tx).next_index)
+        said = speak(
+            name, Utterance(body, tuple(present), no_mention=True, force=True), question=question, to=to
+        )
+        return {ACTIVITY_LABEL: said.activity.id}
+
+    return pose(codec, request, announce)
+
+
+def _wording(request: Request, absent: list[str], index: int) -> str:
+    context = request.context
+    paragraphs = [
+        request.prompt,
+        ""
+        if context is None
+        else context
+        if isinstance(context, str)
+        else json.dumps(context, ensure_ascii=False),
+        "\n".join(f"{number}. {option}" for number, option in enumerate(request.options or (), 1)),
+        f"The answer must fit this schema: {json.dumps(request.schema, ensure_ascii=False)}"
+        if request.schema
+        else "",
+        f"Also for {', '.join(absent)}, not here now." if absent else "",
+        how_to_answer(request.kind, index),
+    ]
+    return "\n\n".join(filter(None, paragraphs))

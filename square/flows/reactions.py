@@ -1,0 +1,54 @@
+"""What the square's own operations do for flows, in their own transaction and with no worker."""
+
+import msgspec
+
+from flowkit import Refused
+from flowkit.extending import answer, is_open, plain_answer, send_back, wake
+from journal import WriteTransaction
+from projections import flows
+from projections import square as facts
+from projections.flows import questions
+from projections.square.model import Act, name_key
+from projections.square.origins import origin_of
+from square import topics
+from square.flows.asking import how_to_answer
+from square.flows.speaking import notify
+from square.flows.wording import Unclear, read_answer
+from square.names import activity_id
+
+_QUOTED_CHARACTERS = 500
+
+
+def wake_speakers(tx: WriteTransaction) -> None:
+    """Let the flows that found the square held try again."""
+    tx.attach(projections=[flows.PROJECTION], events=flows.EVENTS)
+    wake(tx, topics.RESUMED)
+
+
+def take_answer(tx: WriteTransaction, reply: Act) -> None:
+    """If a say answers a flow's question, and its speaker was asked, give the answer or say why not."""
+    assert reply.reply is not None
+    origin, question = origin_of(tx, reply.reply), facts.activity_head(tx, reply.reply)
+    speaker, asker = reply.actor or "", (question and question.actor) or ""
+    if origin is None or not origin.question or name_key(speaker) not in map(name_key, origin.to):
+        return
+    tx.attach(projections=[flows.PROJECTION], events=flows.EVENTS)
+    facts.mark_seen(tx, speaker, [reply.reply], tx.now)
+    facts.mark_seen(tx, asker, [reply.index], tx.now)  # The question has read it, so it starts no run.
+    asked = questions.find(tx, origin.run, origin.question)
+    if asked is None or not is_open(tx, asked):
+        by = f": {asked.answer.by} has answered it" if asked and asked.answer and asked.answer.by else ""
+        notify(tx, asker, f"The question {activity_id(reply.reply)} has closed{by}.", reply=reply.index)
+        return
+    request, body, via = asked.request, reply.body or "", activity_id(reply.index)
+    try:
+        value = plain_answer(read_answer(body, request.kind, request.options or (), asker))
+    except (Unclear, Refused) as unclear:
+        quoted = msgspec.Raw(msgspec.json.encode(body[:_QUOTED_CHARACTERS]))
+        sent_back = send_back(tx, asked, quoted, str(unclear), by=speaker, via=via)
+    else:
+        if (refusal := answer(tx, asked, value, by=speaker, via=via)) is None:
+            return
+        sent_back = refusal
+    then = how_to_answer(request.kind, reply.reply) if sent_back.token else "No attempt is left."
+    notify(tx, asker, f"That is not an answer: {sent_back.reason}.\n\n{then}", reply=reply.index)

@@ -1,0 +1,117 @@
+"""Saying something from a flow. The activity and the step's settlement are one commit."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from flowkit import Node, step
+from flowkit.extending import Suspend, wait_action
+from journal import Transaction, WriteTransaction
+from projections import square as facts
+from projections.flows import runs
+from projections.square.model import Act, name_key
+from projections.square.origins import Origin, record_origin
+from square import mentions as scanner
+from square import operations, topics
+from square.admission import Utterance
+from square.errors import SquareError
+from square.express import express, land_say
+from square.names import check_name
+from square.opening import no_square
+from square.results import Activity
+
+DEPTH_LABEL = "square.depth"
+
+
+class Said(Struct, frozen=True):
+    """What a flow has said, whom it reached, and whom it named in vain."""
+
+    activity: Activity
+    reached: tuple[str, ...]
+    absent: tuple[str, ...]
+
+
+def say(
+    name: str,
+    body: str,
+    *,
+    to: Sequence[str] = (),
+    reply: str | None = None,
+    bell: bool = False,
+    no_mention: bool = False,
+) -> Node[Said]:
+    """Speak as `name`, which joins if it is not standing. It is said exactly once, whatever crashes.
+
+    It mentions those in `to`, and those that the body names with `@` unless `no_mention` is set.
+    Whoever of them is not standing is reported in the result, and does not fail the step. While the
+    square is held or throttled, the run waits.
+    """
+    return wait_action("say", _say, Said)(name, body, to, reply, bell, no_mention)
+
+
+def _say(
+    _: object, name: str, body: str, to: Sequence[str], reply: str | None, bell: bool, no_mention: bool
+) -> Said:
+    tx = step().tx
+    enter(tx, name)
+    matched, unmatched = ([], []) if no_mention or bell else scanner.scan(body, facts.standing_names(tx))
+    present, absent = by_presence(tx, to)
+    utterance = Utterance(body, (*present, *matched), no_mention=True, bell=bell, reply=reply, force=True)
+    said = speak(name, utterance)
+    return Said(said.activity, said.reached, tuple(dict.fromkeys((*absent, *unmatched, *said.absent))))
+
+
+def enter(tx: WriteTransaction, name: str) -> None:
+    """Make the square's tables usable in a flow's transaction, and have `name` standing."""
+    if not facts.is_built(tx):
+        raise no_square("the engine's journal")
+    tx.attach(projections=[facts.PROJECTION])
+    operations.join(tx, name)
+
+
+def by_presence(tx: Transaction, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Divide names into those that are standing and those that are not."""
+    for name in names:
+        check_name(name)
+    standing = set(map(name_key, facts.standing_names(tx)))
+    return [name for name in names if name_key(name) in standing], [
+        name for name in names if name_key(name) not in standing
+    ]
+
+
+def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[str] = ()) -> Said:
+    """In a step's transaction, land a say with its origin, or suspend until the square allows one."""
+    now = step()
+    try:
+        expressed = express(now.tx, name, utterance)
+    except SquareError as refusal:
+        if refusal.code == "held":
+            raise Suspend("square", topic=topics.RESUMED, detail=refusal.message) from None
+        if refusal.code in ("throttled", "bell_quota"):
+            until = now.tx.now + int(refusal.facts["retry_after_ms"])
+            raise Suspend("square", topic=topics.RESUMED, until=until, detail=refusal.message) from None
+        raise
+    activity = expressed.activity
+    record_origin(
+        now.tx,
+        Origin(activity.index, now.run_id, now.address, _depth_of(now.tx, now.run_id), question, tuple(to)),
+    )
+    gone = expressed.reply_author_not_here
+    return Said(activity, tuple(recipient.name for recipient in expressed.audience), (gone,) if gone else ())
+
+
+def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> None:
+    """Answer a say on a flow's behalf. No cap or throttle stops a notice, and none starts a flow."""
+    speaker = operations.join(tx, name).participant
+    record_origin(
+        tx,
+        Origin(land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply)).activity.index),
+    )
+
+
+def _depth_of(tx: Transaction, run: str) -> int:
+    """Return the depth of a run's family, so that a child cannot start the count again."""
+    started = runs.admission(tx, run)
+    while started.parent is not None:
+        started = runs.admission(tx, started.parent)
+    return int(started.labels.get(DEPTH_LABEL, 0))

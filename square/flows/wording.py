@@ -1,0 +1,74 @@
+"""Reading an answer out of what someone has typed. Pure."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+YES = frozenset(
+    (
+        "yes",
+        "y",
+        "yep",
+        "yeah",
+        "ok",
+        "okay",
+        "sure",
+        "true",
+        "approve",
+        "approved",
+        "confirm",
+        "confirmed",
+        "lgtm",
+        "👍",
+    )
+)
+NO = frozenset(
+    ("no", "n", "nope", "false", "deny", "denied", "reject", "rejected", "decline", "declined", "👎")
+)
+
+_DECORATION = " \t\n.,!:;*_`'\"“”‘’"  # noqa: RUF001
+_END_OF_WORD = re.compile(r"[\s,;:\N{EM DASH}\N{EN DASH}]+")
+_FENCED = re.compile(r"(`{3,})[a-z]*\n(.*)\n\1|`(.*)`", re.DOTALL)
+
+
+class Unclear(ValueError):
+    """The text is no answer of the kind that was asked for."""
+
+
+def read_answer(body: str, kind: str, options: Sequence[str], asker: str) -> object:
+    """Return the value that a reply stands for. It may begin by addressing whoever asked."""
+    text = re.sub(rf"(?i)\A@{re.escape(asker)}[,:]?\s+", "", body.strip())
+    if kind == "confirm":
+        return _yes_or_no(text)
+    if kind == "select":
+        return _option(text, options)
+    return _json(text) if kind == "json" else text
+
+
+def _yes_or_no(text: str) -> bool:
+    word = _END_OF_WORD.split(text.strip(_DECORATION), maxsplit=1)[0].strip(_DECORATION).lower()
+    if word not in YES | NO:
+        raise Unclear("it must begin with yes or no")
+    return word in YES
+
+
+def _option(text: str, options: Sequence[str]) -> str:
+    if text in options:
+        return text
+    bare = text.strip(_DECORATION)
+    alike = [option for option in options if option.strip(_DECORATION).casefold() == bare.casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    numbered = {str(number): option for number, option in enumerate(options, 1)}
+    if alike or bare not in numbered:
+        raise Unclear(f"it must be one of the options, or a number from 1 to {len(options)}")
+    return numbered[bare]
+
+
+def _json(text: str) -> object:
+    fenced = _FENCED.fullmatch(text)
+    try:
+        return msgspec.json.decode((fenced[2] or fenced[3] or "") if fenced else text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Unclear(f"it is not JSON ({error})") from None
