@@ -107,8 +107,8 @@ class TestEngine(Engine):
             await self._settle()
             with self.journal.read() as tx:
                 run = existing(tx, id)
-            if self.worker.outcomes.is_over(run):
-                return run
+                if self.worker.outcomes.is_over(tx, run):
+                    return run
             if (timer := self._next_timer()) is None:
                 break
             self.clock.set(timer)
@@ -129,7 +129,7 @@ class TestEngine(Engine):
     def _look_again(self) -> None:
         if self._worker is not None:
             self._serve_every_pool()
-            self._worker.settings = self._settings
+            self._worker.agenda.pools = self._settings.pools
         super()._look_again()
 
     def _serve_every_pool(self) -> None:
@@ -156,7 +156,7 @@ class TestEngine(Engine):
             await self._settle()
 
     def _next_timer(self) -> int | None:
-        timers = (self.worker.alarms.next, self.worker.next_due)
+        timers = (self.worker.alarms.next, self.worker.agenda.next_due)
         return min((at for at in timers if at is not None), default=None)
 
     async def _settle(self) -> None:

@@ -9,6 +9,7 @@ itself. `Ownership` decides what that means for the run.
 
 import asyncio
 import heapq
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -94,7 +95,9 @@ class Drive:
         """Start nothing more, and let steps finish: all of them, or those that could not be rerun."""
         self.dispatching = False
         for step in list(self.live.values()):
-            if step.waiting or (keeping_irreversible_only and not (step.is_irreversible and step.context)):
+            # One whose start is recorded goes on even if its code has not begun, or it would be in doubt.
+            must_finish = step.is_irreversible and step.record is not None and step.record.unsettled
+            if step.waiting or (keeping_irreversible_only and not must_finish):
                 step.interrupt()
         self.count_busy(0)
 
@@ -204,17 +207,13 @@ class Drive:
     def _abandon(self, record: StepRecord, *, unread: bool) -> None:
         if record.settled and unread and record.message:
             self.ledger.record(e.MessageReturned(record.message.name, record.message.sent, record.address))
-        elif not record.settled and record.status != "abandoned":
-            children = [record.child] if record.child else []
-
-            def let_go(tx: WriteTransaction) -> None:
-                cancel_unwanted(tx, list(children))
-                grant_slots(tx)
-
-            registered = record.registered
-            self.ledger.record(e.StepAbandoned(record.address))
-            if registered:
-                self.ledger.post(let_go)
+        elif not record.settled:
+            # A child is let go on each replay too, in case a crash came between the two writes.
+            holds_something = record.registered or record.child is not None
+            if record.status != "abandoned":
+                self.ledger.record(e.StepAbandoned(record.address))
+            if holds_something:
+                self.ledger.post(partial(_let_go, record.child))
 
     def _kind_of(self, cell: Cell) -> type[StepRun]:
         call = cell.vertex.node
@@ -286,3 +285,8 @@ class Drive:
             min(size * _LINGER_SECONDS_PER_STEP, _LONGEST_LINGER_SECONDS) if size >= _LINGER_FROM_STEPS else 0
         )
         return max(replay, _CONCURRENT_CODE_SECONDS if any(nest.concurrent for nest in nests) else 0)
+
+
+def _let_go(child: str | None, tx: WriteTransaction) -> None:
+    cancel_unwanted(tx, [child] if child else [])
+    grant_slots(tx)

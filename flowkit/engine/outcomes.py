@@ -1,19 +1,18 @@
 """Those who wait, in this process, for runs to end."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from flowkit.runs.stuck import culprit
 from journal import Transaction
-from projections.flows import Run, Status, runs
-
-STUCK_REASONS = ("failure", "undo_failed", "engine_error")
+from projections.flows import Run, runs
 
 
 class Outcomes:
-    """`declined` maps the runs that this worker has declined to when they were last resumed."""
+    """A run whose plan has changed is not stuck while this worker `may_match` it."""
 
-    def __init__(self, declined: dict[str, int]) -> None:
-        self._declined = declined
+    def __init__(self, may_match: Callable[[Run], bool]) -> None:
+        self._may_match = may_match
         self._waiters: dict[str, list[asyncio.Future[Run | None]]] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -27,25 +26,18 @@ class Outcomes:
         return future
 
     def look(self, tx: Transaction, id: str) -> None:
-        if id in self._waiters and ((run := runs.find(tx, id)) is None or self.is_over(run)):
+        if id in self._waiters and ((run := runs.find(tx, id)) is None or self.is_over(tx, run)):
             for future in self._waiters.pop(id):
                 if not future.done():
                     future.set_result(run)
-
-    def wants(self, run: str) -> bool:
-        return run in self._waiters
 
     def fail(self, run: str, error: Exception) -> None:
         for future in self._waiters.pop(run, ()):
             if not future.done():
                 future.set_exception(error)
 
-    def is_over(self, run: Run) -> bool:
-        # Until this worker has found the plan changed too, it may be the one that matches.
-        if run.status is Status.PLAN_CHANGED:
-            return self._declined.get(run.id) == run.resumed
-        is_stuck = run.status is Status.SUSPENDED and run.reason in STUCK_REASONS
-        return run.status.ended or run.status is Status.IN_DOUBT or is_stuck
+    def is_over(self, tx: Transaction, run: Run) -> bool:
+        return run.status.ended or culprit(tx, run, self._may_match) is not None
 
     def _forget(self, run: str, future: "asyncio.Future[Run | None]") -> None:
         if future in (waiters := self._waiters.get(run, [])):

@@ -4,7 +4,7 @@ Each pass walks the current round, or the undos, and then makes one concluding w
 again at what others have appended, and if it would be wrong by then, the pass is made anew.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.engine.drive import Drive
 from flowkit.engine.ledger import Fenced, Ledger
 from flowkit.engine.nested import FAILED_STEP
-from flowkit.engine.plans import Unfit, children_ended, plan_of, planned
+from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
 from flowkit.errors import DeadlineExceeded, Defect, MaxRoundsExceeded
 from flowkit.plan.graph import Graph
 from flowkit.plan.interpret import dependency_cycle
@@ -29,16 +29,21 @@ from flowkit.values.failures import record_error
 from flowkit.values.secret import Revealed
 from journal import Event, LockTimeout, WriteTransaction
 from journal.errors import StorageFailed
-from projections.flows import History, Run, Status, runs
+from projections.flows import History, Run, Status, links, runs
 from projections.flows import events as e
 
 if TYPE_CHECKING:
     from flowkit.engine.worker import Worker
 
 _WAKES = (e.StepWoken, e.SlotGranted, e.StepResolved)
+_RELEASED = e.RunParked(Status.PENDING, "released")
 
 Conclusion = Callable[[WriteTransaction], bool]
 """A write that says whether the run has left this worker."""
+
+
+def _again(tx: WriteTransaction) -> bool:
+    return False
 
 
 class Ownership:
@@ -84,10 +89,7 @@ class Ownership:
 
     def is_being_cancelled(self) -> bool:
         """In a write: whether a cancellation forbids new work. Undos are not new work."""
-        requested = self._cancelling or any(
-            isinstance(event, e.CancelRequested) for event in self.ledger.unread
-        )
-        return requested and self.history.unwinding is None
+        return self._cancel_requested() and self.history.unwinding is None
 
     def troubled(self, error: Exception) -> None:
         if isinstance(error, StorageFailed | LockTimeout):
@@ -96,6 +98,12 @@ class Ownership:
                 return
         self.ledger.fail(error)
         self.stop()
+
+    def _cancel_requested(self) -> bool:
+        return self._cancelling or any(isinstance(event, e.CancelRequested) for event in self.ledger.unread)
+
+    def _recorded(self, error: Exception) -> e.ErrorRecord:
+        return record_error(error, redact=self.secrets.redact, faults=self.worker.settings.faults)
 
     def _noticed(self, event: Event) -> None:
         if isinstance(event, e.CancelRequested):
@@ -122,6 +130,8 @@ class Ownership:
 
     async def _round(self) -> Conclusion:
         halted = self._cancelling or self._expired
+        if self._releasing and not halted:
+            return partial(self._park, _RELEASED)
         try:
             graph = self._graph = self._plan()
         except Unfit as unfit:
@@ -133,11 +143,8 @@ class Ownership:
         cell = await self._walk(graph, "", self.history.ceiling, dispatching=not halted)
         if self._cancelling or self._expired:
             # One more pass, which starts nothing, arms the undos of children that had just ended.
-            return (
-                self._halted()
-                if halted or not any(v.kind == "undo" for v in graph.nodes)
-                else lambda tx: False
-            )
+            may_arm_more = not halted and any(vertex.kind == "undo" for vertex in graph.nodes)
+            return _again if may_arm_more else self._halted()
         if not cell.settled:
             return self._pause()
         try:
@@ -184,8 +191,10 @@ class Ownership:
             if most is not None and following >= most:
                 return self._fail(MaxRoundsExceeded(f"run {self.id!r} has had all of its {most} rounds"), tx)
             started = e.RoundStarted(target.name, msgspec.Raw(data), following, handoff.ceiling.groups)
+            children = links.unfinished_children(tx, self.id)
             tx.append(e.stream_of(self.id), started)
-            endings.cancel_awaited_children(tx, self.id)
+            endings.cancel_unwanted(tx, children)
+            grant_slots(tx)
             return False
 
         return hand_off
@@ -200,7 +209,7 @@ class Ownership:
         return partial(self._fail, DeadlineExceeded(f"run {self.id!r} has passed its deadline"))
 
     def _fail(self, error: Exception, tx: WriteTransaction) -> bool:
-        recorded = record_error(error, redact=self.secrets.redact, faults=self.worker.settings.faults)
+        recorded = self._recorded(error)
         step = vars(error).get(FAILED_STEP, "")
         target = self.worker.catalog.get(self.history.flow)
         if isinstance(target, Flow) and target.suspend_on_failure and not self._expired:
@@ -212,41 +221,44 @@ class Ownership:
             return self._end(e.RunFailed(error, step) if error else e.RunCancelled(), tx)
         tx.append(e.stream_of(self.id), e.RunUnwinding(error, step))
         endings.cancel_awaited_children(tx, self.id)
+        grant_slots(tx)
         return False
 
     def _end(self, ending: e.RunCompleted | e.RunFailed | e.RunCancelled, tx: WriteTransaction) -> bool:
         if self.is_being_cancelled() and not isinstance(ending, e.RunCancelled):
             return False
         endings.end(tx, self.id, ending)
-        grant_slots(tx)
         return True
 
     async def _unwind(self) -> Conclusion:
         """Wait for the children's undos, and then run this run's, newest first."""
         history = self.history
         assert history.unwinding is not None
-        turns = [
-            (f"{undo_address(armed.step)}:{index}/", call)
-            for armed in reversed(history.undos.values())
-            for index, call in enumerate(armed.calls)
-        ]
-        generation = sum(history.generations.values())
-        cell = await self._walk(children_ended(generation), "undo-children/", ())
-        for prefix, call in turns:
-            if not cell.settled or cell.error is not None:
-                break
-            try:
+        try:
+            for graph, prefix, ceiling in self._undo_plans():
+                cell = await self._walk(graph, prefix, ceiling)
+                if not cell.settled:
+                    return self._pause()
+                if cell.error is not None:
+                    failed_step = vars(cell.error).get(FAILED_STEP, "")
+                    return partial(self._stuck, "undo_failed", self._recorded(cell.error), failed_step)
+        except Unfit as unfit:
+            return partial(self._decline, f"an undo cannot run: {unfit}", ())
+        return partial(self._end_unwound, history.unwinding)
+
+    def _undo_plans(self) -> Iterator[tuple[Graph, str, e.Groups]]:
+        """Yield each plan to walk while unwinding, with the prefix of its addresses and its ceiling."""
+        history = self.history
+        if any(step.child and step.status == "abandoned" for step in history.steps.values()):
+            yield children_ended(history.generations.total()), e.UNDO_PREFIX, ()
+        for armed in reversed(list(history.undos.values())):
+            for index, call in enumerate(armed.calls):
                 graph = plan_of(self.worker.catalog, call.name, call.input, self.run.pool)
-            except Unfit as unfit:
-                return partial(self._decline, f"an undo cannot run: {unfit}", ())
-            cell = await self._walk(graph, prefix, call.ceiling)
-        if not cell.settled:
-            return self._pause()
-        if cell.error is not None:
-            recorded = record_error(cell.error, redact=self.secrets.redact)
-            return partial(self._stuck, "undo_failed", recorded, vars(cell.error).get(FAILED_STEP, ""))
-        error = None if self._cancelling else history.unwinding.error
-        return partial(self._end, e.RunFailed(error, history.unwinding.step) if error else e.RunCancelled())
+                yield graph, f"{undo_address(armed.step)}:{index}/", call.ceiling
+
+    def _end_unwound(self, unwinding: e.RunUnwinding, tx: WriteTransaction) -> bool:
+        error = None if self._cancel_requested() else unwinding.error
+        return self._end(e.RunFailed(error, unwinding.step) if error else e.RunCancelled(), tx)
 
     def _pause(self) -> Conclusion:
         """Conclude a walk that ended before its root had settled."""
@@ -255,7 +267,7 @@ class Ownership:
             return partial(self._decline, *self.drive.divergence)
         waiting = self.drive.parked_on
         if waiting is None:
-            return partial(self._park, e.RunParked(Status.PENDING, "released"))
+            return partial(self._park, _RELEASED)
         if not waiting:
             return partial(self._fail, dependency_cycle())
         waits = [record.wait for record in waiting if record.wait]
@@ -271,7 +283,9 @@ class Ownership:
 
     def _decline(self, detail: str, steps: tuple[str, ...], tx: WriteTransaction) -> bool:
         self.declined = True
-        return self._park(e.RunParked(Status.PLAN_CHANGED, "plan_changed", detail=detail, steps=steps), tx)
+        source = source_of(self.worker.catalog, self.history.flow)
+        parked = e.RunParked(Status.PLAN_CHANGED, "plan_changed", detail=detail, steps=steps, source=source)
+        return self._park(parked, tx)
 
     def _stuck(self, reason: str, error: e.ErrorRecord, step: str, tx: WriteTransaction) -> bool:
         steps = (step,) if step else ()

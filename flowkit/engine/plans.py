@@ -1,6 +1,7 @@
 """Making a run's plan again from what the journal holds: a name, and JSON."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -39,6 +40,7 @@ def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Grap
 
 
 def plan_of(catalog: Catalog, name: str, input: msgspec.Raw, pool: str, *, needs_code: bool = True) -> Graph:
+    """Plan a recorded call with today's code, or raise `Unfit`."""
     target = catalog.get(name)
     if target is None:
         raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
@@ -56,7 +58,15 @@ def plan_of(catalog: Catalog, name: str, input: msgspec.Raw, pool: str, *, needs
     return graph
 
 
+def source_of(catalog: Catalog, name: str) -> str:
+    """Return the file that declares a flow, for a command to name, or nothing if that is not known."""
+    target = catalog.get(name)
+    path = Path(target.site.file if target and target.site else "")
+    return str(path.absolute()) if path.is_file() and str(path.absolute()).isprintable() else ""
+
+
 def planned(graph: Graph) -> RunPlanned:
+    """Return a plan as the event that records it."""
     return RunPlanned(graph.digest, graph.outline())
 
 

@@ -28,15 +28,12 @@ class Presence:
     def _lifeline(self) -> Lifeline:
         return self._journal.lifeline()
 
-    def renew(self, tx: WriteTransaction) -> bool:
-        """Extend the lease, and return false if it had been taken away."""
-        if tx is self._renewed_in:
-            return True
-        self._renewed_in = tx
-        leases = tx.leases(_KIND)
-        held = leases.get(self.id) is not None
-        leases.put(Lease(self.id, self.id, leases.now, leases.now + self._lease, self._lifeline.proof))
-        return held
+    def renew(self, tx: WriteTransaction) -> None:
+        """Take or extend the lease."""
+        if tx is not self._renewed_in:
+            self._renewed_in = tx
+            leases = tx.leases(_KIND)
+            leases.put(Lease(self.id, self.id, leases.now, leases.now + self._lease, self._lifeline.proof))
 
     def others(self, tx: Transaction) -> tuple[list[str], int | None]:
         """Return the workers that are gone, and when the first lease of another owner runs out."""

@@ -16,6 +16,7 @@ class Settings:
 
     works: bool
     pools: frozenset[str]
+    pool_limits: Mapping[str, int]
     threads: int
     max_runs: int
     lease: int

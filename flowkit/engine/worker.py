@@ -4,10 +4,11 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
+from flowkit.engine.agenda import Agenda, Due
 from flowkit.engine.alarms import Alarms
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.ledger import Fenced
@@ -18,11 +19,13 @@ from flowkit.engine.presence import Presence
 from flowkit.engine.settings import Settings
 from flowkit.engine.threads import Threads
 from flowkit.engine.triggers import Starter, Trigger
+from flowkit.errors import Refused
 from flowkit.plan.graph import Graph
+from flowkit.runs import endings
 from flowkit.runs.admission import Request, admit, link
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
-from journal import Journal, JournalError, LockTimeout, Transaction, WriteTransaction
+from journal import Journal, JournalError, LockTimeout, WriteTransaction
 from journal.errors import Closed, StorageFailed
 from journal.watch import Watch
 from projections.flows import History, Run, Status, runs
@@ -51,12 +54,9 @@ class Worker:
         self.thread = threading.get_ident()
         self.alarms = Alarms(self.loop, self.clock)
         self.threads = Threads(self.loop, settings.threads)
-        self.triggers = triggers
+        self.agenda = Agenda(catalog, settings, triggers)
         self.owned: dict[str, Ownership] = {}
-        self.next_due: int | None = None
-        """When a parked run or a trigger is next due, as of the last scan."""
-        self._declined: dict[str, int] = {}
-        self.outcomes = Outcomes(self._declined)
+        self.outcomes = Outcomes(self.agenda.may_match)
         self.presence = Presence(journal, settings.lease)
         self._starter = starter
         self._tasks: set[asyncio.Task[None]] = set()
@@ -64,7 +64,8 @@ class Worker:
         """Runs that are still ours in the journal, and that we could not go on driving."""
         self._expiry: int | None = None
         self._seen = 0
-        self._seen_declined = 0
+        self._starting = 0
+        """How many runs are being admitted with a claim, and so have a place kept."""
         self._renewed = time.monotonic()
         self._renewed_at = self.clock.now()
         self._scanning = asyncio.Lock()
@@ -75,38 +76,26 @@ class Worker:
     def rescan(self, *, code_changed: bool = False) -> None:
         """Look for work again. Any thread may call this."""
         if code_changed:
-            self._declined.clear()
-            self._seen_declined = 0
+            self.agenda.reconsider()
         if (watch := self._watch) is not None:
             watch.interrupt()
 
     async def start(self, request: Request, graph: Graph) -> None:
         """Admit a run, and claim it in the same commit if this worker can drive it."""
-        mine = self._has_room() and request.target.pool in self.settings.pools
-
-        def start(tx: WriteTransaction) -> bool:
-            known = admit(tx, request)
-            if request.parent is not None:
-                link(tx, request.parent, request.id, awaited=False)
-            if known is None:
-                return mine and self._claim(tx, request.id, 0)
-            # A parked run would otherwise not learn of changed code until it was woken.
-            if (
-                mine
-                and known.status is Status.SUSPENDED
-                and not known.round
-                and known.plan not in (None, graph.digest)
-            ):
-                tx.append(e.stream_of(known.id), e.RunResumed("check"))
-                tx.ring(pool_topic(known.pool))
-            return False
+        pool = request.target.pool
+        # A pool with a limit is served in turn, by the scan, which counts what it holds.
+        mine = self._room() > 0 and pool in self.agenda.pools and pool not in self.settings.pool_limits
+        self._starting += mine
 
         def started(write: "asyncio.Future[bool]") -> None:
+            self._starting -= mine
             if not write.cancelled() and write.exception() is None and write.result():
                 self._own(request.id, graph)
+            elif mine and self._room() == 1:
+                self.rescan()  # The place that was kept is free again.
 
         # Shielded: a caller who gives up must not leave a claim that nobody acts on.
-        write = asyncio.ensure_future(self.journal.awrite(start))
+        write = asyncio.ensure_future(self.journal.awrite(partial(self._admit, request, graph, mine)))
         write.add_done_callback(started)
         await asyncio.shield(write)
 
@@ -129,21 +118,23 @@ class Worker:
                     return False
                 nudged = runs.owned_by(tx, self.presence.id, nudged_after=self._seen)
                 self._seen = tx.position
-                gone, self._expiry = ([], None) if self._closing else self.presence.others(tx)
-                ready, due = ([], []) if self._closing else self._find_work(tx)
-                must_grant = not self._closing and slots_to_grant(tx)
-            for id in nudged:
-                if ownership := self.owned.get(id):
-                    ownership.ledger.post(None)
-            if gone or ready or due or must_grant or self._dropped:
-                await self._act(gone, ready, due)
-            return bool(nudged or gone or ready or due or must_grant)
+                gone, due, must_grant = list[str](), Due([], []), False
+                if not self._closing:
+                    gone, self._expiry = self.presence.others(tx)
+                    due = self.agenda.due(tx, min(self._room(), _CLAIMS_PER_SCAN), self.owned)
+                    must_grant = slots_to_grant(tx)
+            self._look_for_news(nudged)
+            must_write = bool(gone or due.runs or must_grant)
+            if must_write or self._dropped:
+                await self._take_up(gone, due.runs)
+            await self._fire(due.triggers)
+            return must_write or bool(nudged or due.triggers)
 
     async def close(self, drain: float) -> None:
         """Give up every run. Steps get `drain` seconds to finish, and irreversible ones the whole grace."""
         self._closing = True
         async with self._scanning:
-            pass
+            self._expiry = self.agenda.next_due = None
         grace = max(drain, self.settings.grace / 1000)
         for keeping_irreversible_only, seconds in ((False, drain), (True, grace - drain)):
             for ownership in self.owned.values():
@@ -202,53 +193,59 @@ class Worker:
                 self.outcomes.fail(id, error)
             await asyncio.sleep(_AFTER_TROUBLE_SECONDS)
             return
-        until = min((at for at in (self.next_due, self._expiry) if at is not None), default=None)
+        until = min((at for at in (self.agenda.next_due, self._expiry) if at is not None), default=None)
         timeout = 0 if busy else min(beat, _WATCHING_OTHERS_SECONDS) if self._expiry else beat
         await watch.asleep(until=until, timeout=timeout)
 
     def _topics(self) -> set[str]:
         if not self.settings.works:
             return {SETTLED}
-        triggered = (topic for trigger in self.triggers for topic in trigger.topics)
-        return {SETTLED, worker_topic(self.presence.id), *map(pool_topic, self.settings.pools), *triggered}
+        triggered = (topic for trigger in self.agenda.triggers for topic in trigger.topics)
+        return {SETTLED, worker_topic(self.presence.id), *map(pool_topic, self.agenda.pools), *triggered}
 
     async def _heartbeat(self, beat: float) -> None:
         now, since = self.clock.now(), time.monotonic() - self._renewed
         if not self.owned or (since < beat and abs(now - self._renewed_at) < beat * 1000):
             return
-        held = await self.journal.awrite(self.presence.renew)
+        await self.journal.awrite(self.presence.renew)
         self._renewed, self._renewed_at = time.monotonic(), now
-        if not held:  # Someone took us for dead. Each run's next write will tell whether it is still ours.
-            for ownership in self.owned.values():
+        # If we were taken for dead, the steps of the runs that we have lost should stop now.
+        with self.journal.read() as tx:
+            self._look_for_news(self.owned.keys() - runs.owned_by(tx, self.presence.id))
+
+    def _look_for_news(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            if ownership := self.owned.get(id):
                 ownership.ledger.post(None)
 
-    def _has_room(self) -> bool:
-        return self.settings.works and not self._closing and len(self.owned) < self.settings.max_runs
+    def _room(self) -> int:
+        if self._closing or not self.settings.works:
+            return 0
+        return max(0, self.settings.max_runs - len(self.owned) - self._starting)
 
-    def _find_work(self, tx: Transaction) -> tuple[list[str], list[Trigger]]:
-        room = min(self.settings.max_runs - len(self.owned), _CLAIMS_PER_SCAN)
-        known = {each.name for each in self.catalog.runnable()}
-        soonest = sorted(
-            row for pool in self.settings.pools for name in runs.due_flows(tx, pool) if name in known
-            for row in runs.soonest(tx, pool, name, max(room, 0))
-        )  # fmt: skip
-        ready = [id for due_at, _, id in soonest if due_at <= max(tx.now, runs.NOW) and id not in self.owned][
-            :room
-        ]
-        for run in runs.declined_after(tx, self._seen_declined):
-            is_ours = run.round_flow in known and run.pool in self.settings.pools
-            if is_ours and self._declined.get(run.id) != run.resumed:
-                if len(ready) >= room or run.id in self.owned:
-                    break
-                ready.append(run.id)
-            else:
-                self._seen_declined = run.nudged
-        triggers = [(due_at, each) for each in self.triggers if (due_at := each.due_at(tx)) is not None]
-        times = [row[0] for row in soonest] + [due_at for due_at, _ in triggers]
-        self.next_due = min((at for at in times if at > tx.now), default=None)
-        return list(dict.fromkeys(ready)), [trigger for due_at, trigger in triggers if due_at <= tx.now]
+    def _admit(self, request: Request, graph: Graph, mine: bool, tx: WriteTransaction) -> bool:
+        """Admit a run, and return whether it was claimed."""
+        known = admit(tx, request)
+        claimed = known is None and mine and self._claim(tx, request.id, 0)
+        if request.parent is not None:
+            self._link_to_parent(tx, existing(tx, request.parent), request)
+        # A parked run would otherwise not learn of changed code until it was woken.
+        is_parked = known is not None and known.status is Status.SUSPENDED and known.round == 0
+        if mine and known and is_parked and known.plan not in (None, graph.digest):
+            tx.append(e.stream_of(known.id), e.RunResumed("check"))
+            tx.ring(pool_topic(known.pool))
+        return claimed
 
-    async def _act(self, gone: list[str], ready: list[str], due: list[Trigger]) -> None:
+    def _link_to_parent(self, tx: WriteTransaction, parent: Run, request: Request) -> None:
+        # This write goes round the parent's ledger, so it must do its own fencing.
+        if parent.owner != self.presence.id:
+            message = f"run {parent.id!r} has left this worker, so its code here may start nothing more"
+            raise Refused("not_owned", message)
+        link(tx, parent.id, request.id, awaited=False, step=request.step)
+        if parent.cancelling and not request.step.startswith(e.UNDO_PREFIX):
+            endings.cancel(tx, request.id)
+
+    async def _take_up(self, gone: list[str], ready: list[str]) -> None:
         dropped = dict(self._dropped)
 
         def act(tx: WriteTransaction) -> tuple[list[str], list[str]]:
@@ -265,18 +262,23 @@ class Worker:
             self.journal.bury(proof)
         for id in claimed:
             self._own(id, None)
-        for trigger in due:
-            await self.journal.awrite(partial(self._fire, trigger))
 
-    def _fire(self, trigger: Trigger, tx: WriteTransaction) -> None:
-        trigger.fire(tx, self._starter(tx))
+    async def _fire(self, triggers: list[Trigger]) -> None:
+        def fire(trigger: Trigger, tx: WriteTransaction) -> None:
+            trigger.fire(tx, self._starter(tx))
+
+        # All are fired before any error is raised, so that a broken one cannot starve the rest.
+        writes = [self.journal.awrite(partial(fire, trigger)) for trigger in triggers]
+        for error in await asyncio.gather(*writes, return_exceptions=True) if writes else ():
+            if error is not None:
+                raise error
 
     def _claim_if_ready(self, tx: WriteTransaction, id: str) -> bool:
         run = runs.find(tx, id)
         if run is None or run.owner is not None:
             return False
-        is_due = run.due_at is not None and run.due_at <= max(tx.now, runs.NOW)
-        return (is_due or run.status is Status.PLAN_CHANGED) and self._claim(tx, id, run.epoch)
+        is_ready = runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED
+        return is_ready and self._claim(tx, id, run.epoch)
 
     def _claim(self, tx: WriteTransaction, id: str, epoch: int) -> bool:
         self.presence.renew(tx)
@@ -321,12 +323,12 @@ class Worker:
         except Exception as error:
             self._drop(id, error)
         finally:
-            was_full = len(self.owned) >= self.settings.max_runs
+            was_full = not self._room() or ownership.run.pool in self.settings.pool_limits
             del self.owned[id]
         with suppress(JournalError), self.journal.read() as tx:
             run = runs.find(tx, id)
             if ownership.declined and run is not None:
-                self._declined[id] = ownership.run.resumed
+                self.agenda.decline(id, ownership.history.round, ownership.run.resumed)
             self.outcomes.look(tx, id)
             if was_full or (run is not None and not run.status.ended):
                 self.rescan()

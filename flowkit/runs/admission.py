@@ -31,6 +31,8 @@ class Request(NamedTuple):
     planned: RunPlanned | None = None
     parent: str | None = None
     labels: Mapping[str, str] | None = None
+    step: str = ""
+    """The address of the parent's step whose code asks for it."""
 
 
 def id_for_key(flow: str, key: str) -> str:
@@ -49,6 +51,7 @@ def declared_id(target: Declaration[..., Any], arguments: Mapping[str, Known]) -
 
 
 def checked_id(id: str) -> str:
+    """Return a run's id, or refuse it."""
     if not isinstance(id, str) or not id.strip() or not id.isprintable() or len(id) > MAX_ID_CHARACTERS:
         shown = one_line(repr(id), 80)
         raise Refused(
@@ -83,17 +86,24 @@ def admit(tx: WriteTransaction, request: Request) -> Run | None:
 
 def link(tx: WriteTransaction, parent: str, child: str, *, awaited: bool, step: str = "") -> None:
     """Record that one run asked for another, unless that would make it its own descendant."""
-    paths = {parent: [parent]}
-    pending = [parent]
-    while pending:
-        descendant = pending.pop()
-        if descendant == child:
-            raise FlowCycleDetected([*paths[child], child])
-        for ancestor in links.parents(tx, descendant):
-            if ancestor not in paths:
-                paths[ancestor] = [ancestor, *paths[descendant]]
-                pending.append(ancestor)
+    if child == parent or links.has_children(tx, child):
+        _refuse_cycle(tx, parent, child)
     tx.append(stream_of(parent), ChildLinked(child, awaited, step))
+
+
+def _refuse_cycle(tx: Transaction, parent: str, child: str) -> None:
+    below: dict[str, str | None] = {parent: None}
+    pending = [parent]
+    while pending and child not in below:
+        descendant = pending.pop()
+        unseen = [ancestor for ancestor in links.parents(tx, descendant) if ancestor not in below]
+        below |= dict.fromkeys(unseen, descendant)
+        pending += unseen
+    if child in below:
+        path = [child]
+        while (following := below[path[-1]]) is not None:
+            path.append(following)
+        raise FlowCycleDetected([*path, child])
 
 
 def _check_identity(tx: Transaction, run: Run, request: Request, input_digest: str) -> None:

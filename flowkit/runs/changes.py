@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from projections.flows import History, Labels, StepRecord
-from projections.flows.events import OutlineNode
+from projections.flows.events import UNDO_PREFIX, OutlineNode
 from projections.flows.labels import outline_paths, without_items
 
 
@@ -17,7 +17,7 @@ def lost_steps(history: History, outline: Sequence[OutlineNode]) -> list[StepRec
             path = path.rpartition("/")[0]
             if kinds.get(path) == "item":
                 return False
-        return bool(path) or address.startswith("undo-")
+        return bool(path) or address.startswith(UNDO_PREFIX)
 
     return [
         step for step in history.steps.values() if step.status != "abandoned" and not stands(step.address)
@@ -30,22 +30,18 @@ def describe_change(history: History, outline: Sequence[OutlineNode]) -> str:
     new = _steps_of(outline)
     gone = next((name for path, name in old.items() if path not in new), None)
     come = next((name for path, name in new.items() if path not in old), None)
-    if gone and come:
-        change = (
-            f"{gone}, or what leads to it, has changed" if gone == come else f"{come} stands where {gone} was"
-        )
-    else:
-        change = (
-            f"{gone} is gone"
-            if gone
-            else f"{come} is new"
-            if come
-            else "its steps are put together differently"
-        )
     labels = Labels(history)
     lost = [labels[step.address] for step in lost_steps(history, outline)]
     cost = f"adopting it would lose {some(lost)}" if lost else "adopting it would lose no step"
-    return f"the plan has changed: {change}; {cost}"
+    return f"the plan has changed: {_difference(gone, come)}; {cost}"
+
+
+def _difference(gone: str | None, come: str | None) -> str:
+    if gone and gone == come:
+        return f"{gone}, or what leads to it, has changed"
+    if gone:
+        return f"{come} stands where {gone} was" if come else f"{gone} is gone"
+    return f"{come} is new" if come else "its steps are put together differently"
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

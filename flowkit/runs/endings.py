@@ -1,6 +1,6 @@
 """Ending a run, and cancelling a tree of them."""
 
-from flowkit.runs.waking import SETTLED, ending_topic, existing, nudge, wake
+from flowkit.runs.waking import SETTLED, ending_topic, existing, grant_slots, nudge, wake
 from journal import WriteTransaction
 from projections.flows import links, waits
 from projections.flows.events import CancelRequested, RunCancelled, RunCompleted, RunFailed, stream_of
@@ -11,6 +11,7 @@ def end(tx: WriteTransaction, run: str, ending: RunCompleted | RunFailed | RunCa
     tx.append(stream_of(run), ending)
     cancel_awaited_children(tx, run)
     wake(tx, ending_topic(run))
+    grant_slots(tx)
     tx.ring(SETTLED)
 
 
@@ -22,13 +23,15 @@ def cancel(tx: WriteTransaction, run: str, *, by: str = "") -> bool:
     while pending:
         member = pending.pop()
         _request(tx, member, by)
-        unseen = [child for child in links.children(tx, member) if child not in seen]
+        unseen = [child for child in links.cancellable_children(tx, member) if child not in seen]
         seen.update(unseen)
         pending += unseen
+    grant_slots(tx)
     return True
 
 
 def cancel_awaited_children(tx: WriteTransaction, run: str) -> None:
+    """Cancel the children of a run that has stopped waiting, unless another parent still does."""
     cancel_unwanted(tx, links.unfinished_children(tx, run))
 
 

@@ -6,8 +6,9 @@ from typing import Literal
 from flowkit.errors import Refused
 from flowkit.runs.changes import lost_steps, some
 from flowkit.runs.endings import cancel_unwanted
+from flowkit.runs.inbox import message_topic
 from flowkit.runs.rewinding import Rewinding, undo_address
-from flowkit.runs.waking import existing, nudge, resume_topic, wake
+from flowkit.runs.waking import existing, grant_slots, nudge, resume_topic, wake
 from journal import Transaction, WriteTransaction
 from projections.flows import History, Labels, Run, Status, StepRecord, runs
 from projections.flows import events as e
@@ -22,11 +23,15 @@ def resume(tx: WriteTransaction, id: str) -> bool:
     parked = runs.outcome(tx, run)
     wake(tx, resume_topic(id))
     if isinstance(parked, e.RunParked) and parked.status is not Status.PENDING:
-        rewinding = Rewinding(History.read(tx, run) if parked.error else History())
+        history = History.read(tx, run) if parked.error else History()
+        rewinding = Rewinding(history)
         for address in parked.steps if parked.error else ():
             rewinding.reopen(address)
         rewinding.spread()
-        _go_on(tx, run, "resume", rewinding)
+        if history.unwinding is None:  # Undos must be able to finish, and `retry` cannot help them.
+            advice = "retry the run instead, and name each in `repeat`"
+            _require_consent(tx, history, _steps_at(history, rewinding.forgotten), (), advice)
+        _go_on(tx, run, "resume", rewinding, history)
     return True
 
 
@@ -61,10 +66,7 @@ def retry(
                 rewinding.forget(address)
             permitted |= rewinding.forgotten.keys() - before
     rewinding.spread()
-    at_risk = [
-        history.steps[address] for address in rewinding.forgotten.keys() & history.steps.keys() - permitted
-    ]
-    _require_consent(tx, history, at_risk, repeat)
+    _require_consent(tx, history, _steps_at(history, rewinding.forgotten.keys() - permitted), repeat)
     _go_on(tx, run, "retry", rewinding, history)
 
 
@@ -95,14 +97,25 @@ def adopt(
 
 
 def settle(tx: WriteTransaction, id: str, resolution: e.StepResolved) -> None:
-    """Say how a step in doubt ended, or that it may run again."""
+    """Say how a step in doubt ended, that a failed undo has been done by hand, or that either may rerun."""
+    undo_failed = resolution.step in _failed_undos(tx, existing(tx, id))
+    if undo_failed and resolution.error:
+        raise Refused("invalid_settlement", "this undo has failed already: give its result, or rerun it")
+    if undo_failed and resolution.value is None:
+        resume(tx, id)
+        return
     tx.append(stream_of(id), resolution)
+    if undo_failed and resolution.value:
+        tx.append(stream_of(id), e.StepCompleted(resolution.step, resolution.value.data))
     nudge(tx, id)
 
 
 def step_in_doubt(tx: Transaction, id: str, name: str) -> StepRecord:
-    step = find_step(History.read(tx, existing(tx, id)), name)
-    if step.wait is None or step.wait.reason != "in_doubt" or step.resolution:
+    """Return a step that a person may settle: one in doubt, or the undo whose failure parked the run."""
+    run = existing(tx, id)
+    step = find_step(History.read(tx, run), name)
+    in_doubt = step.wait is not None and step.wait.reason == "in_doubt" and not step.resolution
+    if not in_doubt and step.address not in _failed_undos(tx, run):
         raise Refused(
             "not_in_doubt", f"step {name} of run {id!r} is not in doubt, so there is nothing to settle"
         )
@@ -121,6 +134,15 @@ def find_step(history: History, name: str) -> StepRecord:
     return step
 
 
+def _failed_undos(tx: Transaction, run: Run) -> tuple[str, ...]:
+    parked = runs.outcome(tx, run) if run.reason == "undo_failed" else None
+    return parked.steps if isinstance(parked, e.RunParked) else ()
+
+
+def _steps_at(history: History, addresses: Iterable[str]) -> list[StepRecord]:
+    return [history.steps[address] for address in addresses if address in history.steps]
+
+
 def _unowned(tx: Transaction, id: str) -> Run:
     run = existing(tx, id)
     if run.owner is not None:
@@ -129,7 +151,11 @@ def _unowned(tx: Transaction, id: str) -> Run:
 
 
 def _require_consent(
-    tx: Transaction, history: History, steps: Iterable[StepRecord], repeat: Collection[str]
+    tx: Transaction,
+    history: History,
+    steps: Iterable[StepRecord],
+    repeat: Collection[str],
+    advice: str = "name each in `repeat`",
 ) -> None:
     labels = Labels(history)
     named = {repeat} if isinstance(repeat, str) else set(repeat)
@@ -139,7 +165,7 @@ def _require_consent(
         if named.isdisjoint((labels[step.address], step.name)) and _took_effect(tx, step)
     ]
     if unnamed:
-        message = f"this may repeat the irreversible {some(unnamed)}: to allow that, name each in `repeat`"
+        message = f"this may repeat the irreversible {some(unnamed)}: to allow that, {advice}"
         raise Refused("would_repeat", message)
 
 
@@ -154,7 +180,7 @@ def _go_on(
     run: Run,
     how: Literal["resume", "retry", "adopt"],
     rewinding: Rewinding,
-    history: History | None = None,
+    history: History,
 ) -> None:
     first_deadline = runs.admission(tx, run.id).deadline if how == "retry" else None
     resumed = e.RunResumed(
@@ -163,7 +189,14 @@ def _go_on(
         forgotten=tuple(rewinding.forgotten),
         deadline=None if first_deadline is None else tx.now + first_deadline - run.started_at,
     )
-    tx.append(stream_of(run.id), resumed)
-    forgotten = (history.steps.get(address) for address in resumed.forgotten) if history else ()
-    cancel_unwanted(tx, [step.child for step in forgotten if step and step.child and not step.settled])
+    forgotten = _steps_at(history, resumed.forgotten)
+    # A message goes back to the queue with the step that took it, just as a signal stays.
+    taken = [step.message for step in forgotten if step.message]
+    tx.append(
+        stream_of(run.id), *(e.MessageReturned(each.name, each.sent, each.step) for each in taken), resumed
+    )
+    for name in {each.name for each in taken}:
+        wake(tx, message_topic(run.id, name))
+    cancel_unwanted(tx, [step.child for step in forgotten if step.child and not step.settled])
+    grant_slots(tx)
     nudge(tx, run.id)

@@ -12,15 +12,18 @@ from collections.abc import Iterable
 
 from flowkit.plan.identity import digest
 from projections.flows import History
+from projections.flows.events import UNDO_PREFIX
 from projections.flows.history import owner_of
 
 
 def undo_address(armed: str) -> str:
     """Return the address under which the calls of an armed undo run."""
-    return f"undo-{digest(armed)}"
+    return UNDO_PREFIX + digest(armed)
 
 
 class Rewinding:
+    """The addresses to reopen and to forget, gathered from one round's history."""
+
     def __init__(self, history: History) -> None:
         self.reopened: dict[str, None] = {}
         self.forgotten: dict[str, None] = {}

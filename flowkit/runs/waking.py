@@ -2,11 +2,14 @@
 
 from flowkit.errors import RunNotFound
 from journal import Transaction, WriteTransaction
+from journal.terminal import one_line
 from projections.flows import Run, runs, waits
 from projections.flows.events import SlotGranted, StepWoken, stream_of
 
 SETTLED = "flows/settled"
 """Rung when any run ends or gets stuck."""
+
+_ENDED = "ended/"
 
 
 def pool_topic(pool: str) -> str:
@@ -21,7 +24,12 @@ def worker_topic(worker: str) -> str:
 
 def ending_topic(run: str) -> str:
     """Woken when this run ends."""
-    return f"ended/{run}"
+    return _ENDED + run
+
+
+def awaited_on(topic: str) -> str | None:
+    """Return the run whose ending wakes a topic, if it is such a topic."""
+    return topic.removeprefix(_ENDED) if topic.startswith(_ENDED) else None
 
 
 def resume_topic(run: str) -> str:
@@ -30,9 +38,11 @@ def resume_topic(run: str) -> str:
 
 
 def existing(tx: Transaction, run: str) -> Run:
-    found = runs.find(tx, run) if run.isprintable() else None
+    """Return a run, or raise `RunNotFound`."""
+    found = runs.find(tx, run) if isinstance(run, str) and run.isprintable() else None
     if found is None:
-        raise RunNotFound(f"there is no run with the id {run!r}: `flowkit list` shows the ids")
+        shown = one_line(repr(run), 300)
+        raise RunNotFound(f"there is no run with the id {shown}: `flowkit list` shows the ids")
     return found
 
 
@@ -51,6 +61,7 @@ def wake(tx: WriteTransaction, topic: str) -> None:
 
 
 def slots_to_grant(tx: Transaction) -> bool:
+    """Return whether `grant_slots` has anything to do."""
     return any(waits.next_in_line(tx, limit) for limit in waits.contended_limits(tx))
 
 

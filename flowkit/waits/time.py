@@ -7,6 +7,7 @@ from flowkit.errors import PlanError
 from flowkit.plan.nodes import Node
 from flowkit.plan.scope import caller_site
 from flowkit.runs.inbox import checked_label
+from flowkit.runs.stuck import ENGINE_REASONS
 from flowkit.runs.waking import resume_topic
 from flowkit.waits.built_in import checked_seconds, planned_duration, wait_action
 from journal import Duration
@@ -25,6 +26,8 @@ def sleep(duration: Duration | None = None, *, until: datetime | None = None) ->
 
 def park(reason: str) -> Node[None]:
     """Wait until someone resumes the run. `reason` is what they are shown."""
+    if type(reason) is str:
+        _checked_reason(reason)
     return wait_action("park", _park)(reason)
 
 
@@ -39,7 +42,14 @@ def _sleep(_: object, duration: timedelta | float | None, until: datetime | None
 
 def _park(_: object, reason: str) -> None:
     if not step().woken:
-        raise Suspend(checked_label(reason, "a reason"), topic=resume_topic(step().run_id))
+        raise Suspend(_checked_reason(reason), topic=resume_topic(step().run_id))
+
+
+def _checked_reason(reason: str) -> str:
+    if checked_label(reason, "a reason") in ENGINE_REASONS:
+        message = f"{reason!r} is a reason that the engine gives and acts on: park for another, in your words"
+        raise PlanError("invalid_reason", message, caller_site())
+    return reason
 
 
 def _moment(until: datetime) -> int:

@@ -15,6 +15,9 @@ NULL = Raw(b"null")
 
 STREAM_PREFIX = "run/"
 
+UNDO_PREFIX = "undo-"
+"""Begins the address of every step that a run takes while it unwinds."""
+
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
 """A capability ceiling: every group must hold a pattern that matches."""
 
@@ -142,6 +145,8 @@ class RunParked(_Fact, tag="flow.parked"):
     steps: tuple[str, ...] = ()
     """The steps to blame: the one that failed, or those that the code no longer asks for."""
     error: ErrorRecord | None = None
+    source: str = ""
+    """If the plan has changed, the file that declares the flow for the worker that found so."""
 
 
 class RunResumed(_Fact, tag="flow.resumed"):
@@ -369,3 +374,14 @@ class ResultCached(_Fact, tag="flow.cached"):
     action: str
     value: Raw
     evidence: Raw = NULL
+
+
+# Schedules, each in the stream `schedule/<name>`
+
+
+class ScheduleAdvanced(_Fact, tag="flow.schedule.advanced"):
+    """Every time of the schedule up to `through` has had its run, or has been passed over."""
+
+    cron: str
+    tz: str
+    through: int

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from projections.flows.events import OutlineNode
+from projections.flows.events import UNDO_PREFIX, OutlineNode
 from projections.flows.history import History
 
 
@@ -36,7 +36,7 @@ class Labels:
             parts = without_items(step.address).split("/")
             for depth in range(1, len(parts)):
                 enclosing = "/".join(parts[:depth])
-                self._name(enclosing, "undo" if parts[depth - 1].startswith("undo") else "each")
+                self._name(enclosing, "undo" if parts[depth - 1].startswith(UNDO_PREFIX) else "each")
             self._name("/".join(parts), step.name)
 
     def __getitem__(self, address: str) -> str:

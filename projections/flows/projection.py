@@ -41,7 +41,9 @@ PROJECTION = Projection(
     CREATE INDEX flow_runs_declined ON flow_runs (nudged) WHERE status = 'plan_changed';
 
     CREATE TABLE flow_links (
-        parent TEXT NOT NULL, child TEXT NOT NULL, awaited BIGINT NOT NULL, PRIMARY KEY (parent, child));
+        parent TEXT NOT NULL, child TEXT NOT NULL, awaited BIGINT NOT NULL, by_undo BIGINT NOT NULL,
+        PRIMARY KEY (parent, child));
+    CREATE INDEX flow_links_awaited ON flow_links (parent, awaited);
     CREATE INDEX flow_links_by_child ON flow_links (child, parent);
 
     CREATE TABLE flow_waits (

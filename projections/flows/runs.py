@@ -122,6 +122,11 @@ def soonest(tx: Transaction, pool: str, flow: str, limit: int) -> list[tuple[int
     )
 
 
+def has_come(due_at: int | None, tx: Transaction) -> bool:
+    """Return whether a run that is due at this time is ready."""
+    return due_at is not None and due_at <= max(tx.now, NOW)
+
+
 def declined_after(tx: Transaction, position: int) -> list[Run]:
     """Return the runs that a worker has found changed, or that were stirred since, after a position."""
     sql = f"{_SELECT} WHERE status = 'plan_changed' AND nudged > ? ORDER BY nudged"
@@ -190,7 +195,7 @@ def _arm(tx: Tables, event: e.UndoArmed) -> None:
 
 @PROJECTION.on(e.RoundStarted)
 def _next_round(tx: Tables, event: e.RoundStarted) -> None:
-    changes = "round = ?, round_flow = ?, round_version = ?, plan = NULL, undoes = 0"
+    changes = "round = ?, round_flow = ?, round_version = ?, plan = NULL"
     _update(tx, changes, (event.round, event.flow, tx.record.version))
 
 

@@ -18,6 +18,15 @@ def waiting_on(tx: Transaction, topic: str) -> list[tuple[str, str, bool]]:
     return [(run, step, bool(woken)) for run, step, woken in rows]
 
 
+def topics_of(tx: Transaction, run: str) -> Iterator[str]:
+    """Yield the topic of each of a run's waits."""
+    sql = "SELECT step, topic FROM flow_waits WHERE run = ? AND step > ? ORDER BY step LIMIT 16"
+    step = ""
+    while rows := tx.execute(sql, (run, step)):
+        yield from (topic for _, topic in rows)
+        step = rows[-1][0]
+
+
 def holds_slot(tx: Transaction, run: str, step: str) -> bool | None:
     """Return whether a step has been granted its slot, or nothing if it has not asked."""
     rows = tx.execute("SELECT granted FROM flow_slots WHERE run = ? AND step = ?", (run, step))
@@ -26,10 +35,9 @@ def holds_slot(tx: Transaction, run: str, step: str) -> bool | None:
 
 def contended_limits(tx: Transaction) -> Iterator[str]:
     """Yield the name of each limit that has steps in line."""
+    sql = "SELECT min(name) FROM flow_slots WHERE granted = 0 AND name > ?"
     name = ""
-    while name := tx.execute("SELECT min(name) FROM flow_slots WHERE granted = 0 AND name > ?", (name,))[0][
-        0
-    ]:
+    while name := tx.execute(sql, (name,))[0][0]:
         yield name
 
 
