@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := http
+EXTRAS := http,mcp,postgres,ui
 
 .PHONY: demo test lint format clean
 

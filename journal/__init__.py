@@ -1,11 +1,12 @@
-"""An append-only log of events in one file: append, read, wait. It knows no domain."""
+"""An append-only log of events, in a file or on PostgreSQL: append, read, wait. It knows no domain."""
 
 from journal.clock import Clock, Duration, ManualClock
 from journal.envelope import Record
 from journal.errors import JournalError, LockTimeout, Unstorable, VersionConflict
 from journal.events import Event, UnknownEvent
-from journal.journal import Journal, Location
+from journal.journal import Journal
 from journal.leases import Lease
+from journal.locations import Location
 from journal.pruning import Pruned
 from journal.transaction import Tables, Transaction, WriteTransaction
 

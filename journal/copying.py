@@ -11,7 +11,8 @@ from journal import pruning
 from journal.checking import Problem, survey
 from journal.envelope import Envelope
 from journal.errors import Missing, StorageFailed, Unavailable
-from journal.journal import Journal, Location
+from journal.journal import Journal, postgres
+from journal.locations import Location, is_url, shown
 from journal.transaction import WriteTransaction
 
 
@@ -32,6 +33,8 @@ def new_file(location: Location) -> Iterator[Path]:
     """Give a private path to write, which becomes `location` only if the block ends well."""
     import tempfile  # Slow to import, and only copies need it.
 
+    if is_url(location):
+        raise Unavailable(f"{shown(location)} is a URL, and this writes a file: give a path")
     path = Path(location)
     # SQLite would take a stray write-ahead log for the new file's own.
     for taken in (path, Path(f"{path}-wal")):
@@ -52,6 +55,10 @@ def new_file(location: Location) -> Iterator[Path]:
 @contextmanager
 def new_journal(location: Location) -> Iterator[Journal]:
     """Give an empty journal, which appears at `location` only if the block ends well."""
+    if is_url(location):
+        with postgres().new_schema(os.fspath(location)) as store, Journal(store) as journal:
+            yield journal
+        return
     with new_file(location) as draft:
         with Journal(draft) as journal:
             yield journal

@@ -40,9 +40,24 @@ class Damaged(JournalError):
 class LockTimeout(JournalError):
     """Another writer kept the write lock past the deadline."""
 
+    @classmethod
+    def held_by(cls, who: str, location: str, timeout: float) -> "LockTimeout":
+        return cls(
+            f"{who} has held the write lock of {location} for over {timeout:g} s: look for a stopped "
+            "process or slow work inside `with journal.write()`, or raise `timeout`"
+        )
+
 
 class StorageFailed(JournalError):
     """The disk or the database failed. The transaction was not committed."""
+
+
+class ConnectionLost(StorageFailed):
+    """The server's connection dropped, and the transaction could not go on. Another may well succeed."""
+
+
+class OutcomeUnknown(JournalError):
+    """The connection dropped during a commit, and the server did not come back in time to say how it went."""
 
 
 class NestedTransaction(JournalError):

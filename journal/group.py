@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias, TypeVar
 
-from journal.errors import LockTimeout, NestedTransaction
+from journal.errors import ConnectionLost, LockTimeout, NestedTransaction
 from journal.transaction import WriteTransaction
 
 T = TypeVar("T")
 
 Work: TypeAlias = Callable[[WriteTransaction], Any]
 Outcome: TypeAlias = tuple[Any, BaseException | None]
+
+_TRIES = 3
 
 
 class Group:
@@ -65,7 +67,7 @@ class Group:
         # Not the loop's executor, which user code can fill with work that waits for this commit.
         threading.Thread(target=commit_in_thread, name="journal-commit").start()
 
-    def _commit(self, works: list[Work], timeout: float | None) -> list[Outcome] | None:
+    def _commit(self, works: list[Work], timeout: float | None, tries: int = _TRIES) -> list[Outcome] | None:
         """Return each member's outcome, or nothing if the lock is busy and there is no time to wait."""
         began = False
         try:
@@ -75,6 +77,8 @@ class Group:
         except BaseException as error:  # Even an interrupt must reach the members, or they wait for ever.
             if timeout == 0 and not began and isinstance(error, LockTimeout | NestedTransaction):
                 return None
+            if isinstance(error, ConnectionLost) and tries > 1:
+                return self._commit(works, timeout, tries - 1)
             return [(None, error)] * len(works)
 
     def _finish(self, futures: "list[asyncio.Future[Any]]", outcomes: Any) -> None:

@@ -4,14 +4,16 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from journal import catalog
 from journal.catalog import Projector, Standing
 from journal.clock import Clock, Duration, seconds
 from journal.envelope import Record
-from journal.errors import BadDefinition, BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
+from journal.errors import BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew, Unavailable
 from journal.events import Event, EventTypes
+from journal.locations import Location, is_url
 from journal.log import Selection, decode_page, read_page, select
 from journal.pruning import Pruned
 from journal.sqlite import open_sqlite
@@ -26,23 +28,42 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Location: TypeAlias = str | os.PathLike[str]
-"""A file's path, or `":memory:"`."""
-
 Mode: TypeAlias = Literal["create", "write", "read"]
 
 
 _LONGEST_WAIT = 365 * 86_400.0
+_REMEMBERED_STREAMS = 20_000
 
 
 def open_store(location: Location, *, mode: str, durability: str = "full", timeout: float = 30) -> Store:
     """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
-    return open_sqlite(os.fspath(location), mode=mode, durability=durability, timeout=timeout)
+    opener = postgres().open_postgres if is_url(location) else open_sqlite
+    store: Store = opener(os.fspath(location), mode=mode, durability=durability, timeout=timeout)
+    return store
+
+
+def postgres() -> ModuleType:
+    """Return the PostgreSQL store, whose driver is slow to import and may not be installed."""
+    try:
+        import journal.postgres
+    except ImportError as error:
+        raise Unavailable(
+            "a journal at a URL needs PostgreSQL's driver: run `pip install 'flowsquare[postgres]'`"
+        ) from error
+    return journal.postgres
 
 
 def _patience(timeout: Duration) -> float:
     # To a lock, a negative timeout means for ever and an infinite one is an error.
     return max(0.0, min(seconds(timeout), _LONGEST_WAIT))
+
+
+class _LastCommit(NamedTuple):
+    """The versions of streams, which hold until someone else appends, and spare a round trip each."""
+
+    continuity: int
+    position: int
+    versions: dict[str, int]
 
 
 class _Thread(threading.local):
@@ -58,7 +79,8 @@ class Journal:
 
     `mode` is `"create"` to make the journal if it is missing, `"write"` to require it, and `"read"`
     to leave it exactly as it is. With `durability="normal"` commits are faster, and a power cut may
-    lose the last of them. A writer waits up to `timeout` for its turn.
+    lose the last of them. A writer waits up to `timeout` for its turn, and anyone that long for a
+    server that has gone away.
     """
 
     def __init__(
@@ -80,6 +102,7 @@ class Journal:
         self._types = EventTypes()
         self._projectors: Mapping[str, Projector] = {}
         self._standing: Standing | None = None
+        self._last_commit: _LastCommit | None = None
         self._watches = Watches()
         self._groups: dict[AbstractEventLoop, Group] = {}
         self._closed = False
@@ -108,12 +131,7 @@ class Journal:
         """Add projections and event classes to an open journal, and bring the projections up to date."""
         self._types.add(events)
         before = self._projectors
-        projectors = dict(before)
-        for projector in projections:
-            if projectors.setdefault(projector.name, projector) is not projector:
-                raise BadDefinition(f"two projections are named {projector.name!r}: rename one")
-            self._types.add(projector.handlers)
-        self._projectors = projectors
+        self._projectors = catalog.joined(before, projections, self._types)
         try:
             with self.read():
                 pass
@@ -138,16 +156,22 @@ class Journal:
             tx._catch_up()
             yield tx
             topics = tx._commit()
+            continuity = tx.session.continuity
+            if continuity is not None and len(tx._versions) <= _REMEMBERED_STREAMS:
+                self._last_commit = _LastCommit(continuity, tx.position, tx._versions)
         finally:
             _thread.writing = False
             tx._end()
+        if len(tx._standing.projectors) > len(self._projectors):
+            self._projectors = tx._standing.projectors
         self._watches.ring(topics)
 
     def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
         """Call `work` in a write transaction, and give its result once that has committed.
 
         Calls made in one turn of the event loop share a commit, and one that raises spares the
-        others. `work` may run in another thread, so it should touch only its transaction.
+        others. `work` may run in another thread, so it should touch only its transaction. If a
+        server's connection drops before the commit, it may be called again in a new transaction.
         """
         import asyncio  # Costs a short command more than its work does.
 
@@ -276,7 +300,7 @@ class Journal:
             finally:
                 _thread.writing = False
                 writer._end()
-        return Transaction(session, self._types, position, self.clock.now())
+        return Transaction(session, self._types, position, *self._times(session))
 
     def _writable_store(self) -> Store:
         if self._read_only:
@@ -290,7 +314,14 @@ class Journal:
     def _begin_write(self, timeout: float) -> WriteTransaction:
         session, position, standing = self._greet(self._writable_store().begin_write(timeout))
         _thread.writing = True
-        return WriteTransaction(session, self._types, position, self.clock.now(), standing)
+        last, self._last_commit = self._last_commit, None
+        versions = last.versions if last and last[:2] == (session.continuity, position) else {}
+        return WriteTransaction(session, self._types, position, *self._times(session), standing, versions)
+
+    def _times(self, session: Session) -> tuple[int, int]:
+        """Return the time, and the time for leases. A clock of the caller's own rules both."""
+        now = self.clock.now()
+        return now, session.lease_time(now) if type(self.clock) is Clock else now
 
     def _greet(self, session: Session) -> tuple[Session, int, Standing]:
         """Learn the last position, and how our projections stand, at the start of a transaction."""
@@ -309,7 +340,7 @@ class Journal:
 
     def _read_head(self, session: Session) -> tuple[int, int]:
         try:
-            rows = session.execute("SELECT format, position, catalog FROM journal_head")
+            rows = session.head()
         except BadStatement:
             rows = []
         match rows:

@@ -9,7 +9,8 @@ from journal.checking import Problem, sound, survey
 from journal.copying import Copied, fill_from_the_past
 from journal.envelope import MAX_INTEGER, Envelope
 from journal.errors import BadStatement, Damaged
-from journal.journal import Journal, Location, open_store
+from journal.journal import Journal, open_store
+from journal.locations import Location
 from journal.log import Selection, read_envelopes
 from journal.progress import Progress, silently, tracked
 from journal.store import Row, Session

@@ -28,7 +28,7 @@ class Effect(NamedTuple):
 @lru_cache(maxsize=1024)
 def effect_of(sql: str) -> Effect:
     """Return what a query or a row change touches, and refuse every other kind of statement."""
-    code = _code_of(sql).strip().removesuffix(";")
+    code = code_of(sql).strip().removesuffix(";")
     if ";" in code:
         raise BadStatement("execute takes one statement: call it once for each")
     verb = next(iter(re.findall(r"\w+", code)), "")
@@ -49,7 +49,7 @@ def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     statements: list[str] = []
     tables: list[str] = []
     start = 0
-    for code in _code_of(schema).split(";"):
+    for code in code_of(schema).split(";"):
         text = schema[start : start + len(code)].strip()
         start += len(code) + 1
         if not code.strip():
@@ -71,6 +71,6 @@ def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(statements), tuple(tables)
 
 
-def _code_of(sql: str) -> str:
+def code_of(sql: str) -> str:
     """Return the text in lower case, with literals and comments blanked in place."""
     return _LITERAL_OR_COMMENT.sub(lambda found: " " * len(found[0]), sql).lower()

@@ -5,6 +5,7 @@ else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is wr
 """
 
 from collections.abc import Collection, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Row: TypeAlias = tuple[Any, ...]
@@ -54,8 +55,19 @@ class Space(NamedTuple):
 class Session(Protocol):
     """One open database transaction. Its methods raise only `JournalError`."""
 
+    @property
+    def continuity(self) -> int | None:
+        """While this stays the same, no commit has been lost. `None` if asking is as cheap as remembering."""
+
+    def head(self) -> list[Row]:
+        """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
+
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        """Run one statement and return all of its rows."""
+        """Run one statement and return all of its rows.
+
+        A write that returns no rows may be sent later. Its error then comes from a later call, at the
+        latest the next `savepoint`, `release` or `commit`.
+        """
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         """Run one statement for each row of parameters."""
@@ -63,8 +75,20 @@ class Session(Protocol):
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         """Yield a query's rows without holding them all."""
 
+    def savepoint(self, name: str) -> None:
+        """Mark a point to which `undo` can return."""
+
+    def release(self, name: str) -> None:
+        """Keep what was done since a savepoint, and forget it."""
+
+    def undo(self, name: str) -> None:
+        """Undo what was done since a savepoint, failures included, and forget it."""
+
     def create(self, statement: str) -> None:
         """Run a CREATE TABLE or CREATE INDEX statement."""
+
+    def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "AbstractContextManager[Session]":
+        """Give a session in which to fill new tables. After the block they stand here, and not the old."""
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         """Return a table's columns and those of its primary key; both empty if it does not exist."""

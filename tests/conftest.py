@@ -5,7 +5,8 @@ import hypothesis
 import pytest
 
 from journal import Journal
-from journal.journal import open_store
+
+pytest_plugins = ["tests.stores"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -24,12 +25,6 @@ def apart_from_agent_hosts(tmp_path_factory):
 
 
 @pytest.fixture
-def location(tmp_path):
-    """Where a test may make a journal that several processes can open."""
-    return str(tmp_path / "test.journal")
-
-
-@pytest.fixture
 def open_journal(location):
     """Open the journal at `location`, as often as the test likes, and close each at the end."""
     opened = []
@@ -41,13 +36,6 @@ def open_journal(location):
     yield open_journal
     for journal in opened:
         journal.close()
-
-
-@pytest.fixture(params=["location", "memory"])
-def open_any(request, location, open_journal):
-    """Like `open_journal`, once for each kind of store. Handles on memory share it, and close it, as one."""
-    where = location if request.param == "location" else open_store(":memory:", mode="create")
-    return lambda **options: open_journal(where, **options)
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import lru_cache
 from zlib import crc32
 
+from journal.forks import PrivateFile
 from journal.sqlite.folder import Folder
-from journal.sqlite.forks import PrivateFile
 
 
 def ring(folder: Folder, topics: Iterable[str]) -> None:

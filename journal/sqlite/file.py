@@ -9,8 +9,9 @@ from pathlib import Path
 
 import apsw
 
+from journal import forks, lifelines
 from journal.errors import JournalError, LockTimeout
-from journal.sqlite import bells, forks, lifelines
+from journal.sqlite import bells
 from journal.sqlite.folder import Folder
 from journal.sqlite.lock import WriteQueue
 from journal.sqlite.pool import Pool
@@ -72,10 +73,10 @@ class FileStore:
         deadline = time.monotonic() + timeout
         self._pool.check_process()
         if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
-            raise self._stuck("another thread of this process", timeout)
+            raise LockTimeout.held_by("another thread of this process", self.location, timeout)
         try:
             if not self._queue.acquire(deadline - time.monotonic()):
-                raise self._stuck("another writer", timeout)
+                raise LockTimeout.held_by("another writer", self.location, timeout)
             connection = self._pool.borrow()
         except BaseException:
             self._leave_queue()
@@ -168,9 +169,3 @@ class FileStore:
         if self._closed:
             self._queue.close()
         self._one_thread.release()
-
-    def _stuck(self, who: str, timeout: float) -> LockTimeout:
-        return LockTimeout(
-            f"{who} has held the write lock of {self.location} for over {timeout:g} s: look for a stopped "
-            "process or slow work inside `with journal.write()`, or raise `timeout`"
-        )

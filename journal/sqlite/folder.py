@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from journal.sqlite.forks import PrivateFile
+from journal.forks import PrivateFile
 
 
 class Folder:

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 import apsw
 
 from journal.errors import LockTimeout, Unavailable
+from journal.lifelines import FileLifeline
 from journal.sqlite.bells import FifoListener
-from journal.sqlite.lifelines import FileLifeline
 from journal.sqlite.session import SqliteSession
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import apsw
 
+from journal import forks
 from journal.errors import Unavailable
-from journal.sqlite import forks
 
 _IDLE_LIMIT = 8
 _FORK_PATIENCE_SECONDS = 5

@@ -1,8 +1,8 @@
 """One SQLite transaction, with APSW's errors put into the journal's words."""
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import apsw
@@ -51,6 +51,8 @@ def explain(error: Exception, location: str) -> JournalError:
 class SqliteSession:
     """`finish` is called once, at the end, with the topics that a commit asked to ring."""
 
+    continuity = None
+
     def __init__(
         self,
         connection: apsw.Connection,
@@ -74,6 +76,9 @@ class SqliteSession:
             raise
         return self
 
+    def head(self) -> list[Row]:
+        return self.execute("SELECT format, position, catalog FROM journal_head")
+
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         self._check()
         try:
@@ -95,6 +100,24 @@ class SqliteSession:
                 yield from cursor.execute(sql, parameters)
         except _FAILURES as error:
             raise self._explain(error) from error
+
+    def savepoint(self, name: str) -> None:
+        self.execute(f"SAVEPOINT {name}")
+
+    def release(self, name: str) -> None:
+        self.execute(f"RELEASE {name}")
+
+    def undo(self, name: str) -> None:
+        self.execute(f"ROLLBACK TO {name}")
+        self.release(name)
+
+    @contextmanager
+    def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "Iterator[SqliteSession]":
+        for table in old:
+            self.execute(f"DROP TABLE IF EXISTS {table}")
+        for statement in statements:
+            self.create(statement)
+        yield self
 
     def create(self, statement: str) -> None:
         # A table keyed by its own primary key is one b-tree to write in each commit, not two.
@@ -140,3 +163,11 @@ class SqliteSession:
         if isinstance(explained, StorageFailed) and not self._connection.in_transaction:
             self._lost_to = explained
         return explained
+
+
+def open_scratch() -> SqliteSession:
+    """Begin a transaction on a private database, which spills to a temporary file and is gone at the end."""
+    session = SqliteSession(
+        apsw.Connection(""), "a temporary file", lambda connection, _: connection.close(True), lambda: None
+    )
+    return session.starting_with("BEGIN")

@@ -10,11 +10,30 @@ import os
 import re
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Protocol
 
-from journal.sqlite.folder import Folder
-from journal.sqlite.forks import PrivateFile
+from journal.forks import PrivateFile
 
 _NAME = re.compile(r"life-[0-9a-f]{16}")
+
+
+class Folder(Protocol):
+    """Where lifelines are kept."""
+
+    def path_of(self, name: str) -> str: ...
+    def open_file(self, name: str) -> PrivateFile: ...
+
+
+class TemporaryFolder:
+    """This machine's temporary folder, for a journal that has no folder of its own."""
+
+    def path_of(self, name: str) -> str:
+        import tempfile  # Slow to import.
+
+        return f"{tempfile.gettempdir()}/flowsquare-{name}"
+
+    def open_file(self, name: str) -> PrivateFile:
+        return PrivateFile(self.path_of(name), os.O_RDWR | os.O_CREAT | os.O_EXCL)
 
 
 class FileLifeline:
@@ -23,8 +42,8 @@ class FileLifeline:
         self._file: PrivateFile | None = None
         if folder is not None:
             name = f"life-{os.urandom(8).hex()}"
-            self._path = Path(folder.path_of(name))
             with suppress(OSError):
+                self._path = Path(folder.path_of(name))
                 self._file = folder.open_file(name)
                 fcntl.flock(self._file.descriptor, fcntl.LOCK_EX)
                 self.proof = _proof_of(name, self._file)

@@ -1,0 +1,41 @@
+"""Telling a database's URL from a path, and showing one without its password."""
+
+import os
+import re
+from typing import TypeAlias
+from urllib.parse import unquote
+
+Location: TypeAlias = str | os.PathLike[str]
+"""A file's path, `":memory:"`, or a URL such as `postgresql://user@host/database?schema=name`."""
+
+URL = re.compile(
+    r"(?P<scheme>[\w+.-]+)://(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?(?P<place>[^@?]*)(?:\?(?P<query>[^@]*))?"
+)
+"""A URL in which it is certain where a password ends."""
+
+# `Path` makes one slash of two.
+_SCHEME = re.compile(r"\s*(?:[\w+.-]+://|postgres(?:ql)?:/)")
+_SECRET = re.compile("password|secret|key$", re.IGNORECASE)
+
+
+def is_url(location: Location) -> bool:
+    """Return whether a location is meant as a database's URL."""
+    return _SCHEME.match(os.fspath(location)) is not None
+
+
+def shown(location: Location) -> str:
+    """Return a location in a form that is safe to print."""
+    text = os.fspath(location)
+    if not is_url(text):
+        return text
+    url = URL.fullmatch(text.strip())
+    if url is None:
+        return f"{text.strip().partition(':')[0]}://..."
+    user = f"{url['user']}@" if url["user"] else ""
+    options = [pair for pair in (url["query"] or "").split("&") if "=" in pair and not _is_secret(pair)]
+    return f"{url['scheme']}://{user}{url['place']}{'?' * bool(options)}{'&'.join(options)}"
+
+
+def _is_secret(pair: str) -> bool:
+    name = unquote(pair.partition("=")[0])
+    return name != "sslkey" and _SECRET.search(name) is not None

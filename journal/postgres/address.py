@@ -1,0 +1,79 @@
+"""What a URL says: which server to ask, and which schema is the journal."""
+
+import re
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from urllib.parse import unquote
+
+from psycopg import ProgrammingError
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from journal.errors import Unavailable
+from journal.locations import URL, shown
+
+DEFAULT_SCHEMA = "journal"
+
+_EXAMPLE = "postgresql://user@host/database?schema=name"
+_SCHEMA = re.compile(r"(?!pg_)[A-Za-z0-9_-]{1,63}")
+
+# Without these, a server that vanishes is waited for for hours. The URL may say otherwise.
+_DEFAULTS = {
+    "fallback_application_name": "flowsquare",
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+}
+
+
+@dataclass(frozen=True)
+class Address:
+    """`location` is safe to print, and `conninfo` is not."""
+
+    location: str
+    schema: str
+    conninfo: str = field(repr=False)
+
+    @classmethod
+    def of(cls, text: str) -> "Address":
+        """Read a URL. No refusal repeats any part of it that might be a password."""
+        url = URL.fullmatch(text.strip())
+        if url is None and "://" not in text:
+            raise Unavailable(f"a URL is a string, not a Path, and has two slashes: write {_EXAMPLE}")
+        if url is None:
+            raise Unavailable(
+                "it is unclear where this URL's password ends: in a name or a password, "
+                "write @ as %40, / as %2F and ? as %3F"
+            )
+        if url["scheme"].lower() not in ("postgresql", "postgres"):
+            raise Unavailable(f"a journal cannot be kept at {url['scheme']}://: give a path, or {_EXAMPLE}")
+
+        pairs = [pair for pair in (url["query"] or "").split("&") if pair]
+        schemas = [unquote(pair.removeprefix("schema=")) for pair in pairs if pair.startswith("schema=")]
+        if len(schemas) > 1 or not all(map(_SCHEMA.fullmatch, schemas)):
+            raise Unavailable(
+                "give one schema, named with 1 to 63 ASCII letters, digits, - and _, and not starting pg_"
+            )
+        server = url.string[url.end("scheme") : url.end("place")]
+        options = "&".join(pair for pair in pairs if not pair.startswith("schema="))
+        try:
+            given = conninfo_to_dict(f"postgresql{server}?{options}")
+        except (ProgrammingError, UnicodeError) as error:
+            has_secret = shown(text) != url.string
+            why = "check its options, and write % as %25 and & as %26" if has_secret else str(error).strip()
+            raise Unavailable(f"the URL cannot be read: {why}") from None
+        conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "UTF8"})
+        return cls(shown(text), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
+
+    @property
+    def lock_key(self) -> int:
+        """The advisory lock that the journal's writer holds."""
+        return int.from_bytes(self._digest(""), signed=True)
+
+    def channel(self, topic: str) -> str:
+        """Return the channel on which a topic is rung. Topics are any text, and channels are short names."""
+        return f"journal_{self._digest(topic).hex()}"
+
+    def _digest(self, text: str) -> bytes:
+        return blake2b(f"{self.schema}/{text}".encode(errors="surrogatepass"), digest_size=8).digest()

@@ -1,0 +1,136 @@
+"""Waking other processes with NOTIFY.
+
+However many watches a journal has, one thread listens for them all on one connection, and passes each
+ring on through a pipe. Whoever may have missed a ring, while that connection was down, is rung anyway.
+"""
+
+import os
+import select
+import threading
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
+
+from journal.errors import JournalError
+from journal.postgres.connection import Connection, Dropped
+from journal.postgres.dialect import Statement, bind
+from journal.postgres.pool import Pool
+
+_PATIENCE_SECONDS = 2.0
+_RECONNECT_SECONDS = 0.25
+
+
+class _Pipe:
+    """Readable once rung. It may be rung from any thread, even after it has been closed."""
+
+    def __init__(self) -> None:
+        self._reading, self._writing = os.pipe()
+        os.set_blocking(self._reading, False)
+        os.set_blocking(self._writing, False)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def ring(self) -> None:
+        with self._lock, suppress(BlockingIOError):
+            if not self._closed:
+                os.write(self._writing, b"!")
+
+    def arm(self) -> list[int]:
+        with suppress(BlockingIOError):
+            os.read(self._reading, 1 << 16)
+        return [self._reading]
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                os.close(self._reading)
+                os.close(self._writing)
+
+
+class ChannelListener(_Pipe):
+    def __init__(self, channels: set[str], leave: "Callable[[ChannelListener], None]") -> None:
+        super().__init__()
+        self.channels = channels
+        self.handed_over = threading.Event()
+        self._leave = leave
+
+    def close(self) -> None:
+        self._leave(self)
+        super().close()
+
+
+class Bells:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._sender = os.urandom(8).hex()
+        self._listeners: set[ChannelListener] = set()
+        self._lock = threading.Lock()
+        self._changed: _Pipe | None = None
+        self._closed = False
+
+    def rings(self, topics: Collection[str]) -> list[Statement]:
+        """Return the statements that ring topics. The journal rings its own watches, so we pass ours over."""
+        channel = self._pool.address.channel
+        return [bind("SELECT pg_notify(?, ?)", (channel(topic), self._sender)) for topic in topics]
+
+    def listen(self, topics: Collection[str]) -> ChannelListener:
+        listener = ChannelListener({*map(self._pool.address.channel, topics)}, self._listeners.discard)
+        if topics:
+            with self._lock:
+                self._listeners.add(listener)
+                if self._changed is None:
+                    self._changed = _Pipe()
+                    threading.Thread(
+                        target=self._serve, args=[self._changed], name="journal-listen", daemon=True
+                    ).start()
+                self._changed.ring()
+            listener.handed_over.wait(_PATIENCE_SECONDS)
+            listener.handed_over.set()
+        return listener
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._changed is not None:
+                self._changed.ring()
+
+    def _serve(self, changed: _Pipe) -> None:
+        with closing(changed):
+            while not self._closed:
+                try:
+                    with closing(self._pool.connect()) as connection:
+                        self._relay(connection, changed)
+                except (Dropped, JournalError):
+                    for listener in self._listeners.copy():
+                        listener.handed_over.set()
+                    _wait_for(changed.arm(), _RECONNECT_SECONDS)
+
+    def _relay(self, connection: Connection, changed: _Pipe) -> None:
+        served: set[ChannelListener] = set()
+        heard: set[str] = set()
+        while True:
+            descriptors = [*changed.arm(), connection.socket]
+            if self._closed:
+                return
+            if (listeners := self._listeners.copy()) != served:
+                wanted = {channel for listener in listeners for channel in listener.channels}
+                changes = [f"{'LISTEN' if name in wanted else 'UNLISTEN'} {name}" for name in wanted ^ heard]
+                if changes:
+                    connection.exchange(Statement(change, recurs=False) for change in changes)
+                for listener in listeners - served:
+                    if listener.handed_over.is_set():
+                        listener.ring()
+                    listener.handed_over.set()
+                served, heard = listeners, wanted
+            rung = {channel for channel, sender in connection.notifications() if sender != self._sender}
+            for listener in served:
+                if not rung.isdisjoint(listener.channels):
+                    listener.ring()
+            _wait_for(descriptors, None)
+
+
+def _wait_for(descriptors: list[int], seconds: float | None) -> None:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    poll.poll(None if seconds is None else seconds * 1000)

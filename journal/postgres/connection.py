@@ -1,0 +1,207 @@
+"""One connection, on which any number of statements cost one round trip.
+
+It stays in libpq's pipeline mode. Statements go out in batches, and the server answers each in order;
+after an error it skips the rest of that batch. A batch may also be posted, and its answers are then
+passed over on the way to the next ones. psycopg's cursors are not used: they would cost more than the
+server does for statements as small as a journal's.
+"""
+
+import os
+import select
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
+
+from psycopg import OperationalError, pq
+from psycopg.pq.abc import PGresult
+
+from journal.errors import (
+    BadStatement,
+    Damaged,
+    JournalError,
+    LockTimeout,
+    ReadOnly,
+    StorageFailed,
+    Unavailable,
+    Unstorable,
+)
+from journal.postgres.address import Address
+from journal.postgres.dialect import Statement, rows_of, translate
+from journal.store import Row
+
+_PREPARED_LIMIT = 400
+
+_FAILED, _SKIPPED = int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPELINE_ABORTED)
+_BROKEN = int(pq.ConnStatus.BAD)
+
+
+class Dropped(Exception):
+    """The connection could not be made, or has ended. Nobody outside the store sees this."""
+
+
+class _Request(NamedTuple):
+    statement: Statement
+    prepares: bool
+
+
+class Connection:
+    """Its methods raise `Dropped`, or a `JournalError` if the server refuses a statement."""
+
+    def __init__(self, address: Address) -> None:
+        self._location = address.location
+        self._pgconn = pq.PGconn.connect(address.conninfo.encode())
+        if self._pgconn.status == _BROKEN:
+            raise self._dropped(self._pgconn.error_message.decode(errors="replace"))
+        self._pgconn.nonblocking = 1
+        self._pgconn.enter_pipeline_mode()
+        self.socket = self._pgconn.socket
+        self.backend = self._pgconn.backend_pid
+        self.usable = True
+        self._inherited = False
+        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._names = count()
+        self._catalog: int | None = None
+        self._unanswered: deque[list[_Request]] = deque()
+
+    def exchange(self, statements: Iterable[Statement], *, then: Sequence[Statement] = ()) -> list[Row]:
+        """Run statements and return the last one's rows. `then` is posted behind them."""
+        self._check()
+        self.usable = False  # Until the answers are in: an interrupt must not leave them for the next user.
+        try:
+            self._send(statements)
+            awaited = len(self._unanswered)
+            if then:
+                self._send(then)
+            for _ in range(awaited):
+                answer = self._receive()
+        except OperationalError as error:
+            raise self._dropped(str(error)) from None
+        self.usable = True
+        if isinstance(answer, JournalError):
+            raise answer
+        return rows_of(answer)
+
+    def post(self, statement: Statement) -> None:
+        """Send a statement, and never learn how it went."""
+        if self.usable:
+            self.usable = False
+            with suppress(OperationalError):
+                self._send([statement])
+                self.usable = True
+
+    def notifications(self) -> Iterator[tuple[str, str]]:
+        """Yield the channel and payload of each notification that has arrived."""
+        try:
+            self._pgconn.consume_input()
+            while found := self._pgconn.notifies():
+                yield found.relname.decode(), found.extra.decode(errors="replace")
+        except OperationalError as error:
+            raise self._dropped(str(error)) from None
+
+    def tables_are_as_of(self, catalog: int | None) -> None:
+        """Forget what was prepared for other tables, whose columns may differ. `None` matches nothing."""
+        if catalog is None or catalog != self._catalog or len(self._prepared) >= _PREPARED_LIMIT:
+            self._catalog = catalog
+            self._prepared.clear()
+            self.post(Statement("DEALLOCATE ALL", recurs=False))
+
+    def close(self) -> None:
+        self.usable = False
+        if not self._inherited:
+            self._pgconn.finish()
+
+    def disown(self) -> None:
+        """In a forked child, let go without a word: the socket would keep a dead parent's locks held."""
+        self.usable, self._inherited = False, True
+        with suppress(OperationalError):
+            os.close(self._pgconn.socket)
+
+    def _check(self) -> None:
+        if self._inherited:
+            raise Unavailable(
+                f"this process was forked during a transaction on {self._location}, which stays its "
+                "parent's: fork outside the `with` block, or use multiprocessing's 'spawn'"
+            )
+        if not self.usable:
+            raise self._dropped("an earlier exchange was cut short")
+
+    def _send(self, statements: Iterable[Statement]) -> None:
+        pgconn, batch = self._pgconn, []
+        for statement in statements:
+            name = self._prepared.get(statement[:2])
+            if name is None:
+                name = b""
+                if statement.recurs and len(self._prepared) < _PREPARED_LIMIT:
+                    name = self._prepared[statement[:2]] = b"s%d" % next(self._names)
+                pgconn.send_prepare(name, *translate(statement))
+                batch.append(_Request(statement, True))
+            pgconn.send_query_prepared(name, statement.values)
+            batch.append(_Request(statement, False))
+        pgconn.pipeline_sync()
+        self._unanswered.append(batch)
+        while pgconn.flush():
+            self._wait(select.POLLIN | select.POLLOUT)  # The server may be stuck until we read.
+
+    def _receive(self) -> PGresult | JournalError:
+        """Read the answers to the oldest batch, and return the last or the refusal."""
+        refusal = None
+        for statement, prepares in self._unanswered.popleft():
+            result = self._next_result()
+            status = result.status
+            if status == _FAILED:
+                refusal = self._explain(result, statement)
+            if prepares and status in (_FAILED, _SKIPPED):
+                self._prepared.pop(statement[:2], None)
+        if (end := self._next_result()).status == _FAILED:
+            raise self._dropped(end.get_error_message())
+        return refusal or result
+
+    def _next_result(self) -> PGresult:
+        pgconn = self._pgconn
+        while True:
+            while pgconn.is_busy():
+                self._wait(select.POLLIN)
+            if (result := pgconn.get_result()) is not None:
+                return result
+            if pgconn.status == _BROKEN:
+                raise self._dropped("the server closed the connection")
+
+    def _wait(self, events: int) -> None:
+        poll = select.poll()
+        poll.register(self.socket, events)
+        poll.poll()
+        self._pgconn.consume_input()
+
+    def _dropped(self, why: str) -> Dropped:
+        self.usable = False
+        return Dropped(" ".join(why.partition("\n")[0].split()))
+
+    def _explain(self, result: PGresult, statement: Statement) -> JournalError:
+        def field(name: pq.DiagnosticField) -> str:
+            return (result.error_field(name) or b"").decode(errors="replace")
+
+        state, why = field(pq.DiagnosticField.SQLSTATE), field(pq.DiagnosticField.MESSAGE_PRIMARY)
+        if not state or field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
+            raise self._dropped(why or result.get_error_message())
+        where = self._location
+        match state[:2], state:
+            case (_, "55P03" | "40P01"):
+                return LockTimeout(
+                    f"another transaction has locked the tables of {where} for too long, "
+                    "as a rebuild or a long read does: try again when it has ended"
+                )
+            case (_, "25006"):
+                return ReadOnly(f"{where} is read-only ({why}): connect to the primary server")
+            case (_, "42501"):
+                return Unavailable(f"{where} cannot be used ({why}): grant the role that right")
+            case ("08" | "40" | "53" | "57" | "58", _):
+                return StorageFailed(f"the server of {where} failed ({why}): check it and try again")
+            case ("XX", _):
+                return Damaged(f"{where} is damaged ({why}): restore a backup, or run `journal salvage`")
+            case ("54", _) | (_, "22003"):
+                return Unstorable(f"a value cannot be stored: {why}")
+            case _:
+                # The statement may have been sent long after its caller returned, so say which it was.
+                return BadStatement(f"{why}, in: {' '.join(statement.sql.split())[:120]}")

@@ -1,0 +1,108 @@
+"""Opening a schema: tell what it holds before changing anything, then make it a journal if it is new."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+from journal.errors import BadStatement, Foreign, JournalError, Missing, Unavailable
+from journal.postgres.address import Address
+from journal.postgres.connection import Dropped
+from journal.postgres.dialect import Statement
+from journal.postgres.store import RECEIPTS, PostgresStore
+from journal.store import SCHEMA, Session, Store
+
+
+def open_postgres(url: str, *, mode: str = "create", durability: str = "full", timeout: float = 30) -> Store:
+    """Open the store at a URL. See `Journal` and `open_store` for the options."""
+    return _open(Address.of(url), mode, durability, timeout)
+
+
+@contextmanager
+def new_schema(url: str) -> Iterator[Store]:
+    """Give an empty store in a schema of its own, which gets the URL's name only if the block ends well."""
+    address = Address.of(url)
+    draft = replace(address, schema=f"partial_{os.urandom(8).hex()}")
+    taken = Unavailable(f"the schema of {address.location} already exists: drop it, or name another")
+    with closing(_connect(address, "full", 30)) as target:
+        with closing(target.begin_read()) as session:
+            if _tables_in(session, address) is not None:
+                raise taken
+        try:
+            with closing(_open(draft, "create", "full", 30)) as store:
+                yield store
+            try:
+                _run_alone(target, f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"')
+            except BadStatement:
+                raise taken from None
+        except BaseException:
+            with suppress(JournalError):
+                _run_alone(target, f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE")
+            raise
+
+
+def _open(address: Address, mode: str, durability: str, timeout: float) -> PostgresStore:
+    store = _connect(address, durability, timeout)
+    try:
+        with closing(store.begin_read()) as session:
+            [(encoding,)] = session.execute("SELECT current_setting('server_encoding')")
+            is_new = _is_new(_tables_in(session, address), address)
+        if encoding != "UTF8":
+            raise Unavailable(
+                f"{address.location} has the encoding {encoding}: use a database made with UTF8"
+            )
+        if is_new and mode != "create":
+            raise Missing(f"{address.location} does not exist: check its database and its `?schema=`")
+        if is_new:
+            _create(store, address, timeout)
+    except BaseException:
+        store.close()
+        raise
+    store.has_head = mode != "salvage"
+    return store
+
+
+def _connect(address: Address, durability: str, timeout: float) -> PostgresStore:
+    """Try only once. A server that was never there is more likely a mistake than a restart."""
+    store = PostgresStore(address, durability=durability, timeout=timeout)
+    try:
+        store.pool.give_back(store.pool.connect())
+    except Dropped as dropped:
+        raise Unavailable(
+            f"{address.location} cannot be opened ({dropped}): check the URL and the server"
+        ) from None
+    return store
+
+
+def _create(store: PostgresStore, address: Address, timeout: float) -> None:
+    with closing(store.begin_write(timeout)) as session:
+        tables = _tables_in(session, address)
+        if _is_new(tables, address):
+            if tables is None:  # Even IF NOT EXISTS needs a right that a schema's owner may lack.
+                session.create(f'CREATE SCHEMA "{address.schema}"')
+            for statement in (*SCHEMA, RECEIPTS):
+                session.create(statement.format(position_type="BIGINT"))
+            session.commit(())
+
+
+def _tables_in(session: Session, address: Address) -> set[str] | None:
+    """Return the names of the schema's tables, or nothing if there is no such schema."""
+    rows = session.execute(
+        "SELECT relname, has_schema_privilege(n.oid, 'USAGE') FROM pg_namespace n "
+        "LEFT JOIN pg_class ON relnamespace = n.oid WHERE nspname = ?",
+        (address.schema,),
+    )
+    if rows and not rows[0][1]:
+        raise Unavailable(f"this role may not use the schema of {address.location}: grant it USAGE")
+    return {name for name, _ in rows if name} if rows else None
+
+
+def _is_new(tables: set[str] | None, address: Address) -> bool:
+    if tables and not tables & {"journal_head", "journal_projections"}:
+        raise Foreign(f"{address.location} holds another program's tables: name a schema with `?schema=`")
+    return not tables
+
+
+def _run_alone(store: PostgresStore, sql: str) -> None:
+    statement = Statement(sql, recurs=False)
+    store.pool.give_back(store.pool.borrow(lambda connection: connection.exchange([statement]), 0)[0])

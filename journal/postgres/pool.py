@@ -1,0 +1,136 @@
+"""A journal's connections: made as needed, kept for the next transaction, and made again when they drop."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from journal import forks
+from journal.errors import Closed, StorageFailed
+from journal.postgres.address import Address
+from journal.postgres.connection import Connection, Dropped
+from journal.postgres.dialect import Statement, bind
+
+T = TypeVar("T")
+
+ROLLBACK = Statement("ROLLBACK")
+
+_IDLE_LIMIT = 4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+
+_SETTINGS = {
+    # Plan as SQLite does, by indexes and nested loops, once for each statement. A plan made from
+    # statistics while a table was nearly empty would scan all of it until the next ANALYZE.
+    "plan_cache_mode": "force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    # If a writer's machine vanishes, the server frees its lock within about 20 s.
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "3",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+    "extra_float_digits": "3",
+    "standard_conforming_strings": "on",
+    "client_min_messages": "error",
+}
+_SET = "SELECT set_config(?, ?, false)"
+# A stronger setting, such as remote_apply, is the administrator's to keep.
+_DURABLE = Statement(
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+)
+
+
+def lock_timeout(seconds: float) -> str:
+    """Return a time as the server takes it, to which 0 means for ever."""
+    return str(max(1, min(round(seconds * 1000), 2**31 - 1)))
+
+
+class Pool:
+    """`timeout` is how long to wait for a lock, or for the server to come back."""
+
+    def __init__(self, address: Address, *, durability: str, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.generation = 0
+        """Rises with each new connection. While it stands still, the server cannot have restarted."""
+        settings = {**_SETTINGS, "search_path": f'"{address.schema}"', "lock_timeout": lock_timeout(timeout)}
+        self._setup = [bind(_SET, setting) for setting in settings.items()]
+        self._setup.append(_DURABLE if durability == "full" else bind(_SET, ("synchronous_commit", "off")))
+        self._idle: list[Connection] = []
+        self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._closed = False
+        forks.register(self)
+
+    def connect(self) -> Connection:
+        """Make a connection that is the caller's to close."""
+        connection = Connection(self.address)
+        with self._lock:
+            self._all.add(connection)
+            self.generation += 1
+        try:
+            connection.exchange(self._setup)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def borrow(self, begin: Callable[[Connection], T], deadline: float) -> tuple[Connection, T]:
+        """Call `begin` with one connection after another, until one holds or the deadline has passed."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            with self._lock:
+                if self._closed:
+                    raise Closed(f"{self.address.location} has been closed: open it again")
+                kept = self._idle.pop() if self._idle else None
+            try:
+                return self._begin_on(kept or self.connect(), begin)
+            except Dropped as dropped:
+                if kept is not None:
+                    continue  # That says nothing of the server as it is now.
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise StorageFailed(
+                        f"{self.address.location} cannot be reached ({dropped}): "
+                        "check the server and the network, or raise `timeout`"
+                    ) from None
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def give_back(self, connection: Connection) -> None:
+        """Keep a connection whose transaction has been ended, if it is of any use."""
+        with self._lock:
+            if connection.usable and not self._closed and len(self._idle) < _IDLE_LIMIT:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+    def close(self, farewell: Statement | None = None) -> None:
+        """Close the idle connections now, and the others as they come back. One of them posts `farewell`."""
+        with self._lock:
+            self._closed = True
+            if farewell is not None and self._idle:
+                self._idle[-1].post(farewell)
+            while self._idle:
+                self._idle.pop().close()
+
+    def before_fork(self) -> None:
+        self._lock.acquire()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            while self._all:
+                self._all.pop().disown()
+            self._idle.clear()
+        self._lock.release()
+
+    def _begin_on(self, connection: Connection, begin: Callable[[Connection], T]) -> tuple[Connection, T]:
+        try:
+            return connection, begin(connection)
+        except BaseException:
+            connection.post(ROLLBACK)
+            self.give_back(connection)
+            raise

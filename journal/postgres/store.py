@@ -1,0 +1,178 @@
+"""The store for a journal in a schema.
+
+Writers queue for one advisory lock, which the server grants in the order asked and takes back when a
+transaction ends, however it ends. They then read the head, and since nobody else can write, READ
+COMMITTED shows them one state. Readers take a REPEATABLE READ snapshot. Either begins in one round trip.
+
+Rings are sent after the commit, not in it: a commit that notifies takes a lock on the whole server
+until it has reached the disk, so that journals would wait for each other's commits.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Collection
+from contextlib import closing
+from functools import partial
+
+from journal import forks, lifelines
+from journal.errors import BadStatement, Damaged, LockTimeout
+from journal.postgres.address import Address
+from journal.postgres.bells import Bells, ChannelListener
+from journal.postgres.connection import Connection
+from journal.postgres.conversation import Conversation, Greeting, Receipt
+from journal.postgres.dialect import Statement, bind
+from journal.postgres.pool import Pool, lock_timeout
+from journal.postgres.session import READING, PostgresSession
+
+RECEIPTS = (
+    "CREATE TABLE journal_receipts (writer TEXT PRIMARY KEY, number BIGINT NOT NULL, at BIGINT NOT NULL)"
+)
+"""Each open journal's last commit. The server's own transaction numbers may be used again after a crash."""
+
+_RECEIPT_KEPT_MS = 7 * 86_400_000
+
+_BEGIN_READ = Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+_BEGIN_WRITE = Statement("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE")
+_KEEP_TABLES = Statement("LOCK journal_head IN ACCESS SHARE MODE")
+_HEAD = Statement(
+    "SELECT format, position, catalog, CAST(date_part('epoch', clock_timestamp()) * 1000 AS BIGINT) "
+    "FROM journal_head"
+)
+_TAKE_TURN = (
+    "SELECT set_config('lock_timeout', ?, true), pg_advisory_xact_lock(?), "
+    "set_config('lock_timeout', ?, true)"
+)
+# The server may not know yet that a connection has dropped, and keep our lock for it.
+_END_OUR_LOST_BACKEND = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
+    "WHERE pid = ? AND usename = current_user AND datname = current_database() AND wait_event = 'ClientRead' "
+    "AND locktype = 'advisory' AND granted AND (classid::bigint << 32 | objid::bigint) = ?"
+)
+_WRITE_RECEIPT = (
+    "INSERT INTO journal_receipts VALUES (?, ?, ?) "
+    "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at"
+)
+
+
+class PostgresStore:
+    """Until `has_head` is set, transactions do without the journal's tables."""
+
+    remote = True
+
+    def __init__(self, address: Address, *, durability: str, timeout: float) -> None:
+        self.location = address.location
+        self.has_head = False
+        self.pool = Pool(address, durability=durability, timeout=timeout)
+        self._lock_key = address.lock_key
+        self._lives = lifelines.TemporaryFolder()
+        self._start_afresh()
+        forks.register(self)
+
+    def begin_read(self) -> PostgresSession:
+        conversation = Conversation(self.pool, self._open_snapshot, time.monotonic() + self.pool.timeout)
+        conversation.tell(READING)
+        return PostgresSession(conversation, self.pool.generation)
+
+    def begin_write(self, timeout: float) -> PostgresSession:
+        deadline, one_thread = time.monotonic() + timeout, self._one_thread
+        if not one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+            raise LockTimeout.held_by("another thread of this process", self.location, timeout)
+        try:
+            conversation = Conversation(self.pool, partial(self._take_turn, timeout), deadline)
+        except BaseException:
+            one_thread.release()
+            raise
+        return PostgresSession(conversation, self.pool.generation, self._commit, one_thread.release)
+
+    def compact(self, timeout: float) -> None:
+        with closing(self.begin_read()) as session:
+            tables = ", ".join('"' + name.replace('"', '""') + '"' for name in session.space().tables)
+
+        def vacuum(connection: Connection) -> None:
+            connection.exchange([bind("SELECT pg_advisory_lock(?)", [self._lock_key])])
+            try:
+                connection.exchange([Statement(f"VACUUM (FULL, ANALYZE) {tables}", recurs=False)])
+            finally:
+                connection.close()  # VACUUM runs in no transaction, so the lock is the connection's.
+
+        self.pool.borrow(vacuum, time.monotonic() + timeout)
+
+    def listen(self, topics: Collection[str]) -> ChannelListener:
+        return self._bells.listen(topics)
+
+    def lifeline(self) -> lifelines.FileLifeline:
+        # A dropped connection proves nothing. Only a neighbour on the same machine can tell.
+        return lifelines.FileLifeline(self._lives)
+
+    def has_died(self, proof: str) -> bool:
+        return lifelines.has_died(self._lives, proof)
+
+    def bury(self, proof: str) -> None:
+        lifelines.bury(self._lives, proof)
+
+    def close(self) -> None:
+        self._bells.close()
+        # Our receipt goes, unless a commit may still need it, and so do those of processes killed long ago.
+        sql = "DELETE FROM journal_receipts WHERE writer = ? OR at < ?"
+        farewell = bind(sql, (self._writer, self._committed_at - _RECEIPT_KEPT_MS))
+        self.pool.close(farewell if self._commits and not self._one_thread.locked() else None)
+
+    def before_fork(self) -> None:
+        pass
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._one_thread = threading.Lock()
+        self._bells = Bells(self.pool)
+        self._writer = os.urandom(16).hex()
+        self._commits = 0
+        self._committed_at = 0
+
+    def _open_snapshot(self, connection: Connection, deadline: float, lost: int | None) -> Greeting:
+        return self._greet(connection, [_BEGIN_READ, _KEEP_TABLES] if self.has_head else [_BEGIN_READ])
+
+    def _take_turn(
+        self, timeout: float, connection: Connection, deadline: float, lost: int | None
+    ) -> Greeting:
+        if lost is not None:
+            connection.exchange([bind(_END_OUR_LOST_BACKEND, (lost, self._lock_key), recurs=False)])
+        timeouts = lock_timeout(deadline - time.monotonic()), lock_timeout(self.pool.timeout)
+        try:
+            turn = bind(_TAKE_TURN, (timeouts[0], self._lock_key, timeouts[1]))
+            return self._greet(connection, [_BEGIN_WRITE, turn])
+        except LockTimeout:
+            raise LockTimeout.held_by("another writer", self.location, timeout) from None
+
+    def _greet(self, connection: Connection, opening: list[Statement]) -> Greeting:
+        if not self.has_head:
+            connection.exchange(opening)
+            return Greeting([], 0)
+        try:
+            rows = connection.exchange([*opening, _HEAD])
+        except BadStatement:
+            rows = []
+        if not rows:
+            raise Damaged(
+                f"{self.location} has lost its head row: restore a backup, or run `journal salvage`"
+            )
+        _, _, catalog, server_time = rows[0]
+        connection.tables_are_as_of(catalog)
+        return Greeting([row[:3] for row in rows], server_time)
+
+    def _commit(self, conversation: Conversation, wrote: bool, topics: Collection[str]) -> None:
+        rings = self._bells.rings(topics)
+        if not wrote:
+            conversation.close(then=rings)
+            return
+        self._commits += 1
+        self._committed_at = conversation.greeting.server_time
+        ours = (self._writer, self._commits)
+        if self.has_head:
+            find = bind("SELECT 1 FROM journal_receipts WHERE writer = ? AND number = ?", ours, recurs=False)
+        else:  # This commit makes the tables. If another has made them instead, that is as good.
+            find = Statement("SELECT 1 WHERE to_regclass('journal_head') IS NOT NULL", recurs=False)
+        conversation.commit(Receipt(bind(_WRITE_RECEIPT, (*ours, self._committed_at)), find), rings)
