@@ -1,0 +1,105 @@
+"""Reading the values that people type, save or pipe."""
+
+import io
+import os
+from typing import Any
+
+import click
+import msgspec
+
+from flowkit.errors import Refused
+from flowkit.runs.questions import Question
+from flowkit.values.codec import MAX_VALUE_BYTES
+from journal.terminal import one_line
+
+SOURCES = "inline, @FILE, or - for standard input"
+
+_YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+
+
+def text_of(given: str, what: str) -> str:
+    """Return the text that an argument holds or points to, with no byte order mark and Unix line ends."""
+    if given == "-" or (given.startswith("@") and not given.startswith("@@")):
+        data = _read(given.removeprefix("@"), what)
+    else:
+        data = os.fsencode(given.removeprefix("@"))
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise _bad(f"{what} is not UTF-8: save it in that encoding") from None
+
+
+def json_of(given: str, what: str) -> bytes:
+    """Return the JSON that an argument holds or points to, unparsed, so that no number is rounded."""
+    text = text_of(given, what)
+    if not text.strip():
+        raise _bad(f"{what} is empty: give JSON, {SOURCES}")
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        if given.endswith(".json") and not given.startswith("@"):
+            fix = f"to read that file, write @{one_line(given, 200)}"
+        elif "\0" in text:
+            fix = "save it as UTF-8"
+        else:
+            fix = """names and text take straight double quotes, as in '{"to": "Oslo"}' or '"Oslo"'"""
+        cause = str(error).removeprefix("JSON is malformed: ")
+        raise _bad(f"{what} is not JSON ({cause}): {fix}") from None
+    return text.encode()
+
+
+def value_of(given: str, what: str) -> Any:
+    """Return the value of some JSON."""
+    return msgspec.json.decode(json_of(given, what))
+
+
+def answer_of(question: Question, given: str) -> Any:
+    """Return the answer that an argument gives to a question, or refuse it."""
+    options = question.options or ()
+    answer: Any
+    if question.kind == "json":
+        answer = value_of(given, "the answer")
+    else:
+        answer = given if given in options else text_of(given, "the answer").rstrip("\n")
+    if question.kind == "confirm":
+        answer = _one_of(_YES_OR_NO, answer, "yes or no")
+    elif question.kind == "select" and answer not in options:
+        numbered = {str(number): option for number, option in enumerate(options, 1)}
+        folded = [option.strip().casefold() for option in options]
+        named = {
+            name: option for name, option in zip(folded, options, strict=True) if folded.count(name) == 1
+        }
+        choices = one_line(", ".join(map(repr, options)), 300)
+        answer = _one_of(numbered | named, answer, f"one of {choices}, or its number")
+    if fault := question.fault(answer):
+        raise Refused("answer_invalid", fault)
+    return answer
+
+
+def _one_of(meanings: dict[str, Any], text: str, expected: str) -> Any:
+    try:
+        return meanings[text.strip().casefold()]
+    except KeyError:
+        shown = one_line(repr(text), 60)
+        raise Refused("answer_invalid", f"the answer must be {expected}, not {shown}") from None
+
+
+def _read(path: str, what: str) -> bytes:
+    try:
+        # The shell leaves a tilde alone after the @.
+        with click.open_file(os.path.expanduser(path), "rb") as file:  # noqa: PTH111
+            data: bytes = file.read(MAX_VALUE_BYTES + 1)
+    except OSError as error:
+        message = (
+            f"{what}: the file {path!r} cannot be read ({error.strerror}); text that starts with @ takes two"
+        )
+        raise _bad(message) from None
+    if len(data) > MAX_VALUE_BYTES:
+        raise _bad(
+            f"{what} is over the limit of {MAX_VALUE_BYTES >> 20} MiB: pass the path of a file instead"
+        )
+    return data
+
+
+def _bad(message: str) -> Refused:
+    return Refused("invalid_input", message)

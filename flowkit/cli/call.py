@@ -1,0 +1,131 @@
+"""One use of the command: the options that every subcommand takes, and the journal that they name."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.cli.plumbing import say, say_json
+from flowkit.errors import Refused
+from flowkit.runs.views import WayOut, ways_out
+from journal import Journal, Transaction
+from projections.flows import EVENTS, PROJECTION, Run
+
+if TYPE_CHECKING:
+    from flowkit.engine.engine import Engine
+
+FAILED = 1
+MISUSED = 2
+WAITING = 3
+INTERRUPTED = 130
+
+VARIABLE = "FLOWKIT_JOURNAL"
+
+
+class Call:
+    """What was given before the subcommand or after it."""
+
+    def __init__(self) -> None:
+        self.journal_option: str | None = None
+        self.as_json = False
+        self._shown_location = ""
+
+    @property
+    def names_journal(self) -> bool:
+        return self.journal_option is not None or bool(os.environ.get(VARIABLE))
+
+    @property
+    def location(self) -> str:
+        """The journal as it was named, password and all: to be opened, never printed."""
+        location = os.environ.get(VARIABLE) if self.journal_option is None else self.journal_option
+        if not location:
+            raise Refused("no_journal", f"no journal is named: give --journal FILE, or set {VARIABLE}")
+        return location
+
+    @contextmanager
+    def opened(self, mode: Literal["read", "write"]) -> Iterator[Journal]:
+        """Open a journal that must exist."""
+        with Journal(self.location, mode=mode) as journal:
+            self.use(journal)
+            with journal.read() as tx:
+                holds_runs = PROJECTION.name in tx.catalog() or any(tx.events(types=PROJECTION.handlers))
+            if holds_runs:
+                journal.attach(projections=[PROJECTION], events=EVENTS)
+                yield journal
+                return
+        # One that no flow has used, such as a square, must not gain our tables by being asked.
+        with Journal(":memory:", projections=[PROJECTION], events=EVENTS) as empty:
+            yield empty
+
+    @contextmanager
+    def reading(self) -> Iterator[Transaction]:
+        """Open a snapshot of the journal, which stays exactly as it is."""
+        with self.opened("read") as journal, journal.read() as tx:
+            yield tx
+
+    @contextmanager
+    def steering(self, flows: Iterable[Declaration[..., Any]] = ()) -> "Iterator[Engine]":
+        """Open an engine that runs nothing."""
+        from flowkit.engine.engine import Engine
+
+        with self.opened("write") as journal, Engine(journal, flows=flows, worker=False) as engine:
+            yield engine
+
+    def use(self, journal: Journal) -> None:
+        """Name this journal in the commands that are suggested from now on."""
+        named = os.environ.get(VARIABLE) if self.journal_option is None else None
+        # A password cannot be printed, so a variable that holds one serves better than an option.
+        self._shown_location = "" if named and "://" in named else journal.location
+
+    def suggest(self, purpose: str, name: str, arguments: list[str], *options: str) -> WayOut:
+        """Return another command on the same journal."""
+        return WayOut.of(purpose, name, arguments, [*options], self._shown_location)
+
+    def ways_out(self, tx: Transaction, run: Run, code: str = "") -> list[WayOut]:
+        """Return the commands that would move a run on."""
+        return ways_out(tx, run, self._shown_location, code=code)
+
+    def users_output(self) -> AbstractContextManager[object]:
+        """Send what the user's code prints to standard error, if ours must be JSON and nothing else."""
+        return redirect_stdout(sys.stderr) if self.as_json else nullcontext()
+
+    def report(self, line: str, **facts: object) -> None:
+        """Say what was done, in words or as JSON."""
+        if self.as_json:
+            say_json(facts)
+        else:
+            say(line)
+
+
+def shared_options() -> list[click.Parameter]:
+    """Return the options that may stand on either side of a subcommand."""
+
+    def keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
+        if value is not None and value is not False:
+            setattr(ctx.ensure_object(Call), str(option.name), value)
+
+    common: dict[str, Any] = {"callback": keep, "expose_value": False}
+    return [
+        click.Option(
+            ["--journal", "-j", "journal_option"],
+            metavar="LOCATION",
+            help=f"A file, or a postgresql:// address. The default is ${VARIABLE}.",
+            **common,
+        ),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.", **common),
+    ]
+
+
+def subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a subcommand of a function, which gets the `Call` before its own parameters."""
+
+    def make(function: Callable[..., None]) -> click.Command:
+        command = click.command(name)(click.make_pass_decorator(Call, ensure=True)(function))
+        command.params += shared_options()
+        return command
+
+    return make

@@ -1,0 +1,124 @@
+"""`check` and `adopt`: what changed code means for the runs that are open."""
+
+import sys
+from collections.abc import Iterator
+
+import click
+
+from flowkit.cli import display
+from flowkit.cli.call import FAILED, Call, subcommand
+from flowkit.cli.plumbing import counted, say, say_json
+from flowkit.cli.steering import repeat_option
+from flowkit.cli.targets import declarations_of
+from flowkit.engine.catalog import Catalog
+from flowkit.engine.plans import Unfit, plan_of
+from flowkit.runs.changes import describe_change, some
+from flowkit.runs.views import WayOut
+from journal import Journal
+from projections.flows import History, Run, Status, runs
+from projections.flows.history import owner_of
+
+_PAGE = 200
+
+
+@subcommand("check")
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+@click.option(
+    "--flow", "flows", metavar="NAME", multiple=True, help="Only runs of this flow. May be repeated."
+)
+def check_command(call: Call, targets: tuple[str, ...], flows: tuple[str, ...]) -> None:
+    """Find the open runs that this code would strand.
+
+    Nothing runs and nothing is written. The exit status is 1 if there are any.
+    """
+    sys.dont_write_bytecode = True
+    catalog = Catalog((), lambda: None)
+    with call.users_output():
+        catalog.learn(declarations_of(targets))
+    stranded: list[tuple[Run, str, list[WayOut]]] = []
+    unforeseen: list[str] = []
+    checked = 0
+    with call.opened("read") as journal, call.users_output():
+        for run, history in _open_runs(journal, flows):
+            checked += 1
+            fault, can_adopt = _fault_of(catalog, run, history)
+            if fault:
+                target = catalog.get(history.flow)
+                code = target.site.file if len(targets) > 1 and target and target.site else targets[0]
+                adopt = call.suggest("to go on under the new code", "adopt", [code, run.id])
+                stranded.append(
+                    (run, fault, [adopt if can_adopt else call.suggest("to give it up", "cancel", [run.id])])
+                )
+            elif _is_inside_code(history):
+                unforeseen.append(run.id)
+    if call.as_json:
+        found = [
+            {"run": run.id, "flow": run.flow, "why": fault, "ways_out": display.ways_json(ways)}
+            for run, fault, ways in stranded
+        ]
+        say_json({"checked": checked, "stranded": found, "unforeseen": unforeseen})
+    else:
+        for run, fault, ways in stranded:
+            say(f"run {run.id!r} of {run.flow}: {fault}")
+            display.show_ways(ways)
+        if unforeseen:
+            say(f"inside an action's code, where a change shows only when it runs: {some(unforeseen)}")
+        say(f"this code would strand {len(stranded) or 'none'} of {counted(checked, 'open run')}")
+    sys.exit(FAILED if stranded else 0)
+
+
+@subcommand("adopt")
+@click.argument("target")
+@click.argument("id", metavar="RUN")
+@repeat_option
+def adopt_command(call: Call, target: str, id: str, repeat: tuple[str, ...]) -> None:
+    """Go on with a run under changed code.
+
+    Every step whose key stands is kept.
+    """
+    with call.users_output(), call.steering(declarations_of([target])) as engine:
+        engine.handle(id).adopt(repeat=repeat)
+    call.report(f"run {id!r} has adopted the new plan: a worker goes on with it", run=id, changed=True)
+
+
+def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, History]]:
+    """Yield open runs oldest first, so that a parent's plan has named its child's flow by then."""
+    found: dict[int, str] = {}
+    with journal.read() as tx:
+        for status in (each for each in Status if not each.ended):
+            before = None
+            while page := runs.page(tx, status=status, before=before, limit=_PAGE):
+                found |= {run.position: run.id for run in page if not flows or run.flow in flows}
+                before = page[-1].position
+    for _, id in sorted(found.items()):
+        with journal.read() as tx:
+            run = runs.find(tx, id)
+            history = History.read(tx, run) if run and not run.status.ended else None
+        if run and history:
+            yield run, history
+
+
+def _fault_of(catalog: Catalog, run: Run, history: History) -> tuple[str, bool]:
+    """Say why a worker with this code would decline a run, and whether adopting would mend that."""
+    try:
+        for undo in (call for armed in history.undos.values() for call in armed.calls):
+            plan_of(catalog, undo.name, undo.input, run.pool, needs_code=False)
+        if history.unwinding or run.cancelling:
+            return "", False
+        if catalog.get(history.flow) is None:
+            return (
+                f"this code has no {history.flow}: add a target that has, or leave it out with --flow",
+                False,
+            )
+        graph = plan_of(catalog, history.flow, history.input, run.pool, needs_code=False)
+    except Unfit as unfit:
+        return str(unfit), False
+    catalog.learn(graph.declarations())
+    if history.plan is None or history.plan.digest == graph.digest:
+        return "", False
+    return describe_change(history, graph.outline()), True
+
+
+def _is_inside_code(history: History) -> bool:
+    owners = (history.steps.get(owner_of(address)) for address in history.steps)
+    return any(owner and not owner.settled and owner.status != "abandoned" for owner in owners)

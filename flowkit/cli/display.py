@@ -1,0 +1,135 @@
+"""Runs and steps as text and as JSON. Whatever came from a journal is escaped on its way out."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+import msgspec
+
+from flowkit.cli.plumbing import say
+from flowkit.runs.views import StepView, WayOut, describe_wait
+from journal import Transaction
+from journal.terminal import one_line, printable, timestamp
+from projections.flows import ErrorRecord, Run, runs
+from projections.flows import events as e
+
+BRIEF = 100
+"""How many characters of a value are shown to a person."""
+
+_COLORS = {
+    **dict.fromkeys(["completed"], "green"),
+    **dict.fromkeys(["failed", "plan_changed", "in_doubt"], "red"),
+    **dict.fromkeys(["suspended", "waiting"], "yellow"),
+    **dict.fromkeys(["running"], "cyan"),
+}
+_RUN_FIELDS = ("id", "flow", "status", "reason", "parent", "pool", "round", "owner", "due_at", "deadline")
+
+
+def moment(at: int) -> str:
+    """Return a time in the local zone, to the second."""
+    return timestamp(at).partition(".")[0]
+
+
+def elapsed(ms: int) -> str:
+    """Return a length of time in the largest unit that suits it."""
+    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if ms >= size:
+            return f"{ms / size:.1f} {unit}"
+    return f"{max(ms, 0)} ms"
+
+
+def brief(data: bytes | msgspec.Raw) -> str:
+    """Return the start of some JSON."""
+    return one_line(bytes(memoryview(data)[: 4 * BRIEF + 4]).decode(errors="ignore"), BRIEF)
+
+
+def colored(status: str, text: str) -> str:
+    """Color a text for a status. Click takes the color out again for a pipe."""
+    return click.style(text, fg=_COLORS[status]) if status in _COLORS else text
+
+
+def show_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print columns, of which the one headed STATUS is colored."""
+    lines = [list(heads), *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = [
+            colored(cell if head == "STATUS" else "", cell.ljust(width))
+            for head, cell, width in zip(heads, line, widths, strict=True)
+        ]
+        click.echo("  ".join(cells).rstrip())
+
+
+def show_block(text: str, *, err: bool = False) -> None:
+    """Print a text of several lines, set in so that none can pass for one of ours."""
+    click.echo(textwrap.indent(printable(text).rstrip(), "    | ", lambda _: True), err=err)
+
+
+def show_ways(ways: Iterable[WayOut], *, err: bool = False) -> None:
+    """Print commands, each on a line of its own, ready to copy."""
+    for way in ways:
+        say(f"  {way.purpose}:", err=err)
+        say(f"    {way.command}", err=err)
+
+
+def step_note(step: StepView) -> str:
+    """Say what a step gave, raised or waits for."""
+    record = step.record
+    if step.wait:
+        return describe_wait(step.wait)
+    if record.completion:
+        return brief(record.completion.value) + (" (cached)" if step.cached else "")
+    if step.error and (step.status == "failed" or not record.unsettled):
+        return one_line(str(step.error), 2 * BRIEF)
+    return "" if step.progress is None else brief(record.progress)
+
+
+def step_time(step: StepView, now: int) -> str:
+    """Say how long a step took, or has taken so far."""
+    record = step.record
+    if record.ended_at is None and step.status not in ("running", "waiting"):
+        return ""
+    return elapsed((now if record.ended_at is None else record.ended_at) - record.started_at)
+
+
+def ending_of(tx: Transaction, run: Run) -> tuple[msgspec.Raw | None, ErrorRecord | None]:
+    """Return a run's result, and the error that ended or parked it."""
+    ending = runs.outcome(tx, run)
+    value = ending.value if isinstance(ending, e.RunCompleted) else None
+    return value, ending.error if isinstance(ending, e.RunFailed | e.RunParked) else None
+
+
+def run_json(run: Run) -> dict[str, Any]:
+    return {name: getattr(run, name) for name in (*_RUN_FIELDS, "started_at", "updated_at")}
+
+
+def ways_json(ways: Iterable[WayOut]) -> list[dict[str, object]]:
+    return [{"purpose": way.purpose, "command": way.command, "argv": way.argv} for way in ways]
+
+
+def error_json(error: ErrorRecord | None) -> dict[str, str] | None:
+    if error is None:
+        return None
+    return {"type": error.name, "message": error.message, "fault": error.fault, "traceback": error.traceback}
+
+
+def step_json(step: StepView) -> dict[str, object]:
+    record, wait = step.record, step.wait
+    return {
+        "name": step.name,
+        "action": step.action,
+        "status": step.status,
+        "tier": record.tier,
+        "started_at": record.started_at,
+        "ended_at": record.ended_at,
+        "attempts": [
+            msgspec.structs.asdict(each) | {"error": error_json(each.error)} for each in step.attempts
+        ],
+        "value": record.completion.value if record.completion else None,
+        "cached": step.cached,
+        "error": error_json(step.error),
+        "progress": record.progress,
+        "wait": wait and {"reason": wait.reason, "until": wait.until, "detail": wait.detail},
+        "child": record.child,
+    }

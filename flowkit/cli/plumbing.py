@@ -1,0 +1,67 @@
+"""What any command needs: printing stored text, reading a duration, importing the user's code."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from datetime import timedelta
+from pathlib import Path
+from types import ModuleType
+
+import click
+import msgspec
+
+from journal.terminal import one_line, printable_json
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def say(line: str, *, err: bool = False) -> None:
+    """Print one line."""
+    click.echo(one_line(line), err=err)
+
+
+def say_json(value: object) -> None:
+    """Print one line of JSON."""
+    click.echo(printable_json(msgspec.json.encode(value)).encode())
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(text: str) -> timedelta:
+    """Return a length of time such as `30s` or `1.5h`."""
+    # Not `M`, which may well mean months.
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(ms|m|[shdwSHDW])", text.strip())
+    if found is None:
+        shown = one_line(repr(text), 60)
+        raise ValueError(f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d")
+    return timedelta(seconds=float(found[1]) * _SECONDS[found[2].lower()])
+
+
+def import_source(source: str) -> ModuleType:
+    """Import a module by its name, or by the path of its `.py` file."""
+    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    path = Path(source).resolve(strict=True)
+    # Under the name that its neighbours import it by, so that they get the same classes.
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    sys.path.insert(0, str(root))  # As `python file.py` does.
+    name = ".".join(parts)
+    if root != path.parent:
+        return importlib.import_module(name)
+    if (loaded := sys.modules.get(name)) is not None:
+        if getattr(loaded, "__file__", None) == str(path):
+            return loaded
+        name = f"_{name}_{len(sys.modules)}"  # A projections.py must not replace the package.
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

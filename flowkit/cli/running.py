@@ -1,0 +1,161 @@
+"""`run`: start a run or join it, work on it, and report how it stands."""
+
+import signal
+import sys
+import time
+from typing import Any, TypeAlias
+
+import click
+import msgspec
+
+from flowkit.cli import display
+from flowkit.cli.call import FAILED, INTERRUPTED, WAITING, Call, subcommand
+from flowkit.cli.live import Progress, log_to_stderr
+from flowkit.cli.planning import input_option
+from flowkit.cli.plumbing import say, say_json
+from flowkit.cli.targets import call_of, engine_of, users_code
+from flowkit.engine.engine import Engine
+from flowkit.engine.handle import Handle
+from flowkit.engine.plans import build
+from flowkit.errors import Stuck
+from flowkit.runs.admission import checked_id, declared_id
+from flowkit.runs.views import stuck_runs, why_waiting
+from flowkit.runs.waking import existing
+from journal import Transaction
+from journal.terminal import printable, printable_json
+from projections.flows import Run, Status, links
+
+pool_option = click.option(
+    "--pool", "pools", metavar="NAME", multiple=True, help="Serve this pool too. May be repeated."
+)
+
+_Pools: TypeAlias = tuple[str, ...] | None
+"""The pools that this worker serves, unless only the user's own function knows."""
+
+_LOOK_SECONDS = 0.1
+_EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FAILED}
+
+
+@subcommand("run")
+@click.argument("target")
+@input_option
+@click.option(
+    "--id", metavar="RUN", help="The run's id. The same id is the same run, and goes on where it was."
+)
+@click.option(
+    "--engine", "maker", metavar="TARGET", help="Your own function that returns a configured Engine."
+)
+@pool_option
+@click.option("--no-wait", is_flag=True, help="Leave when the run parks, with exit status 3.")
+@click.option("--detach", is_flag=True, help="Only start it, for a worker to take up, and print its id.")
+def run_command(
+    call: Call, target: str, given: str | None, id: str | None, maker: str | None,
+    pools: tuple[str, ...], no_wait: bool, detach: bool,
+) -> None:  # fmt: skip
+    """Run a flow or an action, and print its result."""
+    with call.users_output():
+        # All that can be refused is, before a journal is made.
+        with users_code(f"{target} cannot be planned"):
+            node = call_of(target, given)
+            build(node.target, node.arguments)
+            id = declared_id(node.target, node.arguments) if id is None else checked_id(id)
+        options: dict[str, Any] = {"worker": False} if detach else {"pools": pools} if pools else {}
+        engine = engine_of(call, [maker] if maker else [], options, [node.target])
+        log_to_stderr(as_json=call.as_json)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with call.users_output(), engine:
+        handle = engine.start(node, id=id)
+        served = None if maker else ("", *pools)
+        interrupted = not detach and not _attend(call, engine, handle, target, served, no_wait=no_wait)
+        with engine.journal.read() as tx:
+            run = existing(tx, handle.id)
+            value, error = display.ending_of(tx, run)
+            why, ways = why_waiting(tx, run), call.ways_out(tx, run, target)
+    if interrupted and not run.status.ended:
+        ways = [call.suggest("to go on", "worker", [maker or target], *(f"--pool={pool}" for pool in pools))]
+        why = "it was interrupted, and keeps every step that has finished"
+    if call.as_json:
+        facts = {"value": value, "error": display.error_json(error), "why_waiting": why}
+        say_json(display.run_json(run) | facts | {"ways_out": display.ways_json(ways)})
+    elif detach:
+        say(run.id)
+    elif value is not None:
+        result = msgspec.json.decode(value)
+        click.echo(printable(result) if isinstance(result, str) else printable_json(bytes(value)))
+    else:
+        if error and error.traceback:
+            display.show_block(error.traceback, err=True)
+        say(
+            f"run {run.id!r} {'has not ended' if why else run.status}: {why or error or 'it has no result'}",
+            err=True,
+        )
+        display.show_ways(ways, err=True)
+    sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else WAITING))
+
+
+def _attend(
+    call: Call, engine: Engine, handle: Handle[Any], target: str, served: _Pools, *, no_wait: bool
+) -> bool:
+    """Stay with a run until it has ended or must be left. Return false if that was cut short."""
+    progress = Progress(handle.info()) if sys.stderr.isatty() and not call.as_json else None
+    if progress:
+        say(f"run {handle.id!r}", err=True)
+    pause, told = _LOOK_SECONDS, -1
+    try:
+        while True:
+            is_over = _is_over(handle, pause)
+            began = time.monotonic()
+            with engine.journal.read() as tx:
+                run = existing(tx, handle.id)
+                if progress:
+                    progress.update(tx)
+                if is_over:
+                    return True
+                stuck = next(stuck_runs(tx, run), None)
+                if not stuck and run.nudged != told and _is_at_rest(tx, run, served):
+                    if no_wait:
+                        return True
+                    told = run.nudged
+                    say(f"run {run.id!r}: {why_waiting(tx, run)}", err=True)
+                    display.show_ways(call.ways_out(tx, run, target), err=True)
+            # Looking at a large run is slow, and may take only a tenth of the time.
+            pause = max(_LOOK_SECONDS, 10 * (time.monotonic() - began))
+            if stuck and _stays_stuck(engine.handle(stuck.id), served):
+                return True
+    except KeyboardInterrupt:
+        return False
+    finally:
+        if progress:
+            progress.clear()
+
+
+def _is_over(handle: Handle[Any], timeout: float) -> bool:
+    try:
+        handle.result(timeout)
+    except Exception as error:  # The run's own error is reported from the journal.
+        if isinstance(error, Stuck) or handle.status().ended:
+            return True
+        if isinstance(error, TimeoutError):
+            return False
+        raise
+    return True
+
+
+def _stays_stuck(handle: Handle[Any], served: _Pools) -> bool:
+    """Whether this worker too can do nothing for it. Ours may be the code that another has declined."""
+    if served is not None and handle.info().pool not in served:
+        return True
+    return _is_over(handle, _LOOK_SECONDS) and not handle.status().ended
+
+
+def _is_at_rest(tx: Transaction, run: Run, served: _Pools) -> bool:
+    """Whether nobody works on a run or on any that it awaits, and this worker is not about to."""
+    pending = [run]
+    while pending:
+        member = pending.pop()
+        is_due = member.due_at is not None and member.due_at <= tx.now
+        is_ours = served is None or member.pool in served
+        if member.status is Status.RUNNING or member.status.ended or (is_due and is_ours):
+            return False
+        pending += (existing(tx, child) for child in links.unfinished_children(tx, member.id))
+    return True

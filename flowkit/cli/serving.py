@@ -1,0 +1,113 @@
+"""`worker`: take up runs until told to stop."""
+
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+import click
+import structlog
+
+from flowkit.cli.call import Call, subcommand
+from flowkit.cli.live import log_to_stderr
+from flowkit.cli.plumbing import duration
+from flowkit.cli.running import pool_option
+from flowkit.cli.targets import engine_of
+from flowkit.engine.engine import Engine
+from flowkit.errors import Refused
+from flowkit.runs.changes import some
+from flowkit.runs.views import stuck_runs, why_waiting
+from journal import JournalError
+from projections.flows import events as e
+from projections.flows import runs
+
+_REPORT_SECONDS = 0.25
+_COUNT = click.IntRange(1, 1_000_000)
+
+
+@subcommand("worker")
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+@pool_option
+@click.option("--threads", type=_COUNT, metavar="N", help="How many synchronous actions may work at once.")
+@click.option("--max-runs", type=_COUNT, metavar="N", help="How many runs to drive at once.")
+@click.option(
+    "--lease", type=duration, metavar="TIME", help="How long a stalled worker keeps its runs, as in 30s."
+)
+@click.option(
+    "--grace", type=duration, metavar="TIME", help="How long steps may go on after SIGTERM or Ctrl-C."
+)
+@click.option(
+    "--on-plan-change",
+    type=click.Choice(["decline", "adopt"]),
+    help="With adopt, go on under changed code whenever that loses no step.",
+)
+@click.option(
+    "--workspace", type=click.Path(exists=True, file_okay=False), help="The folder that steps work in."
+)
+@click.option("--quiet", "-q", is_flag=True, help="Do not log each run that ends or parks.")
+def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: Any) -> None:
+    """Work on runs until SIGTERM or Ctrl-C.
+
+    A TARGET is a flow or an action, a whole file or module, or your own function that returns a
+    configured Engine: `def make(journal, **options)`.
+    """
+    options = {name: value for name, value in given.items() if value is not None and value != ()}
+    if "lease" in options and not options["lease"]:
+        raise Refused("usage", "--lease must be longer than no time: try 30s")
+    engine = engine_of(call, targets, options)
+    log_to_stderr(as_json=call.as_json)
+    with engine.journal.read() as tx:
+        position = tx.position
+    with engine:
+        if not engine._settings.works:
+            raise Refused(
+                "invalid_target", "this engine has worker=False, so it would run nothing: drop that"
+            )
+        log, stop = structlog.get_logger("flowkit"), threading.Event()
+        reporter = threading.Thread(target=_report, args=(call, engine, position, stop), daemon=True)
+        known = sorted(each.name for each in engine.catalog.runnable())
+        log.info("working", journal=engine.journal.location, on=some(known, 20))
+        if not quiet:
+            reporter.start()
+        try:
+            engine.serve()
+        finally:
+            stop.set()
+    log.info("stopped")
+
+
+def _report(call: Call, engine: Engine, position: int, stop: threading.Event) -> None:
+    """Log each run as it leaves this worker. Following the log would cost every commit a wake."""
+    log = structlog.get_logger("flowkit")
+    kinds = (e.RunClaimed, e.RunParked, e.RunCompleted, e.RunFailed, e.RunCancelled)
+    this_process = f"{os.uname().nodename}:{os.getpid()}:"
+    mine: set[str] = set()
+    while not stop.wait(_REPORT_SECONDS):
+        with suppress(JournalError):  # The worker itself says what is wrong with the journal.
+            with engine.journal.read() as tx:
+                last = tx.position
+            for record in engine.journal.events(after=position, through=last, types=kinds):
+                id, event, position = e.run_of(record.stream), record.event, record.position
+                if isinstance(event, e.RunClaimed):
+                    if event.worker.startswith(this_process):
+                        mine.add(id)
+                elif id in mine:
+                    mine.remove(id)
+                    if isinstance(event, e.RunFailed):
+                        log.error("failed", run=id, error=str(event.error)[:500])
+                    elif not isinstance(event, e.RunParked):
+                        log.info(record.type.removeprefix("flow."), run=id)
+                    elif not _reported_stuck(call, engine, id):
+                        log.info("parked", run=id, reason=event.reason)
+            position = last
+
+
+def _reported_stuck(call: Call, engine: Engine, id: str) -> bool:
+    with engine.journal.read() as tx:
+        run = runs.find(tx, id)
+        if run is None or not any(stuck_runs(tx, run)):
+            return False
+        why, ways = why_waiting(tx, run), call.ways_out(tx, run)
+    commands = "".join(f"; {way.purpose}: {way.command}" for way in ways)
+    structlog.get_logger("flowkit").warning(f"run {id!r} is stuck: {why}{commands}", run=id)
+    return True

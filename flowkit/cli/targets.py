@@ -1,0 +1,176 @@
+"""Finding the user's code: `app.py:digest`, `shop.flows:refund`, a whole module, or a maker of engines."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from flowkit.authoring.declaration import Declaration
+from flowkit.cli.arguments import json_of
+from flowkit.cli.call import Call
+from flowkit.cli.plumbing import import_source
+from flowkit.engine.engine import Engine
+from flowkit.errors import FlowError, InvalidValue, Refused
+from flowkit.plan.nodes import Call as Planned
+from flowkit.runs.changes import some
+from journal import JournalError
+
+_Declaration = Declaration[..., Any]
+
+
+def call_of(target: str, given: str | None) -> Planned[Any]:
+    """Return the call, on `--input`, of the one flow or action that a target names."""
+    found = _load(target)
+    if not isinstance(found, Declaration):
+        names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
+        raise _bad(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
+    contract = found.contract
+    try:
+        arguments = contract.decode(b"{}" if given is None else json_of(given, "--input"))
+    except InvalidValue as error:
+        raise Refused("invalid_input", f"--input: {error}") from None
+    plan: Any = found
+    node: Planned[Any] = contract.invoke(plan, contract.fresh(arguments))
+    return node
+
+
+def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
+    """Return what some targets declare, without opening any journal on their behalf."""
+    found: list[_Declaration] = []
+    for target in targets:
+        loaded = _load(target)
+        if isinstance(loaded, Engine):
+            found += loaded.catalog.runnable()
+        elif not _makes_engines(loaded):
+            found += _declarations(target, loaded)
+        elif _takes_journal(loaded):
+            engine = _make(target, loaded, [":memory:"], {})
+            found += engine.catalog.runnable()
+            engine.close()
+        else:
+            raise _bad(f"{target} would open its own journal: let it take one as a parameter, or name a file")
+    return found
+
+
+def engine_of(
+    call: Call, targets: Sequence[str], options: Mapping[str, Any], flows: Sequence[_Declaration] = ()
+) -> Engine:
+    """Return an engine for all that some targets declare. One of them may be the engine, or make it."""
+    loaded = {target: _load(target) for target in targets}
+    makers = [
+        target for target, found in loaded.items() if isinstance(found, Engine) or _makes_engines(found)
+    ]
+    if len(makers) > 1:
+        raise _bad(f"{' and '.join(makers)} each give an engine: name just one")
+    others = [
+        each for target in loaded if target not in makers for each in _declarations(target, loaded[target])
+    ]
+    engine = (
+        _own_engine(call, makers[0], loaded[makers[0]], options)
+        if makers
+        else Engine(call.location, **options)
+    )
+    try:
+        engine.catalog.learn([*flows, *others])
+    except BaseException:
+        engine.close()
+        raise
+    call.use(engine.journal)
+    return engine
+
+
+@contextmanager
+def users_code(failure: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line that says where."""
+    try:
+        yield
+    except (FlowError, JournalError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = (str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent), "<")
+        places = [
+            f" at {each.filename}:{each.lineno}" for each in frames if not each.filename.startswith(ours)
+        ]
+        raise _bad(f"{failure}: {type(error).__name__}: {error}{''.join(places[-1:])}") from error
+
+
+def _load(target: str) -> Any:
+    source, colon, name = target.rpartition(":")
+    if not colon or target.endswith(".py"):
+        source, name = target, ""
+    if source.endswith(".py") and not Path(source).is_file():
+        raise _bad(f"there is no file {source}: a target is like app.py:digest or shop.flows:refund")
+    with users_code(f"{source} cannot be imported"):
+        module = import_source(source)
+    try:
+        return reduce(getattr, name.split("."), module) if name else module
+    except AttributeError:
+        declared = some(list(_declared_in(module)), 10) or "no flow or action"
+        raise _bad(f"{source} has nothing named {name!r}: it declares {declared}") from None
+
+
+def _declared_in(module: object) -> dict[str, _Declaration]:
+    members = vars(module) if isinstance(module, ModuleType) else {}
+    return {
+        name: each for name, each in members.items() if isinstance(each, Declaration) and not each.built_in
+    }
+
+
+def _declarations(target: str, loaded: object) -> list[_Declaration]:
+    found = [loaded] if isinstance(loaded, Declaration) else list(_declared_in(loaded).values())
+    if not found:
+        raise _bad(
+            f"{target} holds no flow or action: name one, its file, or a function that returns an Engine"
+        )
+    return found
+
+
+def _makes_engines(loaded: object) -> bool:
+    return callable(loaded) and not isinstance(loaded, Declaration | type)
+
+
+def _takes_journal(maker: Callable[..., object]) -> bool:
+    parameters = inspect.signature(maker).parameters.values()
+    return any(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
+
+
+def _own_engine(call: Call, target: str, loaded: Any, options: Mapping[str, Any]) -> Engine:
+    maker = (lambda: loaded) if isinstance(loaded, Engine) else loaded
+    if _takes_journal(maker):
+        has_default = (
+            next(iter(inspect.signature(maker).parameters.values())).default is not inspect.Parameter.empty
+        )
+        return _make(
+            target, maker, [] if has_default and not call.names_journal else [call.location], options
+        )
+    if call.journal_option is not None:
+        raise _bad(f"{target} opens its own journal: leave out --journal, or name a function that takes one")
+    return _make(target, maker, [], options)
+
+
+def _make(
+    target: str, maker: Callable[..., object], journal: list[str], options: Mapping[str, Any]
+) -> Engine:
+    try:
+        inspect.signature(maker).bind(*journal, **options)
+    except TypeError as error:
+        raise _bad(
+            f"{target} cannot be called ({error}): write it as `def make(journal, **options)`, "
+            "and pass both on to Engine"
+        ) from None
+    with users_code(f"{target} failed"):
+        engine = maker(*journal, **options)
+    if not isinstance(engine, Engine):
+        raise _bad(
+            f"{target} returned {type(engine).__name__}, not an Engine: is a @flow or @action missing?"
+        )
+    return engine
+
+
+def _bad(message: str) -> Refused:
+    return Refused("invalid_target", message)

@@ -1,0 +1,188 @@
+"""`run`, `plan` and `worker`: the commands that load code."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.flowkit.cli.conftest import calls, edit
+from tests.processes import PATIENCE, eventually, started
+
+PROGRAM = Path(sys.executable).with_name("flowkit")
+DIGEST = """app.py:digest --input '{"url": "x"}'"""
+INPUT = '{\n  "to": {"city": "Tromsø", "floor": 3},\n  "note": "a\\r\\nb"\n}\n'
+ECHOED = [{"city": "Tromsø", "floor": 3}, "a\r\nb"]
+
+
+def test_a_run_parks_is_answered_without_its_code_and_goes_on_where_it_was(flowkit):
+    parked = flowkit(f"run {DIGEST} --id post --no-wait", 3)
+    assert "confirm waits for an answer to: Publish it?" in parked.stderr
+
+    Path("app.py").rename("away")
+    flowkit.follow(parked.stderr, ANSWER="yes")
+    Path("away").rename("app.py")
+
+    assert flowkit(f"run {DIGEST} --id post").stdout == "published 2 pages\n"
+    assert sorted(calls()) == ["fetch x", "fetch x/a", "fetch x/b", "publish"]
+
+
+def test_json_output_holds_nothing_that_the_code_prints(flowkit):
+    ran = flowkit.json("""run app:fetch --input '{"url": "x"}'""")
+    assert (ran["status"], ran["value"]) == ("completed", ["x/a", "x/b"])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [INPUT.encode(), INPUT.encode("utf-8-sig"), INPUT.replace("\n", "\r\n").encode("utf-8-sig")],
+    ids=["clean", "bom", "bom-crlf"],
+)
+def test_input_reads_the_same_however_it_was_saved_and_given(flowkit, data):
+    Path("in put.json").write_bytes(data)
+    for source in ("'@in put.json'", "-", f"'{data.decode()}'"):
+        assert flowkit.json(f"run app.py:echo --id same --input {source}", input=data)["value"] == ECHOED
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("""app.py:echo -i '{"to": {"city": "Oslo", "floor": "3"}}'""", ["--input", "to", "floor", "int"]),
+        ("""app.py:echo -i '{"too": 1}'""", ["--input", "'too'", "it takes to, note"]),
+        ("app.py:echo", ["--input", "to", "missing"]),
+        ("app.py:echo -i '[1]'", ["--input", "object"]),
+        ("app.py:echo -i '{to: 1}'", ["--input is not JSON", "double quotes"]),
+        ("app.py:echo -i ''", ["--input is empty"]),
+        ("app.py:echo -i in.json", ["@in.json"]),
+        ("app.py:echo -i @nowhere", ["--input", "'nowhere'", "No such file"]),
+        ("app.py:echo -i @wide", ["--input is not UTF-8"]),
+        ("app.py:echo -i @huge", ["--input is over the limit of 64 MiB"]),
+        ("app.py:echo -i @deep", ["--input is not JSON"]),
+        ("app.py:rests --id ' '", ["an id is printable text"]),
+        ("app.py:rest", ["nothing named 'rest'", "digest"]),
+        ("app.py", ["not one flow", "app.py:fetch"]),
+        ("ap.py:rests", ["there is no file ap.py"]),
+        ("nowhere:rests", ["nowhere cannot be imported"]),
+        ("broken.py:rests", ["ZeroDivisionError", "broken.py:2"]),
+        ("app.py:rests --engine app.py:note", ["returned NoneType, not an Engine"]),
+    ],
+)
+def test_a_bad_request_gets_one_line_and_makes_no_journal(flowkit, arguments, expected):
+    Path("wide").write_text(INPUT, encoding="utf-16")
+    Path("deep").write_text("[" * 100_000)
+    Path("broken.py").write_text("\n1 / 0")
+    with Path("huge").open("wb") as huge:
+        huge.truncate(1 << 30)
+
+    [error] = flowkit(f"run {arguments} --journal new", 2).stderr.splitlines()
+
+    assert [part for part in expected if part not in error] == [], error
+    assert not Path("new").exists()
+
+
+def test_an_id_cannot_be_reused_for_other_work(flowkit):
+    flowkit(f"run {DIGEST} --id post --detach")
+    assert "'post' is pending with flow digest" in flowkit.refusal("run app.py:rests --id post")
+
+
+def test_a_failed_run_prints_the_command_that_retries_it(flowkit):
+    failed = flowkit("run app.py:fragile --id '-it'\"'\"'s $HOME'", 1)
+    assert "ValueError: broken \\x1b[2J" in failed.stderr
+    assert "\x1b" not in failed.stderr
+
+    Path("mended").touch()
+    flowkit.follow(failed.stderr)
+
+    assert flowkit("run app.py:fragile --id '-it'\"'\"'s $HOME'").stdout == "mended\n"
+
+
+def test_a_file_in_a_package_keeps_its_relative_imports(flowkit):
+    Path("shop").mkdir()
+    Path("shop/__init__.py").touch()
+    Path("app.py").rename("shop/steps.py")
+    Path("shop/flows.py").write_text("from .steps import greet, make")
+    for module in ("shop/flows.py", "shop.flows"):
+        assert flowkit(f"run {module}:greet --engine {module}:make").stdout == "hello\n"
+
+
+def test_a_plan_is_a_tree_and_runs_nothing(flowkit):
+    assert flowkit(f"plan {DIGEST}").stdout.splitlines() == [
+        "digest",
+        "├─ fetch",
+        "├─ each  ← fetch",
+        "│  └─ fetch  ← item",
+        "├─ summarize  ← each",
+        "├─ confirm  ← summarize",
+        "└─ branch  ← confirm",
+        "   ├─ then",
+        "   │  └─ publish (irreversible)  ← summarize",
+        "   └─ otherwise",
+        "      └─ done",
+    ]
+    assert [path.name for path in Path().iterdir()] == ["app.py"]
+
+
+def test_a_name_stays_text_in_mermaid(flowkit):
+    edit("@action\ndef summarize", "@action(name='a\"]<b>')\ndef summarize")
+    lines = flowkit(f"plan {DIGEST} --mermaid").stdout.splitlines()
+    names = [node["name"] for node in flowkit.json(f"plan {DIGEST}")["nodes"]]
+    summary = names.index('a"]<b>')
+    assert f'  n{summary}["a#34;#93;#60;b#62;"]' in lines
+    assert f"  n{summary} --> n{names.index('publish')}" in lines
+
+
+def test_a_plan_with_a_mistake_is_shown_with_its_line(flowkit):
+    edit('    return park("lunch")', '    fragile()\n    return park("lunch")')
+    assert "fragile is planned and never used" in flowkit("plan app.py:rests", 1).stderr
+
+
+def test_a_terminal_sees_each_step_and_an_interrupt_loses_nothing(flowkit):
+    ours, theirs = pty.openpty()
+    argv = [PROGRAM, "run", "app.py:digest", "--input", '{"url": "x"}', "--id", "post"]
+    with started(*argv, stderr=theirs) as process, open(ours, "rb", buffering=0) as screen:  # noqa: PTH123
+        os.close(theirs)
+        seen = b""
+        while b"ANSWER" not in seen:
+            seen += screen.read(4096)
+        process.terminate()
+        with suppress(OSError):
+            while more := screen.read(4096):
+                seen += more
+        assert process.wait(PATIENCE) == 130
+    assert b"each[1]/fetch" in seen
+    assert b"flowkit worker app.py:digest" in seen
+    assert flowkit.json("show post")["status"] == "suspended"
+
+
+@pytest.mark.parametrize("targets", [["app.py:make"], ["app.py", "app:make"]])
+def test_a_worker_takes_its_engine_from_the_users_function_and_stops_on_sigterm(flowkit, targets):
+    edit("@action\ndef greet", "@action(pool='gpu')\ndef greet")
+    id = flowkit("run app.py:greet --detach").stdout.strip()
+    assert "a worker of the pool 'gpu'" in flowkit(f"show {id}").stdout
+
+    with started(PROGRAM, "worker", *targets, "--pool", "gpu", "--json", stderr=subprocess.PIPE) as worker:
+        log = [json.loads(worker.stderr.readline()) for _ in range(2)]
+        worker.send_signal(signal.SIGTERM)
+        assert worker.wait(PATIENCE) == 0
+
+    assert [(entry["event"], entry.get("run")) for entry in log] == [("working", None), ("completed", id)]
+    assert flowkit.json(f"show {id}")["value"] == "hello"
+
+
+def test_a_worker_for_a_whole_file_logs_how_to_unstick_a_run(flowkit):
+    flowkit("run app.py:careful --id c --detach")
+    with started(PROGRAM, "worker", "app.py", "--lease", "10s", stderr=subprocess.PIPE) as worker:
+        assert "flowkit resume c" in next(line for line in worker.stderr if "stuck" in line)
+        Path("mended").touch()
+        flowkit("resume c")
+        eventually(lambda: flowkit.json("show c")["value"] == "mended")
+
+
+def test_options_that_the_users_engine_cannot_take_are_refused(flowkit):
+    edit("def make(journal, **options):", "def make(journal):")
+    assert "**options" in flowkit.refusal("worker app.py:make --threads 2")
+    assert "not a duration" in flowkit.refusal("worker app.py --grace 30")
