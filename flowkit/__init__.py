@@ -27,7 +27,9 @@ from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
 from flowkit.runs.questions import AnswerSentBack, Question
 from flowkit.runs.waking import wake
 from flowkit.values.secret import Secret
+from flowkit.waits.deferred import Deferred
 from flowkit.waits.human import HumanTaskFailed, QuestionTimeout, ask, ask_json, confirm, select
+from flowkit.waits.queue import Queue
 from flowkit.waits.signals import WaitTimeout, receive, wait_for
 from flowkit.waits.time import park, sleep
 from projections.flows import Run, Status
@@ -36,14 +38,19 @@ if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
     from flowkit.engine.handle import Handle
     from flowkit.stall import Stall
+    from flowkit.waits.external_job import ExternalJob
+    from flowkit.waits.poll import Checked, Poll
     from flowkit.workspace import CachePolicy, Files
 
 # Loaded on first use, so that declaring flows costs neither an engine nor asyncio.
 _LAZY = {
     "CachePolicy": "flowkit.workspace",
+    "Checked": "flowkit.waits.poll",
     "Engine": "flowkit.engine.engine",
+    "ExternalJob": "flowkit.waits.external_job",
     "Files": "flowkit.workspace",
     "Handle": "flowkit.engine.handle",
+    "Poll": "flowkit.waits.poll",
     "Stall": "flowkit.stall",
 }
 
@@ -52,9 +59,12 @@ __all__ = [
     "AnswerSentBack",
     "CachePolicy",
     "Cancelled",
+    "Checked",
     "Defect",
+    "Deferred",
     "Effects",
     "Engine",
+    "ExternalJob",
     "Fault",
     "Files",
     "Flow",
@@ -67,8 +77,10 @@ __all__ = [
     "InfraInterrupt",
     "Node",
     "PlanError",
+    "Poll",
     "Question",
     "QuestionTimeout",
+    "Queue",
     "Refused",
     "RetryAfter",
     "RetryPolicy",

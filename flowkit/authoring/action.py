@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, get_args, overload
 
+from msgspec.structs import replace
+
 from flowkit.authoring.contract import Contract
 from flowkit.authoring.declaration import CommonOptions, Declaration, checked_duration, contract_of
 from flowkit.authority.effects import Tier
@@ -63,13 +65,15 @@ class Action(Declaration[P, T]):
         self.cache = options.get("cache", False)
         self.files = options.get("files")
         self.concurrency = options.get("concurrency")
-        starts, period = options.get("rate", (None, None))
-        self.rate = (
-            None if starts is None else (starts, checked_duration(period, "the period of a rate") or 0)
-        )
+        self.rate = _checked_rate(self.name, options.get("rate"))
         self.transactional = options.get("transactional", False)
         if fault := self._fault():
             raise DeclarationError(f"{self.name}: {fault}")
+        for what, function in (("the idempotency_key", self.idempotency_key), ("the files", self.files)):
+            if callable(function):
+                contract.check_fit(function, what)
+        if self.effects and self.tier != "sealed":  # An envelope around it must allow its real tier.
+            self.effects = replace(self.effects, tier=self.tier)
 
     @staticmethod
     def declare(
@@ -98,8 +102,11 @@ class Action(Declaration[P, T]):
         self, fn: Callable[P, T] | Callable[P, Awaitable[T]], *, override: bool = False
     ) -> "Implementation":
         """Attach code, for `Engine(implementations=[...])`. To replace other code, say `override=True`."""
-        if not callable(fn) or (self.transactional and is_async(fn)):
-            raise DeclarationError(f"{fn!r} cannot implement {self.name}: it takes a synchronous function")
+        if not callable(fn) or isinstance(fn, Declaration):
+            raise DeclarationError(f"{fn!r} cannot implement {self.name}: give a plain function")
+        if self.transactional and is_async(fn):
+            raise DeclarationError(f"{self.name} is transactional, so its code must be synchronous")
+        self.contract.check_fit(fn, "the implementation")
         return Implementation(self, fn, override)
 
     def _more_identity(self) -> list[object]:
@@ -112,8 +119,10 @@ class Action(Declaration[P, T]):
             return "retry takes a policy, as in RetryPolicy(max_attempts=3)"
         if self.concurrency is not None and not is_count(self.concurrency):
             return f"concurrency is a whole number from 1, not {self.concurrency!r}"
-        if self.rate and not (is_count(self.rate[0]) and self.rate[0] <= MAX_RATE_STARTS):
-            return f"a rate allows 1 to {MAX_RATE_STARTS:,} starts in its period, not {self.rate[0]!r}"
+        if self.effects and self.effects.tier not in (None, self.tier):
+            return f"its tier is {self.tier}, and that of its effects {self.effects.tier}: state just one"
+        if not isinstance(self.cache, bool) and not hasattr(self.cache, "is_fresh"):
+            return f"cache is True or a CachePolicy(...), not {self.cache!r}"
         if self.cache and self.tier != "sealed":
             return f"only a sealed action can be cached, and this one is {self.tier}"
         if inspect.isgeneratorfunction(self.code) or inspect.isasyncgenfunction(self.code):
@@ -124,6 +133,18 @@ class Action(Declaration[P, T]):
             if self.timeout_ms or self.cache or self.files or self.concurrency or self.rate:
                 return "a transactional action takes no timeout, cache, files, concurrency or rate"
         return None
+
+
+def _checked_rate(name: str, rate: tuple[int, Duration] | None) -> tuple[int, int] | None:
+    """Return a rate with its period in milliseconds."""
+    match rate:
+        case None:
+            return None
+        case (starts, period) if is_count(starts) and starts <= MAX_RATE_STARTS and period is not None:
+            return starts, checked_duration(period, "the period of a rate") or 0
+    raise DeclarationError(
+        f"{name}: a rate is 1 to {MAX_RATE_STARTS:,} starts and their period, as in (10, 60), not {rate!r}"
+    )
 
 
 @dataclass(frozen=True)

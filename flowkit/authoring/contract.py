@@ -144,6 +144,24 @@ class Contract:
         positional = [named.pop(name) for name in self._positional]
         return function(*positional, **named)
 
+    def check_fit(self, function: Callable[..., Any], what: str) -> None:
+        """Refuse a function to which `invoke` could not pass these parameters, or would pass them crossed."""
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # Some built-in functions have none.
+            return
+        names = self.signature.parameters
+        try:
+            given = self.invoke(signature.bind, {name: name for name in names}).arguments
+            fits = all(passed == name for name, passed in given.items() if name in names)
+        except TypeError:
+            fits = False
+        if not fits:
+            raise DeclarationError(
+                f"{what} of {self.name} takes ({', '.join(signature.parameters)}), "
+                f"and must take ({', '.join(names)})"
+            )
+
     def _take(self, name: str, value: object) -> object:
         if type(value) is Reference:
             return value

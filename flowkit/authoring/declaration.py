@@ -67,18 +67,20 @@ class Declaration(Generic[P, T]):
         self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
         self.capabilities = tuple(options["capabilities"]) if "capabilities" in options else None
         self.effects = options.get("effects")
+        if not isinstance(self.effects, Effects | None):
+            raise DeclarationError(f"the effects of {self.name} must be an Effects(...): {self.effects!r}")
         self.pool = checked_name(options["pool"], "a pool") if "pool" in options else ""
         self.annotations = MappingProxyType(dict(options.get("annotations", {})))
         self.site: Site | None = (
             options["declared_from"].site if "declared_from" in options else caller_site()
         )
-        self.package = getattr(fn, "__module__", "").partition(".")[0]
+        self.package = (getattr(fn, "__module__", None) or "").partition(".")[0]
         self.origin = (getattr(fn, "__module__", None), getattr(fn, "__qualname__", self.name))
         """Two declarations with one origin are the same one, defined again."""
         self.__doc__ = self.description
         contract.check_now_if_possible()
         for function in self._own_functions():
-            sources.remember(function, refresh=function is inspect.unwrap(fn or function))
+            sources.remember(function)
 
     @cached_property
     def key(self) -> str:

@@ -47,6 +47,8 @@ class Flow(Declaration[P, T]):
         self.model_invocable = options.get("model_invocable", True)
         if self.max_rounds is not None and not is_count(self.max_rounds):
             raise ValueError(f"max_rounds must be a whole number from 1, not {self.max_rounds!r}")
+        if callable(self.idempotency_key):
+            contract.check_fit(self.idempotency_key, "the idempotency_key")
         if is_async(fn):
             raise DeclarationError(
                 f"{self.name} is async, and a flow only plans: use `def`, or @action to await steps"

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from flowkit.authoring.action import Action, is_async
 from flowkit.authoring.runtime import runtime_in_use, step_in_progress
 from flowkit.engine.context import StepContext
-from flowkit.engine.nested import Nest
+from flowkit.engine.nested import FAILED_STEP, Interrupt, Nest
 from flowkit.engine.step import StepRun, result_codec
-from flowkit.errors import InvalidValue, StepTimeout
+from flowkit.errors import Defect, InvalidValue, StepTimeout
 from flowkit.plan.scope import current_scope
 from flowkit.retry import GiveUp, InfraInterrupt, InfraInterruptRetriesExhausted
 from flowkit.runs.limits import take_slot, take_turn
 from flowkit.runs.waking import grant_slots
 from flowkit.values.secret import current_secrets
-from journal import WriteTransaction
+from journal import Event, WriteTransaction
 from projections.flows import StepRecord
 from projections.flows import events as e
 
@@ -39,6 +40,7 @@ class AttemptedStep(StepRun):
     running_since: float | None = None
     """While its code runs and has not been told to stop: since when, in real time."""
     _in_line = False
+    _interrupts = 0
 
     def interrupt(self) -> None:
         super().interrupt()
@@ -54,6 +56,7 @@ class AttemptedStep(StepRun):
         assert code is not None
         surroundings = self._surroundings()
         if surroundings and await surroundings.reuse():
+            self._give_up_limits()
             return
         try:
             # The slot comes before the start is recorded: a step that only queued is never in doubt.
@@ -82,7 +85,9 @@ class AttemptedStep(StepRun):
     def _surroundings(self) -> "Surroundings | None":
         action = self.target
         keyed = action.tier == "sealed" and self.declared_key is not None
-        if not (keyed or action.cache or action.files or action.effects or action.tier == "compensable"):
+        if not (
+            keyed or action.cache or action.files or self.cell.vertex.effects or action.tier == "compensable"
+        ):
             return None
         from flowkit.engine.surroundings import Surroundings
 
@@ -133,52 +138,59 @@ class AttemptedStep(StepRun):
         started_at = (
             record.started_at if record and record.attempts and record.status != "reopened" else clock.now()
         )
+        if record and record.wait and record.wait.reason == "interrupted" and not self._interrupts:
+            self._interrupts = _unfinished_starts(record)  # It was parked or moved meanwhile.
         ledger.record(self.started(number, await surroundings.prepare() if surroundings else None))
+        # From here on a worker that is closing lets an irreversible step finish, or it would be in doubt.
+        context = self.context = StepContext(self, number, started_at)
         # In plain code a result is committed before the caller gets it. A start that can be lost at no
         # cost waits for that commit, so that there too a step takes one.
         if self.cell.frame.owner is None or self.target.tier != "sealed" or self.declared_key is not None:
             await ledger.commit()
         if self.stopping:
             return
-        context = self.context = StepContext(self, number, started_at)
         try:
             if surroundings is None:
                 outcome = e.StepCompleted(self.address, self.store(await self._run(code, context)))
             else:
                 outcome = await surroundings.around(context, lambda: self._run(code, context))
-            events: list[Any] = [outcome]
+            events: list[Event] = [outcome]
         except _Discarded:
             return
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
             if error is ledger.failure:
                 raise
-            causes = self.nest.causes_of(error) if self.nest else ()
-            events = self.failure(error, number, started_at, clock.now(), causes)
+            events = self._failed(error, number, started_at)
         finally:
             context.close()
             self.nest = None
         ledger.record(*events)
+        self._give_up_limits()
+
+    def _give_up_limits(self) -> None:
         if self.target.concurrency:
-            ledger.record(e.StepReleased(self.address))
-            ledger.post(grant_slots)
+            self.drive.ledger.record(e.StepReleased(self.address))
+            self.drive.ledger.post(grant_slots)
+
+    def _failed(self, error: BaseException, number: int, started_at: int) -> list[Event]:
+        """Return the events that end an attempt, or that pause it if only the infrastructure failed."""
+        now, policy = self.drive.worker.clock.now(), self.target.interrupt_retry
+        if policy and isinstance(error, InfraInterrupt) and FAILED_STEP not in vars(error):
+            self._interrupts += 1
+            delay = policy.decide(self._interrupts, error)
+            try:
+                if isinstance(delay, GiveUp):
+                    raise InfraInterruptRetriesExhausted(self.name, self._interrupts)
+                self.check_repeatable(number)
+                return [e.StepWaiting(self.address, self.name, "interrupted", until=now + round(delay))]
+            except Defect as verdict:
+                verdict.__cause__, error = error, verdict
+        self._interrupts = 0
+        return self.failure(error, number, started_at, now, self.nest.causes_of(error) if self.nest else ())
 
     async def _run(self, code: Callable[..., Any], context: StepContext) -> object:
-        """Run the code, and run it again after each infrastructure interrupt that its policy allows."""
-        policy, tries = self.target.interrupt_retry, 1
-        while True:
-            try:
-                return await self._run_once(code, context)
-            except InfraInterrupt as interrupt:
-                if policy is None:
-                    raise
-                delay = policy.decide(tries, interrupt)
-                if isinstance(delay, GiveUp):
-                    raise InfraInterruptRetriesExhausted(self.name, tries) from interrupt
-            worker, due, tries = self.drive.worker, asyncio.Event(), tries + 1
-            worker.alarms.set(worker.clock.now() + round(delay), due.set)
-            await self.interruptibly(due.wait())
-
-    async def _run_once(self, code: Callable[..., Any], context: StepContext) -> object:
         nest = self.nest = Nest(self)
         step_in_progress.set(context)
         runtime_in_use.set(nest)
@@ -192,13 +204,16 @@ class AttemptedStep(StepRun):
             self.running_since = None
             context.interrupted = True
             self.set_busy(True)
+            nest.close()
             self.task.cancel()
 
         alarm = None if timeout is None else worker.alarms.set(worker.clock.now() + timeout, expire)
         value, error, self.running_since = None, None, time.monotonic()
         try:
             value = await self._call(code)
-        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as raised:
             error = raised
         self.running_since = None
         if alarm is not None:
@@ -215,8 +230,8 @@ class AttemptedStep(StepRun):
             raise StepTimeout(f"{self.name} ran past its timeout of {(timeout or 0) / 1000:g} s")
         if isinstance(error, asyncio.CancelledError):
             raise RuntimeError(f"{self.name} awaited something that had been cancelled") from error
-        if nest.defect is not None or error is not None:
-            raise nest.defect or error  # type: ignore[misc]
+        if (error := nest.defect or error) is not None:
+            raise error
         if not nest.check_complete():
             raise _Discarded
         return value
@@ -228,8 +243,13 @@ class AttemptedStep(StepRun):
             return await self.interruptibly(contract.invoke(code, arguments))
         value, error = await self.drive.worker.threads.start(lambda: contract.invoke(code, arguments))
         if error is not None:
-            raise error if isinstance(error, Exception | SystemExit) else asyncio.CancelledError
+            raise asyncio.CancelledError if isinstance(error, Interrupt | KeyboardInterrupt) else error
         if inspect.iscoroutine(value):  # An async function behind a plain decorator.
             self.give_up_thread_slot()
             return await self.interruptibly(value)
         return value
+
+
+def _unfinished_starts(record: StepRecord) -> int:
+    """Count how often the present attempt has been started."""
+    return len(list(itertools.takewhile(lambda start: start.ended_at is None, reversed(record.attempts))))

@@ -63,6 +63,10 @@ class Catalog:
             for call in node.calls if isinstance(node, Undo) else (node,) if isinstance(node, Call) else ():
                 calls.setdefault(call.target, call)
         self.learn(calls)
+        for target in calls:
+            known = None if target.built_in else self.get(target.name)
+            if known is not None and known is not target and known in calls and known.key != target.key:
+                raise _conflict(known, target)
         for target, call in calls.items():
             if isinstance(target, Action):
                 self.require_code(target, pool, call.site)
@@ -90,7 +94,11 @@ class Catalog:
 
 def _refuse_conflict(known: Declaration[..., Any] | None, new: Declaration[..., Any]) -> None:
     if known is not None and known.origin != new.origin:
-        raise DeclarationError(
-            f"two different declarations are named {new.name}, at {known.site} and at {new.site}: "
-            "give one of them another `name=`"
-        )
+        raise _conflict(known, new)
+
+
+def _conflict(known: Declaration[..., Any], new: Declaration[..., Any]) -> DeclarationError:
+    return DeclarationError(
+        f"two different declarations are named {new.name}, at {known.site} and at {new.site}: "
+        "give one of them another `name=`"
+    )

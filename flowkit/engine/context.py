@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from flowkit.errors import DeclarationError, InvalidValue
+from flowkit.errors import DeclarationError, Defect, InvalidValue
 from flowkit.values.codec import store_undeclared
 from journal import WriteTransaction
 from projections.flows.events import StepProgressed
@@ -78,7 +78,9 @@ class StepContext:
             }
 
         logger: FilteringBoundLogger = structlog.wrap_logger(
-            structlog.get_logger(), [without_secrets], structlog.make_filtering_bound_logger(0)
+            structlog.get_logger(),
+            [structlog.processors.format_exc_info, without_secrets],  # A traceback may hold a secret too.
+            structlog.make_filtering_bound_logger(0),
         )
         return logger.bind(execution=self.run_id, step=self._step.name, attempt=self.attempt)
 
@@ -132,10 +134,16 @@ class StepContext:
         if latest and not self._over:
             self._step.drive.ledger.record(StepProgressed(self.address, latest[0]))
 
-    @cached_property
+    @property
     def _services(self) -> "Services":
+        if self._over:  # A thread that outlived its timeout would write over the next attempt's work.
+            raise Defect(f"attempt {self.attempt} of {self._step.name} is over, and has no services")
+        return self._guarded
+
+    @cached_property
+    def _guarded(self) -> "Services":
         from flowkit.workspace import Services
 
         workspace = self._step.drive.worker.settings.workspace
         root = workspace.root if workspace else Path.cwd()
-        return Services(root, self._step.ceiling, self._step.target.effects, self.files)
+        return Services(root, self._step.ceiling, self._step.cell.vertex.effects, self.files)

@@ -6,6 +6,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -32,6 +33,7 @@ from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_f
 from flowkit.runs.questions import AnswerSentBack, Question
 from flowkit.runs.waking import existing
 from flowkit.values.codec import store_undeclared
+from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
 from journal.clock import milliseconds, seconds
 from journal.errors import Closed
@@ -57,7 +59,7 @@ class Engine:
         implementations: Code for actions, from `action.implement(fn)`.
         triggers: Other things that start runs.
         worker: If false, it only starts, reads and answers.
-        pools: The pools that it serves, beside what names no pool.
+        pools: The pools that it serves, beside what names no pool. A dict says how many runs of each at once.
         resources: Live objects, such as clients, for `step().resource(Type)`.
         capabilities: The most that any step's guarded services allow.
         workspace: The folder that `files=` and compensable steps work in.
@@ -80,7 +82,7 @@ class Engine:
         implementations: Iterable[Implementation] = (),
         triggers: Iterable[Trigger] = (),
         worker: bool = True,
-        pools: Iterable[str] = (),
+        pools: Iterable[str] | Mapping[str, int] = (),
         resources: Sequence[object] = (),
         capabilities: Sequence[str] | None = None,
         workspace: "Workspace | str | os.PathLike[str] | None" = None,
@@ -101,9 +103,15 @@ class Engine:
             raise ValueError("threads and max_runs are whole numbers from 1")
         if isinstance(journal, Journal) and clock not in (None, journal.clock):
             raise ValueError("an open journal has its own clock: give the clock to the Journal")
+        implementations = list(implementations)
+        limits = dict(pools) if isinstance(pools, Mapping) else {}
+        limits |= {
+            each.action.pool: each.concurrency for each in implementations if isinstance(each, QueueWorker)
+        }
         self._settings = Settings(
             works=worker,
-            pools=frozenset(("", *([pools] if isinstance(pools, str) else pools))),
+            pools=frozenset(("", *limits, *([pools] if isinstance(pools, str) else pools))),
+            pool_limits=limits,
             threads=threads,
             max_runs=max_runs,
             lease=checked_duration(lease, "lease") or 0,
@@ -168,8 +176,28 @@ class Engine:
         """Like `ensure`, without blocking the event loop."""
         return await self.astart(node, id=id_for_key(_root_call(node).name, key))
 
+    def schedule(
+        self,
+        name: str,
+        node: Node[Any] | Callable[[datetime], Node[Any]],
+        *,
+        cron: str,
+        tz: str = "UTC",
+        missed: Literal["latest", "all", "skip"] = "latest",
+    ) -> None:
+        """Start a run at each time of a cron expression, once, however many workers have the schedule.
+
+        `node` may be a function of that time. `missed` says which of the times that passed while no
+        worker had the schedule get a run.
+        """
+        from flowkit.engine.schedules import Schedule
+
+        self.add_trigger(Schedule(name, node, cron, tz, missed))
+
     def add_trigger(self, trigger: Trigger) -> None:
         """Let a trigger start runs, from now until the engine closes."""
+        if not self._settings.works:
+            raise DeclarationError("only a worker fires schedules and triggers: drop worker=False")
         trigger.prepare(self.journal)
         self.catalog.learn(trigger.flows)
         self._triggers.append(trigger)

@@ -40,7 +40,7 @@ class Nest:
     """The runtime of one attempt."""
 
     def __init__(self, step: "AttemptedStep") -> None:
-        self.scope = Scope(owners=(step.target,), effects=step.target.effects)
+        self.scope = Scope(owners=(step.target,), effects=step.cell.vertex.effects)
         self.defect: Defect | None = None
         """A defect that was raised into the code. Catching it does not make it go away."""
         self.cut_short = False
@@ -52,7 +52,7 @@ class Nest:
         self.step = step
         self._drive = step.drive
         self._closed = False
-        self._pending: dict[asyncio.Future[Cell], list[Vertex]] = {}
+        self._pending: dict[asyncio.Future[Cell], Vertex] = {}
         self._in_flight: dict[str, Vertex] = {}
         self._caller: object = None
         self._awaits = 0
@@ -165,6 +165,7 @@ class Nest:
     async def _evaluate(self, node: Node[T]) -> T:
         if self._closed:
             self.cut_short = True
+            await asyncio.sleep(0)  # Code that catches this and asks again must not block the loop.
             raise asyncio.CancelledError
         try:
             vertices = self._plan(node)
@@ -172,11 +173,9 @@ class Nest:
             self.defect = defect
             raise
         drive, future = self._drive, self._drive.worker.loop.create_future()
-        self._pending[future] = vertices
+        root = self._pending[future] = self._builder.vertex_of(node)
         self._awaits += 1
-        cell = drive.walk.demand(
-            self._builder.vertex_of(node), self._frame, lambda cell: self._resolve(future, cell)
-        )
+        cell = drive.walk.demand(root, self._frame, lambda cell: self._resolve(future, cell))
         if not self.unclaimed:
             drive.start_steps(self.held)
         drive.advance()
@@ -189,7 +188,8 @@ class Nest:
             if not drive.ledger.clean:
                 await drive.ledger.commit()
         except asyncio.CancelledError:
-            if not self._closed and not cell.settled:  # The code itself has lost interest.
+            wanted = any(vertex is root and not other.done() for other, vertex in self._pending.items())
+            if not (self._closed or cell.settled or wanted):  # The code itself has lost interest.
                 drive.walk.drop(cell)
                 drive.advance()
             raise
@@ -240,9 +240,8 @@ class Nest:
         keyed = isinstance(target, Action) and target.tier == "sealed" and target.idempotency_key is not None
         if not keyed and not (target.built_in and target.name == "sleep"):
             raise ConcurrentKeylessDispatch(
-                f"{vertex.node.site}: two equal calls of {target.name} are in flight, "
-                "and a replay could not tell "
-                "them apart: await flowkit's `gather(...)` of both, or give them different arguments"
+                f"{vertex.node.site}: two equal calls of {target.name} are in flight, and a replay could not "
+                "tell them apart: await flowkit's `gather(...)` of both, or give them different arguments"
             )
 
     def _let_go(self, vertices: list[Vertex]) -> None:

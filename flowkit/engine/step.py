@@ -20,6 +20,7 @@ from flowkit.authoring.action import Action
 from flowkit.canonical import Uncanonical, canonical_json
 from flowkit.engine.ledger import Fenced
 from flowkit.engine.logs import log
+from flowkit.engine.nested import FAILED_STEP
 from flowkit.errors import Defect, InvalidValue, IrreversibleRetryRequiresIdempotencyKey, PlanError
 from flowkit.plan.identity import digest
 from flowkit.plan.nodes import Call, Known, Node
@@ -73,6 +74,7 @@ class StepRun:
         self.value: list[Any] = []
         """The result as a replay would see it, if it is at hand."""
         self._given = cell.arguments
+        self._input = b"{}"
         self.busy = False
         self._cancellable = False
         self._wake: asyncio.Future[None] | None = None
@@ -128,8 +130,9 @@ class StepRun:
             self._cancellable = False
 
     def started(self, attempt: int, snapshot: str | None = None) -> e.StepStarted:
-        data = self.target.contract.encode(self.arguments)
-        shown = self.drive.secrets.redact(data[: 4 * PREVIEW_BYTES].decode(errors="ignore"))
+        data, secrets = self._input, self.drive.secrets
+        # Masked before it is cut, or the start of a long secret would not be recognised.
+        shown = secrets.redact(data.decode()) if secrets else data[:PREVIEW_BYTES].decode(errors="ignore")
         whole = len(data) <= PREVIEW_BYTES
         return e.StepStarted(
             step=self.address,
@@ -159,6 +162,8 @@ class StepRun:
         """Decide on the live exception whether to try again, and return the events that say so."""
         try:
             delay = self._delay_after(error, attempt, now - started_at)
+            if delay is not None:
+                self.check_repeatable(attempt, causes)
         except Exception as refusal:
             refusal.__cause__ = refusal.__cause__ or error
             error, delay = refusal, None
@@ -187,20 +192,29 @@ class StepRun:
     def _delay_after(self, error: BaseException, attempt: int, elapsed: int) -> float | None:
         if not isinstance(self.target, Action) or self.is_child:
             return None
-        policy = self.target.retry or (RetryPolicy() if isinstance(error, RetryAfter) else None)
+        # A nested step's `RetryAfter` was a request to its own policy, which has turned it down.
+        asked = isinstance(error, RetryAfter) and FAILED_STEP not in vars(error)
+        policy = self.target.retry or (RetryPolicy() if asked else None)
         if policy is None:
             return None
         from random import random
 
         delay = policy.decide(attempt, error, elapsed_ms=max(0, elapsed), random=random())
-        if isinstance(delay, GiveUp):
-            return None
-        if self.is_irreversible and self.declared_key is None and not self.target.transactional:
-            raise IrreversibleRetryRequiresIdempotencyKey(
-                f"{self.name} is irreversible, so attempt {attempt} cannot be repeated: "
-                "give it an `idempotency_key`"
-            )
-        return delay
+        return None if isinstance(delay, GiveUp) else delay
+
+    def check_repeatable(self, attempt: int, causes: tuple[str, ...] = ()) -> None:
+        """Refuse another try if this step, or a nested one that would run again, is irreversible and keyless."""
+        steps = self.drive.history.steps
+        repeated = [self.target] if self.is_irreversible and self.declared_key is None else []
+        for cause in filter(None, map(steps.get, causes)):
+            if cause.tier == "irreversible" and cause.idempotency_key is None:
+                repeated += filter(None, [self.drive.worker.catalog.get(cause.name)])
+        for action in repeated:
+            if isinstance(action, Action) and not action.transactional:
+                raise IrreversibleRetryRequiresIdempotencyKey(
+                    f"{action.name} is irreversible, so attempt {attempt} of {self.name} cannot be repeated: "
+                    f"give {action.name} an `idempotency_key`"
+                )
 
     async def _main(self) -> None:
         try:
@@ -220,39 +234,48 @@ class StepRun:
             self.set_busy(False)
 
     def _prepare(self) -> None:
+        """Work out the step's input and key. If it has none that can be stored, that is how it fails."""
         try:
             self.arguments = self.target.contract.store(self._given)
+            self._input = self.target.contract.encode(self.arguments)
             self.declared_key = self._declared_key()
-            self.target.contract.encode(self.arguments)
+            self._refuse_stored_secret()
         except Exception as error:
             now = self.drive.worker.clock.now()
-            unfit = (
-                error
-                if isinstance(error, Defect)
-                else UncanonicalIdempotencyKey(f"the key of {self.name} raised {error!r}")
-            )
             self.drive.ledger.record(
-                e.StepStarted(self.address, self.name), *self.failure(unfit, 1, now, now)
+                e.StepStarted(self.address, self.name), *self.failure(error, 1, now, now)
             )
 
     def _declared_key(self) -> str | None:
-        key = self.target.idempotency_key if isinstance(self.target, Action) else None
-        if callable(key):
-            key = self.target.contract.invoke(key, self.target.contract.fresh(self.arguments))
-        self.key_is_object = isinstance(key, Mapping)
-        if (record := self.record) and record.idempotency_key is not None:
-            return record.idempotency_key
-        if (
-            key is None and not callable(getattr(self.target, "idempotency_key", None))
-        ) or self.call.via != "step":
-            return None
+        action = self.target
+        key = action.idempotency_key if isinstance(action, Action) else None
+        text = None if key is None else self._key_text(key)
+        record = self.record  # The key that the other side has seen stands, whatever the code now says.
+        return text if record is None or record.idempotency_key is None else record.idempotency_key
+
+    def _key_text(self, key: Any) -> str:
+        contract = self.target.contract
         try:
-            if not isinstance(key, str | Mapping) or key == "":
-                raise UncanonicalIdempotencyKey(f"the key of {self.name} must be text or a dict, not {key!r}")
-            text = canonical_json(key).decode()
+            key = contract.invoke(key, contract.fresh(self.arguments)) if callable(key) else key
+        except Exception as error:
+            raise UncanonicalIdempotencyKey(f"the key of {self.name} raised {error!r}") from error
+        if not isinstance(key, str | Mapping) or key == "":
+            raise UncanonicalIdempotencyKey(f"the key of {self.name} must be text or a dict, not {key!r}")
+        self.key_is_object = isinstance(key, Mapping)
+        try:
+            text = canonical_json(key if isinstance(key, str) else dict(key)).decode()
         except Uncanonical as error:
             raise UncanonicalIdempotencyKey(f"the key of {self.name} is not plain JSON: {error}") from None
         return key if isinstance(key, str) else text
+
+    def _refuse_stored_secret(self) -> None:
+        """A key is recorded whole, and so is the input of a child or a question."""
+        if secrets := self.drive.secrets:
+            whole = self._input if self.is_child or self.target.built_in else b""
+            if secret := secrets.found_in(whole + (self.declared_key or "").encode()):
+                raise InvalidValue(
+                    f"{self.name} would record the secret {secret}: pass the Secret, and not its value"
+                )
 
     def _may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
         return record.woken or (wait.until is not None and wait.until <= self.drive.worker.clock.now())

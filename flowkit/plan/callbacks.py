@@ -1,7 +1,8 @@
 """The identity of a callback: its source, and the closure values, constants and helpers that it reads.
 
 A library's function is known by its name, since its source changes with every release. So are
-classes. Lower-case lists, sets and dicts of a module are taken for state, and left out.
+classes. Lower-case lists, sets and dicts of a module are taken for state, and left out, and so is
+whatever lies within an object that is neither data nor callable.
 """
 
 import functools
@@ -20,11 +21,13 @@ from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.references import Reference, describe
 from flowkit.plan.references import capture as freeze
 from flowkit.plan.scope import Site, caller_site
+from flowkit.values.forms import field_names
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120 (compared as text)
+_INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 class Unreadable(Exception):
@@ -71,8 +74,8 @@ def reached_by(function: FunctionType) -> Iterator[object]:
 def is_library(function: FunctionType, home: str) -> bool:
     filename = function.__code__.co_filename
     package = (function.__module__ or "").partition(".")[0]
-    installed = filename.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" in filename
-    return package != home and (installed or package == "flowkit")
+    installed = filename.startswith((_STANDARD_LIBRARY, "<frozen")) or bool(_INSTALLED.search(filename))
+    return package == "flowkit" or (installed and package != home)
 
 
 class _Describer:
@@ -111,7 +114,16 @@ class _Describer:
             return self._function(value.__wrapped__)
         if isinstance(value, type) or type(value).__name__ in ("method_descriptor", "wrapper_descriptor"):
             return ["named", value.__name__]
+        call = type(value).__call__ if callable(value) else None
+        if isinstance(call, FunctionType) and not is_library(call, self._home):
+            return self._callable_object(value, call)
         return class_name(value)
+
+    def _callable_object(self, value: object, call: FunctionType) -> object:
+        if id(value) in self._seen:
+            return ["again", self._seen[id(value)]]
+        self._seen[id(value)] = len(self._seen)
+        return ["callable", self._function(call), self._data(_state_of(value))]
 
     def _data(self, value: object) -> object:
         try:
@@ -151,6 +163,11 @@ def _reads(function: FunctionType, meaning: sources.Meaning) -> dict[str, object
             if attribute.isupper() or isinstance(value, FunctionType):
                 reads[f"{name}.{attribute}"] = value
     return reads
+
+
+def _state_of(value: object) -> dict[str, object]:
+    names = field_names(type(value)) or getattr(value, "__dict__", ())
+    return {name: getattr(value, name) for name in names}
 
 
 def _closure_of(function: FunctionType) -> dict[str, object]:

@@ -53,24 +53,26 @@ def hold_shared_steps(vertices: Sequence[Vertex]) -> None:
     """
     for vertex in vertices:
         if isinstance(vertex.node, n.Then):
-            first, following = vertex.parts
-            vertex.holds = tuple(step for step in _shared_first_steps(following) if not _needs(first, step))
+            vertex.holds = tuple(dict.fromkeys(_shared_work(*vertex.parts)))
 
 
-def _shared_first_steps(vertex: Vertex) -> Iterator[Vertex]:
-    pending, seen = [(vertex, False)], set()
+def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
+    """Yield the steps and fan-outs in `following` that can be reached some other way than after `first`."""
+    pending, seen = [(following, False)], set()
     while pending:
         vertex, shared = pending.pop()
+        if (vertex, shared) in seen or (vertex.readers > 1 and _needs(first, vertex)):
+            continue
+        seen.add((vertex, shared))
         shared = shared or vertex.readers > 1
-        if (vertex, shared) not in seen:
-            seen.add((vertex, shared))
-            if vertex.is_step and shared:
-                yield vertex
-            starts_one = vertex.kind in ("then", "branch", "catch")
-            parts = (
-                () if vertex.kind in ("each", "error") else vertex.parts[:1] if starts_one else vertex.parts
-            )
-            pending += ((part, shared) for part in parts)
+        if vertex.is_step or vertex.kind == "each":
+            yield from [vertex] if shared else ()
+        elif vertex.kind == "then" and not shared:  # Its right side has been searched already.
+            yield from (step for step in vertex.holds if not _needs(first, step))
+            pending.append((vertex.parts[0], shared))
+        elif vertex.kind != "error":
+            inside = vertex.reads if vertex.kind == "compute" else vertex.parts
+            pending += ((part, shared) for part in inside)
 
 
 def _needs(vertex: Vertex, step: Vertex) -> bool:

@@ -7,7 +7,7 @@ from flowkit.errors import PlanError
 from flowkit.numbers import is_count
 from flowkit.plan.nodes import Compute, Done, Each, Fail, Gather, Item, Join, Node, continuation
 from flowkit.plan.references import Reference, capture
-from flowkit.plan.scope import caller_site, entered, per_item
+from flowkit.plan.scope import Site, caller_site, entered, per_item
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,9 +48,7 @@ def fail(error: Exception) -> Node[Never]:
 
 def compute(function: Callable[P, T], /, *arguments: P.args, **named: P.kwargs) -> Node[T]:
     """Apply a pure function to the real values of some outputs. It runs again on every replay."""
-    if named:
-        raise PlanError("invalid_continuation", "compute passes its arguments by position", caller_site())
-    return Compute(function, arguments)
+    return Compute(function, arguments, named)
 
 
 @overload
@@ -125,18 +123,18 @@ def each(items: Any, function: Any, *, concurrency: int | None = None, errors: s
     if isinstance(function, Node):
         message = "each takes a function of the item, as in `each(urls, fetch)`, not a node"
         raise PlanError("invalid_each", message, caller_site())
-    captured = capture(items if isinstance(items, Reference | Node) else listed(items))
+    captured = capture(items if isinstance(items, Reference | Node) else listed(items, caller_site()))
     item = Item()
     with entered(per_item(item)):
         body = continuation(function, item.use().output, "each")
     return Each(captured, item, body, concurrency, errors == "collect")
 
 
-def listed(items: Any) -> list[Any]:
+def listed(items: Any, site: Site | None) -> list[Any]:
     """Return the items of a fan-out, which must be in an order that a replay will find again."""
     if isinstance(items, str | bytes | set | frozenset | Mapping) or not isinstance(items, Iterable):
         message = f"each takes a list, not {type(items).__name__}: use `sorted(...)` or `list(...)`"
-        raise PlanError("invalid_each", message, caller_site())
+        raise PlanError("invalid_each", message, site)
     return list(items)
 
 

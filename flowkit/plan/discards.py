@@ -3,9 +3,10 @@
 from functools import lru_cache
 from types import CodeType, FrameType
 
-_PART_OF_AN_AWAIT = frozenset(
-    ("LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT", "END_SEND", "EXTENDED_ARG")
-)
+_PART_OF_AN_AWAIT = {
+    *("LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT"),
+    *("CLEANUP_THROW", "END_SEND", "EXTENDED_ARG"),
+}
 
 
 def result_is_discarded(frame: FrameType) -> bool:

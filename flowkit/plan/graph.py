@@ -9,6 +9,7 @@ The build is a depth-first search run on a stack of generators, so a chain may b
 
 from collections.abc import Generator, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -39,6 +40,11 @@ class _Context(NamedTuple):
 
     def nested(self) -> "_Context":
         return _Context(self.scope, self.guard, self.guard_key, self.priority, self.depth + 1)
+
+    def upstream(self) -> "_Context":
+        """What a node reads comes before it, and is nested in nothing but its flows."""
+        depth = min(self.depth, len(self.scope.owners))
+        return self if depth == self.depth else self._replace(depth=depth)
 
     def behind(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
         return _Context(self.scope, guard, key, self.priority, self.depth + deeper)
@@ -71,10 +77,10 @@ class Graph:
         """The node whose result is the plan's."""
         return self.nodes[-1]
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        """Changes whenever any key in the plan does."""
-        return self.root.identity
+        """Changes whenever any step's key does, or the way in which the result is put together."""
+        return digest(self.root.identity, sorted(vertex.key for vertex in self.nodes if vertex.is_step))
 
     @property
     def edges(self) -> list[Edge]:
@@ -155,7 +161,7 @@ class Builder:
         if isinstance(node, n.Undo):
             vertex.parts = [(yield node.body, context)]
         for read in node.reads:
-            vertex.reads.append((yield read, context))
+            vertex.reads.append((yield read, context.upstream()))
         material = yield from self._parts(vertex, context)
         vertex.item = self._item_of(node)
         self._finish(vertex, digest(node.kind, context.guard_key, material))
@@ -169,7 +175,7 @@ class Builder:
         match node:
             case n.Call():
                 inner = self._authorize(node, context.scope)
-                vertex.ceiling = inner.ceiling
+                vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
                 if node.via != "inline":
                     return [node.via, node.target.key, inner.ceiling.groups, self._arguments(node)]
                 parts.append((yield self._expand(node, inner), context.nested()._replace(scope=inner)))
@@ -210,7 +216,8 @@ class Builder:
             case n.Prioritized():
                 parts.append((yield node.body, context._replace(priority=node.level)))
             case n.Compute():
-                return [self._identify(node.function, node, context.scope), self._material(node.arguments)]
+                function = self._identify(node.function, node, context.scope)
+                return [function, self._material(node.arguments), self._material(node.named)]
             case n.Done():
                 return self._material(node.value)
         return [part.identity for part in parts]

@@ -37,7 +37,7 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
     if kind is Template:
         return _container(value.model, value.names, [material_of(part, other) for part in value.parts], other)
     if isinstance(value, enum.Enum):
-        return ["enum", material_of(value.value, other)]
+        return ["enum", kind.__name__, material_of(value.value, other)]
     if isinstance(value, float):
         return ["float", value.hex()]
     if isinstance(value, bytes | bytearray):
@@ -48,11 +48,16 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
         return [kind.__name__, value.isoformat()]
     if isinstance(value, datetime.timedelta):
         return ["timedelta", value.days, value.seconds, value.microseconds]
-    if isinstance(value, pathlib.PurePath | range) or kind.__module__ in ("uuid", "decimal", "fractions"):
+    if isinstance(value, pathlib.PurePath | range | complex) or kind.__module__ in (
+        "uuid",
+        "decimal",
+        "fractions",
+    ):
         return ["text", str(value)]
     if isinstance(value, BaseException):
-        return [kind.__name__, material_of(value.args, other)]
-    names = tuple(kind.model_fields) if is_model(kind) else field_names(kind)
+        attributes = {name: part for name, part in vars(value).items() if not name.startswith("__")}
+        return [kind.__name__, material_of([value.args, attributes], other)]
+    names = (*kind.model_fields, *(value.model_extra or ())) if is_model(kind) else field_names(kind)
     if names is not None:
         return _container(value, names, [material_of(getattr(value, name), other) for name in names], other)
     if isinstance(value, Mapping):

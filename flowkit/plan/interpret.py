@@ -1,5 +1,6 @@
 """Walking a plan with no engine and no journal, to test its wiring."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,9 +37,9 @@ def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object
     graph = Graph.build(node).checked()
     walk, outcome = Walk(_Forgetful()), Interpretation()
     root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
-    ready = walk.take_steps()
+    ready = deque(walk.take_steps())
     while ready and not root.settled:
-        step = ready.pop(0)
+        step = ready.popleft()
         if not step.settled:
             arguments = {name: a.value if type(a) is n.Known else a for name, a in step.arguments.items()}
             outcome.settled.append(step.vertex)

@@ -4,7 +4,8 @@ Nodes are immutable and form a graph by identity: one that several others read r
 """
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from inspect import iscoroutinefunction
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -70,7 +71,7 @@ class Node(Generic[T]):
 
     def map(self, function: Callable[[T], U]) -> "Node[U]":
         """Apply a pure function to the real result. It is not recorded, and runs on every replay."""
-        return Compute(function, [self.output])
+        return Compute(function, [self.output], {})
 
     def branch(
         self,
@@ -152,6 +153,9 @@ def checked_callback(function: object) -> Callable[..., Any]:
     if hasattr(function, "contract"):
         message = f"{function!r} plans a step, and this takes a pure function: use `.then(...)`"
         raise PlanError("invalid_continuation", message, caller_site())
+    if iscoroutinefunction(function):
+        message = "this takes a pure function, which cannot be async: make it an @action, and use `.then`"
+        raise PlanError("invalid_continuation", message, caller_site())
     return function
 
 
@@ -197,13 +201,14 @@ class Fail(Done[Any]):
 
 
 class Compute(Node[T]):
-    __slots__ = ("arguments", "function")
+    __slots__ = ("arguments", "function", "named")
     kind = "compute"
 
-    def __init__(self, function: object, arguments: Iterable[object]) -> None:
+    def __init__(self, function: object, arguments: Iterable[object], named: Mapping[str, object]) -> None:
         self.function = checked_callback(function)
         self.arguments = [capture(argument) for argument in arguments]
-        super().__init__(*self.arguments)
+        self.named = {name: capture(argument) for name, argument in sorted(named.items())}
+        super().__init__(*self.arguments, *self.named.values())
 
 
 class Then(Node[T]):

@@ -7,12 +7,14 @@ is made, and not when a plan is built. The syntax tree is written out by hand be
 
 import ast
 import linecache
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SNAPSHOTS = "__flowkit_sources__"
+_LAST_RUN = "__flowkit_module_code__"
 _WITHOUT_MEANING = frozenset(
     ("ctx", "kind", "type_comment", "annotation", "returns", "decorator_list", "type_params", "simple")
 )
@@ -48,11 +50,23 @@ class _Snapshot:
         return found
 
 
-def remember(function: FunctionType, *, refresh: bool) -> _Snapshot:
-    """Keep a function's file as it is now, in the function's own module."""
-    filename = function.__code__.co_filename
-    snapshots: dict[str, _Snapshot] = function.__globals__.setdefault(_SNAPSHOTS, {})
-    if refresh or filename not in snapshots:
+def remember(function: FunctionType) -> None:
+    """Tie a function, and those within it, to its file as it was when its module last ran."""
+    snapshots = _snapshots_of(function)
+    if function.__code__ not in snapshots:
+        snapshot = _snapshot_of(function, again=_module_runs_anew(function))
+        snapshots.update(dict.fromkeys(_codes_in(function.__code__), snapshot))
+
+
+def _snapshots_of(function: FunctionType) -> dict[str | CodeType, _Snapshot]:
+    """They are kept in the function's own module: by file name, and by code, which outlives a reload."""
+    snapshots: dict[str | CodeType, _Snapshot] = function.__globals__.setdefault(_SNAPSHOTS, {})
+    return snapshots
+
+
+def _snapshot_of(function: FunctionType, *, again: bool) -> _Snapshot:
+    filename, snapshots = function.__code__.co_filename, _snapshots_of(function)
+    if again or filename not in snapshots:
         linecache.checkcache(filename)
         # `<string>` names every text given to `exec`, whatever the line cache holds for it.
         lines = [] if filename == "<string>" else linecache.getlines(filename, function.__globals__)
@@ -61,10 +75,23 @@ def remember(function: FunctionType, *, refresh: bool) -> _Snapshot:
     return snapshots[filename]
 
 
+def _module_runs_anew(function: FunctionType) -> bool:
+    """Whether the top level of its module has begun to run since the last look, as on a reload."""
+    frame: Any = sys._getframe(1)
+    while frame and not (frame.f_globals is function.__globals__ and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    # A script's top level may go on for days, so each run of it reads the file just once.
+    is_new = function.__globals__.get(_LAST_RUN) is not frame.f_code
+    function.__globals__[_LAST_RUN] = frame.f_code
+    return is_new
+
+
 def meaning_of(function: FunctionType) -> Meaning | None:
     """Return what a function's source says, or nothing if it cannot be read."""
     code = function.__code__
-    snapshot = remember(function, refresh=False)
+    snapshot = _snapshots_of(function).get(code) or _snapshot_of(function, again=False)
     if code not in snapshot.meanings:
         node = _locate(code, snapshot.definitions.get(code.co_firstlineno, []))
         snapshot.meanings[code] = _meaning(node) if node else None
@@ -73,10 +100,15 @@ def meaning_of(function: FunctionType) -> Meaning | None:
 
 def names_in(code: CodeType) -> Iterator[str]:
     """Yield the global and attribute names that some code, or code within it, uses."""
-    yield from code.co_names
+    for inner in _codes_in(code):
+        yield from inner.co_names
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _codes_in(constant)
 
 
 def _locate(code: CodeType, candidates: list[Definition]) -> Definition | None:

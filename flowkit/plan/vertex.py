@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from flowkit.authority.capabilities import Ceiling
+from flowkit.authority.effects import Effects
 from flowkit.errors import PlanError
 from flowkit.plan import nodes as n
 from flowkit.plan.scope import Site
@@ -35,13 +36,15 @@ class Vertex:
     """A node in one plan."""
 
     __slots__ = (
-        "base", "ceiling", "guard", "holds", "identity", "index", "item", "key", "node",
+        "base", "ceiling", "effects", "guard", "holds", "identity", "index", "item", "key", "node",
         "parts", "priority", "readers", "reads",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
         self.node = node
         self.ceiling = ceiling
+        self.effects: Effects | None = None
+        """For a call, its own envelope, or else the nearest one around it."""
         self.priority = priority
         self.guard = guard
         """What must have settled before this is wanted."""

@@ -152,7 +152,7 @@ class Walk:
             self._run()
             steps, self._steps = self._steps, []
             for step in steps:
-                if step.held_by:
+                if step.held_by or isinstance(step.vertex.node, n.Each):
                     self._runnable.append((step, step))
                 else:
                     ready.append(step)
@@ -199,7 +199,8 @@ class Walk:
         vertex = cell.vertex
         node, parts = vertex.node, vertex.parts
         if vertex.kind in ("inline", "priority"):
-            return (yield from self._one(cell, parts[0])).result()
+            # What a flow is given must succeed even if it is never read, but the body need not wait for it.
+            return (yield from self._all(cell, (*vertex.reads, parts[0])))[-1]
         if isinstance(node, n.Undo):
             yield from self._all(cell, parts)
         values = dict(zip(node.reads, (yield from self._all(cell, vertex.reads)), strict=True))
@@ -217,9 +218,7 @@ class Walk:
                 (yield from self._one(cell, parts[0])).result()
                 return (yield from self._one(cell, parts[1])).result()
             case n.Compute():
-                return _computed(
-                    node, node.function(*(fill(argument, value_of) for argument in node.arguments))
-                )
+                return _computed(node, value_of)
             case n.Fail():
                 raise _Failed(fill(node.value, value_of))
             case n.Done():
@@ -242,7 +241,7 @@ class Walk:
             case n.Join():
                 return (yield from self._join(cell, node))
             case n.Each():
-                return (yield from self._each(cell, node, listed(fill(node.items, value_of))))
+                return (yield from self._each(cell, node, listed(fill(node.items, value_of), node.site)))
             case n.Undo():
                 self._memory.arm(cell, [(call, _arguments_of(call, value_of)) for call in node.calls])
                 return self._cell(parts[0], cell.frame).value
@@ -252,10 +251,16 @@ class Walk:
         if call.via == "handoff":
             return Handoff(call, arguments, cell.ceiling)
         cell.arguments = arguments
+        yield from self._await_barriers(cell)  # A step that passes them is handed out, and never resumed.
+
+    def _await_barriers(self, cell: Cell) -> _Process:
+        """Let the rest of the walk catch up, and then wait for each `.then` that turns out to hold a cell."""
         while True:
             self._steps.append(cell)
-            yield  # Resumed only if a `.then` turns out to hold this step back.
+            yield
             holders, cell.held_by = cell.held_by, ()
+            if not holders:
+                return
             yield from self._all(cell, (holder.vertex for holder in holders))
 
     def _join(self, cell: Cell, join: n.Join[Any]) -> _Process:
@@ -299,8 +304,9 @@ class Walk:
 
     def _each(self, cell: Cell, each: n.Each[Any], items: list[Any]) -> _Process:
         item, body = cell.vertex.parts
-        if body.item is not item and body is not item:  # The function ignored its item for an outer node.
-            return [(yield from self._one(cell, body)).result()] * len(items) if items else []
+        yield from self._await_barriers(cell)
+        if items and body.item is not item and body is not item:  # The function gave an outer node.
+            return [_item_result(each, (yield from self._one(cell, body)))] * len(items)
         results: list[Any] = [None] * len(items)
         running = cell.items = {}
         started = 0
@@ -315,8 +321,7 @@ class Walk:
                 running[self.demand(body, frame, cell)] = started
                 started += 1
             member = yield
-            collected = each.collects and member.error is not None and not isinstance(member.error, Defect)
-            results[running.pop(member)] = member.error if collected else member.result()
+            results[running.pop(member)] = _item_result(each, member)
         return results
 
     def _drop(self, pending: list[tuple[Vertex, Frame]], *, replaying: bool) -> None:
@@ -344,7 +349,14 @@ def _arguments_of(call: n.Call[Any], value_of: Callable[[Reference], Any]) -> di
     return {name: fill(argument, value_of) for name, argument in call.arguments.items()}
 
 
-def _computed(node: n.Compute[Any], value: object) -> object:
+def _item_result(each: n.Each[Any], member: Cell) -> object:
+    collected = each.collects and member.error is not None and not isinstance(member.error, Defect)
+    return member.error if collected else member.result()
+
+
+def _computed(node: n.Compute[Any], value_of: Callable[[Reference], Any]) -> object:
+    named = {name: fill(argument, value_of) for name, argument in node.named.items()}
+    value = node.function(*(fill(argument, value_of) for argument in node.arguments), **named)
     if isinstance(value, n.Node):
         message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
         raise PlanError("node_as_value", message, node.site)

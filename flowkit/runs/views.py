@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -89,6 +89,14 @@ class WayOut(NamedTuple):
     purpose: str
     argv: list[str]
 
+    @classmethod
+    def of(cls, purpose: str, name: str, arguments: list[str], options: list[str], journal: str) -> Self:
+        """Put a subcommand's words in an order in which no argument can be taken for an option."""
+        options = [*options, "--journal", journal] if journal else options
+        dashed = any(argument.startswith("-") for argument in arguments)
+        words = [*options, "--", *arguments] if dashed else [*arguments, *options]
+        return cls(purpose, ["flowkit", name, *words])
+
     @property
     def command(self) -> str:
         """The command as a shell takes it."""
@@ -150,14 +158,8 @@ def ways_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") ->
     `journal` is a location to name in them, and `code` a target that holds the run's flow. A word in
     capitals stands for what only the reader can know.
     """
-    found: list[WayOut] = []
-    for member in list(stuck_runs(tx, run)) or [run]:
-        for purpose, name, arguments, options in _remedies(tx, member, code):
-            options += ["--journal", journal] if journal else []
-            dashed = any(argument.startswith("-") for argument in arguments)
-            words = [*options, "--", *arguments] if dashed else [*arguments, *options]
-            found.append(WayOut(purpose, ["flowkit", name, *words]))
-    return found
+    members = list(stuck_runs(tx, run)) or [run]
+    return [WayOut.of(*remedy, journal) for member in members for remedy in _remedies(tx, member, code)]
 
 
 def way_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> list[str]:
@@ -173,9 +175,10 @@ def stuck_message(tx: Transaction, run: Run, journal: str = "", *, code: str = "
 
 def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, list[str], list[str]]]:
     """Yield the purpose, subcommand, arguments and options of each command that suits one run."""
-    id = run.id
+    id, parked = run.id, runs.outcome(tx, run) if not run.status.ended else None
     if run.status is Status.PLAN_CHANGED:
-        yield "to go on under the new code", "adopt", [code or "TARGET", id], []
+        source = parked.source if isinstance(parked, RunParked) else ""
+        yield "to go on under the new code", "adopt", [code or source or "TARGET", id], []
     elif run.status is Status.FAILED:
         yield "to run again what failed", "retry", [id], []
     elif run.status is Status.IN_DOUBT:
@@ -186,6 +189,10 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
                 yield "if it failed", "settle", [id, step.name], ["--error", "MESSAGE"]
     elif _is_stuck(tx, run):
         yield "once the cause is mended", "resume", [id], []
+        if isinstance(parked, RunParked) and parked.reason == "undo_failed":
+            for step in _steps(tx, run):
+                if step.record.address in parked.steps:
+                    yield "if you have undone it by hand", "settle", [id, step.name], ["--value", "JSON"]
     elif run.status is Status.PENDING or (run.due_at is not None and run.due_at <= tx.now):
         yield "if no worker is running", "worker", [code or "TARGET"], ["--pool", run.pool] * bool(run.pool)
     if run.status is Status.SUSPENDED and not _is_stuck(tx, run):

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from flowkit.errors import InvalidValue
-from flowkit.values.forms import form_of, is_model, signature_of
+from flowkit.values.forms import form_of, holds_errors, is_model, signature_of
 from flowkit.values.shapes import Shape, Union, is_native, shape_of
 from journal import Unstorable
 from journal.codec import Codec, describe_change
@@ -30,7 +30,7 @@ class ValueCodec(Generic[T]):
             self._native = Codec(annotation)
         else:
             self._shape = shape_of(annotation, {})
-            self._comparable = '"error"' not in msgspec.json.encode(self.signature).decode()
+            self._comparable = not holds_errors(self.signature)  # Exceptions are equal only to themselves.
 
     def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
         """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""

@@ -50,14 +50,12 @@ def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> 
             if record.dropped or str(error) != record.message:
                 error = _instantiate(_stand_in(kind, record), record, args, members)
             break
-    if record.context is not None:
-        error.__context__ = rebuild_error(record.context, like=getattr(like, "__context__", None))
-    if record.cause is not None:
-        error.__cause__ = rebuild_error(record.cause, like=getattr(like, "__cause__", None))
-    for note in record.notes:
-        error.add_note(note)
-    if record.traceback:
-        error.add_note(f"It was raised here:\n{record.traceback}")
+    # Assigned through the base class, since the error's own may be frozen.
+    for link, linked in (("__context__", record.context), ("__cause__", record.cause)):
+        if linked is not None:
+            BaseException.__setattr__(error, link, rebuild_error(linked, like=getattr(like, link, None)))
+    if notes := [*record.notes, *([f"It was raised here:\n{record.traceback}"] if record.traceback else ())]:
+        BaseException.__setattr__(error, "__notes__", notes)
     vars(error)[_RECORD] = record
     return error
 

@@ -132,6 +132,11 @@ def signature_of(annotation: Any, enclosing: tuple[Any, ...] = ()) -> object:
     return ["record" if kind == "model" else kind, *map(list, described.items())]
 
 
+def holds_errors(signature: object) -> bool:
+    """Whether the type with this signature has an exception class anywhere within it."""
+    return signature == ["error"] or (isinstance(signature, list) and any(map(holds_errors, signature)))
+
+
 def json_schema_of(annotation: Any, enclosing: tuple[Any, ...] = ()) -> dict[str, Any]:
     """Describe a type in the subset of JSON Schema that a form can show. It never refuses a good value."""
     if any(annotation is outer for outer in enclosing):

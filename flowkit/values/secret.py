@@ -1,6 +1,7 @@
 """Secrets, which the journal knows only by name."""
 
 import os
+import threading
 from contextvars import ContextVar
 from typing import Self
 
@@ -44,13 +45,20 @@ class Revealed:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
+        self._lock = threading.Lock()
 
     def add(self, name: str, value: str) -> None:
         from json import dumps
         from urllib.parse import quote
 
         spellings = (value, repr(value)[1:-1], dumps(value, ensure_ascii=False)[1:-1], quote(value, safe=""))
-        self._names = self._names | dict.fromkeys(spellings, name)
+        with self._lock:
+            # Longest first, since masking a secret that is part of another would spare the rest of that.
+            known = self._names | dict.fromkeys(spellings, name)
+            self._names = {spelling: known[spelling] for spelling in sorted(known, key=len, reverse=True)}
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
 
     def redact(self, text: str) -> str:
         for spelling, name in self._names.items():

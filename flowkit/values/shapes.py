@@ -170,6 +170,8 @@ class _Mapping:
     def lift(self, data: Any, path: str) -> object:
         _expect(data, (dict, list), path)
         pairs = data.items() if isinstance(data, dict) else data
+        if isinstance(data, list) and not all(isinstance(pair, list) and len(pair) == 2 for pair in data):
+            raise Unstorable(f"Expected an object, or an array of pairs - at `{path}`")
         return {
             self._keys.lift(key, path): self._values.lift(item, f"{path}[{key!r}]") for key, item in pairs
         }

@@ -70,7 +70,7 @@ class SnapshotBoundaryRequired(Defect):
 
     def __init__(self, action: str) -> None:
         super().__init__(
-            f"{action} is compensable, so it needs a folder to snapshot: pass Engine(workspace=)"
+            f"{action} is compensable or declares files, so it needs a folder: pass Engine(workspace=)"
         )
         self.action = action
 

@@ -1,9 +1,11 @@
 import pytest
 
 from flowkit import Engine
+from flowkit.testing import TestEngine
 from journal import ManualClock
 from projections import verify
 from projections.flows import PROJECTION
+from tests.flowkit import running
 
 
 @pytest.fixture
@@ -31,3 +33,16 @@ def open_engine(location):
 @pytest.fixture
 def engine(open_engine):
     return open_engine()
+
+
+@pytest.fixture
+def virtual():
+    """An open engine on virtual time."""
+    with TestEngine() as engine:
+        yield engine
+        assert verify(engine.journal, [PROJECTION]).problems == []
+
+
+@pytest.fixture(autouse=True)
+def nothing_noted_yet():
+    running.calls.clear()
