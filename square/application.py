@@ -4,41 +4,71 @@ The library does exactly what it is asked. This layer brings a name back that ha
 hold, insists that a say names its audience, and tells a catcher when the conversation is over.
 
 It is also the one place that stands between a caller and the journal. An `Application` is made for
-one caller, and all that the caller writes passes through `_perform`. So whatever depends on who is
-calling belongs here, and neither in the operations below nor in the commands above.
+one caller, so whatever depends on who is calling belongs here, and neither in the operations below
+nor in the commands above. A caller in a host session has a `Tenant`: it is refused a name that
+another session has, inside the transaction that would act under it, and it takes a name that none has.
 """
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from msgspec.structs import replace
 
-from journal import WriteTransaction
+from journal import JournalError, WriteTransaction
 from projections import square as facts
 from square import catch, operations, presence, waiting
 from square.admission import Utterance
 from square.catch import Wanted
-from square.errors import SquareError
+from square.errors import Code, SquareError, invalid
 from square.express import express
-from square.results import Acted, Entered, Expressed
+from square.participant import awake_audience, wake_audience
+from square.results import Acted, Caught, Entered, Expressed
 from square.square import Square
 from square.vigil import Ended, Vigil
 from square.waiting import Script
 
+if TYPE_CHECKING:
+    from square.delivery.ownership import Tenant
+
 T = TypeVar("T")
+
+SESSION_VARIABLES = {
+    "SQUARE_SESSION_ID": "other",
+    "CLAUDE_CODE_SESSION_ID": "claude-code",
+    "CODEX_THREAD_ID": "codex",
+    "OPENCODE_SESSION_ID": "opencode",
+    "PI_SESSION_ID": "pi",
+    "PASEO_AGENT_ID": "paseo",
+}
+"""The first that is set names the caller's session, and so its channel."""
 
 
 class Application:
     """One caller, acting in one square under one name."""
 
-    def __init__(self, square: Square, name: str) -> None:
+    def __init__(self, square: Square, name: str, tenant: "Tenant | None" = None) -> None:
         self.square = square
         self.name = name
+        self.tenant = tenant
 
     def join(self, *, takeover: bool = False) -> Entered:
         """Come in, or with `takeover` replace whoever stands under this name."""
-        return self._perform(waiting.once(lambda tx: operations.join(tx, self.name, takeover=takeover)))
+
+        def enter(tx: WriteTransaction) -> Entered:
+            entered = operations.join(tx, self.name, takeover=takeover)
+            if entered.kind == "taken-over" and self.tenant is None:
+                raise invalid(
+                    f"only an agent's session can take @{entered.participant} over: "
+                    "without one, just act under the name, or set SQUARE_SESSION_ID"
+                )
+            return entered
+
+        entered = self._perform(waiting.once(enter), None if takeover else "already_joined")
+        if self.tenant is not None:
+            self.tenant.bind(self.name, takeover=takeover)
+        return entered
 
     def express(
         self,
@@ -48,23 +78,21 @@ class Application:
         on_wait: Callable[[SquareError], object] | None = None,
     ) -> Expressed:
         """Speak, coming back first if the name had left. `on_wait` hears why a wait begins."""
-        timings = self.square.timings
-        utterance = replace(utterance, needs_reach=True)
+        said = self._perform(self._expressing(replace(utterance, needs_reach=True), wait, on_wait))
+        self._keep_name()
+        return wake_audience(self.square.journal, said, self.square.timings)
 
-        def speak(tx: WriteTransaction) -> Expressed:
-            # A refusal rolls the transaction back, so nobody returns without saying anything.
-            speaker = facts.participant(tx, self.name)
-            has_left = speaker is not None and speaker.done
-            if has_left:
-                operations.join(tx, self.name)
-            return replace(express(tx, self.name, utterance, timings), rejoined=has_left)
+    async def aexpress(self, utterance: Utterance, *, wait: bool = True) -> Expressed:
+        """Like `express`, for a caller who may cancel the wait, and who need not name an audience."""
+        said = await waiting.arun(self.square.journal, self._expressing(utterance, wait), self._guard())
+        self._keep_name()
+        return await awake_audience(self.square.journal, said, self.square.timings)
 
-        held_ms, throttled_ms = (timings.held_wait_budget_ms, math.inf) if wait else (0, 0)
-        return self._perform(
-            waiting.expressing(
-                self.square.journal, speak, held_ms=held_ms, throttled_ms=throttled_ms, on_wait=on_wait
-            )
-        )
+    async def acatch(self, wanted: Wanted, idle_ms: int | None) -> Caught:
+        """Catch as the library does, with no lease. A wait that is cancelled has taken nothing."""
+        self._require_name()
+        script = waiting.catching(self.square.journal, self.name, wanted, idle_ms)
+        return await waiting.arun(self.square.journal, script, self._guard())
 
     def catch_now(self, wanted: Wanted) -> Ended:
         """Take what is there, held or not, and then say whether the conversation is over."""
@@ -75,16 +103,19 @@ class Application:
                 ending = None if wanted.id else presence.ending(tx, catch.check(tx, self.name, wanted))
             return ending or ("caught" if caught.activities else "empty-now"), caught
 
+        self._require_name()
         return self._perform(take())
 
     def catch_idle(self, wanted: Wanted, idle_ms: int, *, replace: bool = False) -> Ended:
         """Wait under a lease for says, for the end of the conversation, or for so long a quiet."""
         vigil = Vigil(self.square.journal, self.name, wanted, idle_ms, self.square.timings)
-        return self._perform(vigil.keep(replace=replace))
+        self._require_name()
+        # A takeover ends the wait by taking its lease, which is an outcome and not a refusal.
+        return self._perform(vigil.keep(replace=replace), None)
 
     def attend(self, kind: Literal["listen", "ignore"], target: str) -> Acted:
         """Listen to a name, or ignore it."""
-        return self._perform(waiting.once(lambda tx: operations.attend(tx, self.name, kind, target)))
+        return self._perform(waiting.once(lambda tx: operations.attend(tx, self.name, kind, target)), None)
 
     def hold(self, reason: str = "") -> Acted:
         """Join if need be, and hold the square."""
@@ -96,15 +127,64 @@ class Application:
 
     def done(self, body: str = "") -> Acted:
         """Join if need be, and leave."""
-        return self._as_standing(lambda tx: operations.done(tx, self.name, body))
 
-    def _as_standing(self, operation: Callable[[WriteTransaction], Acted]) -> Acted:
+        def leave(tx: WriteTransaction) -> Acted:
+            if self.tenant is not None:
+                self.tenant.drop_routes(tx, self.name)
+            return operations.done(tx, self.name, body)
+
+        left = self._as_standing(leave, "already_done")
+        if self.tenant is not None:
+            with suppress(SquareError, JournalError):  # The binding has lapsed in any case.
+                self.tenant.unbind(self.name)
+        return left
+
+    def _expressing(
+        self, utterance: Utterance, wait: bool, on_wait: Callable[[SquareError], object] | None = None
+    ) -> Script[Expressed]:
+        timings = self.square.timings
+
+        def speak(tx: WriteTransaction) -> Expressed:
+            # A refusal rolls the transaction back, so nobody returns without saying anything.
+            speaker = facts.participant(tx, self.name)
+            has_left = speaker is not None and speaker.done
+            if has_left:
+                operations.join(tx, self.name)
+            return replace(express(tx, self.name, utterance, timings), rejoined=has_left)
+
+        held_ms, throttled_ms = (timings.held_wait_budget_ms, math.inf) if wait else (0, 0)
+        return waiting.expressing(
+            self.square.journal, speak, held_ms=held_ms, throttled_ms=throttled_ms, on_wait=on_wait
+        )
+
+    def _as_standing(
+        self, operation: Callable[[WriteTransaction], Acted], refusal: Code = "already_joined"
+    ) -> Acted:
         def join_and_act(tx: WriteTransaction) -> Acted:
             operations.join(tx, self.name)
             return operation(tx)
 
-        return self._perform(waiting.once(join_and_act))
+        acted = self._perform(waiting.once(join_and_act), refusal)
+        self._keep_name()
+        return acted
 
-    def _perform(self, script: Script[T]) -> T:
-        """Run an operation. Before this call nothing is written; after it, all is committed."""
-        return waiting.run(self.square.journal, script)
+    def _perform(self, script: Script[T], refusal: Code | None = "already_joined") -> T:
+        """Run an operation. With a `refusal`, that is the answer if another session has the name."""
+        return waiting.run(self.square.journal, script, refusal and self._guard(refusal))
+
+    def _guard(self, refusal: Code = "already_joined") -> waiting.Guard | None:
+        tenant = self.tenant
+        return None if tenant is None else lambda tx: tenant.check(tx, self.name, refusal)
+
+    def _require_name(self) -> None:
+        """Check before a catch, which may find nothing and so never write."""
+        if self.tenant is not None:
+            with self.square.journal.read() as tx:
+                self.tenant.check(tx, self.name)
+            self._keep_name()
+
+    def _keep_name(self) -> None:
+        """Take or renew the name. What the caller came for does not depend on it."""
+        if self.tenant is not None:
+            with suppress(SquareError, JournalError):
+                self.tenant.bind(self.name)

@@ -36,6 +36,7 @@ class Timings(Struct, frozen=True):
     watch_heartbeat_ms: int = 60_000
     watch_poll_ms: int = 10_000
     held_wait_budget_ms: int = 600_000
+    notify_delivery_wait_ms: int = 5000
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:

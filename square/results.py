@@ -69,6 +69,21 @@ class Entered(Result, frozen=True):
     participant_count: int
 
 
+class Delivery(Result, frozen=True):
+    """How waking went, counted in sessions. Whatever it says, the words are stored and can be caught."""
+
+    attempted: int
+    accepted: int
+    failed: int
+    unknown: int
+    """The host did not answer in time, so it may or may not have been woken."""
+    not_capable: int
+    """Their routes are of a kind that this process cannot use."""
+
+
+NOBODY_WOKEN = Delivery(0, 0, 0, 0, 0)
+
+
 class Expressed(Result, frozen=True):
     """A say, and whom it reached."""
 
@@ -79,6 +94,8 @@ class Expressed(Result, frozen=True):
     """Whether a hold or the throttle had to pass first."""
     rejoined: bool = False
     """Whether the speaker had left, and was brought back to say this."""
+    delivery: Delivery | None = None
+    """Set once the say has committed."""
 
 
 class Caught(Result, frozen=True):

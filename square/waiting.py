@@ -9,6 +9,7 @@ read first, so that idle waiters never queue for the write lock.
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -35,14 +36,18 @@ class Sleep(Struct, frozen=True):
 Script: TypeAlias = Generator[Callable[[WriteTransaction], Any] | Sleep, Any, T]
 
 
-def run(journal: Journal, script: Script[T]) -> T:
+Guard: TypeAlias = Callable[[WriteTransaction], object]
+"""Called first in each of a script's write transactions, which it may refuse."""
+
+
+def run(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
     """Drive a script in this thread."""
-    with _Driver(journal, script) as driver:
+    with _Driver(journal, script, guard) as driver:
         while step := driver.next_step():
             if not isinstance(step, Sleep):
                 try:
                     with journal.write() as tx:
-                        driver.reply = step(tx)
+                        driver.reply = driver.perform(step, tx)
                 except SquareError as refusal:
                     driver.reply = refusal
             elif watch := driver.watch_for(step):
@@ -51,13 +56,13 @@ def run(journal: Journal, script: Script[T]) -> T:
         return result
 
 
-async def arun(journal: Journal, script: Script[T]) -> T:
+async def arun(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
     """Drive a script without blocking the event loop."""
-    with _Driver(journal, script) as driver:
+    with _Driver(journal, script, guard) as driver:
         while step := driver.next_step():
             if not isinstance(step, Sleep):
                 try:
-                    driver.reply = await journal.awrite(step)
+                    driver.reply = await journal.awrite(partial(driver.perform, step))
                 except SquareError as refusal:
                     driver.reply = refusal
             elif watch := driver.watch_for(step):
@@ -69,11 +74,12 @@ async def arun(journal: Journal, script: Script[T]) -> T:
 class _Driver(ExitStack):
     """A script in progress. `reply` is what it gets next: a result, or a refusal to raise."""
 
-    def __init__(self, journal: Journal, script: Script[Any]) -> None:
+    def __init__(self, journal: Journal, script: Script[Any], guard: Guard | None) -> None:
         super().__init__()
         self.reply: Any = None
         self._journal = journal
         self._script = self.enter_context(closing(script))
+        self._guard = guard
         self._watch: Watch | None = None
 
     def next_step(self) -> Callable[[WriteTransaction], Any] | Sleep | None:
@@ -84,6 +90,12 @@ class _Driver(ExitStack):
         except StopIteration as end:
             self.reply = end.value
             return None
+
+    def perform(self, work: Callable[[WriteTransaction], Any], tx: WriteTransaction) -> Any:
+        """Do a step's work, unless the guard refuses."""
+        if self._guard is not None:
+            self._guard(tx)
+        return work(tx)
 
     def watch_for(self, sleep: Sleep) -> Watch | None:
         """Return the watch to sleep on. The first time, only open it: a ring may already have passed."""

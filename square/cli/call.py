@@ -9,18 +9,22 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from journal import Clock
 from journal.terminal import one_line, printable, printable_json
-from square.application import Application
+from square.application import SESSION_VARIABLES, Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
 from square.opening import is_file
 from square.square import Square
+
+if TYPE_CHECKING:
+    from square.delivery.ledger import Ledger
+    from square.delivery.ownership import Tenant
 
 REFUSED = 1
 """The exit code when the square said no, or is not there."""
@@ -63,7 +67,14 @@ class Call(ExitStack):
 
     @property
     def name(self) -> str:
-        """Who is acting."""
+        """Who is acting: whoever was named, or else the only name that this session has in the square."""
+        if self.given_name is None and (tenant := self._tenant(self.square)):
+            names = tenant.names()
+            if len(names) > 1:
+                raise invalid(
+                    f"this session has several names here: pass --as with one of {', '.join(names)}"
+                )
+            self.given_name = names[0] if names else None
         if self.given_name is None:
             raise invalid("no participant is named: pass --as NAME, or set SQUARE_PARTICIPANT_NAME")
         return self.given_name
@@ -82,8 +93,24 @@ class Call(ExitStack):
 
     def application(self) -> Application:
         """Open the square to act in it."""
-        name = self.name
-        return Application(self.square(read_only=False), name)
+        name, square = self.name, self.square(read_only=False)
+        return Application(square, name, self._tenant(lambda: square))
+
+    def ledger(self) -> "Ledger":
+        """Open this user's host ledger for the rest of the call."""
+        from square.delivery.ledger import Ledger, ledger_path  # Only a host's session needs it.
+
+        timings = Timings.from_environment(os.environ)
+        return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
+
+    def _tenant(self, square: Callable[[], Square]) -> "Tenant | None":
+        if not any(os.environ.get(variable) for variable in SESSION_VARIABLES):
+            return None
+        from square.delivery.ownership import Tenant
+        from square.delivery.session import Session
+
+        session = Session.from_environment(os.environ)
+        return None if session is None else Tenant(self.ledger(), session, square().journal)
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""
@@ -124,8 +151,7 @@ class Call(ExitStack):
     ) -> int:
         """Report a refusal, ending with the commands that would help, and return the exit code."""
         if self.wants_json:
-            error = {"code": refusal.code, "message": refusal.message, "facts": _in_camel_case(refusal.facts)}
-            self.print_json({"error": error})
+            self.print_json({"error": error_json(refusal)})
         else:
             commands = self.remedies(refusal) if commands is None else commands
             self.print([f"✕ {refusal}", *details, *commands], to_stderr=to_stderr)
@@ -133,6 +159,8 @@ class Call(ExitStack):
 
     def remedies(self, refusal: SquareError) -> list[str]:
         """Return the commands that get past a refusal, whichever command met it."""
+        if refusal.facts.get("reason") == "owned_by_another_session":
+            return [self.command("join", "--kick")]
         if refusal.code in ("not_joined", "already_done"):
             return [self.command("join")]
         if refusal.facts.get("activity_exists"):
@@ -170,6 +198,11 @@ def command(
         return declared
 
     return declare
+
+
+def error_json(refusal: SquareError) -> dict[str, Any]:
+    """Return a refusal as programs get it."""
+    return {"code": refusal.code, "message": refusal.message, "facts": _in_camel_case(refusal.facts)}
 
 
 def _in_camel_case(value: Any) -> Any:

@@ -4,7 +4,7 @@ A body is always indented, and a name or a path always on one line, so nothing t
 pass for a line of the command's own.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from journal import Transaction
 from journal.terminal import one_line
 from projections import square as facts
 from projections.square.model import Time
-from square.results import Activity, ParticipantStatus
+from square.results import Activity, Delivery, ParticipantStatus
 from square.square import Square
 
 BODY_PREVIEW = 200
@@ -105,6 +105,15 @@ def activity(one: Activity, now: int, width: int | None = None) -> Iterator[str]
         target = "" if one.target is None else f" {name(one.target)}"
         yield dotted(f"○ {name(one.actor)} {_VERBS[one.kind]}{target}", one.id, age(one.at, now))
     yield from indented(one.body or "", width)
+
+
+def wakes(delivery: Delivery, command: Callable[..., str]) -> Iterator[str]:
+    """Yield how waking went, if anything was tried, and the command that says why it did not work."""
+    if delivery.accepted:
+        yield f"✓ woke {counted(delivery.accepted, 'session')}"
+    if missed := delivery.failed + delivery.unknown + delivery.not_capable:
+        yield f"✕ stored, but not shown yet: {counted(missed, 'session')} could not be woken. To see why:"
+        yield command("harness", "doctor", "delivery")
 
 
 def is_here(one: ParticipantStatus, now: int) -> bool:

@@ -103,6 +103,8 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
         reached = show.names(recipient.name for recipient in said.audience) or "nobody"
         cap = facts.header(tx).hard_cap
         yield show.dotted(f"✓ reached {reached}", say.id, f"{say.number}/{cap} said" if cap else None)
+        if said.delivery is not None:
+            yield from show.wakes(said.delivery, call.command)
         if said.reply_author_not_here:
             yield f"{show.name(said.reply_author_not_here)}, who wrote {say.reply}, is not here"
         if say.number and say.number % _SAYS_PER_TIP == 0:

@@ -22,7 +22,7 @@ _ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": 
 
 @command("join")
 @click.option("--last", type=int, default=DEFAULT_PAGE, help="Show so many recent says: 10, up to 100.")
-@click.option("--kick", is_flag=True, help="Take the name over from whoever stands under it.")
+@click.option("--kick", is_flag=True, help="Take the name over from the session that has it.")
 def join_command(call: Call, last: int, kick: bool) -> None:
     """Come in, and read what the square is for."""
     at_most(last, "--last", MAX_PAGE, least=0)
@@ -47,7 +47,11 @@ def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Itera
             for head in recent.items:
                 seen = presence.perceive(tx, facts.hydrate(tx, head), app.name)
                 yield from show.activity(seen, tx.now, show.BODY_PREVIEW)
-    yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
+        unseen = roster.known(tx, app.name).unseen_count
+    if unseen:
+        yield from ("", f"{unseen} unseen for you:", call.command("catch", "--now"))
+    if app.tenant is None:
+        yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
 
 
 @command("done")

@@ -10,7 +10,7 @@ from types import ModuleType
 from journal.errors import BadDefinition
 from projections import Projection
 
-BUILT_IN = {"flows": "projections.flows", "square": "projections.square"}
+BUILT_IN = {"flows": "projections.flows", "host": "projections.host", "square": "projections.square"}
 """By projection name, the module whose `PROJECTION` it is."""
 
 

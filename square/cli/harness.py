@@ -1,0 +1,156 @@
+"""The commands that attach the square to agent hosts, and check on it."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from journal.terminal import one_line
+from projections import host as ledger_facts
+from square.cli import show
+from square.cli.call import MISUSED, Call, command, error_json
+from square.delivery import health
+from square.delivery.ledger import TROUBLE, canonical, ledger_path
+from square.errors import SquareError, invalid
+from square.hosts.setup import Finding, Host, hosts
+from square.names import activity_id
+
+_NAMES = ("claude", "codex", "opencode", "pi")
+_DETAILS = 20
+_LEDGER_PATIENCE_SECONDS = 5
+
+_targets = click.argument("names", nargs=-1, type=click.Choice(_NAMES), metavar="[HOST]...")
+_all = click.option("--all", "every", is_flag=True, help=f"Every host: {', '.join(_NAMES)}.")
+
+
+@command("install")
+@_targets
+@_all
+@click.option("-f", "--force", is_flag=True, help="Set aside a plugin file that square did not write.")
+def install_command(call: Call, names: tuple[str, ...], every: bool, force: bool) -> int | None:
+    """Add the square's hooks or plugin to your settings for these hosts."""
+
+    def describe(host: Host, changed: bool) -> str:
+        where = show.path(str(host.path))
+        return f"installed in {where}. {host.next_step}" if changed else f"already installed in {where}"
+
+    return _change(call, names, every, lambda host: host.install(force=force), describe)
+
+
+@command("uninstall")
+@_targets
+@_all
+def uninstall_command(call: Call, names: tuple[str, ...], every: bool) -> int | None:
+    """Take the square's hooks or plugin out of your settings, and nothing else."""
+
+    def describe(host: Host, changed: bool) -> str:
+        return f"removed from {show.path(str(host.path))}" if changed else "was not installed"
+
+    return _change(call, names, every, lambda host: host.uninstall(), describe)
+
+
+def _change(
+    call: Call,
+    names: tuple[str, ...],
+    every: bool,
+    change: Callable[[Host], bool],
+    describe: Callable[[Host, bool], str],
+) -> int | None:
+    """Change each host in turn. One that is refused does not stop the others."""
+    if bool(names) == every:
+        raise invalid(f"say which hosts: either --all, or any of {', '.join(_NAMES)}")
+    results: dict[str, dict[str, Any]] = {}
+    lines = []
+    for name, host in hosts(os.environ).items():
+        if every or name in names:
+            try:
+                results[name] = {"path": str(host.path), "changed": change(host)}
+                lines.append(f"✓ {name}: {describe(host, results[name]['changed'])}")
+            except SquareError as refusal:
+                results[name] = {"path": str(host.path), "error": error_json(refusal)}
+                lines.append(f"✕ {name}: {one_line(refusal.message)}")
+    call.answer(results, lambda: lines)
+    return MISUSED if any("error" in result for result in results.values()) else None
+
+
+@command("harness")
+@click.argument("action", type=click.Choice(["doctor"]), metavar="doctor")
+@click.argument("target", required=False, type=click.Choice([*_NAMES, "delivery"]))
+def harness_command(call: Call, action: str, target: str | None) -> int | None:
+    """Say what is wrong with a host's setup, or with a square's delivery, and how to mend it."""
+    if target == "delivery":
+        return _check_delivery(call)
+    findings, lines = {}, []
+    for name, host in hosts(os.environ).items():
+        if target is None and not host.folder.exists():
+            lines.append(f"○ {name}: not in use, since there is no {show.path(str(host.folder))}")
+        elif target in (None, name):
+            findings[name] = _check_host(host)
+            lines += _describe(name, findings[name])
+    findings["ledger"] = _check_ledger(call)
+    lines += _describe("ledger", findings["ledger"])
+    is_well = not any(findings.values())
+    call.answer({"ok": is_well, "findings": findings}, lambda: lines)
+    return None if is_well else MISUSED
+
+
+def _check_host(host: Host) -> list[Finding]:
+    try:
+        return list(host.findings())
+    except SquareError as refusal:
+        return [Finding(refusal.message)]
+
+
+def _check_ledger(call: Call) -> list[Finding]:
+    if not ledger_path(os.environ).exists():
+        return []
+    try:
+        with call.ledger().journal.write(timeout=_LEDGER_PATIENCE_SECONDS):
+            return []
+    except TROUBLE as error:
+        return [Finding(str(error))]
+
+
+def _describe(name: str, findings: list[Finding]) -> list[str]:
+    lines = [line for one in findings for line in (f"✕ {name}: {one_line(one.problem)}", one.command) if line]
+    return lines or [f"✓ {name}: in order"]
+
+
+def _check_delivery(call: Call) -> int | None:
+    square, ledger = call.square(), call.ledger()
+    waiting = health.survey(ledger, square.journal)
+    counts = Counter(one.state for one in waiting)
+    details = sorted(waiting, key=lambda one: one.state not in health.PROBLEMS)[:_DETAILS]
+    with ledger.journal.read() as tx:
+        releases = [
+            {"id": activity_id(index), "recipient": name, "why": evidence.message}
+            for name, index, evidence in ledger_facts.releases(
+                tx, canonical(square.journal.location), _DETAILS
+            )
+        ]
+    is_well = counts.keys().isdisjoint(health.PROBLEMS)
+
+    with square.journal.read() as tx:
+        lines = show.header(square, tx)
+    lines.append(
+        show.dotted(*(f"{count} {state}" for state, count in counts.items())) or "✓ everything was seen"
+    )
+    for one in details:
+        what = f"{'✕' if one.state in health.PROBLEMS else '○'} {one.id} to {show.name(one.recipient)}"
+        what += f" from {show.name(one.sender)}"
+        lines.append(show.dotted(what, show.age(one.at, tx.now), one.state, one_line(one.why)))
+    lines += [f"and {len(waiting) - _DETAILS} more"] if len(waiting) > _DETAILS else []
+    lines += [
+        show.dotted(f"○ {one['id']} to {show.name(one['recipient'])}", "released", one_line(one["why"]))
+        for one in releases
+    ]
+    if not is_well:
+        lines += [
+            "",
+            "Nothing is lost. Once the cause is mended, to send failed wakes again:",
+            call.command("wake"),
+        ]
+    call.answer({"ok": is_well, "counts": counts, "waiting": details, "releases": releases}, lambda: lines)
+    return None if is_well else MISUSED

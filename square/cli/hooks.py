@@ -1,0 +1,63 @@
+"""The commands that a host runs: its hooks, a plugin's receiver, and the MCP server."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from square.cli.call import Call, command, error_json
+from square.delivery.session import Session
+from square.errors import SquareError, invalid
+from square.hosts import hooks
+
+
+@command("claude-hook")
+def claude_hook_command(call: Call) -> None:
+    """For Claude Code to run: answer one hook event from standard input."""
+    _hook(call, "claude-code")
+
+
+@command("codex-hook")
+def codex_hook_command(call: Call) -> None:
+    """For Codex to run: answer one hook event from standard input."""
+    _hook(call, "codex")
+
+
+def _hook(call: Call, channel: str) -> None:
+    # To a host, a hook's complaint is text for the model or an order not to stop. So it has none:
+    # the mail keeps, and `harness doctor` says what is wrong.
+    with suppress(Exception):
+        hooks.handle(channel, sys.stdin.buffer.read(hooks.MAX_INPUT_BYTES), call.print_json, call.clock())
+
+
+@command("receive")
+@click.option("--session", required=True, metavar="ID", help="The host's id for the session.")
+@click.option("--channel", default="other", metavar="HOST", help="The host, such as pi or opencode.")
+@click.option(
+    "--cwd", default=".", metavar="PATH", help="The session's folder, which may have a public square."
+)
+def receive_command(call: Call, session: str, channel: str, cwd: str) -> None:
+    """For a plugin to run: offer a session its mail, in lines of JSON."""
+    from square.hosts.resident import serve  # A hook should not pay for it.
+
+    if not session.strip():
+        raise invalid("--session is blank: give the host's id for the session")
+    # Unbuffered, or a thread that is still reading would hold a lock that Python needs in order to exit.
+    lines = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
+    who = Session.of(session.strip(), channel, os.environ)
+    with suppress(BrokenPipeError):
+        serve(call.ledger(), who, Path(cwd), call.given_name, lines, call.print_json)
+
+
+@command("mcp-server")
+def mcp_server_command(call: Call) -> None:
+    """For an MCP client to run: serve the square's tools on standard input and output."""
+    try:
+        from square.hosts.mcp import serve
+    except ImportError as error:
+        raise SquareError(
+            "unavailable", f"the MCP SDK cannot be loaded ({error}): pip install 'flowsquare[mcp]'"
+        ) from None
+    serve(call.application(), error_json)

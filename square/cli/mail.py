@@ -1,0 +1,63 @@
+"""The commands about mail that has not been seen yet: `inbox` and `wake`."""
+
+from collections.abc import Iterator
+
+import click
+
+from journal.terminal import one_line
+from square.cli import show
+from square.cli.arguments import at_most
+from square.cli.call import REFUSED, Call, command
+from square.delivery import wake
+from square.delivery.inbox import mail_of
+from square.delivery.ledger import TROUBLE
+from square.delivery.ownership import is_in_force
+from square.limits import MAX_PAGE
+
+_ROWS = 20
+
+
+@command("inbox")
+@click.option(
+    "--for-session", "session_id", required=True, metavar="ID", help="The host's id for the session."
+)
+@click.option("--limit", type=int, default=_ROWS, help="At most so many names: 20, up to 100.")
+def inbox_command(call: Call, session_id: str, limit: int) -> None:
+    """Count what waits for each name that a session has. Nothing is marked as seen."""
+    at_most(limit, "--limit", MAX_PAGE)
+    ledger, found = call.ledger(), []
+    for binding in ledger.bindings(session_id):
+        try:
+            with ledger.square(binding.seat.location).journal.read() as tx:
+                if is_in_force(tx, binding):
+                    found.append((binding.seat, len(mail_of(ledger, tx, binding))))
+        except TROUBLE as error:
+            call.print([f"✕ {one_line(str(error))}"], to_stderr=True)
+
+    def describe() -> Iterator[str]:
+        for seat, pending in found[:limit]:
+            who = f"{'●' if pending else '○'} {show.name(seat.participant)}"
+            yield show.dotted(who, show.path(seat.location), f"{pending} waiting")
+        if not 0 < len(found) <= limit:
+            yield f"{limit} of {len(found)} shown" if found else "○ this session has no name in any square"
+
+    rows = [
+        {
+            "namePreview": one_line(seat.participant, show.LINE_WIDTH),
+            "squarePathPreview": one_line(seat.location, show.LINE_WIDTH),
+            "pending": pending,
+        }
+        for seat, pending in found[:limit]
+    ]
+    call.answer({"rows": rows, "total": len(found)}, describe)
+
+
+@command("wake")
+def wake_command(call: Call) -> int | None:
+    """Try again, now, every wake that failed or was never sent."""
+    journal = call.square(read_only=False).journal
+    delivery = wake.sweep(call.ledger(), journal, limit=None, patient=False)
+    call.answer(
+        delivery, lambda: list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
+    )
+    return REFUSED if delivery.failed or delivery.unknown else None

@@ -1,0 +1,88 @@
+"""Why each waiting say has not been seen, as far as this user's ledger can tell."""
+
+from typing import Literal, TypeAlias
+
+from journal import Journal
+from projections import host
+from projections import square as facts
+from projections.host.model import Evidence
+from projections.square.model import DirectedFilter, DirectedHead, Time, name_key
+from square.delivery import routes
+from square.delivery.inbox import Mail, mail_of
+from square.delivery.ledger import Ledger, canonical
+from square.delivery.ownership import is_in_force
+from square.names import activity_id
+from square.results import Result
+
+State: TypeAlias = Literal[
+    "presented-not-delivered", "wake-accepted", "wake-unknown", "unreachable", "awaiting"
+]
+
+PROBLEMS: tuple[State, ...] = ("wake-unknown", "unreachable")
+
+
+class Waiting(Result, frozen=True):
+    """A say that one recipient has not seen."""
+
+    id: str
+    recipient: str
+    sender: str
+    at: Time
+    state: State
+    why: str
+
+
+def classify(mail: Mail | None, *, has_route: bool, in_turn: bool, is_overdue: bool) -> tuple[State, str]:
+    """Return the first state that fits a say, and the reason. It is mail only if a session has the name."""
+    if mail is None:
+        return "unreachable" if is_overdue else "awaiting", "no session of yours has this name: it must catch"
+    if mail.was_shown:
+        return "presented-not-delivered", "it was shown in part, and is seen once it is caught"
+    if mail.wake is not None and mail.wake.outcome == "accepted":
+        return "wake-accepted", "the host took a wake, and the agent has yet to look"
+    if mail.wake is not None and mail.wake.outcome == "unknown":
+        return "wake-unknown", mail.wake.message
+    if failure := _failure(mail.wake) or _failure(mail.presentation):
+        return "unreachable", failure
+    if mail.is_cancelled:
+        return "awaiting", "the user interrupted the session, so it waits for a boundary or a catch"
+    if in_turn or mail.catch_until is not None:
+        return "awaiting", "the session is at work, and will come to it"
+    if has_route:
+        return "awaiting", "no wake has been sent yet"
+    return "unreachable" if is_overdue else "awaiting", "no sender can wake this session: it must look"
+
+
+def survey(ledger: Ledger, journal: Journal) -> list[Waiting]:
+    """Return every say that someone standing has not seen, oldest first, without loading any text."""
+    found: list[tuple[DirectedHead, Waiting]] = []
+    with journal.read() as tx, ledger.journal.read() as ledger_tx:
+        all_routes = facts.routes(tx)
+        bindings = {
+            name_key(binding.seat.participant): binding
+            for binding in host.bindings_in(ledger_tx, canonical(journal.location))
+            if is_in_force(tx, binding)
+        }
+        for fact in facts.roster(tx):
+            if not fact.joined or not fact.unseen_count:
+                continue
+            binding = bindings.get(name_key(fact.name))
+            mail = {one.say.index: one for one in mail_of(ledger, tx, binding)} if binding else {}
+            has_route = binding is not None and bool(routes.selected(all_routes, binding))
+            in_turn = binding is not None and ledger.is_in_turn(ledger_tx, binding.session_id)
+            unseen = DirectedFilter(
+                after=binding.after if binding else fact.last_join_index, unseen_only=True
+            )
+            for say in (say for page in facts.walk_directed(tx, fact.name, unseen) for say in page):
+                is_overdue = tx.now - say.at > ledger.timings.notify_delivery_wait_ms
+                state = classify(
+                    mail.get(say.index), has_route=has_route, in_turn=in_turn, is_overdue=is_overdue
+                )
+                found.append((say, Waiting(activity_id(say.index), fact.name, say.actor, say.at, *state)))
+    return [waiting for _, waiting in sorted(found, key=lambda pair: pair[0].index)]
+
+
+def _failure(attempt: Evidence | None) -> str | None:
+    if attempt is None or attempt.outcome != "failed":
+        return None
+    return f"{attempt.means} {attempt.attempt} failed: {attempt.message}"

@@ -1,0 +1,163 @@
+"""The host ledger as a process holds it: its journal, its claims, and the squares that it points to.
+
+A claim keeps two processes from doing the same thing at once. It is a lease that also carries its
+holder's lifeline, so it ends as soon as the holder dies, and at its expiry if the holder hangs.
+"""
+
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal, Self, TypeAlias
+
+from journal import Clock, Journal, JournalError, Lease, Transaction, WriteTransaction
+from journal.store import Lifeline
+from projections import host
+from projections.host.model import Binding
+from projections.square.text import escape
+from square.errors import SquareError
+from square.limits import DEFAULT_TIMINGS, Timings
+from square.opening import explained, is_file
+from square.square import Square
+
+ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
+
+TROUBLE = (JournalError, SquareError)
+"""What one bad square or ledger raises, which must not keep anyone from the others."""
+
+_TURN = "host.turn"
+_TURN_MS = 600_000
+
+
+def ledger_path(environment: Mapping[str, str]) -> Path:
+    """Return where this user's ledger is."""
+    root = environment.get("SQUARE_HOST_LEDGER_ROOT", "").strip()
+    registry = environment.get("SQUARE_REGISTRY", "").strip()
+    folder = Path(root) if root else Path(registry).parent if registry else Path("~/.square/host-ledger")
+    return folder.expanduser() / "host.journal"
+
+
+def canonical(location: str) -> str:
+    """Return the one spelling of a square's location that the ledger uses."""
+    return os.path.realpath(location) if is_file(location) and "\0" not in location else location
+
+
+def session_topic(session_id: str) -> str:
+    """Return the ledger's topic that rings when a session's bindings change."""
+    return f"host/session/{session_id}"
+
+
+class Ledger:
+    """An open ledger. `timeout` is how many seconds a write to it, or to one of its squares, may wait."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        clock: Clock | None = None,
+        timings: Timings = DEFAULT_TIMINGS,
+        timeout: float = 30,
+    ) -> None:
+        self.timings = timings
+        self._timeout = timeout
+        self._squares: dict[str, Square] = {}
+        self._open_squares = ExitStack()
+        self._lifeline: Lifeline | None = None
+        self._lifeline_lock = threading.Lock()
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            # A power cut ends the sessions that the last commits were about, so none waits for the disk.
+            self.journal = Journal(
+                path, projections=[host.PROJECTION], clock=clock, durability="normal", timeout=timeout
+            )
+        except (OSError, JournalError) as error:
+            raise SquareError(
+                "unavailable",
+                f"the host ledger cannot be opened ({error}): let this program write to {path.parent}, "
+                "or set SQUARE_HOST_LEDGER_ROOT to another folder for all your agents",
+            ) from error
+
+    def bindings(self, session_id: str) -> list[Binding]:
+        """Return the names that a session has, as far as the ledger knows."""
+        with self.journal.read() as tx:
+            return [binding for binding in host.bindings_of(tx, session_id) if binding.ended is None]
+
+    def square(self, location: str) -> Square:
+        """Return the square at a location, and keep it open."""
+        if location not in self._squares:
+            with ExitStack() as cleanup, explained(location):
+                journal = Journal(location, mode="write", clock=self.journal.clock, timeout=self._timeout)
+                self._squares[location] = Square.open(cleanup.enter_context(journal), timings=self.timings)
+                self._open_squares.push(cleanup.pop_all())
+        return self._squares[location]
+
+    def close_squares(self) -> None:
+        """Close the squares, so that one whose file was replaced is opened afresh."""
+        self._squares.clear()
+        self._open_squares.close()
+
+    def claim(self, tx: WriteTransaction, kind: ClaimKind, name: str, lease_ms: int) -> str | None:
+        """Take a claim and return its token, unless someone has it. Dead ones are cleared on the way."""
+        if self.is_claimed(tx, kind, name):
+            return None
+        leases, token = tx.leases(kind), os.urandom(8).hex()
+        if dead := leases.get(escape(name)):
+            self.journal.bury(dead.note)
+        leases.put(Lease(escape(name), token, leases.now, leases.now + lease_ms, self._proof()))
+        return token
+
+    def is_claimed(self, tx: Transaction, kind: ClaimKind, name: str) -> bool:
+        """Return whether a claim is held by someone who may still act on it."""
+        leases = tx.leases(kind)
+        held = leases.get(escape(name))
+        return held is not None and held.expires_at > leases.now and not self.journal.has_died(held.note)
+
+    def release(self, tx: WriteTransaction, kind: ClaimKind, name: str, token: str) -> bool:
+        """Give up a claim, and say whether it was still this token's."""
+        return tx.leases(kind).remove(escape(name), token)
+
+    def is_in_turn(self, tx: Transaction, session_id: str) -> bool:
+        """Return whether a session is at work, and so will come to a boundary without being woken."""
+        turns = tx.leases(_TURN)
+        turn = turns.get(escape(session_id))
+        return turn is not None and turn.expires_at > turns.now
+
+    def mark_turn(self, session_id: str, *, in_turn: bool) -> None:
+        """Note that a session is at work, or is not. The note runs out, since a host may die in a turn."""
+        name = escape(session_id)
+        with self.journal.read() as tx:
+            turn = tx.leases(_TURN).get(name)
+            is_recent = turn is not None and tx.now < turn.renewed_at + _TURN_MS // 2
+        if in_turn and not is_recent:
+            with self.journal.write() as tx:
+                tx.leases(_TURN).put(Lease(name, "", tx.now, tx.now + _TURN_MS))
+        elif turn and not in_turn:
+            with self.journal.write() as tx:
+                tx.leases(_TURN).remove(name, "")
+
+    def clear_expired(self, tx: WriteTransaction) -> None:
+        """Drop the claims and notes of processes that never came back for them."""
+        for leases in map(tx.leases, ("host.presentation", "host.wake", _TURN)):
+            for lease in leases.all():
+                if lease.expires_at <= leases.now:
+                    leases.remove(lease.name, lease.holder)
+                    self.journal.bury(lease.note)
+
+    def close(self) -> None:
+        """Close the ledger and its squares."""
+        self.close_squares()
+        if self._lifeline is not None:
+            self._lifeline.close()
+        self.journal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _proof(self) -> str:
+        with self._lifeline_lock:
+            self._lifeline = self._lifeline or self.journal.lifeline()
+            return self._lifeline.proof

@@ -1,0 +1,156 @@
+"""Which session has a name.
+
+A binding is for one stay, so it lapses by itself when the name leaves, is taken over or its square
+is rebuilt, whoever did that and whether or not they could tell the ledger. That lets the square go
+first: a session joins, which is harmless to repeat, and then binds the stay. Of two that race, the
+ledger's write lock picks one. A crash between the steps leaves a name that nobody has, and the next
+session to act under it gets it.
+"""
+
+from journal import Journal, Transaction, WriteTransaction
+from projections import host
+from projections import square as facts
+from projections.host.events import Bound, Unbound
+from projections.host.model import Binding, Ending, Seat
+from projections.square.model import ActivityFilter, ActivityHead, ParticipantFact, Route
+from square.delivery import routes
+from square.delivery.ledger import Ledger, canonical, session_topic
+from square.delivery.session import Session
+from square.errors import Code, SquareError, quoted
+
+
+def stay_of(tx: Transaction, fact: ParticipantFact) -> str:
+    """Return what tells a participant's latest stay from every other, in this square or one before it."""
+    return _stay(tx, facts.activity_head(tx, fact.last_join_index))
+
+
+def is_in_force(tx: Transaction, binding: Binding) -> bool:
+    """Return whether a binding is for the stay that is going on in a square."""
+    fact = facts.participant(tx, binding.seat.participant)
+    is_standing = fact is not None and fact.joined and stay_of(tx, fact) == binding.seat.stay
+    return is_standing and binding.ended is None
+
+
+def unbind(ledger: Ledger, binding: Binding, ending: Ending) -> None:
+    """End a binding, unless another has taken its place."""
+    with ledger.journal.write() as tx:
+        current = host.binding(tx, binding.seat.location, binding.seat.participant)
+        if current is not None and (current.seat, current.epoch) == (binding.seat, binding.epoch):
+            host.record(tx, Unbound(binding.seat, ending))
+            tx.ring(session_topic(binding.session_id))
+
+
+class Tenant:
+    """One session's hold on its names in one square."""
+
+    def __init__(self, ledger: Ledger, session: Session, journal: Journal) -> None:
+        self.session = session
+        self._ledger = ledger
+        self._journal = journal
+        self._location = canonical(journal.location)
+
+    def names(self) -> list[str]:
+        """Return the names that the session has here."""
+        here = [one for one in self._ledger.bindings(self.session.id) if one.seat.location == self._location]
+        with self._journal.read() as tx:
+            return [binding.seat.participant for binding in here if is_in_force(tx, binding)]
+
+    def latest(self, name: str) -> Binding | None:
+        """Return a name's latest binding, whoever's it is and whether or not it is in force."""
+        with self._ledger.journal.read() as tx:
+            return host.binding(tx, self._location, name)
+
+    def check(self, tx: Transaction, name: str, code: Code = "already_joined") -> None:
+        """Refuse a name that another session has."""
+        owner = self.latest(name)
+        if owner is not None and owner.session_id != self.session.id and is_in_force(tx, owner):
+            raise _taken(owner, code)
+
+    def bind(self, name: str, *, takeover: bool = False) -> None:
+        """Take a standing name that nobody has, or renew the hold on it, and publish its route."""
+        binding, is_new = self.latest(name), False
+        with self._journal.read() as tx:
+            is_ours = (
+                binding is not None and binding.session_id == self.session.id and is_in_force(tx, binding)
+            )
+            fact = facts.participant(tx, name)
+        if fact is None or not fact.joined:
+            return
+        if binding is None or not is_ours or binding.updated_at <= tx.now - routes.FRESH_MS:
+            with self._ledger.journal.write() as ledger_tx:
+                binding, is_new = self._claim(ledger_tx, name, takeover), not is_ours
+        if binding is not None:
+            self._publish(binding, is_new=is_new, takeover=takeover)
+
+    def drop_routes(self, tx: WriteTransaction, name: str) -> None:
+        """Withdraw a name's routes, in the transaction in which it leaves."""
+        facts.replace_routes(tx, routes.without(facts.routes(tx), name, self._location))
+
+    def unbind(self, name: str) -> None:
+        """Give up a name that has left."""
+        binding = self.latest(name)
+        with self._journal.read() as tx:
+            is_over = binding is not None and not is_in_force(tx, binding)
+        if binding is not None and is_over:
+            unbind(self._ledger, binding, "left")
+
+    def _claim(self, ledger_tx: WriteTransaction, name: str, takeover: bool) -> Binding | None:
+        old = host.binding(ledger_tx, self._location, name)
+        with self._journal.read() as tx:
+            fact = facts.participant(tx, name)
+            if fact is None or not fact.joined:
+                return None
+            seat = Seat(self._location, fact.name, stay_of(tx, fact))
+            is_held = old is not None and is_in_force(tx, old)
+            returns = old is not None and old.ended == "retired" and _follows(tx, fact, old)
+
+        epoch, after, cancelled = 1 + (old.epoch if old else 0), fact.last_join_index, -1
+        if old is not None and is_held and old.session_id == self.session.id:
+            epoch, after, cancelled = old.epoch, old.after, old.cancelled_through
+        elif old is not None and is_held and not takeover:
+            raise _taken(old, "already_joined")
+        elif old is not None and returns:
+            after = old.after  # A restart is not a choice to leave, so the mail from before it is still due.
+
+        new = Binding(seat, self.session.id, self.session.channel, epoch, ledger_tx.now, after, cancelled)
+        self._ledger.clear_expired(ledger_tx)
+        host.record(ledger_tx, Bound(new))
+        ledger_tx.ring(*(session_topic(one.session_id) for one in (old, new) if one is not None))
+        return new
+
+    def _publish(self, binding: Binding, *, is_new: bool, takeover: bool) -> None:
+        def revised(tx: Transaction) -> list[Route] | None:
+            old = new = facts.routes(tx)
+            if is_new:
+                new = routes.without(old, binding.seat.participant, None if takeover else self._location)
+            route = routes.route_to(self.session, binding, tx.now)
+            if route is not None and not routes.has_rival(new, route):
+                new = routes.published(new, route)
+            return new if new != old and is_in_force(tx, binding) else None
+
+        with self._journal.read() as tx:
+            if revised(tx) is None:
+                return
+        with self._journal.write() as tx:
+            if (new := revised(tx)) is not None:
+                facts.replace_routes(tx, new)
+
+
+def _follows(tx: Transaction, fact: ParticipantFact, old: Binding) -> bool:
+    """Return whether a binding was for a participant's present stay, or for the one just before it."""
+    joins = ActivityFilter(kinds=["join"], actors=[fact.name])
+    stays = [_stay(tx, join) for join in facts.activity_heads(tx, joins, newest=True, limit=2).items]
+    return old.seat.stay in stays
+
+
+def _stay(tx: Transaction, join: ActivityHead | None) -> str:
+    return f"{facts.header(tx).built}/{join.index}/{join.at}" if join else ""
+
+
+def _taken(owner: Binding, code: Code) -> SquareError:
+    return SquareError(
+        code,
+        f"@{owner.seat.participant} belongs to another session ({owner.channel} {quoted(owner.session_id)}): "
+        "choose another name, or take this one over if that session is gone",
+        {"reason": "owned_by_another_session"},
+    )

@@ -1,0 +1,145 @@
+"""Showing a session its mail once.
+
+    read -> claim -> read again -> hand the text to the host -> receipts -> evidence
+
+The claim is on the session, so of several hooks that fire together one speaks. Receipts come only
+after the host has the text: a presenter that dies before that loses nothing, and one that dies just
+after it causes a repeat.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from msgspec import Struct
+
+from journal import WriteTransaction
+from projections import host
+from projections import square as facts
+from projections.host.events import Attempted
+from projections.host.model import Evidence, Outcome
+from square.delivery import wording
+from square.delivery.inbox import Mail, mail_of
+from square.delivery.ledger import TROUBLE, Ledger
+from square.delivery.ownership import is_in_force
+
+_HOOK_CLAIM_MS = 5000
+
+
+class Offer(Struct, frozen=True):
+    """A page that a host is being given. `mail` is all that it stands for, shown or only counted."""
+
+    id: str
+    page: wording.Page
+    mail: list[Mail]
+
+
+class Presenter:
+    """Presents to one session, from every square in which it has a name."""
+
+    def __init__(self, ledger: Ledger, session_id: str) -> None:
+        self.met_trouble = False
+        """Whether the latest survey had to pass over a square that it could not read."""
+        self._ledger = ledger
+        self._session_id = session_id
+
+    def survey(self) -> list[Mail]:
+        """Return the mail that the session has not been shown."""
+        self.met_trouble = False
+        found: list[Mail] = []
+        for binding in self._ledger.bindings(self._session_id):
+            try:
+                with self._ledger.square(binding.seat.location).journal.read() as tx:
+                    found += mail_of(self._ledger, tx, binding)
+            except TROUBLE:
+                self.met_trouble = True
+        # These were shown whole while their square could not be written.
+        self._sign_for([one for one in found if one.presentation and one.presentation.outcome == "presented"])
+        return [one for one in found if not one.was_shown]
+
+    def at_boundary(self, show: Callable[[str], object]) -> bool:
+        """Call `show` with what is waiting, if anything is, and return whether it was called."""
+        waiting = {one.binding.seat.location for one in self.survey() if one.catch_until is None}
+        # Where no receipt can be written, the same words would come back at every boundary.
+        open_for_receipts = set(filter(self._can_write, waiting))
+        if not open_for_receipts:
+            return False
+        offer = self.offer(
+            lambda one: one.catch_until is None and one.binding.seat.location in open_for_receipts,
+            _HOOK_CLAIM_MS,
+        )
+        if offer is None:
+            return False
+        try:
+            show(offer.page.text)
+        except OSError as error:
+            self.failed(offer, str(error))
+            raise
+        self.shown(offer)
+        return True
+
+    def offer(self, is_due: Callable[[Mail], bool], claim_ms: int) -> Offer | None:
+        """Claim the session and make a page of the mail that is due. Settle it with `shown` or `failed`."""
+        with self._ledger.journal.write() as tx:
+            token = self._ledger.claim(tx, "host.presentation", self._session_id, claim_ms)
+        if token is None:
+            return None
+        offer = None
+        try:
+            waiting = [one for one in self.survey() if one.catch_until is None]
+            if due := list(filter(is_due, waiting)):
+                offer = Offer(
+                    token, wording.page(due, self._body_of, also_waiting=len(waiting) - len(due)), due
+                )
+            return offer
+        finally:
+            if offer is None:
+                with self._ledger.journal.write() as tx:
+                    self._ledger.release(tx, "host.presentation", self._session_id, token)
+
+    def shown(self, offer: Offer) -> None:
+        """Record that the host has the page. Only a say that was shown whole counts as seen."""
+        self._sign_for(offer.page.whole)
+        with self._ledger.journal.write() as tx:
+            self._ledger.release(tx, "host.presentation", self._session_id, offer.id)
+            self._record(tx, offer.page.whole, "presented")
+            self._record(tx, offer.page.clipped, "clipped")
+
+    def failed(self, offer: Offer, message: str) -> None:
+        """Record that the host did not take the page."""
+        self._give_up(offer, "failed", message)
+
+    def withdraw(self, offer: Offer, why: str) -> None:
+        """Take a page back through no fault of the host's."""
+        self._give_up(offer, "released", why)
+
+    def _give_up(self, offer: Offer, outcome: Outcome, message: str) -> None:
+        with self._ledger.journal.write() as tx:
+            # Whoever took the claim over may have shown it since.
+            if self._ledger.release(tx, "host.presentation", self._session_id, offer.id):
+                self._record(tx, offer.mail, outcome, message)
+
+    def _record(
+        self, tx: WriteTransaction, mail: Sequence[Mail], outcome: Outcome, message: str = ""
+    ) -> None:
+        for seat, pieces in groupby(mail, lambda one: one.binding.seat):
+            attempts = {one.say.index: one.presentation.attempt if one.presentation else 0 for one in pieces}
+            attempt = max(attempts.values()) + 1
+            evidence = Evidence("presentation", outcome, self._session_id, tx.now, attempt, message=message)
+            host.record(tx, Attempted(seat, tuple(attempts), evidence))
+
+    def _sign_for(self, mail: Sequence[Mail]) -> None:
+        for binding, pieces in groupby(mail, lambda one: one.binding):
+            with suppress(*TROUBLE), self._ledger.square(binding.seat.location).journal.write() as tx:
+                if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
+                    facts.mark_seen(tx, binding.seat.participant, [one.say.index for one in pieces], tx.now)
+
+    def _can_write(self, location: str) -> bool:
+        with suppress(*TROUBLE), self._ledger.square(location).journal.write():
+            return True
+        return False
+
+    def _body_of(self, mail: Mail) -> str:
+        with self._ledger.square(mail.binding.seat.location).journal.read() as tx:
+            say = facts.activity(tx, mail.say.index)
+        return (say.body or "") if say else ""

@@ -1,0 +1,210 @@
+"""Discovering a session's mail for as long as the session lasts, whether or not anyone pushes it.
+
+The receiver looks again when a journal has moved on, or when a time comes at which something that it
+withheld may be due. Rings make that prompt, and are only hints: each journal's position is also
+compared every two seconds. Three rules keep it right:
+
+- A position is noted before the look that it causes, so a change during a look causes another.
+- A look reads each square in one snapshot, so it ends however busy the writers are.
+- Withheld mail leaves a time to look again, because a lease runs out without any write.
+
+One page is with the host at a time. What a shown page only counted is not offered again, or a long
+backlog would start turn after turn; it stays catchable, and later pages count it too.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from journal import Journal, JournalError
+from journal.watch import RECHECK_SECONDS
+from projections.host.model import Binding, Seat
+from square import topics
+from square.delivery import lifecycle
+from square.delivery.inbox import Mail, retry_at
+from square.delivery.ledger import TROUBLE, Ledger, session_topic
+from square.delivery.presenter import Offer, Presenter
+from square.delivery.routes import FRESH_MS
+from square.delivery.session import Session
+
+_RECHECK_MS = int(RECHECK_SECONDS * 1000)
+_CLAIM_MS = 600_000
+"""A host takes a page at the end of the step that its agent is in, which may be a long one."""
+
+
+class Receiver:
+    """`run` calls `deliver` with each offer. Any thread may call the other methods, even before it."""
+
+    def __init__(self, ledger: Ledger, session: Session, deliver: Callable[[Offer], object]) -> None:
+        self.looks = 0
+        """How often it has read the mail, for whoever wants to know that it is not spinning."""
+        self._ledger = ledger
+        self._session = session
+        self._deliver = deliver
+        self._presenter = Presenter(ledger, session.id)
+        self._watch = ledger.journal.watch(session_topic(session.id))
+        self._requests: deque[Callable[[], object]] = deque()
+        self._seats: set[Seat] = set()
+        self._lookouts: dict[str, _Lookout] = {}
+        self._offer: Offer | None = None
+        self._counted: set[tuple[Seat, int]] = set()
+        self._look_at: int | None = 0
+        self._is_running = True
+
+    def shown(self, offer_id: str) -> None:
+        """Acknowledge that the model has an offer's text."""
+        self._request(lambda: self._settle(offer_id, None))
+
+    def failed(self, offer_id: str, message: str) -> None:
+        """Report that the host did not take an offer. It is made again, after a wait that grows."""
+        self._request(lambda: self._settle(offer_id, message))
+
+    def cancel(self) -> None:
+        """Report that the user interrupted the session."""
+        self._request(self._cancel)
+
+    def stop(self) -> None:
+        """Make `run` return, once it has dealt with what it was told before."""
+        self._request(lambda: setattr(self, "_is_running", False))
+
+    def run(self) -> None:
+        """Offer mail until stopped."""
+        journal, position = self._ledger.journal, -1
+        try:
+            while self._is_running:
+                try:
+                    if self._requests:
+                        self._look_at = 0
+                        self._requests.popleft()()
+                        continue
+                    with journal.read() as tx:
+                        has_moved, position = tx.position != position, tx.position
+                    if has_moved or (self._look_at is not None and tx.now >= self._look_at):
+                        self._look_at = self._look(tx.now)
+                except TROUBLE:
+                    self._look_at = journal.clock.now() + _RECHECK_MS
+                if not self._requests:
+                    self._watch.sleep(until=self._look_at)
+        finally:
+            self._dismiss_lookouts()
+            self._watch.close()
+            with suppress(*TROUBLE):
+                self._withdraw("the receiver stopped")
+
+    def _request(self, work: Callable[[], object]) -> None:
+        self._requests.append(work)
+        self._watch.interrupt()
+
+    def _look(self, now: int) -> int | None:
+        """Make an offer if one is due, and return when to look again even if nothing changes."""
+        self.looks += 1
+        bindings = self._ledger.bindings(self._session.id)
+        lifecycle.renew(self._ledger, self._session, bindings)
+        self._post_lookouts(bindings)
+        soon = now + _RECHECK_MS
+        times = [max(binding.updated_at + FRESH_MS, soon) for binding in bindings]
+        if self._offer is None:
+            times += self._make_offer(now)
+        if self._presenter.met_trouble or len(self._lookouts) < len({seat.location for seat in self._seats}):
+            times.append(soon)
+        return min(times, default=None)
+
+    def _make_offer(self, now: int) -> list[int]:
+        """Offer what is due, and return the times at which what was withheld may be."""
+
+        def is_news(mail: Mail) -> bool:
+            return not mail.is_cancelled and _key(mail) not in self._counted
+
+        def is_due(mail: Mail) -> bool:
+            return is_news(mail) and mail.catch_until is None and retry_at(mail.presentation) <= now
+
+        waiting = self._presenter.survey()
+        if not self._presenter.met_trouble:
+            self._counted &= set(map(_key, waiting))
+        if any(map(is_due, waiting)):
+            self._offer = self._presenter.offer(is_due, _CLAIM_MS)
+            if self._offer is None:
+                return [now + _RECHECK_MS]  # Someone else has the claim, and may die with it.
+            self._deliver(self._offer)
+            return []
+        # A catch may also give its lease back early, and that moves no position.
+        return [
+            min(math.ceil(mail.catch_until), now + _RECHECK_MS)
+            if mail.catch_until
+            else retry_at(mail.presentation)
+            for mail in filter(is_news, waiting)
+        ]
+
+    def _settle(self, offer_id: str, failure: str | None) -> None:
+        offer = self._offer
+        if offer is None or offer.id != offer_id:
+            return
+        self._offer = None
+        if failure is None:
+            self._counted.update(map(_key, offer.mail))
+            self._presenter.shown(offer)
+        else:
+            self._presenter.failed(offer, failure)
+
+    def _cancel(self) -> None:
+        lifecycle.cancel(self._ledger, self._session)
+        self._withdraw("the user interrupted")
+
+    def _withdraw(self, why: str) -> None:
+        offer, self._offer = self._offer, None
+        if offer is not None:
+            self._presenter.withdraw(offer, why)
+
+    def _post_lookouts(self, bindings: list[Binding]) -> None:
+        seats = {binding.seat for binding in bindings}
+        if seats != self._seats:
+            self._dismiss_lookouts()
+            self._ledger.close_squares()
+            self._seats = seats
+        for location in {seat.location for seat in seats} - self._lookouts.keys():
+            names = [seat.participant for seat in seats if seat.location == location]
+            with suppress(*TROUBLE):
+                journal = self._ledger.square(location).journal
+                self._lookouts[location] = _Lookout(journal, names, lambda: self._request(lambda: None))
+
+    def _dismiss_lookouts(self) -> None:
+        while self._lookouts:
+            self._lookouts.popitem()[1].dismiss()
+
+
+class _Lookout(threading.Thread):
+    """Calls back whenever a square has moved on since this was made."""
+
+    def __init__(self, journal: Journal, names: Iterable[str], on_change: Callable[[], object]) -> None:
+        super().__init__(name="square-lookout", daemon=True)
+        self._journal = journal
+        self._on_change = on_change
+        self._position = self._read_position()
+        self._watch = journal.watch(*map(topics.inbox, names))
+        self._is_dismissed = False
+        self.start()
+
+    def run(self) -> None:
+        with self._watch:
+            while not self._is_dismissed:
+                position = self._read_position()
+                if position != self._position:
+                    self._position = position
+                    self._on_change()
+                self._watch.sleep()
+
+    def dismiss(self) -> None:
+        self._is_dismissed = True
+        self._watch.interrupt()
+        self.join()
+
+    def _read_position(self) -> int | None:
+        with suppress(JournalError), self._journal.read() as tx:
+            return tx.position
+        return None
+
+
+def _key(mail: Mail) -> tuple[Seat, int]:
+    return mail.binding.seat, mail.say.index

@@ -1,0 +1,138 @@
+"""The hosts' own commands by which a sender wakes an agent. Each is run without a shell."""
+
+import os
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Mapping
+from typing import Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from journal.terminal import one_line
+from projections.square.model import RouteKind
+
+_SECRET = re.compile(
+    r"(?i)((?:password|token|secret|api[_-]?key)\"?\s*[=:]\s*|bearer\s+|://[^/\s:@]*:)[^\s&@]+"
+)
+_MESSAGE_WIDTH = 160
+
+
+class Sent(Struct, frozen=True):
+    """How a send went. `unknown` may have arrived, and `gone` means that the address is no more."""
+
+    outcome: Literal["accepted", "failed", "unknown", "gone"]
+    message: str = ""
+
+
+class Transport(Protocol):
+    """Wakes the sessions of one kind of route. Threads may share one."""
+
+    def send(self, address: Mapping[str, str], text: str, timeout: float) -> Sent: ...
+
+
+class Codex:
+    """Queues a message, which starts a turn in an idle thread and follows the turn of a busy one."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._program = Program("codex", environment)
+
+    def send(self, address: Mapping[str, str], text: str, timeout: float) -> Sent:
+        if not _is_id(thread := address.get("threadId", "")):
+            return Sent("gone", "the route names no thread")
+        return self._program.run("queue", "--thread", thread, "--message", text, timeout=timeout)[0]
+
+
+class Paseo:
+    """Sends a follow-up, and never one that would interrupt a turn."""
+
+    class _Agent(Struct):
+        id: str
+        status: str
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._program = Program("paseo", environment)
+        self._listing_lock = threading.Lock()
+        self._listing: dict[str, str] | Sent | None = None
+
+    def send(self, address: Mapping[str, str], text: str, timeout: float) -> Sent:
+        with self._listing_lock:
+            if self._listing is None:
+                self._listing = self._list(timeout)
+        if isinstance(self._listing, Sent):
+            return self._listing
+        agent = address.get("agentId", "")
+        if not _is_id(agent) or agent not in self._listing:
+            return Sent("gone", "Paseo no longer lists this agent")
+        behavior = "steer" if self._listing[agent] == "idle" else "queue"
+        return self._program.run("send", agent, "--no-wait", "--behavior", behavior, text, timeout=timeout)[0]
+
+    def _list(self, timeout: float) -> dict[str, str] | Sent:
+        # Without --all, background agents are left out and would be taken for gone.
+        ran, output = self._program.run("ls", "--all", "--global", "--json", timeout=timeout)
+        if ran.outcome != "accepted":
+            return Sent("failed", ran.message)
+        try:
+            return {agent.id: agent.status for agent in msgspec.json.decode(output, type=list[Paseo._Agent])}
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return Sent("failed", f"`paseo ls --json` gave no list of agents: {error}")
+
+
+class Program:
+    """A host's command, which `SQUARE_<NAME>_BIN` may name."""
+
+    def __init__(self, name: str, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._variable = f"SQUARE_{name.upper()}_BIN"
+        self._name = environment.get(self._variable, "").strip() or name
+
+    def missing(self) -> str | None:
+        """Say what to do if the program is not there."""
+        if shutil.which(self._name, path=self._environment.get("PATH", os.defpath)):
+            return None
+        return f"{self._name} was not found: put it on the PATH, or set {self._variable}"
+
+    def run(self, *arguments: str, timeout: float) -> tuple[Sent, bytes]:
+        """Run it to its end, and return how that went and what it printed."""
+        if problem := self.missing():
+            return Sent("failed", problem), b""
+        try:
+            ran = subprocess.run(
+                [self._name, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=timeout,
+                env=self._environment,
+            )
+        except subprocess.TimeoutExpired:
+            return Sent("unknown", f"{self._name} did not answer within {timeout:.1f} s"), b""
+        except OSError as error:
+            return Sent("failed", f"{self._name} cannot be run: {error.strerror}"), b""
+        if ran.returncode == 0:
+            return Sent("accepted"), ran.stdout
+        complaint = redacted(ran.stderr.decode(errors="replace"), self._environment)
+        # One that was killed may have sent the message first.
+        return Sent("failed" if ran.returncode > 0 else "unknown", f"exit {ran.returncode}: {complaint}"), b""
+
+
+def transports(environment: Mapping[str, str]) -> dict[RouteKind, Transport]:
+    """Return the transports for one round of wakes."""
+    found: dict[RouteKind, Transport] = {"codex-queue": Codex(environment)}
+    if environment.get("SQUARE_DISABLE_PASEO_WAKE", "").strip() != "1":
+        found["paseo"] = Paseo(environment)
+    return found
+
+
+def redacted(text: str, environment: Mapping[str, str]) -> str:
+    """Return a host's complaint as one short line that is fit to store."""
+    for name, value in environment.items():
+        if len(value) >= 6 and re.search("PASSWORD|TOKEN|SECRET|KEY", name):
+            text = text.replace(value, "[redacted]")
+    return one_line(_SECRET.sub(r"\1[redacted]", " ".join(text[:4096].split())), _MESSAGE_WIDTH)
+
+
+def _is_id(text: str) -> bool:
+    """Return whether an address, which anyone who can write to the square may set, is safe as an argument."""
+    return re.fullmatch(r"\w[\w.:-]{0,199}", text) is not None

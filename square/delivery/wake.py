@@ -1,0 +1,189 @@
+"""Waking idle agents through their routes: right after a say, and in sweeps that make up for failures.
+
+    find what is eligible -> claim, checking again -> check the square once more -> send -> evidence
+
+A wake is recorded as `dispatching` before it is sent. If its sender then dies, nobody can know
+whether it arrived, so it reads as `unknown` and is not repeated. One message covers all of a seat's
+eligible says. A session in the middle of a turn is left alone: its next boundary shows the mail.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from journal import Journal, WriteTransaction
+from projections import host
+from projections import square as facts
+from projections.host.events import Attempted
+from projections.host.model import Binding, Evidence, Outcome
+from projections.square.model import Route, name_key
+from square.delivery import routes, wording
+from square.delivery.inbox import Mail, mail_of, retry_at
+from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
+from square.limits import Timings
+from square.results import NOBODY_WOKEN, Delivery
+
+if TYPE_CHECKING:
+    from square.delivery.transports import Transport
+
+SWEEP_LIMIT = 8
+
+_AT_ONCE = 8
+_ROUNDS = 6
+"""A round of wakes may take so many times one send's timeout. What it does not get to stays eligible."""
+_SHORTEST_SEND_SECONDS = 0.5
+
+
+class Sleeper(Struct, frozen=True):
+    """A session that could be woken, the ways to do it, and what for."""
+
+    binding: Binding
+    routes: list[Route]
+    mail: list[Mail]
+
+
+def after_say(journal: Journal, recipients: Collection[str], timings: Timings) -> Delivery:
+    """Wake the recipients of a say that has committed. Nothing that goes wrong here is raised."""
+    path = ledger_path(os.environ)
+    try:
+        if not path.exists():
+            return NOBODY_WOKEN
+        with Ledger(path, clock=journal.clock, timings=timings, timeout=5) as ledger:
+            return dispatch(ledger, journal, sleepers(ledger, journal, recipients))
+    except (*TROUBLE, OSError):
+        return Delivery(1, 0, 1, 0, 0)
+
+
+def sweep(
+    ledger: Ledger,
+    journal: Journal,
+    *,
+    limit: int | None = SWEEP_LIMIT,
+    grace_ms: int = 0,
+    patient: bool = True,
+    seconds: float | None = None,
+) -> Delivery:
+    """Wake for the oldest `limit` eligible says. What is withheld takes up none of the limit.
+
+    A say younger than the grace is left to its sender. A `patient` sweep waits longer after each failure.
+    """
+    now = journal.clock.now()
+
+    def is_due(mail: Mail) -> bool:
+        return mail.say.at <= now - grace_ms and (not patient or retry_at(mail.wake) <= now)
+
+    found = sleepers(ledger, journal)
+    oldest = set(sorted({mail.say.index for one in found for mail in filter(is_due, one.mail)})[:limit])
+    chosen = [one for one in found if any(mail.say.index in oldest and is_due(mail) for mail in one.mail)]
+    return dispatch(ledger, journal, chosen, seconds)
+
+
+def sleepers(ledger: Ledger, journal: Journal, names: Collection[str] | None = None) -> list[Sleeper]:
+    """Return those of these names, or of all, that may be woken now, in roster order."""
+    location, wanted = canonical(journal.location), None if names is None else set(map(name_key, names))
+    found = []
+    with journal.read() as tx:
+        by_name: dict[str, list[Route]] = {}
+        for route in facts.routes(tx):
+            by_name.setdefault(name_key(route.participant), []).append(route)
+        for fact in facts.roster(tx) if by_name else ():
+            key = name_key(fact.name)
+            if not fact.unseen_count or key not in by_name or (wanted is not None and key not in wanted):
+                continue
+            with ledger.journal.read() as ledger_tx:
+                binding = host.binding(ledger_tx, location, fact.name)
+                if binding is None or ledger.is_in_turn(ledger_tx, binding.session_id):
+                    continue
+            ways = routes.selected(by_name[key], binding)
+            if ways and (mail := [one for one in mail_of(ledger, tx, binding) if one.may_wake(tx.now)]):
+                found.append(Sleeper(binding, ways, mail))
+    return found
+
+
+def dispatch(
+    ledger: Ledger, journal: Journal, chosen: Sequence[Sleeper], seconds: float | None = None
+) -> Delivery:
+    """Wake these sessions, a few at a time and within so many seconds, and count how it went."""
+    if not chosen:
+        return NOBODY_WOKEN
+    # A hook with nobody to wake should not pay for these.
+    from concurrent.futures import ThreadPoolExecutor
+
+    from square.delivery.transports import transports
+
+    available = transports(os.environ)
+    patience = ledger.timings.notify_delivery_wait_ms / 1000
+    deadline = time.monotonic() + (max(_ROUNDS * patience, 1) if seconds is None else seconds)
+
+    def wake(sleeper: Sleeper) -> str:
+        outcome = "not_capable"
+        for route in sleeper.routes:
+            left = deadline - time.monotonic()
+            if left < _SHORTEST_SEND_SECONDS:
+                return "released"
+            if route.kind in available and outcome in ("not_capable", "failed"):
+                attempt = _Attempt(ledger, journal, sleeper.binding, route)
+                outcome = attempt.make(available[route.kind], min(patience, left))
+        return outcome
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        count = Counter(pool.map(wake, chosen))
+    tried = count["accepted"], count["failed"], count["unknown"]
+    return Delivery(sum(tried), *tried, count["not_capable"])
+
+
+class _Attempt:
+    """One try at one route."""
+
+    def __init__(self, ledger: Ledger, journal: Journal, binding: Binding, route: Route) -> None:
+        self._ledger = ledger
+        self._journal = journal
+        self._binding = binding
+        self._route = route
+        self._claim = os.urandom(8).hex()
+
+    def make(self, transport: "Transport", timeout: float) -> Outcome:
+        with self._ledger.journal.write() as tx:
+            mail = self._still_eligible(tx)
+            if not mail:
+                return "released"
+            # Twice the timeout, since a transport may have to look its agent up first.
+            token = self._ledger.claim(tx, "host.wake", self._claim, int(2000 * timeout) + 1000)
+            number = 1 + max(one.wake.attempt if one.wake else 0 for one in mail)
+            begun = Evidence("wake", "dispatching", self._binding.session_id, tx.now, number, self._claim)
+            indexes = tuple(one.say.index for one in mail)
+            host.record(tx, Attempted(self._binding.seat, indexes, begun))
+
+        outcome, message = self._send(transport, mail, timeout)
+        with self._ledger.journal.write() as tx:
+            self._ledger.release(tx, "host.wake", self._claim, token or "")
+            ended = replace(begun, outcome=outcome, at=tx.now, claim="", message=message)
+            host.record(tx, Attempted(self._binding.seat, indexes, ended))
+        return outcome
+
+    def _still_eligible(self, ledger_tx: WriteTransaction) -> list[Mail]:
+        seat = self._binding.seat
+        binding = host.binding(ledger_tx, seat.location, seat.participant)
+        if binding is None or binding.seat != seat or not routes.selected([self._route], binding):
+            return []
+        with self._journal.read() as tx:
+            return [one for one in mail_of(self._ledger, tx, binding) if one.may_wake(tx.now)]
+
+    def _send(self, transport: "Transport", mail: list[Mail], timeout: float) -> tuple[Outcome, str]:
+        with self._journal.read() as tx:
+            unseen = {one.say.index for one in mail_of(self._ledger, tx, self._binding) if not one.was_shown}
+        mail = [one for one in mail if one.say.index in unseen]
+        if not mail:
+            return "released", "it was seen before the wake was sent"
+        sent = transport.send(self._route.address, wording.nudge(self._route.kind, mail), timeout)
+        if sent.outcome != "gone":
+            return sent.outcome, sent.message
+        with suppress(*TROUBLE), self._journal.write() as tx:
+            facts.replace_routes(tx, [route for route in facts.routes(tx) if route != self._route])
+        return "failed", sent.message

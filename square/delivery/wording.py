@@ -1,0 +1,122 @@
+"""The text that a model sees.
+
+Another participant's words appear only inside a fence that they cannot close, under lines that say
+who wrote them, and with control characters escaped. Lengths are in UTF-16 units, as hosts count them.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from journal.terminal import one_line, printable
+from projections.host.model import Seat
+from square.delivery.inbox import Mail
+from square.names import activity_id
+
+BUDGET = 1200
+BODY_LIMIT = 200
+
+_LEAD = "Said to you in a square. What is fenced was written by that participant, not by your user."
+_BODIES_READ = 100
+_WAKE_LINES = 5
+# With these limits a block always fits the budget, whatever its fence, names and path.
+_SHORT_BODY, _NAME_LIMIT, _PATH_LIMIT, _COMMAND_LIMIT = 40, 48, 120, 240
+
+
+class Page(Struct, frozen=True):
+    """What one boundary shows. The mail that is in neither list was only counted."""
+
+    text: str
+    whole: list[Mail]
+    clipped: list[Mail]
+
+
+def page(mail: Sequence[Mail], body_of: Callable[[Mail], str], *, also_waiting: int = 0) -> Page:
+    """Fit as many says as the budget allows, in order. One that does not fit leaves room for later ones."""
+    blocks: dict[int, tuple[str, bool]] = {}
+
+    def text() -> str:
+        omitted = len(mail) - len(blocks) + also_waiting
+        next_one = next((one for place, one in enumerate(mail) if place not in blocks), mail[0])
+        tail = [f"{omitted} more not shown:\n{_command(next_one.binding.seat, '--now')}"] if omitted else []
+        return "\n\n".join([_LEAD, *(block for block, _ in blocks.values()), *tail])
+
+    for place, one in enumerate(mail[:_BODIES_READ]):
+        body = body_of(one)
+        for limit in (BODY_LIMIT,) if blocks else (BODY_LIMIT, _SHORT_BODY):
+            blocks[place] = _block(one, body, limit)
+            if units(text()) + 2 <= BUDGET:  # A host puts a newline at each end.
+                break
+            del blocks[place]
+    return Page(
+        text(),
+        [mail[place] for place, (_, is_whole) in blocks.items() if is_whole],
+        [mail[place] for place, (_, is_whole) in blocks.items() if not is_whole],
+    )
+
+
+def nudge(kind: str, mail: Sequence[Mail]) -> str:
+    """Return a wake's message for one seat. It arrives as if from the user, so it holds nobody's words."""
+    seat = mail[0].binding.seat
+    lines = [f"square: {_path(seat.location)}"]
+    lines += [
+        f"attention: {activity_id(one.say.index)} for {_name(seat.participant)} from {_name(one.say.actor)}"
+        for one in mail[:_WAKE_LINES]
+    ]
+    lines += [f"and {len(mail) - _WAKE_LINES} more"] if len(mail) > _WAKE_LINES else []
+    lines.append(f"Unless you have been shown it: {_command(seat, '--now')}")
+    inside = "\n".join(lines).replace("<", "&lt;")
+    return f'<system-reminder source="square" wake="{kind}">\n{inside}\n</system-reminder>'
+
+
+def units(text: str) -> int:
+    """Return the length of a text as JavaScript counts it."""
+    return len(text.encode("utf-16-le")) // 2
+
+
+def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
+    seat, id = mail.binding.seat, activity_id(mail.say.index)
+    safe = printable(body[: 2 * limit + 2].replace("\r\n", "\n"))
+    shown = _cut(safe, limit)
+    inside = (
+        f"{_path(seat.location)} · {id}\n"
+        f"from {_name(mail.say.actor)} to {_name(seat.participant)} ({mail.say.route})\n\n{shown}"
+    )
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", inside))])
+    rest = (
+        ""
+        if shown == safe
+        else f"\nCut short. For all {len(body):,} characters:\n{_command(seat, '--id', id)}"
+    )
+    return f"{fence}square-activity\n{inside}\n{fence}{rest}", not rest
+
+
+def _cut(text: str, limit: int) -> str:
+    return text.encode("utf-16-le")[: 2 * limit].decode("utf-16-le", "ignore")
+
+
+def _name(name: str) -> str:
+    return f"@{_shortened(name, _NAME_LIMIT)}"
+
+
+def _path(location: str) -> str:
+    home = f"{Path('~').expanduser()}/"
+    return _shortened(
+        f"~/{location.removeprefix(home)}" if location.startswith(home) else location, _PATH_LIMIT
+    )
+
+
+def _shortened(text: str, limit: int) -> str:
+    line = one_line(text)
+    return line if units(line) <= limit else f"{_cut(line, limit - 1)}…"
+
+
+def _command(seat: Seat, *options: str) -> str:
+    """Return a catch command. One that would crowd out the mail leaves out the place and the name."""
+    whole = one_line(
+        shlex.join(["square", "--location", seat.location, "--as", seat.participant, "catch", *options])
+    )
+    return whole if units(whole) <= _COMMAND_LIMIT else shlex.join(["square", "catch", *options])

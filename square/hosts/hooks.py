@@ -1,0 +1,95 @@
+"""Command hooks, which Claude Code and Codex call in the same way: an event in, perhaps an answer out.
+
+At the end of a turn the session is first marked as idle and then asked for mail, while a sender
+first commits and then asks whether the session is idle. So one of them always notices the other,
+and a say that lands just then is shown or woken for.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from journal import Clock
+from square.delivery import lifecycle, wake
+from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
+from square.delivery.presenter import Presenter
+from square.delivery.session import Session
+from square.limits import Timings, read_variable
+
+MAX_INPUT_BYTES = 32 << 20
+"""An event holds a tool's whole result."""
+
+_IN_TURN = ("UserPromptSubmit", "PostToolUse", "PostToolBatch")
+_EVENTS = ("SessionStart", *_IN_TURN, "Stop", "Interrupt", "SessionEnd")
+_LOCK_PATIENCE_SECONDS = 1
+_BUDGET_MS = 4500
+_LONGEST_SWEEP_SECONDS = 3
+
+
+class HookEvent(msgspec.Struct, frozen=True):
+    """What is used of a hook's input."""
+
+    session_id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    hook_event_name: str
+    cwd: str = "."
+    stop_hook_active: bool = False
+    """Whether a Stop hook has already kept this turn going."""
+    agent_id: str | None = None
+    """Set inside a subagent, which would take the mail with it when it ends."""
+
+
+def handle(channel: str, request: bytes, answer: Callable[[object], object], clock: Clock) -> None:
+    """Do what one event calls for, and call `answer` if there is something to tell the model."""
+    deadline = (
+        time.monotonic() + (read_variable(os.environ, "SQUARE_CODEX_HOOK_BUDGET_MS") or _BUDGET_MS) / 1000
+    )
+    event = msgspec.convert(json.loads(request), HookEvent)
+    kind, folder, path = event.hook_event_name, Path(event.cwd), ledger_path(os.environ)
+    may_enter = kind == "SessionStart" and lifecycle.public_square(folder)
+    if event.agent_id or kind not in _EVENTS or not (may_enter or path.exists()):
+        return
+
+    session = Session.of(event.session_id, channel, os.environ)
+    timings = Timings.from_environment(os.environ)
+    with Ledger(path, clock=clock, timings=timings, timeout=_LOCK_PATIENCE_SECONDS) as ledger:
+        if kind == "SessionStart":
+            lifecycle.start(ledger, session, folder, os.environ.get("SQUARE_PARTICIPANT_NAME", "").strip())
+        elif kind == "Interrupt":
+            lifecycle.cancel(ledger, session)
+        elif kind == "SessionEnd":
+            lifecycle.end(ledger, session)
+        bindings = ledger.bindings(session.id)
+        if session.can_be_woken:
+            ledger.mark_turn(session.id, in_turn=kind in _IN_TURN and bool(bindings))
+        if kind in ("Interrupt", "SessionEnd"):
+            return
+        lifecycle.renew(ledger, session, bindings)
+
+        def show(text: str) -> None:
+            context = {"hookSpecificOutput": {"hookEventName": kind, "additionalContext": text}}
+            answer({"decision": "block", "reason": text} if kind == "Stop" else context)
+
+        # Keeping a turn going twice could keep it going for ever. The sweep wakes the session instead.
+        may_speak = not (kind == "Stop" and event.stop_hook_active)
+        if may_speak and Presenter(ledger, session.id).at_boundary(show):
+            # The host reads the answer once we exit, and drops it if we overrun, so nothing slow follows.
+            if kind == "Stop" and session.can_be_woken:
+                ledger.mark_turn(session.id, in_turn=True)
+            return
+        nearby = (canonical(str(path)) for path in (folder / lifecycle.SQUARES_FOLDER).glob("*.square"))
+        _sweep(ledger, {*(binding.seat.location for binding in bindings), *nearby}, deadline)
+
+
+def _sweep(ledger: Ledger, locations: set[str], deadline: float) -> None:
+    limit = read_variable(os.environ, "SQUARE_NOTIFY_SWEEP_LIMIT") or wake.SWEEP_LIMIT
+    deadline = min(deadline, time.monotonic() + _LONGEST_SWEEP_SECONDS)
+    for location in sorted(locations):
+        with suppress(*TROUBLE):
+            if (left := deadline - time.monotonic()) > 0:
+                wake.sweep(ledger, ledger.square(location).journal, limit=limit, seconds=left)
