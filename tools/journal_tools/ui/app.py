@@ -1,0 +1,154 @@
+"""The console's addresses, and the way from a request to a page or an action and back."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from flowkit import FlowError, RunNotFound
+from journal import JournalError, Unstorable
+from journal_tools.ui import conversation, events, questions, repairs, runs
+from journal_tools.ui.console import Console
+from journal_tools.ui.guard import Guard
+from journal_tools.ui.rendering import templates
+from journal_tools.ui.visits import Done, Mistake, Page, Visit
+from square import SquareError
+
+Handler = Callable[[Visit], Page | Done | Response]
+
+_REFUSALS = (Mistake, FlowError, SquareError, JournalError)
+
+
+def _home(visit: Visit) -> Response:
+    console = visit.console
+    with suppress(JournalError):
+        if console.engine() or console.square():
+            return RedirectResponse("runs" if console.engine() else "square")
+    return RedirectResponse("journal")
+
+
+def _position(visit: Visit) -> Response:
+    with visit.console.journal.read() as tx:
+        return PlainTextResponse(str(tx.position))
+
+
+PAGES: dict[str, Handler] = {
+    "": _home,
+    "position": _position,
+    "runs": runs.index,
+    "run": runs.show,
+    "questions": questions.inbox,
+    "square": conversation.show,
+    "journal": events.index,
+    "event": events.whole,
+}
+
+ACTIONS: dict[str, Handler] = {
+    "cancel": repairs.cancel,
+    "resume": repairs.resume,
+    "retry": repairs.retry,
+    "settle": repairs.settle,
+    "answer": questions.answer,
+    "join": conversation.join,
+    "leave": conversation.leave,
+    "say": conversation.say,
+    "catch-up": conversation.catch_up,
+}
+"""All that can change the journal."""
+
+
+def application(console: Console, token: str) -> ASGIApp:
+    """Return the console as an ASGI application that answers only under `/<token>/`."""
+    site = _Site(console, f"/{token}/")
+    posts = {name: _refuse_change if console.read_only else action for name, action in ACTIONS.items()}
+    posts["check"] = events.check
+    routes = [
+        Route(site.root + name, partial(site.handle, handler), methods=[method])
+        for method, handlers in (("GET", PAGES), ("POST", posts))
+        for name, handler in handlers.items()
+    ]
+    static = Mount(f"{site.root}static", StaticFiles(directory=Path(__file__).with_name("static")))
+    return Guard(Starlette(routes=[*routes, static], exception_handlers={404: site.not_found}), token)
+
+
+def _refuse_change(visit: Visit) -> Done:
+    raise Mistake("this console is read-only: start it without --read-only to change things", 403)
+
+
+class _Site:
+    def __init__(self, console: Console, root: str) -> None:
+        self.root = root
+        self._console = console
+        self._templates = templates()
+
+    async def handle(self, handler: Handler, request: Request) -> Response:
+        fields = request.query_params
+        if request.method == "POST":
+            fields = QueryParams((await request.body()).decode(errors="replace"))
+        remembered = {name: unquote(value) for name, value in request.cookies.items()}
+        scripted = request.headers.get("accept") == "application/json"
+        return await run_in_threadpool(
+            self._respond, handler, Visit(self._console, fields, remembered), scripted
+        )
+
+    def not_found(self, request: Request, error: Exception) -> Response:
+        if "/" in request.url.path.removeprefix(self.root):  # A page's relative links would not work here.
+            return PlainTextResponse("The console has no such page.", 404)
+        return self._refuse(Visit(self._console, QueryParams(), {}), "the console has no such page", 404)
+
+    def _respond(self, handler: Handler, visit: Visit, scripted: bool) -> Response:
+        try:
+            result = handler(visit)
+        except _REFUSALS as error:
+            if scripted:
+                return JSONResponse({"fault": str(error)}, _status_of(error))
+            return self._refuse(visit, str(error), _status_of(error))
+        if isinstance(result, Page):
+            return self._render(visit, result, 200)
+        if isinstance(result, Response):
+            return result
+        response = (
+            JSONResponse({"notice": result.notice, "address": result.address})
+            if scripted
+            else RedirectResponse(result.address, 303)
+        )
+        for name, value in result.remember.items():
+            response.set_cookie(name, quote(value, safe=""), path=self.root, httponly=True)
+        return response
+
+    def _refuse(self, visit: Visit, message: str, status: int) -> Response:
+        return self._render(visit, Page("refusal.html", {"message": message, "status": status}), status)
+
+    def _render(self, visit: Visit, page: Page, status: int) -> Response:
+        journal, waiting = self._console.journal, 0
+        with suppress(JournalError):  # The doctor's page must open on a journal whose tables do not.
+            waiting = questions.count_open(self._console)
+        html = self._templates.get_template(page.template).render(
+            location=journal.location,
+            read_only=self._console.read_only,
+            now=journal.clock.now(),
+            open_questions=waiting,
+            most_counted=questions.MOST_COUNTED,
+            fields=dict(visit.fields),
+            signature=visit.remembered.get("by", ""),
+            **page.context,
+        )
+        return HTMLResponse(html, status)
+
+
+def _status_of(error: Exception) -> int:
+    if isinstance(error, Mistake):
+        return error.status
+    if isinstance(error, RunNotFound):
+        return 404
+    return 503 if isinstance(error, JournalError) and not isinstance(error, Unstorable) else 422

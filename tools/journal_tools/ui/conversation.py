@@ -1,0 +1,137 @@
+"""The square: reading it, and taking part under a name.
+
+Reading a page marks nothing as seen. Speaking marks what the page showed, and a button marks the rest.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from journal import Transaction
+from journal_tools.ui.console import Console
+from journal_tools.ui.origins import origin_of
+from journal_tools.ui.visits import Done, Mistake, Page, Visit
+from projections import square as facts
+from projections.square.model import MAX_INDEX, VISIBLE_KINDS, Act, ActivityFilter
+from square import Participant, SquareError, views
+from square.limits import MAX_PAGE
+from square.names import activity_id
+
+PAGE_SIZE = 50
+_AFTER_THE_CHOSEN = 10
+
+
+class Reader(NamedTuple):
+    """Someone whom a say reached."""
+
+    name: str
+    route: str
+    seen_at: float | None
+
+
+class Entry(NamedTuple):
+    """An activity, with what it answers, what on this page answers it, and the step that made it."""
+
+    act: Act
+    answers: Act | None
+    replies: list[Act]
+    readers: list[Reader]
+    origin: object
+
+
+def show(visit: Visit) -> Page:
+    """Show the latest activities, those `before` or `after` an index, or those around the one `at` it."""
+    if not visit.console.square():
+        return Page("no_square.html", {})
+    with visit.console.journal.read() as tx:
+        status = views.status(tx)
+        me = facts.participant(tx, visit.remembered.get("participant", ""))
+        speakers = [visit.text("from")] if visit.text("from") else None
+        acts = _acts(tx, visit, speakers)
+        entries = [_entry(visit.console, tx, act, acts) for act in acts]
+
+        def has(*, after: int = -1, before: int | None = None) -> bool:
+            which = ActivityFilter(after, before, kinds=VISIBLE_KINDS, actors=speakers)
+            return bool(facts.activity_heads(tx, which, newest=before is not None, limit=1).items)
+
+        reply = _index(visit, "reply")
+        context = {
+            "status": status,
+            "purpose": "\n".join(facts.context(tx).preamble).strip(),
+            "entries": entries,
+            "has_older": bool(acts) and has(before=acts[0].index),
+            "has_newer": bool(acts) and has(after=acts[-1].index),
+            "me": me if me and me.joined else None,
+            "replying_to": None if reply is None else facts.activity(tx, reply),
+        }
+    return Page("square.html", context)
+
+
+def join(visit: Visit) -> Done:
+    """Join under a name, or take up one that is here already."""
+    entered = visit.square.participant(visit.text("name").strip().removeprefix("@")).join()
+    name = entered.participant
+    notice = f"You joined as @{name}." if entered.activity else f"@{name} was here already: you now speak as it."
+    return Done(notice, "square", {"participant": name})
+
+
+def leave(visit: Visit) -> Done:
+    """Leave the square."""
+    _speaker(visit).done()
+    return Done("You left the square.", "square", {"participant": ""})
+
+
+def say(visit: Visit) -> Done:
+    """Speak, or reply."""
+    speaker, reply = _speaker(visit), _index(visit, "reply")
+    for id in visit.fields.getlist("shown")[:PAGE_SIZE]:
+        with suppress(SquareError):  # The square may have been built anew since the page showed it.
+            speaker.catch(id=id)
+    try:
+        said = speaker.express(
+            visit.text("body"), bell="bell" in visit.fields, reply=None if reply is None else activity_id(reply)
+        )
+    except SquareError as refusal:
+        if refusal.code != "behind":
+            raise
+        raise Mistake("earlier words to you are still unseen: read them, or mark them all as seen") from None
+    reached = ", ".join(f"@{recipient.name}" for recipient in said.audience)
+    return Done(f"Said to {reached}." if reached else "Said, but to nobody: an @name reaches someone.", "square")
+
+
+def catch_up(visit: Visit) -> Done:
+    """Mark all that was said to a participant as seen."""
+    speaker = _speaker(visit)
+    while speaker.catch(limit=MAX_PAGE).remaining:
+        pass
+    return Done("Marked as seen.", "square")
+
+
+def _speaker(visit: Visit) -> Participant:
+    return visit.square.participant(visit.text("name"))
+
+
+def _index(visit: Visit, name: str) -> int | None:
+    index = visit.number(name)
+    return None if index is None else min(index, MAX_INDEX)
+
+
+def _acts(tx: Transaction, visit: Visit, speakers: list[str] | None) -> list[Act]:
+    after, before, chosen = _index(visit, "after"), _index(visit, "before"), _index(visit, "at")
+    if chosen is not None:
+        before = chosen + _AFTER_THE_CHOSEN + 1
+    which = ActivityFilter(-1 if after is None else after, before, kinds=VISIBLE_KINDS, actors=speakers)
+    page = facts.activity_heads(tx, which, newest=after is None, limit=PAGE_SIZE)
+    return [facts.hydrate(tx, head) for head in page.items]
+
+
+def _entry(console: Console, tx: Transaction, act: Act, page: list[Act]) -> Entry:
+    if act.kind != "say":
+        return Entry(act, None, [], [], None)
+    readers = [
+        Reader(name, recipient.route, receipt.at if (receipt := facts.receipt(tx, name, act.index)) else None)
+        for recipient in facts.audience(tx, act.index)
+        for name in [recipient.name]
+    ]
+    answers = None if act.reply is None else facts.activity(tx, act.reply)
+    replies = [other for other in page if other.reply == act.index]
+    return Entry(act, answers, replies, readers, origin_of(console, tx, act.index))

@@ -1,0 +1,103 @@
+"""The log, newest first, and the doctor's verdict on it.
+
+The log is read forwards, and has no index by type. So a page reads windows that step back and
+widen, and stops after a stated reach, however few events it has found.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from starlette.responses import Response
+
+from journal import JournalError, Record, Transaction, UnknownEvent
+from journal_tools.ui.visits import Done, Mistake, Page, Visit
+
+PAGE_SIZE = 50
+REACH = 200_000
+"""How many positions one page searches."""
+CHECKED_UNASKED = 20_000
+"""The doctor checks a journal of up to so many events when the page is first opened."""
+
+_STREAM_REACH = 10_000
+_WIDEST_WINDOW = 4096
+
+
+def index(visit: Visit) -> Page:
+    """List the events that pass the filters. A damaged log still gets its doctor."""
+    console, before = visit.console, visit.number("before")
+    stream, prefix, type = (visit.text(name).strip() for name in ("stream", "prefix", "type"))
+    records: list[Record] = []
+    older, fault = None, ""
+    with console.journal.read() as tx:
+        position = tx.position
+        try:
+            records, older = newest(
+                tx, stream=stream, prefix=prefix, type=type, before=before, limit=PAGE_SIZE, reach=REACH
+            )
+        except JournalError as error:
+            fault = str(error)
+    if console.doctor.latest is None and position <= CHECKED_UNASKED:
+        console.doctor.start()
+    context = {
+        "events": [(record, _data(record)) for record in records],
+        "older": older,
+        "is_full": len(records) == PAGE_SIZE,
+        "fault": fault,
+        "position": position,
+        "checkup": console.doctor.latest,
+    }
+    return Page("journal.html", context)
+
+
+def whole(visit: Visit) -> Response:
+    """Give one event's data as it is stored, however long."""
+    position = visit.number("position") or 0
+    with visit.console.journal.read() as tx:
+        for envelope in tx.envelopes(after=position - 1, through=position):
+            return Response(envelope.data, media_type="application/json")
+    raise Mistake(f"there is no event at position {position}", 404)
+
+
+def check(visit: Visit) -> Done:
+    """Have the doctor check the journal, which it only reads."""
+    visit.console.doctor.start()
+    return Done("The doctor has begun.", "journal")
+
+
+def newest(
+    tx: Transaction,
+    *,
+    stream: str = "",
+    prefix: str = "",
+    type: str = "",
+    before: int | None = None,
+    limit: int,
+    reach: int,
+) -> tuple[list[Record], int | None]:
+    """Return the last events that match, newest first, and the `before` that goes on from there.
+
+    `before` is a position or, within one `stream`, a version.
+    """
+
+    def window(low: int, high: int) -> Iterable[Record]:
+        if not stream:
+            return tx.events(after=low, through=high, stream_prefix=prefix, types=[type] if type else None)
+        records = islice(tx.stream(stream, low), high - low)
+        return (each for each in records if type in ("", each.type) and stream.startswith(prefix))
+
+    high = tx.version(stream) if stream else tx.position
+    high = high if before is None else min(high, before - 1)
+    floor = max(high - (min(reach, _STREAM_REACH) if stream else reach), 0)
+    found: list[Record] = []
+    width = limit + 1
+    while high > floor and len(found) <= limit:
+        low = max(high - width, floor)
+        found += reversed(list(window(low, high)))
+        high, width = low, min(width * 4, _WIDEST_WINDOW)
+    if len(found) > limit:
+        return found[:limit], found[limit - 1].version if stream else found[limit - 1].position
+    return found, floor + 1 if floor else None
+
+
+def _data(record: Record) -> object:
+    return record.event.data if isinstance(record.event, UnknownEvent) else record.event

@@ -1,0 +1,79 @@
+"""The templates' environment. Every value is escaped, so whatever a journal holds is shown as text."""
+
+import zlib
+from pathlib import PurePath
+
+import jinja2
+import msgspec
+
+from flowkit.runs.views import describe_wait
+from journal.terminal import printable, timestamp
+from journal_tools.display import counted
+from journal_tools.ui.visits import link
+
+MAX_SHOWN_CHARACTERS = 20_000
+
+_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000))
+_HUES = 6
+
+
+def templates() -> jinja2.Environment:
+    """Return the console's templates, compiled, so that no visitor waits for that."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(link=link, counted=counted, describe_wait=describe_wait)
+    environment.filters.update(
+        cut=cut,
+        json=as_json,
+        span=span,
+        distance=distance,
+        timestamp=timestamp,
+        grouped="{:,}".format,
+        words=lambda name: str(name).replace("_", " "),
+        hue=lambda name: zlib.crc32(name.encode()) % _HUES,
+        filename=lambda location: PurePath(location).name,
+        sentence=lambda text: text[:1].upper() + text[1:],
+    )
+    for name in environment.list_templates():
+        environment.get_template(name)
+    return environment
+
+
+def _as_text(value: object) -> object:
+    """Spell out what escaping leaves alone: controls, overrides of direction, and lone surrogates."""
+    return printable(value.replace("\r\n", "\n")) if type(value) is str else value
+
+
+def cut(text: str, most: int = MAX_SHOWN_CHARACTERS) -> str:
+    """Return the start of a long text, and say how much is left out."""
+    return text if len(text) <= most else f"{text[:most]}\n… and {len(text) - most:,} more characters"
+
+
+def as_json(value: object, indent: int = 2, most: int = MAX_SHOWN_CHARACTERS) -> str:
+    """Return data, or JSON that is still `Raw`, laid out for reading. A negative indent gives one line."""
+    data = msgspec.json.encode(value)
+    if len(data) > most:
+        return f"{data[:most].decode(errors='ignore')}\n… and {len(data) - most:,} more bytes"
+    return msgspec.json.format(data, indent=max(indent, 0)).decode()
+
+
+def span(ms: float) -> str:
+    """Return a duration in the largest unit that fits."""
+    for unit, size in _UNITS:
+        if ms >= size:
+            return f"{ms / size:.0f} {unit}"
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{max(ms, 0):.0f} ms"
+
+
+def distance(at: float, now: int) -> str:
+    """Return a time as it lies from now."""
+    if abs(at - now) < 60_000:
+        return "just now" if at <= now + 1000 else f"in {(at - now) / 1000:.0f} s"
+    return f"{span(now - at)} ago" if at < now else f"in {span(at - now)}"
