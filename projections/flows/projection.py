@@ -4,6 +4,7 @@ Steps have no table: a step's start and settlement write to the log alone, which
 small, and `history` folds them from the run's stream when someone asks.
 """
 
+from journal import Transaction
 from projections.projection import Projection
 
 PROJECTION = Projection(
@@ -70,5 +71,12 @@ PROJECTION = Projection(
         answered BIGINT, listed BIGINT, PRIMARY KEY (run, question));
     CREATE INDEX flow_questions_listed ON flow_questions (listed) WHERE listed IS NOT NULL;
     CREATE INDEX flow_questions_of_run ON flow_questions (run, listed) WHERE listed IS NOT NULL;
+
+    CREATE TABLE flow_tombstones (id TEXT PRIMARY KEY, version BIGINT NOT NULL);
     """,
 )
+
+
+def holds_runs(tx: Transaction) -> bool:
+    """Return whether flows have used a journal. One that they have not must not gain these tables."""
+    return PROJECTION.name in tx.catalog() or any(tx.events(types=PROJECTION.handlers))
