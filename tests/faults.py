@@ -14,11 +14,13 @@ since SQLite maps it and never syncs it.
         with Disk(another_path, fail_at=number, error=FULL) as disk:
             ...                         # fails from that write or sync on, until disk.repair()
 
-Code that opens the file by itself takes `vfs=disk.name`.
+With `by_default=True` it is SQLite's default VFS, for code that opens the file by itself. Other
+files pass through it untouched.
 """
 
 import random
 import tempfile
+import threading
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +34,8 @@ FULL = apsw.FullError
 BROKEN = apsw.IOError
 
 SECTOR = 512
+
+_REAL_VFS = apsw.vfs_names()[0]
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,9 @@ class Cut:
 class Disk(apsw.VFS):
     """With `syncs=False` it ignores every sync: the control, under which a test must fail."""
 
-    def __init__(self, path, *, seed=0, syncs=True, fail_at=None, error=FULL):
+    def __init__(self, path, *, seed=0, syncs=True, fail_at=None, error=FULL, by_default=False):
         self.name = f"faulty-{uuid.uuid4().hex}"
-        super().__init__(self.name, "")
+        super().__init__(self.name, _REAL_VFS, by_default)
         self.path = Path(path)
         self.cuts = []
         self.operations = 0
@@ -67,6 +71,7 @@ class Disk(apsw.VFS):
         self._fail_at = fail_at
         self._error = error
         self._acknowledged = None
+        self._lock = threading.RLock()  # An image may be taken while another thread writes.
         self._files = {}
         self._unlinked = {}  # A deletion is not durable until its folder has been synced.
 
@@ -76,8 +81,9 @@ class Disk(apsw.VFS):
 
     def acknowledge(self, state):
         """Note what the workload has been promised so far, and take an image."""
-        self._acknowledged = state
-        self._cut()
+        with self._lock:
+            self._acknowledged = state
+            self._cut()
 
     def repair(self):
         """Let writes succeed again."""
@@ -95,15 +101,23 @@ class Disk(apsw.VFS):
     def xDelete(self, filename, syncdir):
         super().xDelete(filename, False)
         name = Path(filename).name
-        if name in self._files:
-            self._unlinked[name] = self._files.pop(name)
-        if syncdir:
-            self._cut()
-            self._sync_folder()
+        with self._lock:
+            if name in self._files:
+                self._unlinked[name] = self._files.pop(name)
+            if syncdir and self._holds(filename):
+                self._cut()
+                self._sync_folder()
+
+    def fails(self, number):
+        """Say whether the operation with this number fails."""
+        return self._fail_at is not None and number >= self._fail_at
+
+    def _holds(self, filename):
+        return filename.startswith(str(self.path.resolve()))
 
     def _operate(self):
         number, self.operations = self.operations, self.operations + 1
-        if self._fail_at is not None and number >= self._fail_at:
+        if self.fails(number):
             self.failures += 1
             raise self._error("simulated")
 
@@ -124,6 +138,29 @@ class Disk(apsw.VFS):
             undeleted = {name: file for name, file in self._unlinked.items() if self._random.random() < 0.5}
             files = {name: file.image(self._random) for name, file in (undeleted | self._files).items()}
             self.cuts.append(Cut(self.path.name, files, self._acknowledged))
+
+
+class SweptDisk(Disk):
+    """Fails each commit at its first write, its next try at the second, and so on until it gets through.
+
+    It is for a file that is already in WAL mode, where a commit is some writes and then one sync.
+    """
+
+    def __init__(self, path, *, error):
+        super().__init__(path, fail_at=0, error=error)
+        self._allowed = self._made = 0
+
+    def fails(self, number):
+        if self._fail_at is None or self._made < self._allowed:
+            self._made += 1
+            return False
+        self._allowed, self._made = self._allowed + 1, 0
+        return True
+
+    def _sync(self, content):
+        super()._sync(content)
+        if self._made > 2:  # A new log's header is written and synced apart, and is no commit.
+            self._allowed = self._made = 0
 
 
 class _Content:
@@ -162,30 +199,36 @@ def _change(content, offset, data):
 
 class _File(apsw.VFSFile):
     def __init__(self, disk, name, flags):
-        super().__init__("", name, flags)
+        super().__init__(_REAL_VFS, name, flags)
         self._disk = disk
         self._content = None  # A temporary file has no name, and no life after a power cut.
-        if name is not None:
-            key = Path(name if isinstance(name, str) else name.filename()).name
-            if key not in disk._files:
-                # Read through SQLite: closing a descriptor of our own would drop the process's locks.
-                size = self.xFileSize()
-                disk._files[key] = _Content(self.xRead(size, 0) if size else b"")
-            self._content = disk._files[key]
+        filename = name.filename() if isinstance(name, apsw.URIFilename) else name
+        if filename is not None and disk._holds(filename):
+            key = Path(filename).name
+            with disk._lock:
+                if key not in disk._files:
+                    # Read through SQLite: closing a descriptor of our own would drop the process's locks.
+                    size = self.xFileSize()
+                    disk._files[key] = _Content(self.xRead(size, 0) if size else b"")
+                self._content = disk._files[key]
 
     def xWrite(self, data, offset):
         self._disk._operate()
         super().xWrite(data, offset)
-        if self._content is not None:
-            self._content.changes.append((offset, bytes(data)))
+        self._remember(offset, bytes(data))
 
     def xTruncate(self, newsize):
         self._disk._operate()
         super().xTruncate(newsize)
-        if self._content is not None:
-            self._content.changes.append((newsize, None))
+        self._remember(newsize, None)
 
     def xSync(self, flags):
         self._disk._operate()
         if self._content is not None:
-            self._disk._sync(self._content)
+            with self._disk._lock:
+                self._disk._sync(self._content)
+
+    def _remember(self, offset, data):
+        if self._content is not None:
+            with self._disk._lock:
+                self._content.changes.append((offset, data))
