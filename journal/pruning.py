@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -36,6 +36,27 @@ class Pruned(Event, tag="journal.pruned"):
     """The events at these positions were removed on purpose."""
 
     positions: list[Range]
+
+
+class Extent(NamedTuple):
+    """How much some streams hold."""
+
+    events: int
+    bytes: int
+    last_position: int
+
+
+def extent_of(session: Session, streams: Iterable[str]) -> Extent:
+    """Measure what pruning these streams would remove."""
+    sql = (  # With `+ 0`, no planner looks for the maximum by walking the whole log backwards.
+        "SELECT count(*), CAST(sum(octet_length(data)) AS BIGINT), max(position + 0) "
+        "FROM events WHERE stream = ?"
+    )
+    events = size = last = 0
+    for stream in streams:
+        [(count, length, position)] = session.execute(sql, (stream,))
+        events, size, last = events + count, size + (length or 0), max(last, position or 0)
+    return Extent(events, size, last)
 
 
 def doom(session: Session, streams: Iterable[str]) -> dict[str, int]:

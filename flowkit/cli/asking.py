@@ -8,12 +8,12 @@ import msgspec
 from flowkit.cli import display
 from flowkit.cli.arguments import answer_of
 from flowkit.cli.call import Call, subcommand
-from flowkit.cli.plumbing import say, say_json
 from flowkit.cli.reading import limit_option
 from flowkit.errors import Refused
 from flowkit.runs import questions
 from flowkit.runs.questions import Question
 from journal import Transaction
+from journal.commands import say, say_json
 from projections.flows import runs
 
 by_option = click.option(

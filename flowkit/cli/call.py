@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from flowkit.authoring.declaration import Declaration
-from flowkit.cli.plumbing import say, say_json
 from flowkit.errors import Refused
 from flowkit.runs.views import WayOut, ways_out
 from journal import Journal, Transaction
+from journal.commands import say, say_json
 from projections.flows import EVENTS, PROJECTION, Run
+from projections.flows.projection import holds_runs
 
 if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
@@ -52,8 +53,8 @@ class Call:
         with Journal(self.location, mode=mode) as journal:
             self.use(journal)
             with journal.read() as tx:
-                holds_runs = PROJECTION.name in tx.catalog() or any(tx.events(types=PROJECTION.handlers))
-            if holds_runs:
+                is_ours = holds_runs(tx)
+            if is_ours:
                 journal.attach(projections=[PROJECTION], events=EVENTS)
                 yield journal
                 return

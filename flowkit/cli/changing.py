@@ -7,7 +7,6 @@ import click
 
 from flowkit.cli import display
 from flowkit.cli.call import FAILED, Call, subcommand
-from flowkit.cli.plumbing import counted, say, say_json
 from flowkit.cli.steering import repeat_option
 from flowkit.cli.targets import declarations_of
 from flowkit.engine.catalog import Catalog
@@ -15,6 +14,7 @@ from flowkit.engine.plans import Unfit, plan_of
 from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
 from journal import Journal
+from journal.commands import counted, say, say_json
 from projections.flows import History, Run, Status, runs
 from projections.flows.history import owner_of
 

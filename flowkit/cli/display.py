@@ -7,9 +7,9 @@ from typing import Any
 import click
 import msgspec
 
-from flowkit.cli.plumbing import say
 from flowkit.runs.views import StepView, WayOut, describe_wait
 from journal import Transaction
+from journal.commands import say
 from journal.terminal import one_line, printable, timestamp
 from projections.flows import ErrorRecord, Run, runs
 from projections.flows import events as e

@@ -13,12 +13,12 @@ import click
 
 from flowkit.cli.arguments import SOURCES
 from flowkit.cli.call import FAILED, Call, subcommand
-from flowkit.cli.plumbing import say, say_json
 from flowkit.cli.targets import call_of, users_code
 from flowkit.engine.plans import planned
 from flowkit.plan import nodes as n
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
+from journal.commands import say, say_json
 from projections.flows import History, Labels
 from projections.flows.labels import outline_paths
 

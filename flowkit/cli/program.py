@@ -1,18 +1,16 @@
 """The index of subcommands, and what becomes of their errors. A module is loaded only when it is run."""
 
 import errno
-import re
 from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
 from flowkit.cli.call import FAILED, INTERRUPTED, MISUSED, Call, shared_options
-from flowkit.cli.plumbing import say, say_json
 from flowkit.errors import FlowError
 from journal import JournalError
+from journal.commands import error_line, say, say_json
 from journal.errors import Unavailable, Unstorable
-from journal.terminal import one_line
 
 COMMANDS = {
     "run": "running",
@@ -32,9 +30,6 @@ COMMANDS = {
     "adopt": "changing",
 }
 """Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
-
-_LONGEST_ERROR = 2000
-_PASSWORD = re.compile(r"(postgres(?:ql)?://[^:/@\s]*:)\S*(?=@)|([?&]password=)[^&\s]*", re.IGNORECASE)
 
 
 class _Commands(click.Group):
@@ -70,8 +65,7 @@ class _Commands(click.Group):
 
 
 def _refuse(ctx: click.Context, code: str, message: str, status: int = MISUSED) -> NoReturn:
-    # A location typed in the wrong place comes back in a message that the journal did not write.
-    message = one_line(_PASSWORD.sub(r"\1\2***", message), _LONGEST_ERROR)
+    message = error_line(message)
     if ctx.ensure_object(Call).as_json:
         say_json({"error": {"code": code, "message": message}})
     else:

@@ -4,10 +4,10 @@ import click
 
 from flowkit.cli import display
 from flowkit.cli.call import Call, subcommand
-from flowkit.cli.plumbing import say, say_json
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
 from flowkit.runs.waking import existing
 from journal import Transaction
+from journal.commands import say, say_json
 from projections.flows import History, Run, Status, links, runs
 
 limit_option = click.option(

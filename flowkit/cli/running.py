@@ -12,7 +12,6 @@ from flowkit.cli import display
 from flowkit.cli.call import FAILED, INTERRUPTED, WAITING, Call, subcommand
 from flowkit.cli.live import Progress, log_to_stderr
 from flowkit.cli.planning import input_option
-from flowkit.cli.plumbing import say, say_json
 from flowkit.cli.targets import call_of, engine_of, users_code
 from flowkit.engine.engine import Engine
 from flowkit.engine.handle import Handle
@@ -22,6 +21,7 @@ from flowkit.runs.admission import checked_id, declared_id
 from flowkit.runs.views import stuck_runs, why_waiting
 from flowkit.runs.waking import existing
 from journal import Transaction
+from journal.commands import say, say_json
 from journal.terminal import printable, printable_json
 from projections.flows import Run, Status, links
 

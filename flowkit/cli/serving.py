@@ -10,7 +10,6 @@ import structlog
 
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.live import log_to_stderr
-from flowkit.cli.plumbing import duration
 from flowkit.cli.running import pool_option
 from flowkit.cli.targets import engine_of
 from flowkit.engine.engine import Engine
@@ -18,6 +17,7 @@ from flowkit.errors import Refused
 from flowkit.runs.changes import some
 from flowkit.runs.views import stuck_runs, why_waiting
 from journal import JournalError
+from journal.commands import duration
 from projections.flows import events as e
 from projections.flows import runs
 

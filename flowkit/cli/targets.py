@@ -12,12 +12,12 @@ from typing import Any
 from flowkit.authoring.declaration import Declaration
 from flowkit.cli.arguments import json_of
 from flowkit.cli.call import Call
-from flowkit.cli.plumbing import import_source
 from flowkit.engine.engine import Engine
 from flowkit.errors import FlowError, InvalidValue, Refused
 from flowkit.plan.nodes import Call as Planned
 from flowkit.runs.changes import some
 from journal import JournalError
+from journal.commands import import_source
 
 _Declaration = Declaration[..., Any]
 

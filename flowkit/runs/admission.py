@@ -12,6 +12,7 @@ from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import Ceiling
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
 from flowkit.plan.nodes import Known
+from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.waking import pool_topic
 from journal import Transaction, WriteTransaction
 from journal.terminal import one_line
@@ -61,12 +62,16 @@ def checked_id(id: str) -> str:
 
 
 def admit(tx: WriteTransaction, request: Request) -> Run | None:
-    """Start the run. If it exists already, check that it is the same work, and return it."""
+    """Start the run. If it exists already, check that it is the same work, and return it.
+
+    The id of a pruned run raises `RunPruned`, before anything is appended.
+    """
     target = request.target
     input_digest = digest_of(request.arguments)
     if known := runs.find(tx, checked_id(request.id)):
         _check_identity(tx, known, request, input_digest)
         return known
+    refuse_if_pruned(tx, request.id)
     flow = target if isinstance(target, Flow) else None
     started = RunStarted(
         flow=target.name,

@@ -4,25 +4,26 @@ import errno
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
-from typing import IO, Any
+from datetime import datetime, timedelta
+from typing import IO, Any, NoReturn
 
 import click
 
 import projections
 from journal import Journal, JournalError
+from journal.commands import counted, duration, error_line, say, say_json
 from journal.copying import Copied, new_file, new_journal
 from journal.envelope import MAX_INTEGER
 from journal.errors import BadDefinition, Unavailable, Unstorable
 from journal.locations import shown
 from journal.salvage import salvage
 from journal.stats import stats
-from journal.terminal import one_line
 from journal.transfer import export_log, import_log
 from journal_tools import display
-from journal_tools.display import Bars, counted, say
+from journal_tools.display import Bars
 from journal_tools.loading import projections_in, with_built_in
 from journal_tools.timeline import Timeline
+from journal_tools.ui import ui
 from projections import Projection
 
 FAILED = 1
@@ -33,11 +34,19 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            _refuse(error.format_message(), MISUSED)
         except (JournalError, OSError) as error:
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
                 raise  # Whoever read the output has had enough, and click ends quietly.
-            click.echo(f"Error: {one_line(str(error))}", err=True)
-            ctx.exit(MISUSED if isinstance(error, Unavailable | BadDefinition | Unstorable) else FAILED)
+            _refuse(
+                str(error), MISUSED if isinstance(error, Unavailable | BadDefinition | Unstorable) else FAILED
+            )
+
+
+def _refuse(message: str, status: int) -> NoReturn:
+    say(f"Error: {error_line(message)}", err=True)
+    sys.exit(status)
 
 
 def _load(ctx: click.Context, parameter: click.Parameter, sources: tuple[str, ...]) -> list[Projection]:
@@ -47,10 +56,20 @@ def _load(ctx: click.Context, parameter: click.Parameter, sources: tuple[str, ..
 def _position_or_time(text: str) -> int | datetime:
     with suppress(ValueError):
         return int(text)
+    return _time(text, "a position")
+
+
+def _age_or_time(text: str) -> timedelta | datetime:
+    with suppress(ValueError):
+        return duration(text)
+    return _time(text, "an age such as 30d (ms, s, m, h, d or w)")
+
+
+def _time(text: str, otherwise: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
-        raise ValueError(f"{text!r} is neither a position nor a time such as 2026-03-01T14:30") from None
+        raise ValueError(f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30") from None
 
 
 _POSITION = click.IntRange(0, MAX_INTEGER)
@@ -77,6 +96,9 @@ def main() -> None:
 
     The exit status is 0 for success, 1 for damage or a failure, and 2 for misuse.
     """
+
+
+main.add_command(ui)
 
 
 @main.command("events")
@@ -126,7 +148,7 @@ def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
     with Journal(file, mode="read") as journal, Bars() as bars:
         report = projections.verify(journal, with_built_in(_held_by(journal), given), progress=bars)
     if as_json:
-        display.say_json(report)
+        say_json(report)
     else:
         display.show_report(report, shown(file))
     sys.exit(0 if report.clean else FAILED)
@@ -173,7 +195,49 @@ def _stats(file: str, as_json: bool) -> None:
     """Show what takes the space."""
     with Journal(file, mode="read") as journal, Bars() as bars:
         measured = stats(journal, progress=bars)
-    (display.say_json if as_json else display.show_stats)(measured)
+    (say_json if as_json else display.show_stats)(measured)
+
+
+@main.command("prune")
+@_file
+@click.option(
+    "--before",
+    type=_age_or_time,
+    metavar="AGE",
+    required=True,
+    help="Take the runs that ended at least this long ago, as in 30d, or by this ISO 8601 time.",
+)
+@click.option("--archive", metavar="NEW", help="First copy them to a new journal file.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--no-compact", is_flag=True, help="Keep the space for new events, and never hold writers up.")
+@_given
+@_as_json
+def _prune(
+    file: str, before: timedelta | datetime, archive: str | None, dry_run: bool, no_compact: bool,
+    given: list[Projection], as_json: bool,
+) -> None:  # fmt: skip
+    """Remove finished runs, a whole family at a time, and give their space back. Their ids stay reserved."""
+    from flowkit.errors import Refused  # No other command needs flowkit, which is slow to import.
+    from flowkit.runs.pruning import prune
+    from projections.flows.tombstones import RunsPruned
+
+    # Any other would be rebuilt in every commit. Left out, it is rebuilt once, when next it is opened.
+    tidy = [projection for projection in given if RunsPruned in projection.handlers and not dry_run]
+    with Journal(file, mode="read" if dry_run else "write", projections=tidy) as journal:
+        try:
+            with Bars() as bars:
+                report = prune(
+                    journal, before=before, archive=archive, dry_run=dry_run, compact=False, progress=bars
+                )
+        except Refused as refusal:
+            _refuse(str(refusal), MISUSED)
+        # Said first: if there is no room to compact in, the prune still stands.
+        if as_json:
+            say_json(report)
+        else:
+            display.show_pruned(report, archive, dry_run=dry_run)
+        if report.runs and not dry_run and not no_compact:
+            say(_compacted(journal), err=as_json)
 
 
 @main.command("compact")
@@ -181,9 +245,7 @@ def _stats(file: str, as_json: bool) -> None:
 def _compact(file: str) -> None:
     """Give free space back to the file system. Writers wait meanwhile."""
     with Journal(file, mode="write") as journal:
-        before = _size_of(journal)
-        journal.compact()
-        say(f"compacted {shown(file)} from {before:,} to {_size_of(journal):,} bytes")
+        say(_compacted(journal))
 
 
 @main.command("backup")
@@ -257,6 +319,12 @@ def _build(target: Journal, copied: Copied, given: list[Projection], bars: Bars)
 def _held_by(journal: Journal) -> list[str]:
     with journal.read() as tx:
         return list(tx.catalog())
+
+
+def _compacted(journal: Journal) -> str:
+    before = _size_of(journal)
+    journal.compact()
+    return f"compacted {journal.location} from {before:,} to {_size_of(journal):,} bytes"
 
 
 def _size_of(journal: Journal) -> int:

@@ -1,21 +1,26 @@
 """What the `journal` command prints. Whatever came from a journal is escaped on its way out."""
 
+import shlex
 import sys
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from journal import Record, UnknownEvent
+from journal.commands import counted, say, say_json
 from journal.copying import Copied
 from journal.salvage import Salvaged
 from journal.stats import Stats, Usage
-from journal.terminal import one_line, printable_json, timestamp
+from journal.terminal import one_line, timestamp
 from journal_tools.timeline import Timeline
 from projections import Report
+
+if TYPE_CHECKING:
+    from flowkit.runs.pruning import PruneReport
 
 DATA_WIDTH = 160
 
@@ -41,21 +46,6 @@ class Bars(ExitStack):
         if done == total:
             self._bar = None
             self.close()
-
-
-def say(line: str) -> None:
-    """Print one line."""
-    click.echo(one_line(line))
-
-
-def say_json(value: object) -> None:
-    """Print one line of JSON."""
-    click.echo(printable_json(msgspec.json.encode(value)).encode())
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a number with its noun."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def show_event(record: Record, timeline: Timeline, *, as_json: bool) -> None:
@@ -114,6 +104,16 @@ def show_loss(salvaged: Salvaged) -> None:
     say(f"lost positions {salvaged.copied.position + 1} to {end}, because {salvaged.cause}")
     for tag, count in sorted(salvaged.left_behind.items()):
         say(f"  left behind, though intact: {count:,} of {tag}")
+
+
+def show_pruned(report: "PruneReport", archive: str | None, *, dry_run: bool) -> None:
+    """Print what a prune removed, or would."""
+    what = f"{counted(report.runs, 'run')}: {counted(report.events, 'event')}, {report.bytes:,} bytes of data"
+    say(f"would prune {what}" if dry_run else f"pruned {what}")
+    if report.kept:
+        say(f"{counted(report.kept, 'run')} of that age must stay with a relative that is open or younger")
+    if archive and report.runs and not dry_run:
+        say(f"to see them: {shlex.join(['flowkit', 'list', '--journal', archive])}")
 
 
 def show_stats(stats: Stats) -> None:

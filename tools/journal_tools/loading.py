@@ -1,12 +1,9 @@
 """Finding the code of projections: ours by the names that a journal holds, a user's by module."""
 
 import importlib
-import importlib.util
-import sys
 from collections.abc import Iterable
-from pathlib import Path
-from types import ModuleType
 
+from journal.commands import import_source
 from journal.errors import BadDefinition
 from projections import Projection
 
@@ -26,32 +23,10 @@ def with_built_in(held: Iterable[str], given: Iterable[Projection]) -> list[Proj
 def projections_in(source: str) -> list[Projection]:
     """Import a module, by its name or the path of its `.py` file, and return its projections."""
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else _import_name(source)
+        module = import_source(source)
     except Exception as error:
         raise BadDefinition(f"{source} cannot be imported: {type(error).__name__}: {error}") from error
     found = [value for value in vars(module).values() if isinstance(value, Projection)]
     if not found:
         raise BadDefinition(f"{source} has no Projection at its top level: name the module that makes one")
     return found
-
-
-def _import_name(name: str) -> ModuleType:
-    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    path = path.resolve(strict=True)
-    sys.path.insert(0, str(path.parent))  # As `python file.py` does.
-    # Under its own name, so that a neighbour that imports it gets the same classes. But a file may
-    # well be called projections.py, and must not replace the module that has that name already.
-    loaded = sys.modules.get(path.stem)
-    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
-        return loaded
-    name = path.stem if loaded is None else f"_{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
