@@ -9,6 +9,7 @@ itself. `Ownership` decides what that means for the run.
 
 import asyncio
 import heapq
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,8 @@ from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Cell, Frame, Walk
 from flowkit.runs.changes import some
 from flowkit.runs.endings import cancel_unwanted
-from flowkit.runs.waking import grant_slots
+from flowkit.runs.inbox import message_topic
+from flowkit.runs.waking import grant_slots, wake
 from flowkit.values.failures import rebuild_error
 from journal import WriteTransaction
 from projections.flows import History, Labels, StepRecord
@@ -205,8 +207,9 @@ class Drive:
                 self._abandon(record, unread=unread and record.address == address)
 
     def _abandon(self, record: StepRecord, *, unread: bool) -> None:
-        if record.settled and unread and record.message:
-            self.ledger.record(e.MessageReturned(record.message.name, record.message.sent, record.address))
+        if record.settled and unread and (message := record.message):
+            self.ledger.record(e.MessageReturned(message.name, message.sent, record.address))
+            self.ledger.post(partial(wake, topic=message_topic(self.id, message.name)))
         elif not record.settled:
             # A child is let go on each replay too, in case a crash came between the two writes.
             holds_something = record.registered or record.child is not None
@@ -246,15 +249,22 @@ class Drive:
 
     def _consider_parking(self, has_lingered: bool) -> None:
         self._idle_check = None
-        nests = [step.nest for step in self.live.values() if isinstance(step, AttemptedStep) and step.nest]
-        waiting = [(step, record) for step in self.live.values() if step.waiting and (record := step.record)]
+        if self.dispatching and not self.ledger.clean:
+            # What is being written may wake a step, as when it frees a slot for the next in line.
+            self.count_busy(1)
+            self.ledger.post(None).add_done_callback(lambda _: self.count_busy(-1))
+            return
         if self.dispatching:
-            if any(self._is_short_pause(step, record) for step, record in waiting):
+            if any(self._is_short_pause(step, record) for step, record in self._waiting()):
                 return
+            nests = [
+                step.nest for step in self.live.values() if isinstance(step, AttemptedStep) and step.nest
+            ]
             linger = 0 if has_lingered else self._linger(nests)
             if linger:
                 self._idle_check = self.worker.loop.call_later(linger, self._consider_parking, True)
                 return
+            waiting = list(self._waiting())
             # A step that is waiting may yet lead the code to the ones that it has not claimed.
             for nest in nests:
                 if nest.held and not any(
@@ -263,6 +273,9 @@ class Drive:
                     self.diverge(nest)
             self.parked_on = [record for _, record in waiting]
         self.stop()
+
+    def _waiting(self) -> Iterator[tuple[StepRun, StepRecord]]:
+        return ((step, record) for step in self.live.values() if step.waiting and (record := step.record))
 
     def _is_short_pause(self, step: StepRun, record: StepRecord) -> bool:
         """Whether waiting in memory is better than parking, which costs a replay and reruns plain code."""

@@ -30,12 +30,12 @@ from flowkit.plan.nodes import Call, Node
 from flowkit.plan.scope import caller_site
 from flowkit.runs import inbox, questions
 from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_for_key
+from flowkit.runs.graves import RunPruned
 from flowkit.runs.questions import AnswerSentBack, Question
 from flowkit.runs.waking import existing
-from flowkit.values.codec import store_undeclared
 from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
-from journal.clock import milliseconds, seconds
+from journal.clock import seconds
 from journal.errors import Closed
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
@@ -69,6 +69,7 @@ class Engine:
         on_plan_change: `adopt` goes on under changed code whenever that loses no step.
         threads: How many synchronous actions may work at once.
         max_runs: How many runs it drives at once. Parked runs do not count.
+        max_crashes: A run that has lost this many workers with no step settled between is left to a person.
         lease: How long after its last heartbeat a worker that cannot be proved dead loses its runs.
         park_after: A backoff, or a sleep in an action's code, parks its run only if it is longer.
         grace: How long closing waits for irreversible steps, and `serve` for all.
@@ -92,6 +93,7 @@ class Engine:
         on_plan_change: Literal["decline", "adopt"] = "decline",
         threads: int = 32,
         max_runs: int = 1000,
+        max_crashes: int = 10,
         lease: Duration = 30,
         park_after: Duration = 60,
         grace: Duration = 30,
@@ -99,8 +101,6 @@ class Engine:
     ) -> None:
         if ids not in ("fresh", "derived") or on_plan_change not in ("decline", "adopt"):
             raise ValueError("ids is 'fresh' or 'derived', and on_plan_change is 'decline' or 'adopt'")
-        if not is_count(threads) or not is_count(max_runs):
-            raise ValueError("threads and max_runs are whole numbers from 1")
         if isinstance(journal, Journal) and clock not in (None, journal.clock):
             raise ValueError("an open journal has its own clock: give the clock to the Journal")
         implementations = list(implementations)
@@ -111,12 +111,15 @@ class Engine:
         self._settings = Settings(
             works=worker,
             pools=frozenset(("", *limits, *([pools] if isinstance(pools, str) else pools))),
-            pool_limits=limits,
-            threads=threads,
-            max_runs=max_runs,
+            pool_limits={
+                pool: _count(most, f"the limit of the pool {pool!r}") for pool, most in limits.items()
+            },
+            threads=_count(threads, "threads"),
+            max_runs=_count(max_runs, "max_runs"),
+            max_crashes=_count(max_crashes, "max_crashes"),
             lease=checked_duration(lease, "lease") or 0,
-            park_after=milliseconds(park_after),
-            grace=milliseconds(grace),
+            park_after=_span(park_after, "park_after"),
+            grace=_span(grace, "grace"),
             on_plan_change=on_plan_change,
             ceiling=Ceiling().narrow(capabilities),
             resources=tuple(resources),
@@ -218,7 +221,11 @@ class Engine:
         name = flow.name if isinstance(flow, Declaration) else flow
         with self.journal.read() as tx:
             return runs.page(
-                tx, flow=name, status=status, before=before.position if before else None, limit=limit
+                tx,
+                flow=name,
+                status=status,
+                before=before.position if before else None,
+                limit=_count(limit, "limit"),
             )
 
     def questions(
@@ -226,7 +233,9 @@ class Engine:
     ) -> list[Question]:
         """Return open questions, oldest first: all, or those of a run and its descendants."""
         with self.journal.read() as tx:
-            return questions.listed(tx, run=run, after=after.place if after else 0, limit=limit)
+            return questions.listed(
+                tx, run=run, after=after.place if after else 0, limit=_count(limit, "limit")
+            )
 
     def question(self, token: str) -> Question:
         """Return the open question that a token addresses."""
@@ -386,9 +395,10 @@ class Engine:
         parent = caller if isinstance(caller, StepContext) and caller.catalog is self.catalog else None
         ceiling = parent.ceiling if parent else self._settings.ceiling
         id = str(uuid.uuid4()) if id is None else checked_id(id)
-        return Request(
-            id, target, arguments, ceiling, planned(graph), parent.run_id if parent else None
-        ), graph
+        request = Request(id, target, arguments, ceiling, planned(graph))
+        if parent is not None:  # An address within the step, since the step itself is no child.
+            request = request._replace(parent=parent.run_id, step=f"{parent.address}/")
+        return request, graph
 
     def _start(self, request: Request, graph: Graph) -> Handle[Any]:
         self.call(self._admit, request, graph)
@@ -404,12 +414,24 @@ class Engine:
     def _starter(self, tx: WriteTransaction) -> Starter:
         def start(node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
             call = _root_call(node)
-            return (
-                admit(tx, Request(id, call.target, call.arguments, self._settings.ceiling, labels=labels))
-                is None
-            )
+            request = Request(id, call.target, call.arguments, self._settings.ceiling, labels=labels)
+            try:
+                return admit(tx, request) is None
+            except RunPruned:
+                return False
 
         return start
+
+
+def _count(number: int, what: str) -> int:
+    if not is_count(number):
+        raise ValueError(f"{what} must be a whole number from 1, not {number!r}")
+    return int(number)
+
+
+def _span(duration: Duration, what: str) -> int:
+    """Return a length of time that may be zero, in milliseconds."""
+    return (seconds(duration) != 0 and checked_duration(duration, what)) or 0
 
 
 def _root_call(node: Node[Any]) -> Call[Any]:
@@ -447,8 +469,8 @@ def _answer(token: str, plain: object, by: str, tx: WriteTransaction) -> AnswerS
 
 
 def _signalled(name: str, value: object) -> Signalled:
-    return Signalled(name, store_undeclared(value, "the signal's value"))
+    return Signalled(name, inbox.stored(value, "the signal's value"))
 
 
 def _message(name: str, value: object, key: str | None) -> MessageSent:
-    return MessageSent(name, store_undeclared(value, "the message"), key)
+    return MessageSent(name, inbox.stored(value, "the message"), key)

@@ -1,7 +1,6 @@
 """A handle on one run: look at it, wait for it, and mend it."""
 
 import asyncio
-import shlex
 from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -10,10 +9,10 @@ import msgspec
 
 from flowkit.engine.plans import Unfit, plan_of, planned
 from flowkit.errors import Cancelled, Refused, Stuck
-from flowkit.runs import endings, repair
-from flowkit.runs.views import Outcome, StepView, steps_of, way_out
+from flowkit.runs import endings, inbox, repair
+from flowkit.runs.stuck import culprit
+from flowkit.runs.views import Outcome, StepView, steps_of, stuck_message
 from flowkit.runs.waking import existing
-from flowkit.values.codec import store_undeclared
 from flowkit.values.failures import rebuild_error, record_error
 from journal import Duration, Record, Transaction, WriteTransaction
 from journal.clock import seconds
@@ -161,22 +160,29 @@ class Handle(Generic[T]):
     async def _result(self, timeout: Duration | None) -> T:
         try:
             async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-                run = await self._engine.outcome(self.id)
+                while not (outcome := self._verdict(await self._engine.outcome(self.id))):
+                    pass  # What was stuck has been mended meanwhile.
         except TimeoutError:
             run = self.info()
-            if not run.status.ended:
+            if not (outcome := self._verdict(run) if run.status.ended else None):
                 why = f" ({run.reason})" if run.reason else ""
                 raise TimeoutError(f"run {self.id!r} is still {run.status}{why}, and goes on") from None
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value  # type: ignore[return-value]
+
+    def _verdict(self, run: Run | None) -> Outcome[T] | None:
+        """Return how a run has ended, or raise `Stuck`, or return nothing if it can go on by itself."""
         with self._journal.read() as tx:
             run = run or existing(tx, self.id)
-            outcome = self._outcome(tx, run)
-            if run.status is Status.COMPLETED:
-                return outcome.value  # type: ignore[return-value]
-            if run.status.ended and outcome.error is not None:
-                raise outcome.error
-            command = shlex.join(way_out(tx, run))
-        message = f"run {self.id!r} is stuck: {outcome.detail}. To go on: {command}"
-        raise Stuck(self.id, run.status.value, run.reason, message) from outcome.error
+            if run.status.ended:
+                return self._outcome(tx, run)
+            if (stuck := culprit(tx, run)) is None:
+                return None
+            message = stuck_message(tx, run, self._journal.location)
+            raise Stuck(stuck.id, stuck.status.value, stuck.reason, message) from self._outcome(
+                tx, stuck
+            ).error
 
     def _outcome(self, tx: Transaction, run: Run) -> Outcome[T]:
         match runs.outcome(tx, run):
@@ -218,7 +224,9 @@ class Handle(Generic[T]):
     ) -> Callable[[WriteTransaction], None]:
         if (value is not _UNSET) + (error is not None) + rerun != 1:
             raise Refused("invalid_settlement", "give just one of a value, error= and rerun=True")
-        stored = None if value is _UNSET else store_undeclared(value, "the value")
+        if not isinstance(error, Exception | None):
+            raise Refused("invalid_settlement", f"error= takes an exception, as in RuntimeError({error!r})")
+        stored = None if value is _UNSET else inbox.stored(value, "the value")
 
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)

@@ -98,9 +98,11 @@ class Ledger:
             self.flush()
         return future
 
-    def post(self, function: Callable[[WriteTransaction], None] | None) -> None:
+    def post(self, function: Callable[[WriteTransaction], None] | None) -> "asyncio.Future[None]":
         """Like `transact`, for a caller who does not wait. A failure reaches the run by way of `troubled`."""
-        self.transact(function).add_done_callback(asyncio.Future.exception)
+        future = self.transact(function)
+        future.add_done_callback(asyncio.Future.exception)
+        return future
 
     def flush(self) -> None:
         if self._writing:

@@ -8,7 +8,9 @@ given up is fenced out by the run's own stream.
 import os
 from functools import cached_property
 
-from flowkit.runs.waking import grant_slots, pool_topic
+from flowkit.engine.settings import Settings
+from flowkit.runs.crashes import orphan
+from flowkit.runs.waking import grant_slots, nudge
 from journal import Journal, Lease, Transaction, WriteTransaction
 from journal.store import Lifeline
 from projections.flows import Status, runs
@@ -18,10 +20,11 @@ _KIND = "worker"
 
 
 class Presence:
-    def __init__(self, journal: Journal, lease: int) -> None:
+    def __init__(self, journal: Journal, settings: Settings) -> None:
         self.id = f"{os.uname().nodename}:{os.getpid()}:{os.urandom(4).hex()}"
         self._journal = journal
-        self._lease = lease
+        self._lease = settings.lease
+        self._max_crashes = settings.max_crashes
         self._renewed_in: WriteTransaction | None = None
 
     @cached_property
@@ -51,13 +54,15 @@ class Presence:
         if not self._is_gone(lease, leases.now):
             return ""
         leases.remove(worker, worker)
-        self.release(tx, runs.owned_by(tx, worker), f"its worker, {worker}, is gone")
+        for id in runs.owned_by(tx, worker):
+            orphan(tx, id, worker, self._max_crashes)
+        grant_slots(tx)
         return lease.note if lease else ""
 
     def release(self, tx: WriteTransaction, ids: list[str], why: str) -> None:
         for id in ids:
             tx.append(stream_of(id), RunParked(Status.PENDING, "released", detail=why))
-            tx.ring(pool_topic(run.pool) if (run := runs.find(tx, id)) else pool_topic(""))
+            nudge(tx, id)
         grant_slots(tx)
 
     def leave(self, tx: WriteTransaction) -> None:

@@ -19,6 +19,7 @@ class Settings:
     pool_limits: Mapping[str, int]
     threads: int
     max_runs: int
+    max_crashes: int
     lease: int
     park_after: int
     grace: int

@@ -203,7 +203,7 @@ class StepRun:
         return None if isinstance(delay, GiveUp) else delay
 
     def check_repeatable(self, attempt: int, causes: tuple[str, ...] = ()) -> None:
-        """Refuse another try if this step, or a nested one that would run again, is irreversible and keyless."""
+        """Refuse another try if it would repeat a keyless irreversible step: this, or a nested one."""
         steps = self.drive.history.steps
         repeated = [self.target] if self.is_irreversible and self.declared_key is None else []
         for cause in filter(None, map(steps.get, causes)):
@@ -230,8 +230,14 @@ class StepRun:
         except Exception as error:
             self.drive.troubled(error)
         finally:
+            self._end()
+
+    def _end(self) -> None:
+        try:
             self.drive.step_ended(self)
-            self.set_busy(False)
+        except Exception as error:
+            self.drive.troubled(error)
+        self.set_busy(False)
 
     def _prepare(self) -> None:
         """Work out the step's input and key. If it has none that can be stored, that is how it fails."""

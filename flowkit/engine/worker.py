@@ -57,7 +57,7 @@ class Worker:
         self.agenda = Agenda(catalog, settings, triggers)
         self.owned: dict[str, Ownership] = {}
         self.outcomes = Outcomes(self.agenda.may_match)
-        self.presence = Presence(journal, settings.lease)
+        self.presence = Presence(journal, settings)
         self._starter = starter
         self._tasks: set[asyncio.Task[None]] = set()
         self._dropped: dict[str, Exception] = {}

@@ -1,12 +1,13 @@
 """Word from outside: signals, which complete a wait point once, and messages, which queue."""
 
 from flowkit.authoring.declaration import MAX_NAME_CHARACTERS
-from flowkit.errors import Refused
+from flowkit.errors import InvalidValue, Refused
 from flowkit.runs.waking import existing, wake
+from flowkit.values.codec import store_undeclared
 from journal import Transaction, WriteTransaction
 from journal.terminal import one_line
 from projections.flows import inbox
-from projections.flows.events import MessageSent, Signalled, stream_of
+from projections.flows.events import MessageSent, Signalled, Typed, stream_of
 
 
 def signal_topic(run: str, name: str) -> str:
@@ -25,6 +26,14 @@ def checked_label(text: str, what: str) -> str:
         )
         raise Refused("invalid_name", message)
     return text
+
+
+def stored(value: object, what: str, code: str = "invalid_value") -> Typed:
+    """Return a value from outside in its stored form, or refuse it."""
+    try:
+        return store_undeclared(value, what)
+    except InvalidValue as error:
+        raise Refused(code, str(error)) from None
 
 
 def signal(tx: WriteTransaction, run: str, signalled: Signalled) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from flowkit.errors import FlowError, InvalidValue, Refused
+from flowkit.errors import FlowError, Refused
+from flowkit.runs.inbox import stored
 from flowkit.runs.tokens import Token, malformed
 from flowkit.runs.waking import existing, wake
-from flowkit.values.codec import store_undeclared
 from flowkit.waits.answers import answer_fault, size_fault
 from journal import Transaction, WriteTransaction
 from projections.flows import links, questions
@@ -120,10 +120,7 @@ def find_open(tx: Transaction, token: str) -> Asked:
 
 def plain_answer(value: object) -> Any:
     """Return an answer as JSON data, or refuse it if it is too large to record."""
-    try:
-        plain = msgspec.json.decode(store_undeclared(value, "the answer").data)
-    except InvalidValue as error:
-        raise Refused("answer_invalid", str(error)) from None
+    plain = msgspec.json.decode(stored(value, "the answer", "answer_invalid").data)
     if fault := size_fault(plain):
         raise Refused("answer_invalid", fault)
     return plain

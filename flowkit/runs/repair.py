@@ -45,9 +45,12 @@ def retry(
     if history.unwinding or (run.cancelling and not run.status.ended):
         raise Refused("unwinding", f"run {id!r} has undos to finish first: resume it")
     rewinding = Rewinding(history)
+    permitted: set[str] = set()
     if from_step is not None:
-        rewinding.forget(find_step(history, from_step).address)
-    permitted = set(rewinding.forgotten)
+        first = find_step(history, from_step)
+        rewinding.forget(first.address)
+        if first.tier == "irreversible":  # Naming an action or a child says nothing of the steps within.
+            permitted.add(first.address)
     culprits = [step.address for step in history.steps.values() if step.failure and step.failure.collected]
     if isinstance(ending, e.RunFailed) and ending.step:
         culprits.append(ending.step)

@@ -32,11 +32,11 @@ class Rewinding:
 
     def reopen(self, address: str) -> None:
         """Run a failed step again, and those of its own steps that made it fail."""
-        self._changed.append(address)
         pending = [address]
         while pending:
-            if step := self._history.steps.get(pending.pop()):
-                self.reopened[step.address] = None
+            self._changed.append(address := pending.pop())
+            if address not in self.reopened and (step := self._history.steps.get(address)):
+                self.reopened[address] = None
                 pending += step.failure.causes if step.failure else ()
 
     def forget(self, address: str) -> None:

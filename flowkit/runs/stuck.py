@@ -6,7 +6,7 @@ from flowkit.runs.waking import awaited_on, existing
 from journal import Transaction
 from projections.flows import Run, Status, waits
 
-STUCK_REASONS = ("failure", "undo_failed", "engine_error")
+STUCK_REASONS = ("failure", "undo_failed", "engine_error", "crash_loop")
 """Why a suspended run may be stuck."""
 
 ENGINE_REASONS = (*STUCK_REASONS, "backoff", "child", "concurrency", "in_doubt", "plan_changed", "rate")
@@ -40,7 +40,12 @@ def culprit(tx: Transaction, run: Run, may_match: Callable[[Run], bool] = lambda
     return found
 
 
+def is_stuck(run: Run) -> bool:
+    """Return whether a run itself needs a repair."""
+    if run.status is Status.SUSPENDED:
+        return run.reason in STUCK_REASONS
+    return run.status in (Status.PLAN_CHANGED, Status.IN_DOUBT)
+
+
 def _is_stuck(run: Run, may_match: Callable[[Run], bool]) -> bool:
-    if run.status is Status.PLAN_CHANGED:
-        return not may_match(run)
-    return run.status is Status.IN_DOUBT or (run.status is Status.SUSPENDED and run.reason in STUCK_REASONS)
+    return is_stuck(run) and not (run.status is Status.PLAN_CHANGED and may_match(run))

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import msgspec
 
 from flowkit.runs import inbox, questions
+from flowkit.runs.stuck import is_stuck
 from flowkit.runs.waking import resume_topic
 from journal import Transaction
 from journal.terminal import timestamp
@@ -108,7 +109,7 @@ def stuck_runs(tx: Transaction, run: Run) -> Iterator[Run]:
     pending, seen = [run], {run.id}
     while pending:
         member = pending.pop()
-        if _is_stuck(tx, member):
+        if is_stuck(member):
             yield member
         elif not member.status.ended:
             unseen = [child for child in links.unfinished_children(tx, member.id) if child not in seen]
@@ -162,14 +163,9 @@ def ways_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") ->
     return [WayOut.of(*remedy, journal) for member in members for remedy in _remedies(tx, member, code)]
 
 
-def way_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> list[str]:
-    """Return the first of `ways_out`, or nothing if the run needs no help."""
-    return next((way.argv for way in ways_out(tx, run, journal, code=code)), [])
-
-
-def stuck_message(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> str:
+def stuck_message(tx: Transaction, run: Run, journal: str) -> str:
     """Say why a run is stuck, and each command that gets it going."""
-    ways = [f"\n  {way.purpose}: {way.command}" for way in ways_out(tx, run, journal, code=code)]
+    ways = [f"\n  {way.purpose}: {way.command}" for way in ways_out(tx, run, journal)]
     return f"run {run.id!r} is stuck: {why_waiting(tx, run)}{''.join(ways)}"
 
 
@@ -187,7 +183,7 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
                 yield f"if {step.name} had no effect", "settle", [id, step.name], ["--rerun"]
                 yield "if it succeeded", "settle", [id, step.name], ["--value", "JSON"]
                 yield "if it failed", "settle", [id, step.name], ["--error", "MESSAGE"]
-    elif _is_stuck(tx, run):
+    elif is_stuck(run):
         yield "once the cause is mended", "resume", [id], []
         if isinstance(parked, RunParked) and parked.reason == "undo_failed":
             for step in _steps(tx, run):
@@ -195,7 +191,7 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
                     yield "if you have undone it by hand", "settle", [id, step.name], ["--value", "JSON"]
     elif run.status is Status.PENDING or (run.due_at is not None and run.due_at <= tx.now):
         yield "if no worker is running", "worker", [code or "TARGET"], ["--pool", run.pool] * bool(run.pool)
-    if run.status is Status.SUSPENDED and not _is_stuck(tx, run):
+    if run.status is Status.SUSPENDED and not is_stuck(run):
         waits = [step.wait for step in _steps(tx, run) if step.wait]
         if any(map(_is_park, waits)):
             yield "to let it go on", "resume", [id], []
@@ -213,7 +209,7 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
 def _why_stuck(tx: Transaction, run: Run) -> str:
     parked = runs.outcome(tx, run)
     assert isinstance(parked, RunParked)
-    if run.status is Status.PLAN_CHANGED:
+    if run.status is Status.PLAN_CHANGED or parked.reason == "crash_loop":
         return parked.detail
     steps = _steps(tx, run)
     if run.status is Status.IN_DOUBT:
@@ -222,13 +218,6 @@ def _why_stuck(tx: Transaction, run: Run) -> str:
     culprit = next((step.name for step in steps if step.record.address in parked.steps), "it")
     what = {"undo_failed": f"the undo {culprit}", "engine_error": "the engine"}.get(parked.reason, culprit)
     return f"{what} failed with {parked.detail}"
-
-
-def _is_stuck(tx: Transaction, run: Run) -> bool:
-    if run.status is not Status.SUSPENDED:
-        return run.status in (Status.PLAN_CHANGED, Status.IN_DOUBT)
-    parked = runs.outcome(tx, run)
-    return isinstance(parked, RunParked) and parked.error is not None
 
 
 def _is_park(wait: StepWaiting) -> bool:

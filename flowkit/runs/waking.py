@@ -1,6 +1,7 @@
 """Telling steps that what they wait for may have happened, and telling workers where to look."""
 
 from flowkit.errors import RunNotFound
+from flowkit.runs.graves import refuse_if_pruned
 from journal import Transaction, WriteTransaction
 from journal.terminal import one_line
 from projections.flows import Run, runs, waits
@@ -39,11 +40,12 @@ def resume_topic(run: str) -> str:
 
 def existing(tx: Transaction, run: str) -> Run:
     """Return a run, or raise `RunNotFound`."""
-    found = runs.find(tx, run) if isinstance(run, str) and run.isprintable() else None
-    if found is None:
-        shown = one_line(repr(run), 300)
-        raise RunNotFound(f"there is no run with the id {shown}: `flowkit list` shows the ids")
-    return found
+    if isinstance(run, str) and run.isprintable():
+        if found := runs.find(tx, run):
+            return found
+        refuse_if_pruned(tx, run)
+    shown = one_line(repr(run), 300)
+    raise RunNotFound(f"there is no run with the id {shown}: `flowkit list` shows the ids")
 
 
 def nudge(tx: WriteTransaction, run: str) -> None:

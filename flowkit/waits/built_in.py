@@ -12,10 +12,11 @@ from typing import Any
 
 from flowkit.authoring.action import Action
 from flowkit.authoring.contract import Contract
-from flowkit.errors import PlanError
+from flowkit.errors import PlanError, Refused
 from flowkit.numbers import is_finite
 from flowkit.plan.references import Reference
 from flowkit.plan.scope import caller_site
+from flowkit.runs.inbox import checked_label
 from flowkit.values.codec import ValueCodec
 from journal import Duration
 from journal.clock import seconds
@@ -42,6 +43,14 @@ def planned_duration(duration: Duration | None, what: str) -> Duration | None:
     if duration is None or isinstance(duration, Reference):
         return duration
     return checked_seconds(duration, what)
+
+
+def planned_label(text: str, what: str) -> str:
+    """Return a name, or refuse it with the line that gave it. A reference is checked when it is read."""
+    try:
+        return text if isinstance(text, Reference) else checked_label(text, what)
+    except Refused as refusal:
+        raise PlanError(refusal.code, str(refusal), caller_site()) from None
 
 
 def checked_seconds(duration: Duration, what: str) -> float:

@@ -16,7 +16,7 @@ from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import record_error
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.signals import wait_for
-from journal import Duration, WriteTransaction
+from journal import Duration, Transaction, WriteTransaction
 from projections.flows.events import Signalled, Typed
 
 if TYPE_CHECKING:
@@ -46,12 +46,20 @@ class Deferred(Generic[T]):
         return wait_action("token", _token, str)(self.name)
 
     def token_for(self, flow: str, run: str) -> str:
-        """Return the token for a run of a flow, which need not have started."""
+        """Return the token for a run of a flow. The run must have been started by the time it is used."""
         return str(Token(flow, run, self.name))
 
-    def wait(self, *, timeout: Duration | None = None) -> Node[T]:
-        """Wait until it is completed, and give its value or fail with its error."""
-        return wait_for(self.name, self._codec.annotation, timeout=timeout)
+    def wait(self, token: str | None = None, *, timeout: Duration | None = None) -> Node[T]:
+        """Wait until it is completed, and give its value or fail with its error.
+
+        A `token` must address this deferred in this run: a wait for any other would never end.
+        """
+        waiting: Node[T] = wait_for(self.name, self._codec.annotation, timeout=timeout)
+        return (
+            waiting
+            if token is None
+            else wait_action("own_token", _require_own)(self.name, token).then(waiting)
+        )
 
     def into(self, node: Node[T]) -> Node[T]:
         """Run a node, and complete this deferred with how that ended."""
@@ -86,11 +94,22 @@ class Deferred(Generic[T]):
         return Signalled(self.name, error=record_error(given))
 
     def _complete(self, token: str, completion: Signalled, tx: WriteTransaction) -> bool:
-        address = Token.parse(token)
-        if address.name != self.name or existing(tx, address.run).flow != address.flow:
-            message = f"this token is for {address.name!r} of {address.flow}: complete that deferred with it"
-            raise Refused("deferred_mismatch", message)
-        return inbox.signal(tx, address.run, completion)
+        return inbox.signal(tx, _run_of(tx, self.name, token), completion)
+
+
+def _run_of(tx: Transaction, name: str, token: str) -> str:
+    address = Token.parse(token)
+    if address.name != name or existing(tx, address.run).flow != address.flow:
+        message = f"this token is for {address.name!r} of {address.flow}: use it with that deferred"
+        raise Refused("deferred_mismatch", message)
+    return address.run
+
+
+def _require_own(_: object, name: str, token: str) -> None:
+    if (run := Token.parse(token).run) != step().run_id:
+        message = f"this token is for run {run!r}, and only that run can wait for it: pass the result on"
+        raise Refused("foreign_execution", message)
+    _run_of(step().tx, name, token)
 
 
 def _encode(codec: ValueCodec[T], value: T) -> bytes:

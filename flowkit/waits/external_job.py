@@ -2,7 +2,8 @@
 
 A job is a run whose rounds each do one thing: start a generation, or probe it once. Every round that
 holds a handle arms the provider's `cancel` as its undo. So however the run ends short of success,
-whether it is cancelled, times out, or loses its last generation, the work outside is stopped.
+whether it is cancelled, times out, or loses its last generation, the work outside is stopped. A start
+that was cut short has left no handle, so its undo starts the same key again to find one.
 """
 
 import math
@@ -24,9 +25,11 @@ from flowkit.plan.combinators import done, fail, race
 from flowkit.plan.nodes import Node
 from flowkit.plan.scope import current_scope
 from flowkit.retry import RetryPolicy
+from flowkit.runs.waking import existing
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.time import sleep
 from journal import Duration
+from projections.flows import History
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -132,6 +135,7 @@ class ExternalJob(Generic[T, U]):
         )
         """Give this to `Engine(flows=[...])` of a worker that has not been given a flow that uses the job."""
         self._launching = _JobFlow(self, Contract.of_fields(f"{name}/launch", carried, success), self._launch)
+        self._recalling = _JobFlow(self, Contract.of_fields(f"{name}/recall", carried, None), self._recall)
         self._probing = _JobFlow(
             self, Contract.of_fields(f"{name}/probe", {**carried, "handle": handle}, success), self._probe
         )
@@ -167,9 +171,15 @@ class ExternalJob(Generic[T, U]):
         return self._launching.to(payload, wait_action("begin", _begin, _Progress)(self._timeout).output)
 
     def _launch(self, payload: T, progress: _Progress) -> Node[U]:
-        started = _in_time(progress).then(self._start(payload, progress.key))
+        in_time = _in_time(progress).undo(self._recalling(payload, progress))
+        started = in_time.then(self._start(payload, progress.key))
         held = started.undo(lambda handle: self._cancel(handle, progress.key))
         return self._probing.to(payload, progress, held.output)
+
+    def _recall(self, payload: T, progress: _Progress) -> Node[None]:
+        cancelled = self._cancel(self._start(payload, progress.key).output, progress.key)
+        cut_short = wait_action("cut_short", _was_cut_short, bool)(self._start.name)
+        return cut_short.branch(bool, then=cancelled, otherwise=done(None))
 
     def _probe(self, payload: T, progress: _Progress, handle: Any) -> Node[U]:
         key = progress.key
@@ -244,6 +254,11 @@ def _in_time(progress: _Progress) -> Node[None]:
 
 def _begin(_: object, timeout: int) -> _Progress:
     return _Progress(step().run_id, step().tx.now + timeout)
+
+
+def _was_cut_short(_: object, action: str) -> bool:
+    history = History.read(step().tx, existing(step().tx, step().run_id))
+    return any(record.name == action and record.unsettled for record in history.steps.values())
 
 
 def _require_time_left(_: object, progress: _Progress) -> None:

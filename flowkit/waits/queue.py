@@ -6,15 +6,26 @@ over and cancelled like any other.
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from flowkit.authoring.action import Action, Implementation
 from flowkit.numbers import is_count
 from flowkit.plan.nodes import Node
 from flowkit.retry import RetryPolicy
+from journal import Duration
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+class QueueOptions(TypedDict, total=False):
+    """Each means for the handler what it means for an action."""
+
+    retry: RetryPolicy
+    timeout: Duration
+    rate: tuple[int, Duration]
+    idempotency_key: Callable[[Any], str]
+    """What the handler reads as `step().idempotency_key`. Two offers with one key are still two items."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,9 @@ class Queue(Generic[T, U]):
     """
 
     def __init__(
-        self, name: str, payload: type[T], success: type[U] | None = None, *, retry: RetryPolicy | None = None
+        self, name: str, payload: type[T], success: type[U] | None = None, **options: Unpack[QueueOptions]
     ) -> None:
         self.name = name
-        options: Any = {} if retry is None else {"retry": retry}
         self.action = Action.declare(
             name, payload={"item": payload}, success=success, pool=f"queue/{name}", **options
         )

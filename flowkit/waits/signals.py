@@ -9,7 +9,7 @@ from flowkit.plan.nodes import Node
 from flowkit.runs.inbox import checked_label, message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import rebuild_error
-from flowkit.waits.built_in import checked_seconds, planned_duration, wait_action
+from flowkit.waits.built_in import checked_seconds, planned_duration, planned_label, wait_action
 from journal import Duration
 from journal.clock import milliseconds
 from projections.flows import inbox
@@ -31,6 +31,7 @@ def wait_for(name: str, type: type[T], *, timeout: Duration | None = None) -> No
 def wait_for(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def wait_for(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Wait for `engine.signal(id, name, value)`, which may come first. A name is signalled once per run."""
+    name = planned_label(name, "a signal's name")
     return wait_action("wait_for", _wait_for, type)(name, planned_duration(timeout, "timeout"))
 
 
@@ -40,6 +41,7 @@ def receive(name: str, type: type[T], *, timeout: Duration | None = None) -> Nod
 def receive(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def receive(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Take the oldest message queued by `engine.send(id, name, value)`, or wait for one."""
+    name = planned_label(name, "a message's name")
     return wait_action("receive", _receive, type)(name, planned_duration(timeout, "timeout"))
 
 

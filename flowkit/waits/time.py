@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from flowkit.authoring.runtime import Suspend, step
 from flowkit.errors import PlanError
 from flowkit.plan.nodes import Node
+from flowkit.plan.references import Reference
 from flowkit.plan.scope import caller_site
-from flowkit.runs.inbox import checked_label
 from flowkit.runs.stuck import ENGINE_REASONS
 from flowkit.runs.waking import resume_topic
-from flowkit.waits.built_in import checked_seconds, planned_duration, wait_action
+from flowkit.waits.built_in import checked_seconds, planned_duration, planned_label, wait_action
 from journal import Duration
 from journal.clock import milliseconds
 
@@ -19,14 +19,14 @@ def sleep(duration: Duration | None = None, *, until: datetime | None = None) ->
     if (duration is None) == (until is None):
         code = "missing_deadline" if duration is None else "ambiguous_deadline"
         raise PlanError(code, "sleep takes either a duration or until=", caller_site())
-    if isinstance(until, datetime):
+    if until is not None and not isinstance(until, Reference):
         _moment(until)
     return wait_action("sleep", _sleep)(planned_duration(duration, "a sleep"), until)
 
 
 def park(reason: str) -> Node[None]:
     """Wait until someone resumes the run. `reason` is what they are shown."""
-    if type(reason) is str:
+    if not isinstance(reason, Reference):
         _checked_reason(reason)
     return wait_action("park", _park)(reason)
 
@@ -46,14 +46,14 @@ def _park(_: object, reason: str) -> None:
 
 
 def _checked_reason(reason: str) -> str:
-    if checked_label(reason, "a reason") in ENGINE_REASONS:
+    if planned_label(reason, "a reason") in ENGINE_REASONS:
         message = f"{reason!r} is a reason that the engine gives and acts on: park for another, in your words"
         raise PlanError("invalid_reason", message, caller_site())
     return reason
 
 
 def _moment(until: datetime) -> int:
-    if until.tzinfo is None:
-        message = f"{until} has no time zone, so workers could disagree on it: give it one, such as UTC"
+    if not isinstance(until, datetime) or until.tzinfo is None:
+        message = f"until= takes a datetime with a time zone, on which all workers agree, not {until!r}"
         raise PlanError("invalid_deadline", message, caller_site())
     return round(until.timestamp() * 1000)

@@ -1,15 +1,13 @@
 """What has happened to runs, and what follows from it: events, tables and typed reads."""
 
-from projections.flows import events, inbox, links, questions, runs, waits
+from projections.flows import events, inbox, links, questions, runs, tombstones, waits
 from projections.flows.events import ErrorRecord, Status
 from projections.flows.history import History, StepRecord
 from projections.flows.labels import Labels
 from projections.flows.projection import PROJECTION
 from projections.flows.runs import Run
 
-EVENTS = tuple(
-    kind for kind in vars(events).values() if isinstance(kind, type) and getattr(kind, "__tag__", "")
-)
+EVENTS = tuple(kind for kind in vars(events).values() if isinstance(kind, type) and vars(kind).get("__tag__"))
 """Every event class, including those that no table depends on."""
 
 __all__ = [
@@ -26,5 +24,6 @@ __all__ = [
     "links",
     "questions",
     "runs",
+    "tombstones",
     "waits",
 ]

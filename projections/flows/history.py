@@ -46,6 +46,8 @@ class StepRecord(Struct):
     woken: bool = False
     registered: bool = False
     """Whether it has a topic or a slot to give up."""
+    excused: bool = False
+    """Whether it followed a failure that is being retried, so that the code need not ask for it again."""
     resolution: e.StepResolved | None = None
     child: str | None = None
     message: e.MessageTaken | None = None
@@ -177,8 +179,15 @@ class History:
         if not event.final:
             step.attempt += 1
             step.ended_at = None
+            self._excuse_steps_after(event)
             for cause in event.causes:
                 self._reopen(cause)
+
+    def _excuse_steps_after(self, failure: e.StepFailed) -> None:
+        causes = [self.steps[cause] for cause in failure.causes if cause in self.steps]
+        first = min((cause.settled_order for cause in causes), default=self._order)
+        for step in self.subtree(failure.step) if causes else ():
+            step.excused |= step.first_order > first
 
     def _note(self, step: StepRecord, event: Event) -> None:
         match event:
@@ -186,6 +195,7 @@ class History:
                 step.woken = True
             case e.StepResolved():
                 step.woken, step.resolution = True, event
+                step.unsettled &= event.verdict != "rerun"  # It may yet have to queue for a limit.
             case e.SlotRequested():
                 step.registered = True
             case e.StepReleased():

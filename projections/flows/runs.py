@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from journal import Record, Tables, Transaction
+from journal import Event, Record, Tables, Transaction
 from journal.store import Row
 from projections.flows import events as e
 from projections.flows.events import Status, run_of, stream_of
@@ -14,6 +14,8 @@ from projections.flows.projection import PROJECTION
 
 NOW = 0
 """The `due_at` of a run that is ready, whichever way the clock jumps."""
+
+_FIRST_BATCH = 8
 
 
 class Run(Struct, frozen=True):
@@ -76,27 +78,35 @@ def page(
 ) -> list[Run]:
     """Return the newest runs that started before a position, newest first."""
 
-    def newest(**equal: str | None) -> list[Run]:
-        given = {column: value for column, value in equal.items() if value is not None}
-        conditions = " AND ".join(f"{column} = ?" for column in given)
-        sql = f"{_SELECT} WHERE {conditions} AND position < ? ORDER BY position DESC LIMIT ?"
-        return [_run(row) for row in tx.execute(sql, (*given.values(), before or tx.position + 1, limit))]
+    def newest(status: str, flow: str) -> Iterator[Run]:
+        sql = f"{_SELECT} WHERE status = ? AND flow = ? AND position < ? ORDER BY position DESC LIMIT ?"
+        position, count = before or tx.position + 1, min(limit, _FIRST_BATCH)
+        while True:
+            batch = [_run(row) for row in tx.execute(sql, (status, flow, position, count))]
+            yield from batch
+            if len(batch) < count:
+                return
+            position, count = batch[-1].position, min(limit, count * 4)
 
-    if flow is not None or status is not None:
-        return newest(flow=flow, status=status and Status(status).value)
-    # Merging a few pages spares every new run a write to one more index.
-    pages = [newest(status=each.value) for each in Status]
-    return list(islice(merge(*pages, key=lambda run: -run.position), limit))
+    # One index serves every filter, and so spares each run writes to others: its parts are merged here.
+    statuses = [each.value for each in (Status if status is None else [Status(status)])]
+    parts = (newest(each, name) for each in statuses for name in ([flow] if flow else flows_in(tx, each)))
+    return list(islice(merge(*parts, key=lambda run: -run.position), limit))
 
 
-def flow_names(tx: Transaction) -> Iterator[str]:
-    """Yield the name of every flow that has a run, in order."""
-    return _distinct(tx, "flow")
+def flow_names(tx: Transaction) -> list[str]:
+    """Return the name of every flow that has a run, in order."""
+    return sorted({flow for status in Status for flow in flows_in(tx, status.value)})
+
+
+def flows_in(tx: Transaction, status: str) -> Iterator[str]:
+    """Yield the name of every flow that has a run with a status, in order."""
+    return _distinct(tx, "flow", "status = ?", status)
 
 
 def owners(tx: Transaction) -> Iterator[str]:
     """Yield every worker that owns a run."""
-    return _distinct(tx, "owner")
+    return _distinct(tx, "owner", "owner IS NOT NULL")
 
 
 def owned_by(tx: Transaction, worker: str, *, nudged_after: int = -1) -> list[str]:
@@ -107,10 +117,7 @@ def owned_by(tx: Transaction, worker: str, *, nudged_after: int = -1) -> list[st
 
 def due_flows(tx: Transaction, pool: str) -> Iterator[str]:
     """Yield the flows of a pool that have runs which are due, or will be."""
-    sql = "SELECT min(round_flow) FROM flow_runs WHERE pool = ? AND round_flow > ? AND due_at IS NOT NULL"
-    flow = ""
-    while flow := tx.execute(sql, (pool, flow))[0][0]:
-        yield flow
+    return _distinct(tx, "round_flow", "pool = ? AND due_at IS NOT NULL", pool)
 
 
 def soonest(tx: Transaction, pool: str, flow: str, limit: int) -> list[tuple[int, int, str]]:
@@ -127,10 +134,12 @@ def has_come(due_at: int | None, tx: Transaction) -> bool:
     return due_at is not None and due_at <= max(tx.now, NOW)
 
 
-def declined_after(tx: Transaction, position: int) -> list[Run]:
-    """Return the runs that a worker has found changed, or that were stirred since, after a position."""
-    sql = f"{_SELECT} WHERE status = 'plan_changed' AND nudged > ? ORDER BY nudged"
-    return [_run(row) for row in tx.execute(sql, (position,))]
+def declined_after(tx: Transaction, position: int) -> Iterator[Run]:
+    """Yield the runs that a worker has found changed, or that were stirred since, after a position."""
+    sql = f"{_SELECT} WHERE status = 'plan_changed' AND nudged > ? ORDER BY nudged LIMIT 256"
+    while batch := [_run(row) for row in tx.execute(sql, (position,))]:
+        yield from batch
+        position = batch[-1].nudged
 
 
 def events_after(tx: Transaction, run: str, version: int) -> Iterator[Record]:
@@ -154,9 +163,11 @@ def outcome(tx: Transaction, run: Run) -> e.RunCompleted | e.RunFailed | e.RunCa
     return None
 
 
-def _distinct(tx: Transaction, column: str) -> Iterator[str]:
+def _distinct(tx: Transaction, column: str, condition: str, *values: str) -> Iterator[str]:
+    """Yield a column's values in order, at one look in its index for each."""
+    sql = f"SELECT min({column}) FROM flow_runs WHERE {condition} AND {column} > ?"
     value = ""
-    while value := tx.execute(f"SELECT min({column}) FROM flow_runs WHERE {column} > ?", (value,))[0][0]:
+    while value := tx.execute(sql, (*values, value))[0][0]:
         yield value
 
 
@@ -213,7 +224,7 @@ def _park(tx: Tables, event: e.RunParked) -> None:
 
 
 @PROJECTION.on(e.StepWoken, e.SlotGranted, e.StepResolved)
-def _nudge(tx: Tables, event: e.StepWoken | e.SlotGranted | e.StepResolved) -> None:
+def _nudge(tx: Tables, event: Event) -> None:
     _update(tx, "nudged = ?", (tx.record.position,))
     _update(tx, _READY, where="AND status IN ('suspended', 'in_doubt')")
 
@@ -231,10 +242,14 @@ def _resume(tx: Tables, event: e.RunResumed) -> None:
     _update(tx, f"{_READY}, resumed = ?", (tx.record.position,), where="AND owner IS NULL")
 
 
-_ENDINGS = {e.RunCompleted: "completed", e.RunFailed: "failed", e.RunCancelled: "cancelled"}
+_ENDINGS: dict[type[Event], str] = {
+    e.RunCompleted: "completed",
+    e.RunFailed: "failed",
+    e.RunCancelled: "cancelled",
+}
 
 
 @PROJECTION.on(e.RunCompleted, e.RunFailed, e.RunCancelled)
-def _end(tx: Tables, event: e.RunCompleted | e.RunFailed | e.RunCancelled) -> None:
+def _end(tx: Tables, event: Event) -> None:
     changes = "status = ?, reason = '', owner = NULL, due_at = NULL, outcome_version = ?"
     _update(tx, changes, (_ENDINGS[type(event)], tx.record.version))

@@ -85,9 +85,12 @@ def _grant_slot(tx: Tables, event: e.SlotGranted) -> None:
     )
 
 
-@PROJECTION.on(e.StepReleased, e.StepAbandoned)
 def _release(tx: Tables, event: e.StepReleased | e.StepAbandoned) -> None:
     _remove(tx, event.step)
+
+
+PROJECTION.on(e.StepReleased)(_release)
+PROJECTION.on(e.StepAbandoned)(_release)
 
 
 @PROJECTION.on(e.RunResumed)

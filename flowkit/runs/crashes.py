@@ -1,0 +1,49 @@
+"""Freeing the runs of a worker that is gone, unless it looks as if they are what kills workers."""
+
+from flowkit.errors import Defect
+from flowkit.runs.changes import some
+from flowkit.runs.waking import SETTLED, existing, nudge
+from flowkit.values.failures import record_error
+from journal import Transaction, WriteTransaction
+from projections.flows import History, Labels, Run, Status
+from projections.flows import events as e
+
+_ORPHANED = "orphaned"
+_PROGRESS = (e.StepCompleted, e.StepFailed, e.RoundStarted, e.RunResumed)
+
+
+class CrashLoop(Defect):
+    """Each worker that took a run died or stalled before any of its steps had settled."""
+
+    code = "crash_loop"
+    fault = "infra"
+
+
+def orphan(tx: WriteTransaction, id: str, worker: str, max_crashes: int) -> None:
+    """Offer a run to other workers, or park it if it has now lost `max_crashes` of them in a row."""
+    run = existing(tx, id)
+    if run.epoch < max_crashes or _crashes_since_progress(tx, id) + 1 < max_crashes:
+        gone = f"its worker, {worker}, is gone"
+        tx.append(e.stream_of(id), e.RunParked(Status.PENDING, _ORPHANED, detail=gone))
+        nudge(tx, id)
+    else:
+        why = f"{max_crashes} workers in a row died or stalled while {_in_flight(tx, run) or 'it'} ran"
+        error = record_error(CrashLoop(why))
+        tx.append(e.stream_of(id), e.RunParked(Status.SUSPENDED, CrashLoop.code, detail=why, error=error))
+        tx.ring(SETTLED)
+
+
+def _crashes_since_progress(tx: Transaction, id: str) -> int:
+    stream, crashes = e.stream_of(id), 0
+    for version in range(tx.version(stream), 0, -1):
+        record = tx.event(stream, version)
+        if record is None or isinstance(record.event, _PROGRESS):
+            break
+        crashes += isinstance(record.event, e.RunParked) and record.event.reason == _ORPHANED
+    return crashes
+
+
+def _in_flight(tx: Transaction, run: Run) -> str:
+    history = History.read(tx, run)
+    labels = Labels(history)
+    return some([labels[step.address] for step in history.steps.values() if step.status == "running"])
