@@ -1,12 +1,14 @@
 """Group commit: the writes that one turn of an event loop asks for share one transaction."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias, TypeVar
 
-from journal.errors import ConnectionLost, LockTimeout, NestedTransaction
+from journal.errors import ConnectionLost, LockTimeout, NestedTransaction, StorageFailed
 from journal.transaction import WriteTransaction
 
 T = TypeVar("T")
@@ -15,6 +17,8 @@ Work: TypeAlias = Callable[[WriteTransaction], Any]
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 
 _TRIES = 3
+_BRIEF_SECONDS = 0.01
+_MAY_PASS = (LockTimeout, NestedTransaction, StorageFailed)
 
 
 class Group:
@@ -22,7 +26,8 @@ class Group:
 
     A free lock is taken on the loop itself, since handing each commit to a thread costs a third of
     the commit rate. When the lock is busy, the whole transaction moves to a thread: the loop never
-    waits for a lock, and no thread holds one while it waits for the loop.
+    waits for a lock, and no thread holds one while it waits for the loop. A server may be far
+    away, so its commits stay on the loop only while they are as brief as a file's.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class Group:
         self._loop = loop
         self._write = write
         self._remote = remote
+        self._last_took = math.inf
         self._waiting: list[tuple[Work, asyncio.Future[Any]]] = []
         self._busy = False
 
@@ -54,7 +60,8 @@ class Group:
         if not members:
             self._busy = False
             return
-        outcomes = None if self._remote else self._commit(works, timeout=0)
+        may_be_slow = self._remote and self._last_took * len(works) > _BRIEF_SECONDS
+        outcomes = None if may_be_slow else self._commit(works, timeout=0)
         if outcomes is not None:
             self._finish(futures, outcomes)
             return
@@ -68,18 +75,20 @@ class Group:
         threading.Thread(target=commit_in_thread, name="journal-commit").start()
 
     def _commit(self, works: list[Work], timeout: float | None, tries: int = _TRIES) -> list[Outcome] | None:
-        """Return each member's outcome, or nothing if the lock is busy and there is no time to wait."""
-        began = False
+        """Return each member's outcome, or nothing if the turn must be waited for and there is no time."""
+        began = None
         try:
             with self._write(timeout) as tx:
-                began = True
+                began = time.monotonic()
                 return [(works[0](tx), None)] if len(works) == 1 else [_isolated(tx, work) for work in works]
         except BaseException as error:  # Even an interrupt must reach the members, or they wait for ever.
-            if timeout == 0 and not began and isinstance(error, LockTimeout | NestedTransaction):
+            if timeout == 0 and began is None and isinstance(error, _MAY_PASS):
                 return None
             if isinstance(error, ConnectionLost) and tries > 1:
                 return self._commit(works, timeout, tries - 1)
             return [(None, error)] * len(works)
+        finally:
+            self._last_took = math.inf if began is None else time.monotonic() - began
 
     def _finish(self, futures: "list[asyncio.Future[Any]]", outcomes: Any) -> None:
         for future, (result, error) in zip(futures, outcomes, strict=True):

@@ -11,7 +11,16 @@ from journal import catalog
 from journal.catalog import Projector, Standing
 from journal.clock import Clock, Duration, seconds
 from journal.envelope import Record
-from journal.errors import BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew, Unavailable
+from journal.errors import (
+    BadStatement,
+    Closed,
+    ConnectionLost,
+    Damaged,
+    NestedTransaction,
+    ReadOnly,
+    TooNew,
+    Unavailable,
+)
 from journal.events import Event, EventTypes
 from journal.locations import Location, is_url
 from journal.log import Selection, decode_page, read_page, select
@@ -48,7 +57,8 @@ def postgres() -> ModuleType:
         import journal.postgres
     except ImportError as error:
         raise Unavailable(
-            "a journal at a URL needs PostgreSQL's driver: run `pip install 'flowsquare[postgres]'`"
+            "a journal at a URL needs the extra `postgres`: "
+            "in a clone of flowsquare, run pip install '.[postgres]'"
         ) from error
     return journal.postgres
 
@@ -355,8 +365,12 @@ class Journal:
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
         """Return a page, the selection that continues after it, and whether more is there already."""
-        with self.read() as tx:
-            page, rest = read_page(tx.session, selection)
+        try:
+            with self.read() as tx:
+                page, rest = read_page(tx.session, selection)
+        except ConnectionLost:  # Each page has a snapshot of its own, so another serves as well.
+            with self.read() as tx:
+                page, rest = read_page(tx.session, selection)
         at_head = selection._replace(
             after=max(selection.after, tx.position),
             last_seen=page[-1][0] if page else selection.last_seen,

@@ -14,13 +14,13 @@ URL = re.compile(
 """A URL in which it is certain where a password ends."""
 
 # `Path` makes one slash of two.
-_SCHEME = re.compile(r"\s*(?:[\w+.-]+://|postgres(?:ql)?:/)")
+_URL_MARK = re.compile(r"://|^postgres(?:ql)?:/")
 _SECRET = re.compile("password|secret|key$", re.IGNORECASE)
 
 
 def is_url(location: Location) -> bool:
     """Return whether a location is meant as a database's URL."""
-    return _SCHEME.match(os.fspath(location)) is not None
+    return _URL_MARK.search(os.fspath(location)) is not None
 
 
 def shown(location: Location) -> str:
@@ -28,12 +28,22 @@ def shown(location: Location) -> str:
     text = os.fspath(location)
     if not is_url(text):
         return text
-    url = URL.fullmatch(text.strip())
+    url = URL.fullmatch(trimmed(text))
     if url is None:
-        return f"{text.strip().partition(':')[0]}://..."
+        return f"{trimmed(text).partition(':')[0]}://..."
     user = f"{url['user']}@" if url["user"] else ""
     options = [pair for pair in (url["query"] or "").split("&") if "=" in pair and not _is_secret(pair)]
     return f"{url['scheme']}://{user}{url['place']}{'?' * bool(options)}{'&'.join(options)}"
+
+
+def without_passwords(message: str) -> str:
+    """Return a message that may repeat what someone typed, with each URL in it as `shown` gives it."""
+    return re.sub(r"(?<![\w+.-])[\w+.-]+://\S*[^\s.,'\")]", lambda found: shown(found[0]), message)
+
+
+def trimmed(url: str) -> str:
+    """Return a URL without the byte order mark or the line end of a file that it was read from."""
+    return url.removeprefix("\ufeff").strip()
 
 
 def _is_secret(pair: str) -> bool:

@@ -137,7 +137,7 @@ class Store(Protocol):
 
     @property
     def remote(self) -> bool:
-        """Whether statements cross a network, and so must be kept off an event loop."""
+        """Whether statements cross a network, and so may be too slow for an event loop."""
 
     def begin_read(self) -> Session:
         """Open a snapshot."""

@@ -35,6 +35,7 @@ def replay(
     commit that is later, even if the clock was set back afterwards.
     """
     with source.read() as reading, target.write() as writing:
+        through: int | None
         if isinstance(to, datetime):
             through = _last_before(reading, round(to.timestamp() * 1000))
         else:

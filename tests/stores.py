@@ -29,7 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sqlite_only: takes `location`, and needs it to be a file")
-    config.addinivalue_line("markers", "moved_to_postgres: runs there because of --postgres")
+    config.addinivalue_line("markers", "moved_to_postgres: runs there, and only with --postgres")
 
 
 def pytest_generate_tests(metafunc):
@@ -47,9 +47,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.option.postgres:
-        config.hook.pytest_deselected(items=[test for test in items if not _is_moved(test)])
-        items[:] = filter(_is_moved, items)
+    wanted = config.option.postgres
+    config.hook.pytest_deselected(items=[test for test in items if _is_moved(test) != wanted])
+    items[:] = [test for test in items if _is_moved(test) == wanted]
 
 
 @pytest.hookimpl(optionalhook=True)

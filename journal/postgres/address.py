@@ -9,7 +9,7 @@ from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from journal.errors import Unavailable
-from journal.locations import URL, shown
+from journal.locations import URL, shown, trimmed
 
 DEFAULT_SCHEMA = "journal"
 
@@ -38,9 +38,12 @@ class Address:
     @classmethod
     def of(cls, text: str) -> "Address":
         """Read a URL. No refusal repeats any part of it that might be a password."""
-        url = URL.fullmatch(text.strip())
+        text = trimmed(text)
+        url = URL.fullmatch(text)
         if url is None and "://" not in text:
             raise Unavailable(f"a URL is a string, not a Path, and has two slashes: write {_EXAMPLE}")
+        if url is None and not URL.match(text):
+            raise Unavailable(f"a URL starts with its scheme, without quotes or a prefix: write {_EXAMPLE}")
         if url is None:
             raise Unavailable(
                 "it is unclear where this URL's password ends: in a name or a password, "
@@ -69,11 +72,12 @@ class Address:
     @property
     def lock_key(self) -> int:
         """The advisory lock that the journal's writer holds."""
-        return int.from_bytes(self._digest(""), signed=True)
+        return _number_for(self.schema)
 
-    def channel(self, topic: str) -> str:
-        """Return the channel on which a topic is rung. Topics are any text, and channels are short names."""
-        return f"journal_{self._digest(topic).hex()}"
+    def channel(self, topic: str) -> int:
+        """Return the channel on which a topic is rung, which is also the lock that its listeners share."""
+        return _number_for(f"{self.schema}/{topic}")
 
-    def _digest(self, text: str) -> bytes:
-        return blake2b(f"{self.schema}/{text}".encode(errors="surrogatepass"), digest_size=8).digest()
+
+def _number_for(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()) >> 1

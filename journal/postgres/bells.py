@@ -2,12 +2,15 @@
 
 However many watches a journal has, one thread listens for them all on one connection, and passes each
 ring on through a pipe. Whoever may have missed a ring, while that connection was down, is rung anyway.
+
+A NOTIFY wakes the server process of every listener in the database, whatever its channels. So whoever
+listens to a channel shares an advisory lock of that number, and a ring that finds it free is not sent.
 """
 
 import os
 import select
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 
 from journal.errors import JournalError
@@ -17,6 +20,9 @@ from journal.postgres.pool import Pool
 
 _PATIENCE_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.25
+
+_CHANNEL = "journal_"
+_RING = f"SELECT pg_notify('{_CHANNEL}' || ?, ?) WHERE NOT pg_try_advisory_xact_lock(?)"
 
 
 class _Pipe:
@@ -48,7 +54,7 @@ class _Pipe:
 
 
 class ChannelListener(_Pipe):
-    def __init__(self, channels: set[str], leave: "Callable[[ChannelListener], None]") -> None:
+    def __init__(self, channels: set[int], leave: "Callable[[ChannelListener], None]") -> None:
         super().__init__()
         self.channels = channels
         self.handed_over = threading.Event()
@@ -70,8 +76,8 @@ class Bells:
 
     def rings(self, topics: Collection[str]) -> list[Statement]:
         """Return the statements that ring topics. The journal rings its own watches, so we pass ours over."""
-        channel = self._pool.address.channel
-        return [bind("SELECT pg_notify(?, ?)", (channel(topic), self._sender)) for topic in topics]
+        channels = map(self._pool.address.channel, topics)
+        return [bind(_RING, (channel, self._sender, channel)) for channel in channels]
 
     def listen(self, topics: Collection[str]) -> ChannelListener:
         listener = ChannelListener({*map(self._pool.address.channel, topics)}, self._listeners.discard)
@@ -107,26 +113,38 @@ class Bells:
 
     def _relay(self, connection: Connection, changed: _Pipe) -> None:
         served: set[ChannelListener] = set()
-        heard: set[str] = set()
+        heard: set[int] = set()
         while True:
             descriptors = [*changed.arm(), connection.socket]
             if self._closed:
                 return
             if (listeners := self._listeners.copy()) != served:
                 wanted = {channel for listener in listeners for channel in listener.channels}
-                changes = [f"{'LISTEN' if name in wanted else 'UNLISTEN'} {name}" for name in wanted ^ heard]
-                if changes:
-                    connection.exchange(Statement(change, recurs=False) for change in changes)
+                if wanted != heard:
+                    connection.exchange(_changes(heard, wanted))
                 for listener in listeners - served:
                     if listener.handed_over.is_set():
                         listener.ring()
                     listener.handed_over.set()
                 served, heard = listeners, wanted
-            rung = {channel for channel, sender in connection.notifications() if sender != self._sender}
+            rung = {
+                int(name.removeprefix(_CHANNEL))
+                for name, sender in connection.notifications()
+                if sender != self._sender
+            }
             for listener in served:
                 if not rung.isdisjoint(listener.channels):
                     listener.ring()
             _wait_for(descriptors, None)
+
+
+def _changes(heard: set[int], wanted: set[int]) -> Iterator[Statement]:
+    for channel in wanted - heard:
+        yield Statement(f"LISTEN {_CHANNEL}{channel}", recurs=False)
+        yield bind("SELECT pg_advisory_lock_shared(?)", [channel])
+    for channel in heard - wanted:
+        yield Statement(f"UNLISTEN {_CHANNEL}{channel}", recurs=False)
+        yield bind("SELECT pg_advisory_unlock_shared(?)", [channel])
 
 
 def _wait_for(descriptors: list[int], seconds: float | None) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import NamedTuple
+from typing import TypeAlias
 
 from psycopg import OperationalError, pq
 from psycopg.pq.abc import PGresult
@@ -41,9 +41,8 @@ class Dropped(Exception):
     """The connection could not be made, or has ended. Nobody outside the store sees this."""
 
 
-class _Request(NamedTuple):
-    statement: Statement
-    prepares: bool
+_Request: TypeAlias = tuple[Statement, bool]
+"""A statement, and whether this is its preparation."""
 
 
 class Connection:
@@ -60,6 +59,7 @@ class Connection:
         self.backend = self._pgconn.backend_pid
         self.usable = True
         self._inherited = False
+        self._poll = select.poll()
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
         self._names = count()
         self._catalog: int | None = None
@@ -67,6 +67,10 @@ class Connection:
 
     def exchange(self, statements: Iterable[Statement], *, then: Sequence[Statement] = ()) -> list[Row]:
         """Run statements and return the last one's rows. `then` is posted behind them."""
+        return rows_of(self.results(statements, then=then)[-1])
+
+    def results(self, statements: Iterable[Statement], *, then: Sequence[Statement] = ()) -> list[PGresult]:
+        """Like `exchange`, and return the result of each statement."""
         self._check()
         self.usable = False  # Until the answers are in: an interrupt must not leave them for the next user.
         try:
@@ -81,7 +85,7 @@ class Connection:
         self.usable = True
         if isinstance(answer, JournalError):
             raise answer
-        return rows_of(answer)
+        return answer
 
     def post(self, statement: Statement) -> None:
         """Send a statement, and never learn how it went."""
@@ -136,27 +140,29 @@ class Connection:
                 if statement.recurs and len(self._prepared) < _PREPARED_LIMIT:
                     name = self._prepared[statement[:2]] = b"s%d" % next(self._names)
                 pgconn.send_prepare(name, *translate(statement))
-                batch.append(_Request(statement, True))
+                batch.append((statement, True))
             pgconn.send_query_prepared(name, statement.values)
-            batch.append(_Request(statement, False))
+            batch.append((statement, False))
         pgconn.pipeline_sync()
         self._unanswered.append(batch)
         while pgconn.flush():
             self._wait(select.POLLIN | select.POLLOUT)  # The server may be stuck until we read.
 
-    def _receive(self) -> PGresult | JournalError:
-        """Read the answers to the oldest batch, and return the last or the refusal."""
-        refusal = None
+    def _receive(self) -> list[PGresult] | JournalError:
+        """Read the answers to the oldest batch, and return them or the refusal."""
+        results, refusal = [], None
         for statement, prepares in self._unanswered.popleft():
             result = self._next_result()
             status = result.status
             if status == _FAILED:
                 refusal = self._explain(result, statement)
-            if prepares and status in (_FAILED, _SKIPPED):
+            if not prepares:
+                results.append(result)
+            elif status in (_FAILED, _SKIPPED):
                 self._prepared.pop(statement[:2], None)
         if (end := self._next_result()).status == _FAILED:
             raise self._dropped(end.get_error_message())
-        return refusal or result
+        return refusal or results
 
     def _next_result(self) -> PGresult:
         pgconn = self._pgconn
@@ -169,9 +175,8 @@ class Connection:
                 raise self._dropped("the server closed the connection")
 
     def _wait(self, events: int) -> None:
-        poll = select.poll()
-        poll.register(self.socket, events)
-        poll.poll()
+        self._poll.register(self.socket, events)
+        self._poll.poll()
         self._pgconn.consume_input()
 
     def _dropped(self, why: str) -> Dropped:

@@ -12,8 +12,10 @@ import os
 import threading
 import time
 from collections.abc import Collection
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+
+from psycopg.pq.abc import PGresult
 
 from journal import forks, lifelines
 from journal.errors import BadStatement, Damaged, LockTimeout
@@ -21,7 +23,7 @@ from journal.postgres.address import Address
 from journal.postgres.bells import Bells, ChannelListener
 from journal.postgres.connection import Connection
 from journal.postgres.conversation import Conversation, Greeting, Receipt
-from journal.postgres.dialect import Statement, bind
+from journal.postgres.dialect import Statement, bind, rows_of
 from journal.postgres.pool import Pool, lock_timeout
 from journal.postgres.session import READING, PostgresSession
 
@@ -39,7 +41,8 @@ _HEAD = Statement(
     "SELECT format, position, catalog, CAST(date_part('epoch', clock_timestamp()) * 1000 AS BIGINT) "
     "FROM journal_head"
 )
-_TAKE_TURN = (
+_TRY_TURN = "SELECT WHERE pg_try_advisory_xact_lock(?)"
+_AWAIT_TURN = (
     "SELECT set_config('lock_timeout', ?, true), pg_advisory_xact_lock(?), "
     "set_config('lock_timeout', ?, true)"
 )
@@ -65,6 +68,7 @@ class PostgresStore:
         self.has_head = False
         self.pool = Pool(address, durability=durability, timeout=timeout)
         self._lock_key = address.lock_key
+        self._try_turn = bind(_TRY_TURN, [self._lock_key])
         self._lives = lifelines.TemporaryFolder()
         self._start_afresh()
         forks.register(self)
@@ -133,26 +137,30 @@ class PostgresStore:
         self._committed_at = 0
 
     def _open_snapshot(self, connection: Connection, deadline: float, lost: int | None) -> Greeting:
-        return self._greet(connection, [_BEGIN_READ, _KEEP_TABLES] if self.has_head else [_BEGIN_READ])
+        return self._greet(connection, [_BEGIN_READ, _KEEP_TABLES] if self.has_head else [_BEGIN_READ])[1]
 
     def _take_turn(
         self, timeout: float, connection: Connection, deadline: float, lost: int | None
     ) -> Greeting:
         if lost is not None:
             connection.exchange([bind(_END_OUR_LOST_BACKEND, (lost, self._lock_key), recurs=False)])
-        timeouts = lock_timeout(deadline - time.monotonic()), lock_timeout(self.pool.timeout)
-        try:
-            turn = bind(_TAKE_TURN, (timeouts[0], self._lock_key, timeouts[1]))
-            return self._greet(connection, [_BEGIN_WRITE, turn])
-        except LockTimeout:
-            raise LockTimeout.held_by("another writer", self.location, timeout) from None
+        if (left := deadline - time.monotonic()) > 0:
+            turn = bind(_AWAIT_TURN, (lock_timeout(left), self._lock_key, lock_timeout(self.pool.timeout)))
+        else:  # A wait that times out, however short, puts an error in the server's log.
+            turn = self._try_turn
+        with suppress(LockTimeout):
+            (_, taken), greeting = self._greet(connection, [_BEGIN_WRITE, turn])
+            if taken.ntuples:
+                return greeting
+        raise LockTimeout.held_by("another writer", self.location, timeout)
 
-    def _greet(self, connection: Connection, opening: list[Statement]) -> Greeting:
+    def _greet(self, connection: Connection, opening: list[Statement]) -> tuple[list[PGresult], Greeting]:
+        """Run a transaction's first statements and read the head, in one round trip."""
         if not self.has_head:
-            connection.exchange(opening)
-            return Greeting([], 0)
+            return connection.results(opening), Greeting([], 0)
         try:
-            rows = connection.exchange([*opening, _HEAD])
+            *opened, head = connection.results([*opening, _HEAD])
+            rows = rows_of(head)
         except BadStatement:
             rows = []
         if not rows:
@@ -161,7 +169,7 @@ class PostgresStore:
             )
         _, _, catalog, server_time = rows[0]
         connection.tables_are_as_of(catalog)
-        return Greeting([row[:3] for row in rows], server_time)
+        return opened, Greeting([row[:3] for row in rows], server_time)
 
     def _commit(self, conversation: Conversation, wrote: bool, topics: Collection[str]) -> None:
         rings = self._bells.rings(topics)
