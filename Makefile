@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := http,mcp,postgres,ui
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-postgres bench lint format clean
 
 demo: $(VENV)/.runs
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.tests
 	$(BIN)/pytest -n auto
+
+test-postgres: $(VENV)/.tests
+	$(BIN)/pytest -n auto --postgres
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m tools.bench.speed
 
 lint: $(VENV)/.lints
 	$(BIN)/ruff check .
@@ -33,6 +39,10 @@ $(VENV)/.runs: pyproject.toml
 
 $(VENV)/.tests: $(VENV)/.runs
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" --group test
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.tests
+	$(BIN)/pip install --quiet --group bench
 	touch $@
 
 $(VENV)/.lints: $(VENV)/.tests
