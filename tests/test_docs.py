@@ -1,0 +1,60 @@
+"""The manual's examples run as written, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def script_of(page):
+    return "\n\n".join(code for language, code in FENCED.findall(page.read_text()) if language == "python")
+
+
+def prose_of(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    targets = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose_of(page)))
+    for path, _, anchor in (target.partition("#") for target in targets):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def run(script, folder):
+    (folder / "example.py").write_text(script)
+    done = subprocess.run([sys.executable, "example.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+def test_a_page_s_examples_run_in_order(page, tmp_path):
+    run(script_of(page), tmp_path)
+
+
+def test_the_readme_s_flow_repeats_nothing_when_run_again(tmp_path):
+    flow = next(code for language, code in FENCED.findall(PAGES[0].read_text()) if language == "python")
+    assert run(flow, tmp_path).count("counting") == 2
+    assert run(flow, tmp_path) == ""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in links_of(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {target for target, _ in links_of(PAGES[0])}
