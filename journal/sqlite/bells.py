@@ -3,7 +3,7 @@
 Waiters open the topic's FIFO and sleep until it is readable. A writer renames it and writes a byte
 that nobody reads, so all who hold it wake, and whoever comes later makes a new one. Renaming comes
 first so that a writer never removes a FIFO without ringing it. With nobody waiting, a ring costs one
-failed `rename`.
+look for the file.
 """
 
 import os
@@ -20,9 +20,11 @@ from journal.sqlite.folder import Folder
 def ring(folder: Folder, topics: Iterable[str]) -> None:
     for topic in topics:
         path = folder.path_of(_name_of(topic))
+        if not os.access(path, os.F_OK):
+            continue
         rung = f"{path}.{os.getpid()}.{threading.get_ident()}"
         try:
-            os.rename(path, rung)  # noqa: PTH104 (this runs in every commit)
+            os.rename(path, rung)  # noqa: PTH104
         except OSError:
             continue
         with suppress(OSError):  # Opening fails if every waiter has left.

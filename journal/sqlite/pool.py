@@ -23,7 +23,9 @@ class Pool:
         self._connect = connect
         self._idle: list[apsw.Connection] = []
         self._lent: dict[apsw.Connection, int] = {}
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._returned: threading.Condition | None = None
+        """Made by the first fork, which waits for the lent connections."""
         self._keeps_idle = True
         forks.register(self)
 
@@ -36,7 +38,7 @@ class Pool:
 
     def borrow(self) -> apsw.Connection:
         self.check_process()
-        with self._changed:
+        with self._lock:
             connection = self._idle.pop() if self._idle else self._connect()
             self._lent[connection] = threading.get_ident()
         return connection
@@ -47,7 +49,7 @@ class Pool:
         if connection.in_transaction:
             with suppress(apsw.Error):
                 connection.execute("ROLLBACK")
-        with self._changed:
+        with self._lock:
             del self._lent[connection]
             if (
                 reusable
@@ -58,24 +60,26 @@ class Pool:
                 self._idle.append(connection)
             else:
                 connection.close(True)
-            self._changed.notify()
+            if self._returned is not None:
+                self._returned.notify()
 
     def close(self) -> None:
         """Close the idle connections now, and the others as they come back."""
-        with self._changed:
+        with self._lock:
             self._keeps_idle = False
             self._close_idle()
 
     def before_fork(self) -> None:
-        self._changed.acquire()
+        self._lock.acquire()
         forking = threading.get_ident()
-        self._changed.wait_for(lambda: set(self._lent.values()) <= {forking}, _FORK_PATIENCE_SECONDS)
+        self._returned = self._returned or threading.Condition(self._lock)
+        self._returned.wait_for(lambda: set(self._lent.values()) <= {forking}, _FORK_PATIENCE_SECONDS)
         self._close_idle()
 
     def after_fork(self, *, in_child: bool) -> None:
-        self._changed.release()
+        self._lock.release()
         if in_child:
-            self._changed = threading.Condition(threading.Lock())
+            self._lock, self._returned = threading.Lock(), None
             while self._lent:
                 import ctypes
 

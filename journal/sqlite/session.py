@@ -51,7 +51,7 @@ def explain(error: Exception, location: str) -> JournalError:
 class SqliteSession:
     """`finish` is called once, at the end, with the topics that a commit asked to ring."""
 
-    continuity = None
+    continuity = 0
 
     def __init__(
         self,
