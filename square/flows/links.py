@@ -19,11 +19,15 @@ def origin_of(tx: Transaction, index: int) -> Origin | None:
     return origin if origin and origin.run else None
 
 
-def activities_of(tx: Transaction, run: str) -> dict[str, int]:
-    """Return, by step address, the index of the activity that each of a run's steps has made."""
+def activities_of(tx: Transaction, run: str, *, after: int = 0, through: int | None = None) -> dict[str, int]:
+    """Return, by step address, the index of the activity that each of a run's steps has made.
+
+    Rounds reuse addresses, so give the positions between which one round lies.
+    """
     saying: set[str] = set()
     indexes: list[int] = []
-    for record in tx.events(stream=stream_of(run), types=[StepStarted, StepCompleted, QuestionAsked]):
+    kinds = [StepStarted, StepCompleted, QuestionAsked]
+    for record in tx.events(stream=stream_of(run), after=after, through=through, types=kinds):
         match record.event:
             case StepStarted(step=address, name="say"):
                 saying.add(address)
