@@ -1,36 +1,31 @@
 """Power cuts: do some work on a `Disk`, then recover every image that it took."""
 
 import threading
-from dataclasses import dataclass, field
+from unittest.mock import patch
 
-from journal import Journal, JournalError
+from flowkit import Engine, RunNotFound
+from flowkit.runs.pruning import prune
+from journal import Journal
 from projections import verify
-from square import Square, SquareError
+from square import Square
 from square.doctor import doctor
 from square.legacy import export, migrate
 from tests.bank import envelopes
-from tests.evidence.workload import PROJECTIONS, Later, World, audit, play
+from tests.evidence.workload import (
+    PROJECTIONS,
+    Later,
+    World,
+    audit,
+    finish,
+    furnish,
+    play,
+    purchase,
+    says,
+    start,
+    worker,
+)
 from tests.faults import Disk
 from tests.square.test_migration import write_v1
-
-
-@dataclass
-class Tally:
-    """How many faults were tried, and what went wrong in each that broke a promise."""
-
-    faults: int = 0
-    broken: list[str] = field(default_factory=list)
-    in_doubt: int = 0
-
-    def judge(self, check):
-        """Count one fault. `check` yields the promises that it broke."""
-        self.faults += 1
-        try:
-            found = list(check)
-        except (JournalError, SquareError) as error:
-            found = [repr(error)]
-        if found:
-            self.broken.append(f"fault {self.faults}: {found[0]}")
 
 
 def cut_the_workload(folder, tally, *, seed, syncs=True, finish_every=1):
@@ -55,7 +50,7 @@ def cut_the_workload(folder, tally, *, seed, syncs=True, finish_every=1):
             elif log != whole[: len(log)] or not _ends_a_commit(whole, len(log)):
                 yield "the log is not a run of whole commits"
             elif finishes:
-                tally.in_doubt += play(journal, world)
+                tally.seen["steps left in doubt"] += play(journal, world)
                 yield from audit(journal, world)
             else:
                 yield from verify(journal, PROJECTIONS).problems
@@ -90,6 +85,64 @@ def cut_a_migration(folder, tally, *, seed, syncs=True, version=2):
 
     for cut in disk.cuts:
         tally.judge(recover(cut))
+
+
+def cut_a_prune(folder, tally, *, seed, syncs=True):
+    """Prune two finished orders, a commit each, from around one that is open, and compact the file."""
+    path, archive = folder / "shop.journal", folder / "archive.journal"
+    with Journal(path, durability="normal") as journal:
+        square, world = furnish(journal), World(folder / "world", journal)
+        with worker(journal, world) as engine:
+            for order in ("old-1", "old-2"):
+                start(engine, world, order)
+            finish(engine, square, world)
+        with Engine(journal, worker=False) as engine:
+            start(engine, world, "open")
+        before, spoken = _streams(journal), says(square)
+    with (
+        Disk(path, seed=seed, syncs=syncs) as disk,
+        Journal(disk.store()) as journal,
+        patch("flowkit.runs.pruning.RUNS_PER_COMMIT", 2),
+    ):
+        assert prune(journal, before=0, archive=archive).runs == 4
+        disk.acknowledge(True)
+    with Journal(archive, mode="read") as journal:
+        archived = _streams(journal)
+
+    def recover(cut):
+        with Journal(cut.restore(folder), durability="normal") as journal:
+            yield from verify(journal, PROJECTIONS).problems
+            after = _streams(journal)
+            for stream, events in before.items():
+                if after.get(stream, archived.get(stream)) != events:
+                    yield f"{stream} is neither whole nor archived"
+            left = prune(journal, before=0, compact=False).runs
+            tally.seen[f"images with {left} runs left to prune"] += 1
+            if left not in ((0,) if cut.acknowledged else (0, 2, 4)):
+                yield f"{left} runs were left to prune"
+            if says(Square.open(journal)) != spoken:
+                yield "the conversation has changed"
+            with Engine(journal, worker=False) as engine:
+                if [run.id for run in engine.runs()] != ["open"] or not _is_reserved(engine, "old-1"):
+                    yield "the wrong runs are left"
+
+    for cut in disk.cuts:
+        tally.judge(recover(cut))
+
+
+def _is_reserved(engine, order):
+    try:
+        engine.start(purchase(order), id=order)
+    except RunNotFound:
+        return True
+    return False
+
+
+def _streams(journal):
+    streams = {}
+    for envelope in envelopes(journal):
+        streams.setdefault(envelope.stream, []).append((envelope.version, envelope.type, envelope.data))
+    return streams
 
 
 def _contents(path):

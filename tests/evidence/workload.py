@@ -218,7 +218,7 @@ def audit(journal, world):
         orders = {run.id: run.status for run in engine.runs(flow=purchase, limit=_EVERYTHING)}
     broken += [f"{order} is {status}" for order, status in orders.items() if status is not Status.COMPLETED]
     broken += [f"{order} is lost" for order, _, _ in world.notes("started") if order not in orders]
-    return broken + [*_audit_steps(journal, world, orders), *_audit_says(Square.open(journal), world, orders)]
+    return [*broken, *_audit_steps(journal, world, orders), *_audit_says(Square.open(journal), world, orders)]
 
 
 def _audit_steps(journal, world, orders):

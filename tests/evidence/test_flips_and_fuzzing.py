@@ -1,0 +1,23 @@
+import pytest
+
+from tests.evidence.flips import flip
+from tests.evidence.fuzzing import PARSERS, fuzz
+from tests.evidence.tally import Tally
+
+
+def test_the_doctor_finds_each_flipped_bit_in_an_event(tmp_path):
+    flip(tmp_path, tally := Tally(), seed=0, flips=100)
+    assert tally.broken == []
+    assert tally.seen["found"] > 80  # A page may keep a stale copy of a row, which nothing reads.
+
+
+def test_a_flipped_bit_anywhere_is_found_or_has_changed_nothing(tmp_path):
+    flip(tmp_path, tally := Tally(), seed=0, flips=30, anywhere=True)
+    assert (tally.broken, tally.faults) == ([], 30)
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_a_parser_reads_mangled_input_rightly_or_refuses_it_clearly(tmp_path, name):
+    fuzz(name, tmp_path, tally := Tally(), seed=0, effort=2000)
+    assert tally.broken == []
+    assert tally.seen["refused"] > 0

@@ -1,0 +1,120 @@
+"""The long forms of the tests in tests/evidence. Run `python -m tools.evidence` from the repository."""
+
+import tempfile
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import click
+
+from tests.evidence import outages, power
+from tests.evidence.flips import flip
+from tests.evidence.fuzzing import PARSERS, fuzz
+from tests.evidence.kills import massacre
+from tests.evidence.tally import Tally
+from tests.faults import BROKEN, FULL
+
+_SHOWN = 5
+
+_seed = click.option("--seed", default=0, help="Another seed gives other faults.")
+
+
+@click.group()
+@click.pass_context
+def main(context):
+    """Try to break flowsquare's promises. The exit status is 1 if that succeeds."""
+    context.obj = []
+
+
+@main.result_callback()
+@click.pass_context
+def _conclude(context, _):
+    context.exit(int(bool(context.obj)))
+
+
+@main.command()
+@click.option("--rounds", default=10, show_default=True, help="How many times to run each workload.")
+@_seed
+def cuts(rounds, seed):
+    """Cut the power at every sync."""
+    workloads = {
+        "flows and the square": power.cut_the_workload,
+        "a version 1 migration": partial(power.cut_a_migration, version=1),
+        "a version 2 migration": power.cut_a_migration,
+        "a prune": power.cut_a_prune,
+    }
+    for name, cut in workloads.items():
+        for syncs in (True, False):
+            with _reporting(name if syncs else f"{name}, with syncs off", must_break=not syncs) as tally:
+                for number in range(seed, seed + rounds):
+                    with _scratch() as folder:
+                        cut(folder, tally, seed=number, syncs=syncs)
+
+
+@main.command()
+@click.option("--kills", default=1000, show_default=True)
+@_seed
+def kills(kills, seed):
+    """Send SIGKILL to workers and speakers."""
+    with _reporting("kills") as tally, _scratch() as folder:
+        tally.faults = kills
+        tally.seen, tally.broken = massacre(folder, kills=kills, seed=seed)
+
+
+@main.command()
+def disks():
+    """Fill the disk, and break it, at each write."""
+    for name, error in (("a full disk", FULL), ("an I/O error", BROKEN)):
+        with _reporting(f"{name} at each write of each commit") as tally, _scratch() as folder:
+            disk, tally.broken = outages.sweep(folder, error)
+            tally.faults = disk.failures
+        with _reporting(f"{name} that lasts, from each write on") as tally:
+            for at in count():
+                with _scratch() as folder:
+                    disk, broken = outages.outage(folder, error, at)
+                if not disk.failures:
+                    break
+                tally.judge(broken)
+
+
+@main.command()
+@click.option("--flips", default=3000, show_default=True)
+@_seed
+def flips(flips, seed):
+    """Flip bits in events, and anywhere in the file."""
+    for name, anywhere in (("flips in events", False), ("flips anywhere", True)):
+        with _reporting(name) as tally, _scratch() as folder:
+            flip(folder, tally, seed=seed, flips=flips, anywhere=anywhere)
+
+
+@main.command()
+@click.option(
+    "--effort", default=100_000, show_default=True, help="How many inputs the cheapest parser gets."
+)
+@_seed
+def parsers(effort, seed):
+    """Feed mangled input to each parser."""
+    for name in PARSERS:
+        with _reporting(name) as tally, _scratch() as folder:
+            fuzz(name, folder, tally, seed=seed, effort=effort)
+
+
+@contextmanager
+def _scratch():
+    with tempfile.TemporaryDirectory(prefix="evidence-") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def _reporting(name, *, must_break=False):
+    yield (tally := Tally())
+    seen = "".join(f"; {what}: {times:,}" for what, times in sorted(tally.seen.items()))
+    click.echo(f"{name}: {tally.faults:,} tried, {len(tally.broken):,} broke a promise{seen}")
+    if bool(tally.broken) != must_break:
+        click.get_current_context().obj.append(name)
+        for promise in tally.broken[:_SHOWN]:
+            click.echo(f"  {promise}")
+
+
+main()
