@@ -38,7 +38,7 @@ def run(script, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
 def test_a_page_s_examples_run_in_order(page, tmp_path):
     run(script_of(page), tmp_path)
 
