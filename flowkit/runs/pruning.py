@@ -121,26 +121,25 @@ class _Cutoff:
 
     def batches(self, journal: Journal, stage: str, progress: Progress) -> Iterator[_Batch]:
         """Yield the families that are due. No snapshot stays open meanwhile."""
-        looked_at = 0
+        run, looked_at = None, 0
         # A family has a run that no other started, and several only if they joined one by its id.
         met: set[str] = set()
-        for status in families.ENDED:
-            after, more = 0, True
-            while more:
-                batch = _Batch()
-                with journal.read() as tx:
-                    page = families.ended(tx, status, self.at, after=after, limit=RUNS_PER_COMMIT)
-                    for run in page:
-                        after, looked_at = run.position, looked_at + 1
-                        if run.parent is None and run.id not in met:
-                            met.update(self.consider(tx, run.id, batch))
-                        met.discard(run.id)
-                        if batch.is_full:
-                            break
-                if batch.roots:
-                    yield batch
-                if more := bool(page):
-                    progress(stage, min(looked_at, self.old_runs), self.old_runs)
+        while True:
+            batch = _Batch()
+            with journal.read() as tx:
+                page = families.ended(tx, self.at, after=run, limit=RUNS_PER_COMMIT)
+                for run in page:
+                    looked_at += 1
+                    if run.parent is None and run.id not in met:
+                        met.update(self.consider(tx, run.id, batch))
+                    met.discard(run.id)
+                    if batch.is_full:
+                        break
+            if not page:
+                break
+            if batch.roots:
+                yield batch
+            progress(stage, min(looked_at, self.old_runs), self.old_runs)
         progress(stage, self.old_runs, self.old_runs)
 
     def still_due(self, tx: Transaction, found: _Batch) -> _Batch:

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from journal import Transaction
+from journal.store import Row
 from projections.flows import links, runs
 from projections.flows.events import Status, cache_stream, stream_of
 from projections.flows.runs import Run
 
-ENDED = tuple(status for status in Status if status.ended)
+_ENDED = sorted(status.value for status in Status if status.ended)
 
 
 class Ended(NamedTuple):
     """A run that has ended, as a search for families meets it."""
 
+    status: str
+    flow: str
     position: int
     id: str
     parent: str | None
@@ -22,16 +25,21 @@ class Ended(NamedTuple):
 def count_ended(tx: Transaction, by: int) -> int:
     """Return how many runs had ended by a time."""
     sql = "SELECT count(*) FROM flow_runs WHERE status = ? AND updated_at <= ?"
-    return sum(tx.execute(sql, (status.value, by))[0][0] for status in ENDED)
+    return sum(tx.execute(sql, (status, by))[0][0] for status in _ENDED)
 
 
-def ended(tx: Transaction, status: Status, by: int, *, after: int, limit: int) -> list[Ended]:
-    """Return the runs that had ended so by a time, oldest first, from after a position."""
+def ended(tx: Transaction, by: int, *, after: Ended | None, limit: int) -> list[Ended]:
+    """Return the next runs that had ended by a time, in the order of the index that lists them."""
     sql = (
-        "SELECT position, id, parent FROM flow_runs WHERE status = ? AND position > ? AND updated_at <= ? "
-        "ORDER BY position LIMIT ?"
+        "SELECT status, flow, position, id, parent FROM flow_runs "
+        "WHERE (status, flow, position) > (?, ?, ?) AND status <= ? AND updated_at <= ? "
+        "ORDER BY status, flow, position LIMIT ?"
     )
-    return [Ended(*row) for row in tx.execute(sql, (status.value, after, by, limit))]
+    rows: list[Row] = []
+    for status in _ENDED:
+        start = max((status, "", 0), after[:3] if after else ("", "", 0))
+        rows += tx.execute(sql, (*start, status, by, limit - len(rows)))
+    return [Ended(*row) for row in rows]
 
 
 def members(tx: Transaction, id: str) -> Iterator[Run]:

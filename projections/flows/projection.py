@@ -35,8 +35,7 @@ PROJECTION = Projection(
         outcome_version BIGINT,
         started_at BIGINT NOT NULL,
         updated_at BIGINT NOT NULL);
-    CREATE INDEX flow_runs_by_flow ON flow_runs (flow, position);
-    CREATE INDEX flow_runs_by_status ON flow_runs (status, position);
+    CREATE INDEX flow_runs_by_status ON flow_runs (status, flow, position);
     CREATE INDEX flow_runs_due ON flow_runs (pool, round_flow, due_at, position) WHERE due_at IS NOT NULL;
     CREATE INDEX flow_runs_owned ON flow_runs (owner, nudged) WHERE owner IS NOT NULL;
     CREATE INDEX flow_runs_declined ON flow_runs (nudged) WHERE status = 'plan_changed';

@@ -2,22 +2,48 @@
 
 import io
 import json
+import os
+import re
+import shutil
+import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+import apsw
 import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowkit import Engine, Node, action, flow, wait_for
 from journal import Journal, JournalError, ManualClock
 from journal.transfer import export_log, import_log
 from journal_tools.cli import main
+from square import Square
 from tests.bank import BALANCES, Noted, balances, deposit, envelopes, positions, tamper
-from tests.processes import python, started
+from tests.flowkit.running import parked
+from tests.processes import command, python, started
+from tests.terminals import terminal
 
 BANK = "--projections tests.bank"
+READERS = ["events", "doctor", "stats", "export", "prune --before 1d --dry-run", "ui --read-only"]
+COPIERS = [f"{name} --into new" for name in ("replay", "backup", "export", "salvage")]
+WRITERS = ["rebuild", "compact", "prune --before 1d --archive new", "ui"]
+
+
+@action
+def double(number: int) -> int:
+    return 2 * number
+
+
+@flow
+def waits() -> Node[int]:
+    return double(wait_for("go", int).output)
+
+
+def files():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
 def run(line, status=0):
@@ -76,12 +102,119 @@ def test_doctor_and_rebuild():
     assert "is clean" in run(f"doctor bank {BANK}")
 
 
-@pytest.mark.parametrize("command", ["events", "doctor", "rebuild", "stats", "export", "salvage --into new"])
-def test_a_missing_or_foreign_file_gets_one_line(command):
+def test_the_lists_of_commands_below_are_whole():
+    assert {line.split()[0] for line in READERS + COPIERS + WRITERS} | {"import"} == set(main.commands)
+
+
+@pytest.mark.parametrize("command", READERS + COPIERS + WRITERS)
+def test_a_bad_file_gets_one_line_and_is_left_as_it_was(command):
+    whole = Path("bank").read_bytes()
     Path("notes").write_text("hello")
-    for name in ("absent", "notes"):
-        assert run(f"{command} {name}", 2).count("\n") == 1
-    assert {path.name for path in Path().iterdir()} == {"bank", "bank-locks", "notes"}
+    Path("empty").touch()
+    Path("folder").mkdir()
+    with closing(apsw.Connection("foreign")) as theirs:
+        theirs.execute("CREATE TABLE theirs (a)")
+    for name, data in {"newer": whole, "locked": whole, "cut": whole[: len(whole) // 2]}.items():
+        Path(name).write_bytes(data)
+    tamper("newer", "PRAGMA user_version = 99")
+    Path("locked").chmod(0o400)
+    causes = {
+        "absent": "does not exist",
+        "notes": "not a journal",
+        "empty": "is empty",
+        "folder": "is not a file",
+        "foreign": "another program's file",
+        "newer": "format 99",
+        **({"locked": "read-only"} if command in WRITERS else {}),
+        **({} if command.startswith("salvage") else {"cut": "truncated"}),
+    }
+    before = files()
+    for name, cause in causes.items():
+        [line] = run(f"{command} {name}", 1 if name == "cut" else 2).splitlines()
+        assert line.startswith(f"Error: {name} ")
+        assert cause in line
+        assert files() == before
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o400])
+def test_a_command_that_reads_makes_no_file(mode):
+    shutil.rmtree("bank-locks")
+    Path("bank").chmod(mode)
+    before = files()
+    for line in READERS + COPIERS:
+        if not line.startswith("ui"):
+            run(f"{line} bank")
+            if line in COPIERS:
+                Path("new").unlink()
+            assert files() == before, line
+
+
+@pytest.mark.parametrize("line", ["events bank --after %", "% bank", "stats bank %", "import % --into new"])
+def test_a_password_in_the_wrong_place_is_not_repeated(line):
+    assert "hunter2" not in run(line.replace("%", "postgresql://me:hunter2@/db"), 2)
+
+
+def test_long_work_shows_bars_on_a_terminal_and_nowhere_else():
+    source = """
+        from journal_tools import cli, display
+        display._QUIET_SECONDS = 0
+        cli.main(["doctor", "bank", "--json", "--projections", "tests.bank"])
+    """
+    with terminal() as screen, python(source, stderr=screen.device) as doctor:
+        seen = screen.rest()
+        assert json.loads(doctor.stdout.read())["problems"] == []
+    for stage in ("checking the log", "checking balances"):
+        assert re.search(rf"{stage}  \[#+\] +100%", seen)
+    assert seen.rstrip().endswith("\x1b[?25h"), "the cursor is shown again"
+    with python(source, stderr=subprocess.PIPE) as doctor:
+        assert doctor.communicate()[1] == ""
+
+
+def test_an_export_is_not_poured_onto_a_terminal():
+    with terminal() as screen:
+        refused = command("journal", "export", "bank", capture_output=False, stdout=screen.device)
+        assert (refused.returncode, screen.rest()) == (2, "")
+
+
+def test_salvage_trusts_gaps_only_when_told_to(open_journal):
+    tamper("bank", "UPDATE events SET data = '{}' WHERE type = 'journal.pruned'")
+    assert "the event at position 1 is missing" in run("salvage bank --into wary")
+    assert balances(open_journal("wary", projections=[BALANCES])) == {}
+    with Journal("bank", projections=[BALANCES]) as journal:
+        deposit(journal, "late", 1)
+    assert "left behind, though intact: 1 of bank.deposited" in run(
+        f"salvage bank --into new --trust-gaps {BANK}"
+    )
+    assert balances(open_journal("new")) == {"a": 5, "b": 4}
+    run(f"doctor new {BANK}")
+
+
+def test_a_copy_of_the_past_works_for_every_command(monkeypatch):
+    clock = ManualClock(86_400_000)
+    with Engine("app", clock=clock) as engine, Square.build(engine.journal, "Deploys.") as square:
+        square.join("rei").express("before", no_mention=True)
+        engine.run(double(1), id="ended")
+        waiting = parked(engine.start(waits(), id="waiting"))
+        clock.advance(3600)
+        square.participant("rei").express("after", no_mention=True)
+        engine.signal("waiting", "go", 1)
+        assert waiting.result() == 2
+
+    in_tokyo = {"env": {**os.environ, "TZ": "JST-9"}}
+    assert command(
+        "journal", "replay", "app", "--into", "past", "--to", "1970-01-02 09:30", **in_tokyo
+    ).stdout
+    for line in (*READERS, *COPIERS, *WRITERS, "doctor"):
+        if not line.startswith("ui"):
+            run(f"{line} past")
+            Path("new").unlink(missing_ok=True)
+    said = command("square", "--location", "past", "history").stdout
+    assert ("before" in said, "after" in said) == (True, False)
+    assert command("flowkit", "-j", "past", "signal", "waiting", "go", "21").returncode == 0
+    with Engine("past", flows=[waits]) as engine:
+        assert engine.handle("waiting").result() == 42
+    assert "neither a position nor a time" in run("replay app --into new --to yesterday", 2)
+    assert "there is no position 9999" in run("replay app --into new --to 9999", 2)
 
 
 @pytest.mark.parametrize(

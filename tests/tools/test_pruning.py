@@ -36,6 +36,7 @@ from projections.flows.tombstones import RunsPruned
 from square import Activity, Square
 from square.flows import ask_in_square, on_mention
 from tests.bank import tamper
+from tests.flowkit.running import parked
 from tests.processes import command, eventually
 
 DAY = timedelta(days=1)
@@ -119,11 +120,6 @@ def on_file(tmp_path, monkeypatch, clock):
 
 def ids(engine):
     return {run.id for run in engine.runs(limit=10_000)}
-
-
-def parked(handle):
-    eventually(lambda: handle.status() == "suspended")
-    return handle
 
 
 def journal_command(line, status=0):

@@ -1,18 +1,16 @@
 """`run`, `plan` and `worker`: the commands that load code."""
 
 import json
-import os
-import pty
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.flowkit.cli.conftest import calls, edit
 from tests.processes import PATIENCE, eventually, started
+from tests.terminals import terminal
 
 PROGRAM = Path(sys.executable).with_name("flowkit")
 DIGEST = """app.py:digest --input '{"url": "x"}'"""
@@ -141,20 +139,14 @@ def test_a_plan_with_a_mistake_is_shown_with_its_line(flowkit):
 
 
 def test_a_terminal_sees_each_step_and_an_interrupt_loses_nothing(flowkit):
-    ours, theirs = pty.openpty()
     argv = [PROGRAM, "run", "app.py:digest", "--input", '{"url": "x"}', "--id", "post"]
-    with started(*argv, stderr=theirs) as process, open(ours, "rb", buffering=0) as screen:  # noqa: PTH123
-        os.close(theirs)
-        seen = b""
-        while b"ANSWER" not in seen:
-            seen += screen.read(4096)
+    with terminal() as screen, started(*argv, stderr=screen.device) as process:
+        screen.until("ANSWER")
         process.terminate()
-        with suppress(OSError):
-            while more := screen.read(4096):
-                seen += more
+        seen = screen.rest()
         assert process.wait(PATIENCE) == 130
-    assert b"each[1]/fetch" in seen
-    assert b"flowkit worker app.py:digest" in seen
+    assert "each[1]/fetch" in seen
+    assert "flowkit worker app.py:digest" in seen
     assert flowkit.json("show post")["status"] == "suspended"
 
 
