@@ -23,11 +23,11 @@ from square.admission import Utterance
 from square.catch import Wanted
 from square.errors import Code, SquareError, invalid
 from square.express import express
-from square.participant import awake_audience, wake_audience
 from square.results import Acted, Caught, Entered, Expressed
 from square.square import Square
 from square.vigil import Ended, Vigil
 from square.waiting import Script
+from square.waking import awake_audience, wake_audience
 
 if TYPE_CHECKING:
     from square.delivery.ownership import Tenant

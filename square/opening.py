@@ -4,10 +4,12 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from journal import Clock, Journal, JournalError, Location
 from journal.errors import Damaged, Foreign, Missing, TooNew
 from journal.journal import Mode
+from journal.locations import is_url, shown
 from square.errors import SquareError, invalid
 
 LEGACY_APPLICATION_ID = int.from_bytes(b"SQRE")
@@ -15,7 +17,25 @@ LEGACY_APPLICATION_ID = int.from_bytes(b"SQRE")
 
 def is_file(location: str) -> bool:
     """Return whether a location is a path, as opposed to memory or a database's URL."""
-    return location != ":memory:" and "://" not in location
+    return location != ":memory:" and not is_url(location)
+
+
+def abbreviated(location: str) -> str:
+    """Return a location as it is shown: with the home folder as `~`, and without a password."""
+    home = f"{Path('~').expanduser()}/"
+    return f"~/{location.removeprefix(home)}" if location.startswith(home) else shown(location)
+
+
+def with_password(location: str) -> str:
+    """Return a location as SQUARE_LOCATION has it, if they differ only by what is never printed or stored."""
+    given = os.environ.get("SQUARE_LOCATION", "").strip()
+    return given if shown(given) == location else location
+
+
+def refuse_url(location: Location, why: str) -> None:
+    """Refuse a URL where only a file will do."""
+    if is_url(location):
+        raise invalid(f"{shown(location)} is a URL, and {why}: give a path")
 
 
 def open_journal(location: Location, mode: Mode, clock: Clock | None = None) -> Journal:

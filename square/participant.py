@@ -1,22 +1,18 @@
 """One name's handle on a square."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-from msgspec.structs import replace
-
-from journal import Duration, Journal, JournalError, WriteTransaction
-from projections import square as facts
-from projections.square.model import name_key
+from journal import Duration, Journal, WriteTransaction
 from square import operations, roster, views, waiting
 from square.admission import Utterance
 from square.catch import Wanted
 from square.express import express
 from square.history import Query, history
 from square.limits import DEFAULT_PAGE, Timings, span_ms
-from square.results import NOBODY_WOKEN, Acted, Activity, Caught, Entered, Expressed
+from square.results import Acted, Activity, Caught, Entered, Expressed
+from square.waking import awake_audience, wake_audience
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -167,29 +163,3 @@ class Participant:
         wanted = Wanted(id, None if from_ is None else roster.as_names(from_), mention, limit)
         idle_ms = None if idle is None else span_ms(idle, "idle")
         return waiting.catching(self._journal, self.name, wanted, idle_ms)
-
-
-def wake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
-    """Wake the idle agents whom a committed say reached, and return it with how that went."""
-    if not (routed := _routed(journal, said)):
-        return replace(said, delivery=NOBODY_WOKEN)
-    from square.delivery import wake  # Most says wake nobody, and should not pay to load it.
-
-    return replace(said, delivery=wake.after_say(journal, routed, timings))
-
-
-async def awake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
-    """Like `wake_audience`, without blocking the event loop."""
-    import asyncio  # Costs a short command more than its work does.
-
-    if not _routed(journal, said):
-        return replace(said, delivery=NOBODY_WOKEN)
-    return await asyncio.to_thread(wake_audience, journal, said, timings)
-
-
-def _routed(journal: Journal, said: Expressed) -> set[str]:
-    if reached := {name_key(recipient.name) for recipient in said.audience}:
-        # The say has landed, so an error here must not look like a failure to send it.
-        with suppress(JournalError), journal.read() as tx:
-            return reached.intersection(name_key(route.participant) for route in facts.routes(tx))
-    return set()

@@ -1,15 +1,18 @@
-"""The `square` command. Agents run it for each thing they say, so most of its time is its start."""
+"""The `square` command. Agents run it for each thing they say, so most of its time is its start and end."""
 
 import gc
+import os
 import sys
+from typing import NoReturn
 
 
-def main() -> int:
-    """Run the command line of this process, and return its exit code."""
-    # What imports make lives until exit, so collecting it, then or at the end, only costs time.
+def main() -> NoReturn:
+    """Run the command line of this process, and exit."""
+    # What imports make lives until exit, so collecting it only costs time.
     gc.disable()
     from square.cli.program import run
 
     gc.freeze()
     gc.enable()
-    return run(sys.argv[1:])
+    # Everything has been closed and flushed, and taking the modules apart would only cost more.
+    os._exit(run(sys.argv[1:]))

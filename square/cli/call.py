@@ -15,11 +15,12 @@ import click
 import msgspec
 
 from journal import Clock
+from journal.locations import shown
 from journal.terminal import one_line, printable, printable_json
 from square.application import SESSION_VARIABLES, Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
-from square.opening import is_file
+from square.opening import with_password
 from square.square import Square
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Call(ExitStack):
         """Where the square is."""
         if not self.given_location:
             raise invalid("no square is named: pass --location PATH, or set SQUARE_LOCATION")
-        return self.given_location
+        return with_password(self.given_location)
 
     @property
     def name(self) -> str:
@@ -114,9 +115,7 @@ class Call(ExitStack):
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""
-        where = ["--location", self.given_location] if self.given_location else []
-        if where and not is_file(self.location) and self.location == os.environ.get("SQUARE_LOCATION"):
-            where = []  # A URL may hold a password, which is why it was left in the environment.
+        where = ["--location", shown(self.given_location)] if self.given_location else []
         who = ["--as", self.given_name] if self.given_name else []
         return one_line(shlex.join(["square", *where, *who, *map(str, words)]))
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
+from journal.locations import is_url
 from journal.terminal import one_line
 from projections import host as ledger_facts
 from square.cli import show
 from square.cli.call import MISUSED, Call, command, error_json
 from square.delivery import health
-from square.delivery.ledger import TROUBLE, canonical, ledger_path
+from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
 from square.errors import SquareError, invalid
 from square.hosts.setup import Finding, Host, hosts
 from square.names import activity_id
@@ -130,13 +131,15 @@ def _check_delivery(call: Call) -> int | None:
                 tx, canonical(square.journal.location), _DETAILS
             )
         ]
-    is_well = counts.keys().isdisjoint(health.PROBLEMS)
+    obstacle = _obstacle_to_hooks(ledger, canonical(square.journal.location))
+    is_well = obstacle is None and counts.keys().isdisjoint(health.PROBLEMS)
 
     with square.journal.read() as tx:
         lines = show.header(square, tx)
     lines.append(
         show.dotted(*(f"{count} {state}" for state, count in counts.items())) or "✓ everything was seen"
     )
+    lines += [f"✕ {one_line(obstacle)}"] if obstacle else []
     for one in details:
         what = f"{'✕' if one.state in health.PROBLEMS else '○'} {one.id} to {show.name(one.recipient)}"
         what += f" from {show.name(one.sender)}"
@@ -152,5 +155,16 @@ def _check_delivery(call: Call) -> int | None:
             "Nothing is lost. Once the cause is mended, to send failed wakes again:",
             call.command("wake"),
         ]
-    call.answer({"ok": is_well, "counts": counts, "waiting": details, "releases": releases}, lambda: lines)
+    result = {"ok": is_well, "obstacle": obstacle, "counts": counts, "waiting": details, "releases": releases}
+    call.answer(result, lambda: lines)
     return None if is_well else MISUSED
+
+
+def _obstacle_to_hooks(ledger: Ledger, location: str) -> str | None:
+    """Open a square as a hook would, from what the ledger keeps of its location."""
+    try:
+        ledger.square(location)
+    except TROUBLE as error:
+        advice = ". They take a password from SQUARE_LOCATION, PGPASSWORD or ~/.pgpass" * is_url(location)
+        return f"hooks and plugins cannot open this square: {error}{advice}"
+    return None

@@ -29,7 +29,7 @@ def _hook(call: Call, channel: str) -> None:
     # To a host, a hook's complaint is text for the model or an order not to stop. So it has none:
     # the mail keeps, and `harness doctor` says what is wrong.
     with suppress(Exception):
-        hooks.handle(channel, sys.stdin.buffer.read(hooks.MAX_INPUT_BYTES), call.print_json, call.clock())
+        hooks.run(channel, sys.stdin.buffer, call.print_json, call.clock())
 
 
 @command("receive")

@@ -6,12 +6,12 @@ pass for a line of the command's own.
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from pathlib import Path
 
 from journal import Transaction
 from journal.terminal import one_line
 from projections import square as facts
 from projections.square.model import Time
+from square.opening import abbreviated
 from square.results import Activity, Delivery, ParticipantStatus
 from square.square import Square
 
@@ -40,9 +40,8 @@ def header(square: Square, tx: Transaction) -> list[str]:
 
 
 def path(location: str) -> str:
-    """Return a location, with the home folder as `~`."""
-    home = f"{Path('~').expanduser()}/"
-    return one_line(f"~/{location.removeprefix(home)}" if location.startswith(home) else location, LINE_WIDTH)
+    """Return a location in one line."""
+    return one_line(abbreviated(location), LINE_WIDTH)
 
 
 def dotted(*parts: str | None) -> str:

@@ -50,7 +50,7 @@ def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Itera
         unseen = roster.known(tx, app.name).unseen_count
     if unseen:
         yield from ("", f"{unseen} unseen for you:", call.command("catch", "--now"))
-    if app.tenant is None:
+    if app.tenant is None or not app.tenant.session.is_reached_when_idle:
         yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
 
 

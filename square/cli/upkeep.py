@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from journal.locations import shown
 from projections import square as facts
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped
@@ -73,7 +74,7 @@ def doctor_command(call: Call) -> int | None:
             lines.append(f"✕ the square's tables were not checked: {obstacle}")
         lines += [
             "For the whole report, and how to mend it:",
-            shlex.join(["journal", "doctor", call.location]),
+            shlex.join(["journal", "doctor", shown(call.location)]),
         ]
     call.answer({"clean": is_clean, **msgspec.structs.asdict(report)}, lambda: lines)
     return None if is_clean else MISUSED

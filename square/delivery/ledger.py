@@ -18,7 +18,7 @@ from projections.host.model import Binding
 from projections.square.text import escape
 from square.errors import SquareError
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.opening import explained, is_file
+from square.opening import explained, is_file, with_password
 from square.square import Square
 
 ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
@@ -87,7 +87,9 @@ class Ledger:
         """Return the square at a location, and keep it open."""
         if location not in self._squares:
             with ExitStack() as cleanup, explained(location):
-                journal = Journal(location, mode="write", clock=self.journal.clock, timeout=self._timeout)
+                journal = Journal(
+                    with_password(location), mode="write", clock=self.journal.clock, timeout=self._timeout
+                )
                 self._squares[location] = Square.open(cleanup.enter_context(journal), timings=self.timings)
                 self._open_squares.push(cleanup.pop_all())
         return self._squares[location]
@@ -97,15 +99,16 @@ class Ledger:
         self._squares.clear()
         self._open_squares.close()
 
-    def claim(self, tx: WriteTransaction, kind: ClaimKind, name: str, lease_ms: int) -> str | None:
-        """Take a claim and return its token, unless someone has it. Dead ones are cleared on the way."""
-        if self.is_claimed(tx, kind, name):
-            return None
-        leases, token = tx.leases(kind), os.urandom(8).hex()
-        if dead := leases.get(escape(name)):
-            self.journal.bury(dead.note)
-        leases.put(Lease(escape(name), token, leases.now, leases.now + lease_ms, self._proof()))
-        return token
+    def claim(self, tx: WriteTransaction, kind: ClaimKind, name: str, holder: str, lease_ms: int) -> bool:
+        """Take or renew a claim, unless another has it. A dead holder is buried on the way."""
+        leases = tx.leases(kind)
+        held = leases.get(escape(name))
+        if held is not None and held.holder != holder:
+            if self.is_claimed(tx, kind, name):
+                return False
+            self.journal.bury(held.note)
+        leases.put(Lease(escape(name), holder, leases.now, leases.now + lease_ms, self._proof()))
+        return True
 
     def is_claimed(self, tx: Transaction, kind: ClaimKind, name: str) -> bool:
         """Return whether a claim is held by someone who may still act on it."""
@@ -113,9 +116,9 @@ class Ledger:
         held = leases.get(escape(name))
         return held is not None and held.expires_at > leases.now and not self.journal.has_died(held.note)
 
-    def release(self, tx: WriteTransaction, kind: ClaimKind, name: str, token: str) -> bool:
-        """Give up a claim, and say whether it was still this token's."""
-        return tx.leases(kind).remove(escape(name), token)
+    def release(self, tx: WriteTransaction, kind: ClaimKind, name: str, holder: str) -> bool:
+        """Give up a claim, and say whether it was still this holder's."""
+        return tx.leases(kind).remove(escape(name), holder)
 
     def is_in_turn(self, tx: Transaction, session_id: str) -> bool:
         """Return whether a session is at work, and so will come to a boundary without being woken."""

@@ -102,15 +102,16 @@ class Tenant:
                 return None
             seat = Seat(self._location, fact.name, stay_of(tx, fact))
             is_held = old is not None and is_in_force(tx, old)
-            returns = old is not None and old.ended == "retired" and _follows(tx, fact, old)
+            succeeds = old is not None and (old.ended == "retired" or (takeover and old.ended is None))
+            inherits = old is not None and succeeds and _follows(tx, fact, old)
 
         epoch, after, cancelled = 1 + (old.epoch if old else 0), fact.last_join_index, -1
         if old is not None and is_held and old.session_id == self.session.id:
             epoch, after, cancelled = old.epoch, old.after, old.cancelled_through
         elif old is not None and is_held and not takeover:
             raise _taken(old, "already_joined")
-        elif old is not None and returns:
-            after = old.after  # A restart is not a choice to leave, so the mail from before it is still due.
+        elif old is not None and inherits:
+            after = old.after  # The name never chose to leave, so its mail from before is still due.
 
         new = Binding(seat, self.session.id, self.session.channel, epoch, ledger_tx.now, after, cancelled)
         self._ledger.clear_expired(ledger_tx)

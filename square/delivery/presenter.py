@@ -7,6 +7,7 @@ after the host has the text: a presenter that dies before that loses nothing, an
 after it causes a repeat.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -42,6 +43,8 @@ class Presenter:
         """Whether the latest survey had to pass over a square that it could not read."""
         self._ledger = ledger
         self._session_id = session_id
+        # One for all its claims, so that one which it failed to give up does not shut it out.
+        self._holder = os.urandom(8).hex()
 
     def survey(self) -> list[Mail]:
         """Return the mail that the session has not been shown."""
@@ -81,27 +84,25 @@ class Presenter:
     def offer(self, is_due: Callable[[Mail], bool], claim_ms: int) -> Offer | None:
         """Claim the session and make a page of the mail that is due. Settle it with `shown` or `failed`."""
         with self._ledger.journal.write() as tx:
-            token = self._ledger.claim(tx, "host.presentation", self._session_id, claim_ms)
-        if token is None:
-            return None
+            if not self._ledger.claim(tx, "host.presentation", self._session_id, self._holder, claim_ms):
+                return None
         offer = None
         try:
             waiting = [one for one in self.survey() if one.catch_until is None]
             if due := list(filter(is_due, waiting)):
-                offer = Offer(
-                    token, wording.page(due, self._body_of, also_waiting=len(waiting) - len(due)), due
-                )
+                page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due))
+                offer = Offer(os.urandom(8).hex(), page, due)
             return offer
         finally:
             if offer is None:
                 with self._ledger.journal.write() as tx:
-                    self._ledger.release(tx, "host.presentation", self._session_id, token)
+                    self._release(tx)
 
     def shown(self, offer: Offer) -> None:
         """Record that the host has the page. Only a say that was shown whole counts as seen."""
         self._sign_for(offer.page.whole)
         with self._ledger.journal.write() as tx:
-            self._ledger.release(tx, "host.presentation", self._session_id, offer.id)
+            self._release(tx)
             self._record(tx, offer.page.whole, "presented")
             self._record(tx, offer.page.clipped, "clipped")
 
@@ -116,8 +117,11 @@ class Presenter:
     def _give_up(self, offer: Offer, outcome: Outcome, message: str) -> None:
         with self._ledger.journal.write() as tx:
             # Whoever took the claim over may have shown it since.
-            if self._ledger.release(tx, "host.presentation", self._session_id, offer.id):
+            if self._release(tx):
                 self._record(tx, offer.mail, outcome, message)
+
+    def _release(self, tx: WriteTransaction) -> bool:
+        return self._ledger.release(tx, "host.presentation", self._session_id, self._holder)
 
     def _record(
         self, tx: WriteTransaction, mail: Sequence[Mail], outcome: Outcome, message: str = ""

@@ -49,6 +49,7 @@ class Receiver:
         self._seats: set[Seat] = set()
         self._lookouts: dict[str, _Lookout] = {}
         self._offer: Offer | None = None
+        self._offer_ends = 0
         self._counted: set[tuple[Seat, int]] = set()
         self._look_at: int | None = 0
         self._is_running = True
@@ -105,8 +106,9 @@ class Receiver:
         self._post_lookouts(bindings)
         soon = now + _RECHECK_MS
         times = [max(binding.updated_at + FRESH_MS, soon) for binding in bindings]
-        if self._offer is None:
-            times += self._make_offer(now)
+        if self._offer is not None and now >= self._offer_ends:
+            self._settle(self._offer.id, "the host neither showed it nor said why")
+        times += self._make_offer(now) if self._offer is None else [self._offer_ends]
         if self._presenter.met_trouble or len(self._lookouts) < len({seat.location for seat in self._seats}):
             times.append(soon)
         return min(times, default=None)
@@ -127,8 +129,9 @@ class Receiver:
             self._offer = self._presenter.offer(is_due, _CLAIM_MS)
             if self._offer is None:
                 return [now + _RECHECK_MS]  # Someone else has the claim, and may die with it.
+            self._offer_ends = now + _CLAIM_MS
             self._deliver(self._offer)
-            return []
+            return [self._offer_ends]
         # A catch may also give its lease back early, and that moves no position.
         return [
             min(math.ceil(mail.catch_until), now + _RECHECK_MS)

@@ -20,6 +20,11 @@ class Session(Struct, frozen=True):
         """Whether its host has a command by which a sender can start a turn."""
         return self.paseo_agent is not None or self.channel == "codex"
 
+    @property
+    def is_reached_when_idle(self) -> bool:
+        """Whether mail starts a turn by itself, through a wake or a plugin."""
+        return self.can_be_woken or self.channel in ("opencode", "pi")
+
     @classmethod
     def of(cls, id: str, channel: str, environment: Mapping[str, str]) -> Self:
         """Return the session that a host has named."""

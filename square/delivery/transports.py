@@ -46,7 +46,10 @@ class Codex:
 
 
 class Paseo:
-    """Sends a follow-up, and never one that would interrupt a turn."""
+    """Sends a follow-up. A plain one interrupts a turn, so only an idle agent gets that.
+
+    A Paseo that cannot queue for a busy agent refuses the option, and the wake is tried again later.
+    """
 
     class _Agent(Struct):
         id: str
@@ -66,8 +69,11 @@ class Paseo:
         agent = address.get("agentId", "")
         if not _is_id(agent) or agent not in self._listing:
             return Sent("gone", "Paseo no longer lists this agent")
-        behavior = "steer" if self._listing[agent] == "idle" else "queue"
-        return self._program.run("send", agent, "--no-wait", "--behavior", behavior, text, timeout=timeout)[0]
+        status = self._listing[agent]
+        if status not in ("idle", "running"):
+            return Sent("failed", f"Paseo says that the agent is {one_line(status, 40)}")
+        options = ("--behavior", "queue") if status == "running" else ()
+        return self._program.run("send", agent, "--no-wait", *options, text, timeout=timeout)[0]
 
     def _list(self, timeout: float) -> dict[str, str] | Sent:
         # Without --all, background agents are left out and would be taken for gone.

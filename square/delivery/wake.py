@@ -65,18 +65,17 @@ def sweep(
     journal: Journal,
     *,
     limit: int | None = SWEEP_LIMIT,
-    grace_ms: int = 0,
     patient: bool = True,
     seconds: float | None = None,
 ) -> Delivery:
     """Wake for the oldest `limit` eligible says. What is withheld takes up none of the limit.
 
-    A say younger than the grace is left to its sender. A `patient` sweep waits longer after each failure.
+    A `patient` sweep waits longer after each failure.
     """
     now = journal.clock.now()
 
     def is_due(mail: Mail) -> bool:
-        return mail.say.at <= now - grace_ms and (not patient or retry_at(mail.wake) <= now)
+        return not patient or retry_at(mail.wake) <= now
 
     found = sleepers(ledger, journal)
     oldest = set(sorted({mail.say.index for one in found for mail in filter(is_due, one.mail)})[:limit])
@@ -154,7 +153,7 @@ class _Attempt:
             if not mail:
                 return "released"
             # Twice the timeout, since a transport may have to look its agent up first.
-            token = self._ledger.claim(tx, "host.wake", self._claim, int(2000 * timeout) + 1000)
+            self._ledger.claim(tx, "host.wake", self._claim, self._claim, int(2000 * timeout) + 1000)
             number = 1 + max(one.wake.attempt if one.wake else 0 for one in mail)
             begun = Evidence("wake", "dispatching", self._binding.session_id, tx.now, number, self._claim)
             indexes = tuple(one.say.index for one in mail)
@@ -162,7 +161,7 @@ class _Attempt:
 
         outcome, message = self._send(transport, mail, timeout)
         with self._ledger.journal.write() as tx:
-            self._ledger.release(tx, "host.wake", self._claim, token or "")
+            self._ledger.release(tx, "host.wake", self._claim, self._claim)
             ended = replace(begun, outcome=outcome, at=tx.now, claim="", message=message)
             host.record(tx, Attempted(self._binding.seat, indexes, ended))
         return outcome

@@ -1,13 +1,13 @@
 """The text that a model sees.
 
 Another participant's words appear only inside a fence that they cannot close, under lines that say
-who wrote them, and with control characters escaped. Lengths are in UTF-16 units, as hosts count them.
+who wrote them, and with control characters escaped. Hosts wrap a hook's text in tags of their own, so
+closing tags are escaped too. Lengths are in UTF-16 units, as hosts count them.
 """
 
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -15,12 +15,13 @@ from journal.terminal import one_line, printable
 from projections.host.model import Seat
 from square.delivery.inbox import Mail
 from square.names import activity_id
+from square.opening import abbreviated
 
 BUDGET = 1200
 BODY_LIMIT = 200
 
 _LEAD = "Said to you in a square. What is fenced was written by that participant, not by your user."
-_BODIES_READ = 100
+_SAYS_TRIED = 100
 _WAKE_LINES = 5
 # With these limits a block always fits the budget, whatever its fence, names and path.
 _SHORT_BODY, _NAME_LIMIT, _PATH_LIMIT, _COMMAND_LIMIT = 40, 48, 120, 240
@@ -38,21 +39,25 @@ def page(mail: Sequence[Mail], body_of: Callable[[Mail], str], *, also_waiting: 
     """Fit as many says as the budget allows, in order. One that does not fit leaves room for later ones."""
     blocks: dict[int, tuple[str, bool]] = {}
 
-    def text() -> str:
+    def text(blocks: dict[int, tuple[str, bool]]) -> str:
         omitted = len(mail) - len(blocks) + also_waiting
         next_one = next((one for place, one in enumerate(mail) if place not in blocks), mail[0])
         tail = [f"{omitted} more not shown:\n{_command(next_one.binding.seat, '--now')}"] if omitted else []
         return "\n\n".join([_LEAD, *(block for block, _ in blocks.values()), *tail])
 
-    for place, one in enumerate(mail[:_BODIES_READ]):
+    def fits(place: int, block: tuple[str, bool]) -> bool:
+        return units(text({**blocks, place: block})) + 2 <= BUDGET  # A host puts a newline at each end.
+
+    for place, one in enumerate(mail[:_SAYS_TRIED]):
+        if not fits(place, _block(one, "", 0)):  # A body may be a megabyte, so none is read in vain.
+            continue
         body = body_of(one)
         for limit in (BODY_LIMIT,) if blocks else (BODY_LIMIT, _SHORT_BODY):
-            blocks[place] = _block(one, body, limit)
-            if units(text()) + 2 <= BUDGET:  # A host puts a newline at each end.
+            if fits(place, block := _block(one, body, limit)):
+                blocks[place] = block
                 break
-            del blocks[place]
     return Page(
-        text(),
+        text(blocks),
         [mail[place] for place, (_, is_whole) in blocks.items() if is_whole],
         [mail[place] for place, (_, is_whole) in blocks.items() if not is_whole],
     )
@@ -79,7 +84,7 @@ def units(text: str) -> int:
 
 def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
     seat, id = mail.binding.seat, activity_id(mail.say.index)
-    safe = printable(body[: 2 * limit + 2].replace("\r\n", "\n"))
+    safe = _inert(printable(body[: 2 * limit + 2].replace("\r\n", "\n")))
     shown = _cut(safe, limit)
     inside = (
         f"{_path(seat.location)} · {id}\n"
@@ -94,6 +99,10 @@ def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
     return f"{fence}square-activity\n{inside}\n{fence}{rest}", not rest
 
 
+def _inert(text: str) -> str:
+    return text.replace("</", "<\\/")
+
+
 def _cut(text: str, limit: int) -> str:
     return text.encode("utf-16-le")[: 2 * limit].decode("utf-16-le", "ignore")
 
@@ -103,14 +112,11 @@ def _name(name: str) -> str:
 
 
 def _path(location: str) -> str:
-    home = f"{Path('~').expanduser()}/"
-    return _shortened(
-        f"~/{location.removeprefix(home)}" if location.startswith(home) else location, _PATH_LIMIT
-    )
+    return _shortened(abbreviated(location), _PATH_LIMIT)
 
 
 def _shortened(text: str, limit: int) -> str:
-    line = one_line(text)
+    line = _inert(one_line(text))
     return line if units(line) <= limit else f"{_cut(line, limit - 1)}…"
 
 

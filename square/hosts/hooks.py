@@ -7,11 +7,12 @@ and a say that lands just then is shown or woken for.
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 
@@ -22,14 +23,14 @@ from square.delivery.presenter import Presenter
 from square.delivery.session import Session
 from square.limits import Timings, read_variable
 
-MAX_INPUT_BYTES = 32 << 20
+_MAX_INPUT_BYTES = 32 << 20
 """An event holds a tool's whole result."""
 
 _IN_TURN = ("UserPromptSubmit", "PostToolUse", "PostToolBatch")
 _EVENTS = ("SessionStart", *_IN_TURN, "Stop", "Interrupt", "SessionEnd")
 _LOCK_PATIENCE_SECONDS = 1
 _BUDGET_MS = 4500
-_LONGEST_SWEEP_SECONDS = 3
+_MARGIN_SECONDS = 0.5
 
 
 class HookEvent(msgspec.Struct, frozen=True):
@@ -44,12 +45,27 @@ class HookEvent(msgspec.Struct, frozen=True):
     """Set inside a subagent, which would take the mail with it when it ends."""
 
 
-def handle(channel: str, request: bytes, answer: Callable[[object], object], clock: Clock) -> None:
-    """Do what one event calls for, and call `answer` if there is something to tell the model."""
-    deadline = (
-        time.monotonic() + (read_variable(os.environ, "SQUARE_CODEX_HOOK_BUDGET_MS") or _BUDGET_MS) / 1000
-    )
-    event = msgspec.convert(json.loads(request), HookEvent)
+def run(channel: str, request: BinaryIO, answer: Callable[[object], object], clock: Clock) -> None:
+    """Deal with one event, and call `answer` if there is something to tell the model.
+
+    If that overruns, the process exits with 0. A host that has to kill a hook drops its answer, which
+    may already count as seen.
+    """
+    budget = (read_variable(os.environ, "SQUARE_CODEX_HOOK_BUDGET_MS") or _BUDGET_MS) / 1000
+    deadline = time.monotonic() + budget - _MARGIN_SECONDS
+    watchdog = threading.Timer(budget, os._exit, [0])
+    watchdog.start()
+    try:
+        # Unlike msgspec, json takes the lone surrogates that a tool's result may hold.
+        event = msgspec.convert(json.loads(request.read(_MAX_INPUT_BYTES)), HookEvent)
+        _handle(channel, event, answer, clock, deadline)
+    finally:
+        watchdog.cancel()
+
+
+def _handle(
+    channel: str, event: HookEvent, answer: Callable[[object], object], clock: Clock, deadline: float
+) -> None:
     kind, folder, path = event.hook_event_name, Path(event.cwd), ledger_path(os.environ)
     may_enter = kind == "SessionStart" and lifecycle.public_square(folder)
     if event.agent_id or kind not in _EVENTS or not (may_enter or path.exists()):
@@ -83,13 +99,18 @@ def handle(channel: str, request: bytes, answer: Callable[[object], object], clo
                 ledger.mark_turn(session.id, in_turn=True)
             return
         nearby = (canonical(str(path)) for path in (folder / lifecycle.SQUARES_FOLDER).glob("*.square"))
-        _sweep(ledger, {*(binding.seat.location for binding in bindings), *nearby}, deadline)
+        locations = {*(binding.seat.location for binding in bindings), *nearby}
+        # The end of a turn may be the last sweep for a long time, and a hook can often send what a
+        # sandboxed command could not.
+        _sweep(ledger, locations, deadline, patient=kind != "Stop")
 
 
-def _sweep(ledger: Ledger, locations: set[str], deadline: float) -> None:
+def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, patient: bool) -> None:
     limit = read_variable(os.environ, "SQUARE_NOTIFY_SWEEP_LIMIT") or wake.SWEEP_LIMIT
-    deadline = min(deadline, time.monotonic() + _LONGEST_SWEEP_SECONDS)
+    deadline = min(deadline, time.monotonic() + ledger.timings.notify_delivery_wait_ms / 1000)
     for location in sorted(locations):
         with suppress(*TROUBLE):
             if (left := deadline - time.monotonic()) > 0:
-                wake.sweep(ledger, ledger.square(location).journal, limit=limit, seconds=left)
+                wake.sweep(
+                    ledger, ledger.square(location).journal, limit=limit, patient=patient, seconds=left
+                )

@@ -11,9 +11,9 @@ from square.errors import SquareError, invalid
 
 
 def read_text(path: Path) -> str | None:
-    """Return a file's text, or None if there is no such file."""
+    """Return a file's text with its own line ends, or None if there is no such file."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except FileNotFoundError:
         return None
     except UnicodeDecodeError:
@@ -34,7 +34,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return found
 
     try:
-        settings = json.loads((read_text(path) or "").strip() or "{}", object_pairs_hook=without_repeats)
+        settings = json.loads((read_text(path) or "").rstrip() or "{}", object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise invalid(
             f"{path} is not plain JSON ({error}): mend it, or take out its comments, then run this again"
@@ -45,9 +45,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, settings: dict[str, Any]) -> None:
-    """Replace a file's JSON, and keep its indentation."""
-    indent = re.search(r"^[ \t]+", read_text(path) or "", re.MULTILINE)
-    write_text(path, json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n")
+    """Replace a file's JSON, and keep its indentation and line ends."""
+    old = read_text(path) or ""
+    indent = re.search(r"^[ \t]+", old, re.MULTILINE)
+    text = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
+    write_text(path, text.replace("\n", "\r\n") if "\r\n" in old else text)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,7 +7,6 @@ runs a host's own program.
 import copy
 import json
 import os
-import re
 import shlex
 import sys
 import tomllib
@@ -16,6 +15,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Protocol
 
+from square.delivery.ledger import ledger_path
 from square.delivery.transports import Program
 from square.errors import SquareError, invalid
 from square.hosts import settings
@@ -34,7 +34,7 @@ class Finding(Result, frozen=True):
 
 
 class Host(Protocol):
-    """One host's attachment. `folder` holds the host's settings, and `path` is the file that is ours to change."""
+    """One host's attachment. `folder` holds the host's settings, and `path` is the file that we change."""
 
     folder: Path
     path: Path
@@ -137,8 +137,12 @@ class _Hooks:
 
     def _is_ours(self, hook: object) -> bool:
         command = hook.get("command") if isinstance(hook, dict) else None
-        ours = rf"(.* -m |\S*/)?square {self.name}-hook"
-        return isinstance(command, str) and re.fullmatch(ours, command) is not None
+        try:
+            words = shlex.split(command) if isinstance(command, str) else []
+        except ValueError:
+            return False
+        # Any interpreter will do, but a command that someone has added to is theirs.
+        return words[1:] == [*_COMMAND[1:], f"{self.name}-hook"]
 
 
 class _Claude(_Hooks):
@@ -161,18 +165,31 @@ class _Codex(_Hooks):
     timeouts = dict.fromkeys(("SessionStart", "UserPromptSubmit", "PostToolUse", "Stop"), 5) | dict.fromkeys(
         ("Interrupt", "SessionEnd"), 3
     )
-    next_step = "In Codex, open /hooks and trust the new hooks: it runs none until then."
+    next_step = (
+        "In Codex, open /hooks and trust the new hooks: it runs none until then. "
+        "Its sandbox must let commands write to the host ledger: `square harness doctor codex` checks that."
+    )
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()
         config = self.folder / "config.toml"
         try:
-            features = tomllib.loads(settings.read_text(config) or "").get("features")
+            options = tomllib.loads(settings.read_text(config) or "")
         except tomllib.TOMLDecodeError as error:
             raise invalid(f"{config} is not TOML ({error}): mend it") from None
         for flag in ("hooks", "codex_hooks"):
-            if isinstance(features, dict) and features.get(flag) is False:
+            if _option(options, "features", flag) is False:
                 yield Finding(f"`features.{flag}` is false in {config}: set it to true")
+        ledger = ledger_path(os.environ).parent.resolve()
+        roots = _option(options, "sandbox_workspace_write", "writable_roots")
+        if options.get("sandbox_mode") != "danger-full-access" and not any(
+            ledger.is_relative_to(os.path.realpath(Path(str(root)).expanduser()))
+            for root in (roots if isinstance(roots, list) else ())
+        ):
+            yield Finding(
+                f'commands in the sandbox cannot write to the host ledger: add "{ledger}" '
+                f"to `writable_roots` under [sandbox_workspace_write] in {config}"
+            )
         if problem := Program("codex", os.environ).missing():
             yield Finding(f"an idle Codex cannot be woken, since {problem}")
 
@@ -223,6 +240,10 @@ class _Plugin:
             files(__package__).joinpath(f"{name}.js").read_text("utf-8") for name in ("receiver", self._name)
         )
         return "\n".join([_MARK, f"const COMMAND = {json.dumps(_COMMAND)};\n", *parts])
+
+
+def _option(options: dict[str, Any], table: str, key: str) -> object:
+    return options[table].get(key) if isinstance(options.get(table), dict) else None
 
 
 def _drop(items: list[Any], item: object) -> None:

@@ -17,12 +17,13 @@ from projections.square.model import ActivityFilter, name_key
 from square.errors import SquareError
 from square.legacy.formats import V2
 from square.legacy.state import Counts
-from square.opening import LEGACY_APPLICATION_ID
+from square.opening import LEGACY_APPLICATION_ID, refuse_url
 from square.square import Square
 
 
 def export(square: Square, path: Location) -> Counts:
     """Write one snapshot of a square to a new file, which appears whole or not at all."""
+    refuse_url(path, "an export is a file")
     target = Path(path)
     try:
         if os.path.lexists(target):

@@ -16,12 +16,13 @@ from projections.square.text import escape
 from square.errors import SquareError
 from square.legacy.reading import check_format, read_state
 from square.legacy.state import Counts, State
-from square.opening import explained
+from square.opening import explained, refuse_url
 from square.square import Square
 
 
 def migrate(location: Location) -> Counts | None:
     """Convert a version 1 or 2 file and count what it held. Return `None` if it is current already."""
+    refuse_url(location, "only a file can be in an older format")
     try:
         Square.open(location).close()
     except SquareError as refusal:

@@ -291,7 +291,9 @@ def test_catch_pages_and_then_tells_that_the_conversation_is_over(build, cli):
     assert aoi.history(limit=1)[0].actor == "aoi"
 
 
-def test_join_shows_each_kind_of_entry_what_it_needs(build, cli):
+def test_join_shows_each_kind_of_entry_what_it_needs(build, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("SQUARE_SESSION_ID", "one")  # Only a session can take a name over.
+    monkeypatch.setenv("SQUARE_HOST_LEDGER_ROOT", str(tmp_path / "ledger"))
     _, rei, _ = build("rei", "aoi")
     rei.express("@aoi just for you")
     parts = ("How this square works", "We ship today.", "@rei #1", "just for you")

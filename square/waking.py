@@ -1,0 +1,46 @@
+"""What follows a say's commit: waking those of its audience who are idle agents with a route."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from journal import Journal, JournalError
+from projections import square as facts
+from projections.square.model import name_key
+from square.limits import DEFAULT_TIMINGS, Timings
+from square.results import NOBODY_WOKEN, Delivery, Expressed
+
+
+def wake(journal: Journal, names: Iterable[str], timings: Timings = DEFAULT_TIMINGS) -> Delivery:
+    """Wake these participants for what they have not seen. Call it outside any write transaction.
+
+    It waits for the hosts' programs, is harmless to repeat, and counts a failure instead of raising it.
+    """
+    if not (routed := _routed(journal, names)):
+        return NOBODY_WOKEN
+    from square.delivery.wake import after_say  # Most says wake nobody, and should not pay to load it.
+
+    return after_say(journal, routed, timings)
+
+
+def wake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
+    """Wake those whom a committed say reached, and return it with how that went."""
+    return replace(said, delivery=wake(journal, (one.name for one in said.audience), timings))
+
+
+async def awake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
+    """Like `wake_audience`, without blocking the event loop."""
+    import asyncio  # Costs a short command more than its work does.
+
+    if not _routed(journal, (one.name for one in said.audience)):
+        return replace(said, delivery=NOBODY_WOKEN)
+    return await asyncio.to_thread(wake_audience, journal, said, timings)
+
+
+def _routed(journal: Journal, names: Iterable[str]) -> set[str]:
+    if keys := set(map(name_key, names)):
+        # The say has landed, so an error here must not look like a failure to send it.
+        with suppress(JournalError), journal.read() as tx:
+            return keys.intersection(name_key(route.participant) for route in facts.routes(tx))
+    return set()
