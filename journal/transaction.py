@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import TypeAlias, TypeVar
 
 from journal import catalog, pruning
@@ -279,6 +280,15 @@ class WriteTransaction(Transaction):
             check_text(stream, "the stream's name")
             version = self._versions[stream] = super().version(stream)
         return version
+
+    def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
+        # A writer mostly asks for what it has just appended, which is still at hand.
+        self._ensure_usable()
+        if name in self._versions and (count := self._versions[name] - after_version) >= 0:
+            newest_first = (row for row in reversed(self._unsent) if row[2] == name)
+            if len(rows := list(islice(newest_first, count))) == count:
+                return decode_page(rows[::-1], self._types)
+        return super().stream(name, after_version)
 
     def leases(self, kind: str) -> WritableLeases:
         self._ensure_usable()

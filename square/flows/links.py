@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from journal import Transaction
+from journal import Event, Transaction
 from projections.flows.events import QuestionAsked, StepCompleted, StepStarted, stream_of
 from projections.square import origins
 from projections.square.origins import Origin
@@ -26,7 +26,7 @@ def activities_of(tx: Transaction, run: str, *, after: int = 0, through: int | N
     """
     saying: set[str] = set()
     indexes: list[int] = []
-    kinds = [StepStarted, StepCompleted, QuestionAsked]
+    kinds: list[type[Event]] = [StepStarted, StepCompleted, QuestionAsked]
     for record in tx.events(stream=stream_of(run), after=after, through=through, types=kinds):
         match record.event:
             case StepStarted(step=address, name="say"):
