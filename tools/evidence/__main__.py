@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from tests.evidence import outages, power
+from tests.evidence import outages, parked, power, surface
 from tests.evidence.flips import flip
 from tests.evidence.fuzzing import PARSERS, fuzz
 from tests.evidence.kills import massacre
@@ -98,6 +98,22 @@ def parsers(effort, seed):
     for name in PARSERS:
         with _reporting(name) as tally, _scratch() as folder:
             fuzz(name, folder, tally, seed=seed, effort=effort)
+
+
+@main.command("pin-journal")
+def pin_journal():
+    """Write this format's pinned journal anew. Never do so for a format that has been released."""
+    parked.write()
+
+
+@main.command("pin-names")
+@click.option("--allow-losses", is_flag=True, help="Also forget what has gone, which breaks its users.")
+def pin_names(allow_losses):
+    """Add new public names, arguments, commands, flags and routes to the snapshot."""
+    now = surface.current()
+    if not allow_losses and (lost := list(surface.losses(surface.pinned(), now))):
+        raise click.ClickException("\n".join(["put these back first:", *lost]))
+    surface.pin(now)
 
 
 @contextmanager
