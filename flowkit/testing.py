@@ -12,6 +12,7 @@ from flowkit.engine.attempts import AttemptedStep
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.engine import Engine
 from flowkit.engine.ledger import Fenced
+from flowkit.engine.outcomes import Stop
 from flowkit.engine.worker import Worker
 from flowkit.errors import PlanError, Stuck
 from flowkit.plan.graph import Graph
@@ -20,7 +21,7 @@ from flowkit.runs.views import steps_of
 from flowkit.runs.waking import existing
 from journal import Duration, Journal, Location, ManualClock, Transaction, WriteTransaction
 from journal.clock import milliseconds
-from projections.flows import History, Run
+from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 
 __all__ = ["TestEngine"]
@@ -102,13 +103,13 @@ class TestEngine(Engine):
         """Like `advance`, without blocking the event loop."""
         await self.acall(self._advance, duration)
 
-    async def outcome(self, id: str) -> Run | None:
+    async def outcome(self, id: str) -> Stop | None:
         for _ in range(MAX_JUMPS):
             await self._settle()
             with self.journal.read() as tx:
                 run = existing(tx, id)
-                if self.worker.outcomes.is_over(tx, run):
-                    return run
+                if stop := self.worker.outcomes.stop_of(tx, run):
+                    return stop
             if (timer := self._next_timer()) is None:
                 break
             self.clock.set(timer)

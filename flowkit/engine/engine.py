@@ -19,6 +19,7 @@ from flowkit.engine.catalog import Catalog
 from flowkit.engine.context import StepContext
 from flowkit.engine.handle import Handle
 from flowkit.engine.hosting import Host
+from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import build, planned
 from flowkit.engine.settings import Settings
 from flowkit.engine.triggers import Starter, Trigger
@@ -341,7 +342,7 @@ class Engine:
     async def acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
         return await self._open(asyncio.get_running_loop()).acall(function(*arguments))
 
-    async def outcome(self, id: str) -> Run | None:
+    async def outcome(self, id: str) -> Stop | None:
         return await self.worker.outcome(id)
 
     def write(self, work: Callable[[WriteTransaction], T]) -> T:

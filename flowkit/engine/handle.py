@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
+from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, plan_of, planned
-from flowkit.errors import Cancelled, Refused, Stuck
+from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
 from flowkit.runs import endings, inbox, repair
 from flowkit.runs.stuck import culprit
 from flowkit.runs.views import Outcome, StepView, steps_of, stuck_message
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ENDINGS = (e.RunCompleted, e.RunFailed, e.RunCancelled)
 _UNSET: Any = object()
 
 
@@ -51,8 +51,7 @@ class Handle(Generic[T]):
     def poll(self) -> Outcome[T] | None:
         """Return how the run has ended or why it is parked, or nothing while it is under way."""
         with self._journal.read() as tx:
-            run = existing(tx, self.id)
-            return None if run.status in (Status.PENDING, Status.RUNNING) else self._outcome(tx, run)
+            return self._outcome_of(tx, existing(tx, self.id))
 
     def steps(self) -> list[StepView]:
         """Return the steps of the current round, in the order in which they began."""
@@ -80,7 +79,7 @@ class Handle(Generic[T]):
             return
         for record in self._journal.follow(after=after, stream=e.stream_of(self.id)):
             yield record
-            if isinstance(record.event, _ENDINGS) and self._ends_by(record.position):
+            if isinstance(record.event, e.ENDINGS) and self._ends_by(record.position):
                 return
 
     async def afollow(self, after: int = 0) -> AsyncIterator[Record]:
@@ -89,7 +88,7 @@ class Handle(Generic[T]):
             return
         async for record in self._journal.afollow(after=after, stream=e.stream_of(self.id)):
             yield record
-            if isinstance(record.event, _ENDINGS) and self._ends_by(record.position):
+            if isinstance(record.event, e.ENDINGS) and self._ends_by(record.position):
                 return
 
     def cancel(self, *, by: str = "") -> bool:
@@ -160,46 +159,46 @@ class Handle(Generic[T]):
     async def _result(self, timeout: Duration | None) -> T:
         try:
             async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-                while not (outcome := self._verdict(await self._engine.outcome(self.id))):
-                    pass  # What was stuck has been mended meanwhile.
+                outcome = await self._ending()
         except TimeoutError:
-            run = self.info()
-            if not (outcome := self._verdict(run) if run.status.ended else None):
-                why = f" ({run.reason})" if run.reason else ""
-                raise TimeoutError(f"run {self.id!r} is still {run.status}{why}, and goes on") from None
+            with self._journal.read() as tx:
+                run = existing(tx, self.id)
+                if not (run.status.ended and (ending := self._outcome_of(tx, run))):
+                    why = f" ({run.reason})" if run.reason else ""
+                    raise TimeoutError(f"run {self.id!r} is still {run.status}{why}, and goes on") from None
+            outcome = ending
         if outcome.error is not None:
             raise outcome.error
         return outcome.value  # type: ignore[return-value]
 
-    def _verdict(self, run: Run | None) -> Outcome[T] | None:
-        """Return how a run has ended, or raise `Stuck`, or return nothing if it can go on by itself."""
-        with self._journal.read() as tx:
-            run = run or existing(tx, self.id)
-            if run.status.ended:
-                return self._outcome(tx, run)
-            if (stuck := culprit(tx, run)) is None:
-                return None
-            message = stuck_message(tx, run, self._journal.location)
-            raise Stuck(stuck.id, stuck.status.value, stuck.reason, message) from self._outcome(
-                tx, stuck
-            ).error
+    async def _ending(self) -> Outcome[T]:
+        while (stop := await self._engine.outcome(self.id)) is None or isinstance(stop.event, e.RunParked):
+            with self._journal.read() as tx:
+                run = existing(tx, self.id)
+                # Otherwise it has been mended meanwhile, and the wait goes on.
+                if (stuck := culprit(tx, run)) and (parked := self._outcome_of(tx, stuck)):
+                    message = stuck_message(tx, run, self._journal.location)
+                    raise Stuck(stuck.id, stuck.status.value, stuck.reason, message) from parked.error
+        return self._outcome(stop)
 
-    def _outcome(self, tx: Transaction, run: Run) -> Outcome[T]:
-        match runs.outcome(tx, run):
+    def _outcome_of(self, tx: Transaction, run: Run) -> Outcome[T] | None:
+        event = None if run.status is Status.PENDING else runs.outcome(tx, run)
+        return None if event is None else self._outcome(Stop(run.round_flow, event))
+
+    def _outcome(self, stop: Stop) -> Outcome[T]:
+        match stop.event:
             case e.RunCompleted(data):
-                target = self._engine.catalog.get(run.round_flow)
-                what = f"the recorded result of run {run.id!r}"
-                return Outcome(
-                    run.status,
-                    target.contract.result.decode(data, what) if target else msgspec.json.decode(data),
-                )
+                target = self._engine.catalog.get(stop.flow)
+                what = f"the recorded result of run {self.id!r}"
+                value = target.contract.result.decode(data, what) if target else msgspec.json.decode(data)
+                return Outcome(Status.COMPLETED, value)
             case e.RunFailed(error):
-                return Outcome(run.status, error=rebuild_error(error), detail=str(error))
+                return Outcome(Status.FAILED, error=rebuild_error(error), detail=str(error))
             case e.RunParked() as parked:
                 cause = rebuild_error(parked.error) if parked.error else None
-                return Outcome(run.status, None, cause, parked.reason, parked.detail, parked.until)
+                return Outcome(parked.status, None, cause, parked.reason, parked.detail, parked.until)
             case _:
-                return Outcome(run.status, error=Cancelled(f"run {run.id!r} was cancelled"))
+                return Outcome(Status.CANCELLED, error=Cancelled(f"run {self.id!r} was cancelled"))
 
     def _ends_by(self, position: int) -> bool:
         with self._journal.read() as tx:
@@ -231,7 +230,10 @@ class Handle(Generic[T]):
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)
             if stored and (action := self._engine.catalog.get(record.name)):
-                action.contract.result.decode(stored.data, "the value", kind=stored.kind)
+                try:
+                    action.contract.result.decode(stored.data, "the value", kind=stored.kind)
+                except InvalidValue as misfit:
+                    raise Refused("invalid_value", str(misfit)) from None
             verdict: Any = "completed" if stored else "rerun" if rerun else "failed"
             recorded = record_error(error) if error is not None else None
             repair.settle(tx, self.id, e.StepResolved(record.address, verdict, stored, recorded, by))

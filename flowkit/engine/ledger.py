@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _LAZY_SECONDS = 0.005
 _RETRY_SECONDS = 0.5
-_CHANGES_OF_OWNER = (e.RunClaimed, e.RunParked, e.RunCompleted, e.RunFailed, e.RunCancelled)
+_CHANGES_OF_OWNER = (e.RunClaimed, e.RunParked, *e.ENDINGS)
 
 
 class Fenced(Exception):

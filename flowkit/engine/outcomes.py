@@ -2,10 +2,22 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 from flowkit.runs.stuck import culprit
 from journal import Transaction
 from projections.flows import Run, runs
+from projections.flows.events import RunCancelled, RunCompleted, RunFailed, RunParked
+
+
+class Stop(NamedTuple):
+    """The event that ended or parked a run, and the flow of its last round."""
+
+    flow: str
+    event: RunCompleted | RunFailed | RunCancelled | RunParked
+
+
+_Waiter: TypeAlias = "asyncio.Future[Stop | None]"
 
 
 class Outcomes:
@@ -13,33 +25,43 @@ class Outcomes:
 
     def __init__(self, may_match: Callable[[Run], bool]) -> None:
         self._may_match = may_match
-        self._waiters: dict[str, list[asyncio.Future[Run | None]]] = {}
+        self._waiters: dict[str, list[_Waiter]] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._waiters))
 
-    def expect(self, run: str) -> "asyncio.Future[Run | None]":
-        """Return a future that gives the run once it has ended or is stuck, or nothing if it is gone."""
-        future: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
+    def expect(self, run: str) -> _Waiter:
+        """Return a future that is set once a run has ended or is stuck, and gives nothing if it is gone."""
+        future: _Waiter = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(run, []).append(future)
         future.add_done_callback(lambda _: self._forget(run, future))
         return future
 
     def look(self, tx: Transaction, id: str) -> None:
-        if id in self._waiters and ((run := runs.find(tx, id)) is None or self.is_over(tx, run)):
-            for future in self._waiters.pop(id):
-                if not future.done():
-                    future.set_result(run)
+        if id not in self._waiters:
+            return
+        if (run := runs.find(tx, id)) is None:
+            self.tell(id, None)
+        elif stop := self.stop_of(tx, run):
+            self.tell(id, stop)
+
+    def tell(self, run: str, stop: Stop | None) -> None:
+        for future in self._waiters.pop(run, ()):
+            if not future.done():
+                future.set_result(stop)
 
     def fail(self, run: str, error: Exception) -> None:
         for future in self._waiters.pop(run, ()):
             if not future.done():
                 future.set_exception(error)
 
-    def is_over(self, tx: Transaction, run: Run) -> bool:
-        return run.status.ended or culprit(tx, run, self._may_match) is not None
+    def stop_of(self, tx: Transaction, run: Run) -> Stop | None:
+        """Return where a run has stopped, if it has ended or is stuck."""
+        is_over = run.status.ended or culprit(tx, run, self._may_match) is not None
+        event = runs.outcome(tx, run) if is_over else None
+        return None if event is None else Stop(run.round_flow, event)
 
-    def _forget(self, run: str, future: "asyncio.Future[Run | None]") -> None:
+    def _forget(self, run: str, future: _Waiter) -> None:
         if future in (waiters := self._waiters.get(run, [])):
             waiters.remove(future)
             if not waiters:

@@ -6,7 +6,7 @@ again at what others have appended, and if it would be wrong by then, the pass i
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
 
@@ -16,6 +16,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.engine.drive import Drive
 from flowkit.engine.ledger import Fenced, Ledger
 from flowkit.engine.nested import FAILED_STEP
+from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
 from flowkit.errors import DeadlineExceeded, Defect, MaxRoundsExceeded
 from flowkit.plan.graph import Graph
@@ -24,10 +25,10 @@ from flowkit.plan.walk import Cell, Frame, Handoff
 from flowkit.runs import endings
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.rewinding import undo_address
-from flowkit.runs.waking import SETTLED, grant_slots, pool_topic
+from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic
 from flowkit.values.failures import record_error
 from flowkit.values.secret import Revealed
-from journal import Event, LockTimeout, WriteTransaction
+from journal import Event, LockTimeout, Transaction, WriteTransaction
 from journal.errors import StorageFailed
 from projections.flows import History, Run, Status, links, runs
 from projections.flows import events as e
@@ -46,10 +47,22 @@ def _again(tx: WriteTransaction) -> bool:
     return False
 
 
+class Claim(NamedTuple):
+    """A run as its new owner found it."""
+
+    run: Run
+    history: History
+    version: int
+
+    @classmethod
+    def read(cls, tx: Transaction, id: str) -> Self:
+        run = existing(tx, id)
+        return cls(run, History.read(tx, run), tx.version(e.stream_of(id)))
+
+
 class Ownership:
-    def __init__(
-        self, worker: "Worker", run: Run, history: History, version: int, graph: Graph | None
-    ) -> None:
+    def __init__(self, worker: "Worker", claim: Claim, graph: Graph | None) -> None:
+        run, history, version = claim
         self.id = run.id
         self.run = run
         self.worker = worker
@@ -58,6 +71,8 @@ class Ownership:
         self.ledger = Ledger(worker.journal, run.id, version, history, self._noticed, self.troubled)
         self.drive: Drive | None = None
         self.declined = False
+        self.ending: Stop | None = None
+        """How the run ended, once that is durable."""
         self._graph = graph
         self._cancelling = run.cancelling
         self._expired = run.deadline is not None and run.deadline <= worker.clock.now()
@@ -111,6 +126,8 @@ class Ownership:
             self._halt()
         elif isinstance(event, _WAKES) and self.drive and (step := self.drive.live.get(event.step)):
             step.wake()
+        elif isinstance(event, e.ENDINGS):
+            self.ending = Stop(self.history.flow, event)
 
     def _expire(self) -> None:
         self._expired = True

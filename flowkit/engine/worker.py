@@ -13,8 +13,8 @@ from flowkit.engine.alarms import Alarms
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.ledger import Fenced
 from flowkit.engine.logs import log
-from flowkit.engine.outcomes import Outcomes
-from flowkit.engine.ownership import Ownership
+from flowkit.engine.outcomes import Outcomes, Stop
+from flowkit.engine.ownership import Claim, Ownership
 from flowkit.engine.presence import Presence
 from flowkit.engine.settings import Settings
 from flowkit.engine.threads import Threads
@@ -26,9 +26,9 @@ from flowkit.runs.admission import Request, admit, link
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
 from journal import Journal, JournalError, LockTimeout, WriteTransaction
-from journal.errors import Closed, StorageFailed
+from journal.errors import Closed, OutcomeUnknown, StorageFailed
 from journal.watch import Watch
-from projections.flows import History, Run, Status, runs
+from projections.flows import Run, Status, runs
 from projections.flows import events as e
 
 _CLAIMS_PER_SCAN = 256
@@ -87,10 +87,13 @@ class Worker:
         mine = self._room() > 0 and pool in self.agenda.pools and pool not in self.settings.pool_limits
         self._starting += mine
 
-        def started(write: "asyncio.Future[bool]") -> None:
+        def started(write: "asyncio.Future[Claim | None]") -> None:
             self._starting -= mine
-            if not write.cancelled() and write.exception() is None and write.result():
-                self._own(request.id, graph)
+            error = asyncio.CancelledError() if write.cancelled() else write.exception()
+            if error is None and (claim := write.result()):
+                self._own(claim, graph)
+            elif mine and isinstance(error, OutcomeUnknown) and request.id not in self.owned:
+                self._drop(request.id, error)
             elif mine and self._room() == 1:
                 self.rescan()  # The place that was kept is free again.
 
@@ -99,8 +102,8 @@ class Worker:
         write.add_done_callback(started)
         await asyncio.shield(write)
 
-    async def outcome(self, id: str) -> Run | None:
-        """Wait until a run has ended or is stuck, and return it."""
+    async def outcome(self, id: str) -> Stop | None:
+        """Wait until a run has ended or is stuck."""
         future = self.outcomes.expect(id)
         if id not in self.owned:
             with self.journal.read() as tx:
@@ -223,8 +226,8 @@ class Worker:
             return 0
         return max(0, self.settings.max_runs - len(self.owned) - self._starting)
 
-    def _admit(self, request: Request, graph: Graph, mine: bool, tx: WriteTransaction) -> bool:
-        """Admit a run, and return whether it was claimed."""
+    def _admit(self, request: Request, graph: Graph, mine: bool, tx: WriteTransaction) -> Claim | None:
+        """Admit a run, and return it if it was claimed."""
         known = admit(tx, request)
         claimed = known is None and mine and self._claim(tx, request.id, 0)
         if request.parent is not None:
@@ -234,7 +237,7 @@ class Worker:
         if mine and known and is_parked and known.plan not in (None, graph.digest):
             tx.append(e.stream_of(known.id), e.RunResumed("check"))
             tx.ring(pool_topic(known.pool))
-        return claimed
+        return Claim.read(tx, request.id) if claimed else None
 
     def _link_to_parent(self, tx: WriteTransaction, parent: Run, request: Request) -> None:
         # This write goes round the parent's ledger, so it must do its own fencing.
@@ -255,13 +258,17 @@ class Worker:
             grant_slots(tx)
             return proofs, [id for id in ready if self._claim_if_ready(tx, id)]
 
-        proofs, claimed = await self.journal.awrite(act)
+        try:
+            proofs, claimed = await self.journal.awrite(act)
+        except OutcomeUnknown as error:  # The claims may stand, and nothing would drive them.
+            self._dropped |= dict.fromkeys(ready, error)
+            raise
         for id in dropped:
             del self._dropped[id]
         for proof in proofs:
             self.journal.bury(proof)
         for id in claimed:
-            self._own(id, None)
+            self._replay(id)
 
     async def _fire(self, triggers: list[Trigger]) -> None:
         def fire(trigger: Trigger, tx: WriteTransaction) -> None:
@@ -289,7 +296,7 @@ class Worker:
         """Give up a run that broke down: for another try if the store was at fault, else for a person."""
         if (run := runs.find(tx, id)) is None or run.owner != self.presence.id:
             return
-        if isinstance(error, Fenced | StorageFailed | LockTimeout):
+        if isinstance(error, Fenced | StorageFailed | LockTimeout | OutcomeUnknown):
             self.presence.release(tx, [id], str(error))
         else:
             recorded = record_error(error)
@@ -297,19 +304,22 @@ class Worker:
             tx.append(e.stream_of(id), parked)
             tx.ring(SETTLED)
 
-    def _own(self, id: str, graph: Graph | None) -> None:
+    def _replay(self, id: str) -> None:
+        """Take on a run that has been claimed. Its past may be long, so it is not read in a write."""
         try:
             with self.journal.read() as tx:
-                run = existing(tx, id)
-                if run.owner != self.presence.id:
-                    return
-                ownership = Ownership(self, run, History.read(tx, run), tx.version(e.stream_of(id)), graph)
+                claim = Claim.read(tx, id)
         except Exception as error:
             self._drop(id, error)
             return
+        if claim.run.owner == self.presence.id:
+            self._own(claim, None)
+
+    def _own(self, claim: Claim, graph: Graph | None) -> None:
+        ownership = Ownership(self, claim, graph)
         if self._closing:
             ownership.release(keeping_irreversible_only=True)
-        self.owned[id] = ownership
+        self.owned[ownership.id] = ownership
         task = self.loop.create_task(self._keep(ownership), context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -325,13 +335,12 @@ class Worker:
         finally:
             was_full = not self._room() or ownership.run.pool in self.settings.pool_limits
             del self.owned[id]
-        with suppress(JournalError), self.journal.read() as tx:
-            run = runs.find(tx, id)
-            if ownership.declined and run is not None:
-                self.agenda.decline(id, ownership.history.round, ownership.run.resumed)
-            self.outcomes.look(tx, id)
-            if was_full or (run is not None and not run.status.ended):
-                self.rescan()
+        if ownership.declined:
+            self.agenda.decline(id, ownership.history.round, ownership.run.resumed)
+        if ownership.ending is not None:
+            self.outcomes.tell(id, ownership.ending)
+        if was_full or ownership.ending is None:
+            self.rescan()
 
     def _drop(self, id: str, error: Exception) -> None:
         log("error", "the run could not be driven", execution=id, error=repr(error))

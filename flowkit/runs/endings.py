@@ -9,9 +9,10 @@ from projections.flows.events import CancelRequested, RunCancelled, RunCompleted
 def end(tx: WriteTransaction, run: str, ending: RunCompleted | RunFailed | RunCancelled) -> None:
     """Record how a run ended, cancel the children that it was awaiting, and wake its parents."""
     tx.append(stream_of(run), ending)
-    cancel_awaited_children(tx, run)
-    wake(tx, ending_topic(run))
-    grant_slots(tx)
+    if waits.concerns_others(tx, run, ending_topic(run)):
+        cancel_awaited_children(tx, run)
+        wake(tx, ending_topic(run))
+        grant_slots(tx)
     tx.ring(SETTLED)
 
 

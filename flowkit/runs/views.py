@@ -148,7 +148,7 @@ def describe_wait(wait: StepWaiting) -> str:
         "child": f"waits for run {wait.detail!r}",
         "concurrency": "waits for a free slot of its concurrency limit",
         "rate": f"is held by its rate limit{until}",
-        "in_doubt": "is in doubt: it is irreversible, and its worker stopped before recording how it ended",
+        "in_doubt": f"is irreversible, and in doubt: {wait.detail}",
     }
     return phrases.get(wait.reason, f"waits{until}: {' '.join(filter(None, (wait.reason, wait.detail)))}")
 

@@ -203,6 +203,9 @@ class RunCancelled(_Fact, tag="flow.cancelled"):
     pass
 
 
+ENDINGS = (RunCompleted, RunFailed, RunCancelled)
+
+
 # Steps
 
 

@@ -27,6 +27,19 @@ def topics_of(tx: Transaction, run: str) -> Iterator[str]:
         step = rows[-1][0]
 
 
+def concerns_others(tx: Transaction, run: str, topic: str) -> bool:
+    """Return whether a run has awaited children, a step waits on its topic, or any is in line for a slot.
+
+    Most runs end with none of these, and so with this one query.
+    """
+    sql = (
+        "SELECT 1 WHERE EXISTS (SELECT 1 FROM flow_links WHERE parent = ? AND awaited = 1) "
+        "OR EXISTS (SELECT 1 FROM flow_waits WHERE topic = ?) "
+        "OR EXISTS (SELECT 1 FROM flow_slots WHERE granted = 0)"
+    )
+    return bool(tx.execute(sql, (run, topic)))
+
+
 def holds_slot(tx: Transaction, run: str, step: str) -> bool | None:
     """Return whether a step has been granted its slot, or nothing if it has not asked."""
     rows = tx.execute("SELECT granted FROM flow_slots WHERE run = ? AND step = ?", (run, step))
