@@ -49,6 +49,7 @@ PAGES: dict[str, Handler] = {
     "run": runs.show,
     "questions": questions.inbox,
     "square": conversation.show,
+    "origin": conversation.origin,
     "journal": events.index,
     "event": events.whole,
 }

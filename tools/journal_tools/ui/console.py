@@ -7,6 +7,7 @@ from typing import Self
 from flowkit import Engine
 from journal import Journal
 from journal_tools.ui.doctor import Doctor
+from journal_tools.ui.readings import Readings
 from projections import Projection, flows
 from projections import square as square_facts
 from square import Square
@@ -19,6 +20,7 @@ class Console:
         self.journal = journal
         self.read_only = read_only
         self.doctor = Doctor(journal, projections)
+        self.readings = Readings()
         self._engine: Engine | None = None
         self._square: Square | None = None
         self._opening = threading.Lock()
@@ -46,5 +48,7 @@ class Console:
 
     def __exit__(self, *exception: object) -> None:
         self.doctor.stop()
-        for opened in filter(None, (self._engine, self._square)):
-            opened.close()
+        self.readings.close()
+        for opened in (self._engine, self._square):
+            if opened is not None:
+                opened.close()

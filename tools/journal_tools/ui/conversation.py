@@ -6,13 +6,16 @@ Reading a page marks nothing as seen. Speaking marks what the page showed, and a
 from contextlib import suppress
 from typing import NamedTuple
 
+from starlette.responses import RedirectResponse, Response
+
 from journal import Transaction
-from journal_tools.ui.console import Console
-from journal_tools.ui.origins import origin_of
-from journal_tools.ui.visits import Done, Mistake, Page, Visit
+from journal_tools.ui import rounds
+from journal_tools.ui.visits import Done, Mistake, Page, Visit, link
 from projections import square as facts
 from projections.square.model import MAX_INDEX, VISIBLE_KINDS, Act, ActivityFilter
+from projections.square.origins import Origin
 from square import Participant, SquareError, views
+from square.flows import origin_of
 from square.limits import MAX_PAGE
 from square.names import activity_id
 
@@ -24,7 +27,6 @@ class Reader(NamedTuple):
     """Someone whom a say reached."""
 
     name: str
-    route: str
     seen_at: float | None
 
 
@@ -35,7 +37,7 @@ class Entry(NamedTuple):
     answers: Act | None
     replies: list[Act]
     readers: list[Reader]
-    origin: object
+    origin: Origin | None
 
 
 def show(visit: Visit) -> Page:
@@ -47,7 +49,7 @@ def show(visit: Visit) -> Page:
         me = facts.participant(tx, visit.remembered.get("participant", ""))
         speakers = [visit.text("from")] if visit.text("from") else None
         acts = _acts(tx, visit, speakers)
-        entries = [_entry(visit.console, tx, act, acts) for act in acts]
+        entries = [_entry(tx, act, acts) for act in acts]
 
         def has(*, after: int = -1, before: int | None = None) -> bool:
             which = ActivityFilter(after, before, kinds=VISIBLE_KINDS, actors=speakers)
@@ -66,11 +68,24 @@ def show(visit: Visit) -> Page:
     return Page("square.html", context)
 
 
+def origin(visit: Visit) -> Response:
+    """Lead to the step that made an activity, in whichever round of its run that was."""
+    index = _index(visit, "at") or 0
+    with visit.square.journal.read() as tx:
+        made = origin_of(tx, index)
+        if made is None:
+            raise Mistake(f"no step made {activity_id(index)}", 404)
+        number = rounds.of_activity(tx, visit.engine.handle(made.run).info(), index)
+    return RedirectResponse(link("run", id=made.run, round=number, step=made.step) + "#step")
+
+
 def join(visit: Visit) -> Done:
     """Join under a name, or take up one that is here already."""
     entered = visit.square.participant(visit.text("name").strip().removeprefix("@")).join()
     name = entered.participant
-    notice = f"You joined as @{name}." if entered.activity else f"@{name} was here already: you now speak as it."
+    notice = (
+        f"You joined as @{name}." if entered.activity else f"@{name} was here already: you now speak as it."
+    )
     return Done(notice, "square", {"participant": name})
 
 
@@ -88,14 +103,18 @@ def say(visit: Visit) -> Done:
             speaker.catch(id=id)
     try:
         said = speaker.express(
-            visit.text("body"), bell="bell" in visit.fields, reply=None if reply is None else activity_id(reply)
+            visit.text("body"),
+            bell="bell" in visit.fields,
+            reply=None if reply is None else activity_id(reply),
         )
     except SquareError as refusal:
         if refusal.code != "behind":
             raise
         raise Mistake("earlier words to you are still unseen: read them, or mark them all as seen") from None
     reached = ", ".join(f"@{recipient.name}" for recipient in said.audience)
-    return Done(f"Said to {reached}." if reached else "Said, but to nobody: an @name reaches someone.", "square")
+    return Done(
+        f"Said to {reached}." if reached else "Said, but to nobody: an @name reaches someone.", "square"
+    )
 
 
 def catch_up(visit: Visit) -> Done:
@@ -124,14 +143,11 @@ def _acts(tx: Transaction, visit: Visit, speakers: list[str] | None) -> list[Act
     return [facts.hydrate(tx, head) for head in page.items]
 
 
-def _entry(console: Console, tx: Transaction, act: Act, page: list[Act]) -> Entry:
+def _entry(tx: Transaction, act: Act, page: list[Act]) -> Entry:
     if act.kind != "say":
         return Entry(act, None, [], [], None)
-    readers = [
-        Reader(name, recipient.route, receipt.at if (receipt := facts.receipt(tx, name, act.index)) else None)
-        for recipient in facts.audience(tx, act.index)
-        for name in [recipient.name]
-    ]
+    receipts = {each.name: facts.receipt(tx, each.name, act.index) for each in facts.audience(tx, act.index)}
+    readers = [Reader(name, receipt.at if receipt else None) for name, receipt in receipts.items()]
     answers = None if act.reply is None else facts.activity(tx, act.reply)
     replies = [other for other in page if other.reply == act.index]
-    return Entry(act, answers, replies, readers, origin_of(console, tx, act.index))
+    return Entry(act, answers, replies, readers, origin_of(tx, act.index))

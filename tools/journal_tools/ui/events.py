@@ -7,9 +7,11 @@ widen, and stops after a stated reach, however few events it has found.
 from collections.abc import Iterable
 from itertools import islice
 
+import msgspec
 from starlette.responses import Response
 
 from journal import JournalError, Record, Transaction, UnknownEvent
+from journal_tools.timeline import Timeline
 from journal_tools.ui.visits import Done, Mistake, Page, Visit
 
 PAGE_SIZE = 50
@@ -39,7 +41,7 @@ def index(visit: Visit) -> Page:
     if console.doctor.latest is None and position <= CHECKED_UNASKED:
         console.doctor.start()
     context = {
-        "events": [(record, _data(record)) for record in records],
+        "events": _told(records),
         "older": older,
         "is_full": len(records) == PAGE_SIZE,
         "fault": fault,
@@ -99,5 +101,13 @@ def newest(
     return found, floor + 1 if floor else None
 
 
-def _data(record: Record) -> object:
-    return record.event.data if isinstance(record.event, UnknownEvent) else record.event
+def _told(records: list[Record]) -> list[tuple[Record, object, str | None]]:
+    """Return each event with its data and, if it is one of ours, a sentence."""
+    timeline, told = Timeline(), []
+    for record in reversed(records):  # A step's name is learnt from its start.
+        event = record.event
+        data = (
+            event.data if isinstance(event, UnknownEvent) else msgspec.json.decode(msgspec.json.encode(event))
+        )
+        told.append((record, data, timeline.tell(record.stream, record.type, data)))
+    return told[::-1]

@@ -72,7 +72,7 @@ def answer_in(inputs: list[Input], typed: Callable[[str], str]) -> object:
 def parse_json(text: str, what: str) -> Any:
     """Return the data in JSON that a person has typed."""
     try:
-        return msgspec.json.decode(text)
+        return msgspec.json.decode(text.removeprefix("\ufeff"))
     except (msgspec.DecodeError, RecursionError) as error:
         raise Mistake(f'{what} is not JSON ({error}): text goes in straight quotes, as in "this"') from None
 

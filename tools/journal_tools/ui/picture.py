@@ -96,7 +96,9 @@ class _Boxes:
         depths: list[int] = []
         for node, is_drawn in zip(self._outline, self._drawn, strict=True):
             depths.append(max((depths[index] for index in node.after), default=-1) + is_drawn)
-        for column, members in groupby(sorted(range(len(depths)), key=depths.__getitem__), depths.__getitem__):
+        for column, members in groupby(
+            sorted(range(len(depths)), key=depths.__getitem__), depths.__getitem__
+        ):
             indexes = list(members)
             yield from self._column(column, (index for index in indexes if self._drawn[index]))
             for index in indexes:
@@ -140,7 +142,10 @@ class _Boxes:
         return Box("box" if node.kind in _STEPS else "pill", column, label, state, node.kind, address)
 
     def _is_item_of(self, source: int, each: int) -> bool:
-        return self._outline[source].kind == "item" and self._outline[source].inside == self._outline[each].inside
+        return (
+            self._outline[source].kind == "item"
+            and self._outline[source].inside == self._outline[each].inside
+        )
 
     def _state(self, key: str) -> str:
         return self._rows[key].state if key in self._rows else "unreached"
@@ -170,8 +175,21 @@ def _lay_out(boxes: list[Box], *, is_whole: bool) -> Picture:
             box.x, box.y = left + (width - box.width) / 2, top + box.height / 2
             top += box.height + _GAP_DOWN
         left += width + _GAP_ACROSS
-    arrows = [Arrow(_path(route), "unreached" not in (route[0].state, route[-1].state)) for route in routes]
+    passed = _passed(routes)
+    arrows = [Arrow(_path(route), passed.issuperset((route[0], route[-1]))) for route in routes]
     return Picture(boxes, arrows, left - _GAP_ACROSS + _MARGIN, height, is_whole)
+
+
+def _passed(routes: list[list[Box]]) -> set[Box]:
+    """Return the boxes that the run has come to. One that leaves no record is judged by its neighbours."""
+    ends = [(route[0], route[-1]) for route in routes]
+    passed = {box for pair in ends for box in pair if box.state not in ("unreached", "plain")}
+    decided = {target for source, target in ends if source in passed and target.kind in ("branch", "catch")}
+    for source, target in reversed(ends):
+        is_idle_arm = source.kind in ("done", "fail") and target in decided
+        if source.state == "plain" and target in passed and not is_idle_arm:
+            passed.add(source)
+    return passed
 
 
 def _direct_sources(boxes: list[Box]) -> Iterator[tuple[Box, list[Box]]]:

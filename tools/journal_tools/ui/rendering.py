@@ -1,14 +1,15 @@
 """The templates' environment. Every value is escaped, so whatever a journal holds is shown as text."""
 
 import zlib
+from functools import cache
 from pathlib import PurePath
 
 import jinja2
 import msgspec
 
 from flowkit.runs.views import describe_wait
+from journal.commands import counted
 from journal.terminal import printable, timestamp
-from journal_tools.display import counted
 from journal_tools.ui.visits import link
 
 MAX_SHOWN_CHARACTERS = 20_000
@@ -17,6 +18,7 @@ _UNITS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000))
 _HUES = 6
 
 
+@cache
 def templates() -> jinja2.Environment:
     """Return the console's templates, compiled, so that no visitor waits for that."""
     environment = jinja2.Environment(
@@ -57,11 +59,11 @@ def cut(text: str, most: int = MAX_SHOWN_CHARACTERS) -> str:
 
 
 def as_json(value: object, indent: int = 2, most: int = MAX_SHOWN_CHARACTERS) -> str:
-    """Return data, or JSON that is still `Raw`, laid out for reading. A negative indent gives one line."""
+    """Return data, or JSON that is still `Raw`, laid out for reading. An indent of 0 gives one line."""
     data = msgspec.json.encode(value)
     if len(data) > most:
         return f"{data[:most].decode(errors='ignore')}\n… and {len(data) - most:,} more bytes"
-    return msgspec.json.format(data, indent=max(indent, 0)).decode()
+    return msgspec.json.format(data, indent=indent).decode()
 
 
 def span(ms: float) -> str:

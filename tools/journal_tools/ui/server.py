@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -36,6 +37,9 @@ def serve(console: Console, port: int, announce: Callable[[str], None]) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Once it has stopped, uvicorn raises the signal again. It must unwind, so that the journal closes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A page gives up the interpreter at every row that it reads. While the doctor or a long read has
+    # a thread, getting it back would otherwise take 5 ms each time.
+    sys.setswitchinterval(0.0001)
     with listener, suppress(KeyboardInterrupt):
         announce(f"http://{LOOPBACK}:{listener.getsockname()[1]}/{token}/")
         uvicorn.Server(config).run([listener])

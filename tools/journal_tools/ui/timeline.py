@@ -13,20 +13,14 @@ _LEAST_WIDTH = 0.8
 
 
 class Row(NamedTuple):
-    """One step or, if it has `counts` of its items' states, one fan-out."""
+    """One `step`, or one fan-out with the `counts` of its items' states."""
 
     address: str
     state: str
-    steps: list[StepRecord]
+    started_at: int
+    ended_at: int | None
+    step: StepRecord | None = None
     counts: Counter[str] | None = None
-
-    @property
-    def started_at(self) -> int:
-        return min(step.started_at for step in self.steps)
-
-    def ended_at(self, now: int) -> int:
-        """Return when it ended, or `now`."""
-        return max(step.ended_at or now for step in self.steps)
 
 
 class Axis(NamedTuple):
@@ -54,22 +48,30 @@ def overall(states: Collection[str]) -> str:
     return next((state for state in STATES if state in states), "unreached")
 
 
-def rows_of(history: History, within: str = "") -> list[Row]:
-    """Return the rows of a round, or of the items of one fan-out, in the order in which they began."""
-    prefix = f"{within}:" if within else ""
+def fan_out_of(address: str) -> str:
+    """Return the address of the nearest fan-out around a step or another fan-out, or nothing."""
+    return address.rpartition(":")[0]
+
+
+def rows_of(history: History) -> dict[str, list[Row]]:
+    """Return the rows within each fan-out, and under "" the round's own, in the order in which they began."""
     members: dict[str, list[StepRecord]] = defaultdict(list)
     for address, step in history.steps.items():
-        if address.startswith(prefix):
-            colon = address.find(":", len(prefix))
-            members[address if colon < 0 else address[:colon]].append(step)
-    rows = []
+        members[address].append(step)
+        while address := fan_out_of(address):
+            members[address].append(step)
+    rows: dict[str, list[Row]] = {"": []}
     for address, steps in members.items():
-        if address in history.steps:
-            rows.append(Row(address, state_of(steps[0]), steps))
-        else:
-            counts = _count_items(history, address, steps)
-            rows.append(Row(address, overall(counts), steps, counts))
+        rows.setdefault(fan_out_of(address), []).append(_row(history, address, steps))
     return rows
+
+
+def _row(history: History, address: str, steps: list[StepRecord]) -> Row:
+    if step := history.steps.get(address):
+        return Row(address, state_of(step), step.started_at, step.ended_at, step)
+    counts, ends = _count_items(history, address, steps), [step.ended_at or 0 for step in steps]
+    started_at = min(step.started_at for step in steps)
+    return Row(address, overall(counts), started_at, max(ends) if all(ends) else None, counts=counts)
 
 
 def _count_items(history: History, fan_out: str, steps: Iterable[StepRecord]) -> Counter[str]:

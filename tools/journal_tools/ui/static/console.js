@@ -46,20 +46,22 @@ function morph(old, fresh) {
   }
 }
 
-let latestRefresh = 0;
 let refreshedAt = performance.now();
+let refreshes = Promise.resolve();
 
-async function refresh() {
-  const mine = ++latestRefresh;
+async function fetchAndShow() {
   const html = await (await fetch(location.href)).text();
   const fresh = new DOMParser().parseFromString(html, "text/html");
-  if (mine !== latestRefresh || !fresh.querySelector("main")) return;
+  if (!fresh.querySelector("main")) return;
   const wasAtEnd = isAtEnd();
   document.title = fresh.title;
   morph(document.body, fresh.body);
   if (wasAtEnd) follow();
   refreshedAt = performance.now();
 }
+
+// One at a time, so that whoever awaits a refresh finds a page no older than their call.
+const refresh = () => (refreshes = refreshes.then(fetchAndShow).catch(() => showConnection(false)));
 
 function showConnection(isLive) {
   const live = $("#live");
@@ -139,9 +141,12 @@ addEventListener("submit", (event) => {
   send(form, event.submitter).finally(() => sending.delete(form));
 });
 
+// The second click of a double click would land on the question that has moved up into this one's place.
+addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.preventDefault());
+
 // A link to another view of this run or square changes the page in place, which keeps a draft.
 addEventListener("click", async (event) => {
-  const href = event.target.closest?.("main a[href]")?.getAttribute("href");
+  const href = event.target.closest("main a[href]")?.getAttribute("href");
   if (!href || href.startsWith("#") || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   const [from, to] = [new URL(location.href), new URL(href, location.href)];
   if (!to.hash || to.pathname !== from.pathname || to.searchParams.get("id") !== from.searchParams.get("id")) return;

@@ -1,0 +1,117 @@
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pytest
+
+from flowkit import Node, ask, ask_json, confirm, flow, gather, select
+from journal_tools.ui import questions
+from projections.flows.events import QuestionAnswered
+from tests.processes import eventually
+from tests.tools.console.flows import reached
+
+
+@dataclass
+class Address:
+    city: str
+    floor: int | None
+
+
+@dataclass
+class Refund:
+    amount: float
+    reason: Literal["damaged", "late"]
+    notify: bool
+    items: list[str]
+    address: Address
+    note: str = "none"
+
+    def __post_init__(self):
+        if self.amount <= 0:
+            raise ValueError("the amount must be positive")
+
+
+@pytest.fixture
+def posed(engine, console):
+    """Start a run that asks a question, and give it with the page and the hidden fields of its form."""
+
+    def posed(question, result=Any):
+        @flow(version="1")
+        def asking() -> Node[result]:
+            return question()
+
+        run = reached(engine.start(asking()))
+        page = console.page("questions")
+        return run, page, page.hidden("main")
+
+    return posed
+
+
+@pytest.mark.parametrize(
+    ("question", "widget", "refused", "reason", "typed", "answer"),
+    [
+        (lambda: ask("Title?"), "textarea", " \r\n", "blank", " One\r\ntwo ✓", " One\ntwo ✓"),
+        (lambda: ask("Title?"), "textarea", "x" * 131_073, "longer than", "+&=%", "+&=%"),
+        (lambda: confirm("Go?"), "button", "", "choose one", "1", False),
+        (lambda: select("Where?", ["eu", " us\n"]), "input", "2", "no such choice", "1", " us\n"),
+        (lambda: select("Which?", list("abcdefghij")), "select", "-1", "no such choice", "9", "j"),
+        (lambda: ask_json("How many?", int), "input", "1.5", "integer", " 12.0 ", 12),
+        (lambda: ask_json("How much?", float), "input", "1,5", "such as 1200 or 0.5", "1e3", 1000.0),
+        (lambda: ask_json("How much?", float), "input", "nan", "finite", "-0.5", -0.5),
+        (lambda: ask_json("Sizes?", list[int]), "textarea", '[1, "2"]', "answer[1]", "[1,\r\n2]", [1, 2]),
+        (lambda: ask_json("Data?", {}), "textarea", "{'a': 1}", "not JSON", '\ufeff{"a": null}', {"a": None}),
+        (lambda: ask_json("Data?", {}), "textarea", "[" * 100_000, "not JSON", "null", None),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_each_kind_has_a_form_that_checks_before_it_sends(
+    console, engine, posed, question, widget, refused, reason, typed, answer
+):
+    run, page, form = posed(question)
+    assert "input0" in [each.get("name") for each in page.all(widget)]
+    assert reason in console.refusal("answer", form, input0=refused, by="rei")
+    assert "give your name" in console.refusal("answer", form, input0=typed)
+
+    assert console.post("answer", form, input0=typed, by="Zoë") == "Answered as Zoë."
+
+    assert run.result() == answer
+    assert [each.event.by for each in engine.journal.events(types=[QuestionAnswered])] == ["Zoë"]
+    assert "by Zoë" in console.page("questions")["answered"]
+    assert "already been answered by Zoë" in console.refusal("answer", form, input0=typed, by="rei")
+
+
+def test_an_object_gets_an_input_for_each_field_and_a_workers_refusal_is_shown(console, engine, posed):
+    run, page, form = posed(lambda: ask_json("Refund?", Refund), Refund)
+    assert "Address / city" in page["main"]
+    typed = {f"input{n}": text for n, text in enumerate(("-4", "1", "0", "mug\r\n\r\n plate ", "Oslo"))}
+    typed["by"] = "rei"
+    assert "address / city is blank" in console.refusal("answer", form, **typed | {"input4": ""})
+
+    console.post("answer", form, **typed)
+
+    eventually(engine.questions)
+    page = console.page("questions")
+    assert "attempt 2 of 10" in page["main"]
+    assert "the amount must be positive" in page["main"]
+    assert '"city": "Oslo"' in page["main"]
+    assert "answered" not in page
+    assert [each["value"] for each in page.all("input") if each["name"] == "by"] == ["rei"]
+    console.post("answer", page.hidden("main"), **typed | {"input0": "4.5"})
+    assert run.result() == Refund(4.5, "late", True, ["mug", "plate"], Address("Oslo", None))
+
+
+def test_a_question_that_has_closed_takes_no_answer(console, posed):
+    run, _, form = posed(lambda: ask("Title?"))
+    run.cancel()
+    reached(run, "cancelled")
+    assert "has closed" in console.refusal("answer", form, input0="late", by="rei")
+    assert "not one of ours" in console.refusal("answer", question="junk", input0="x", by="rei")
+    assert "Nothing waits" in console.page("questions")["main"]
+
+
+def test_the_inbox_is_counted_and_paged(console, posed):
+    total = questions.PAGE_SIZE + 2
+    run, first, _ = posed(lambda: gather(ask(f"Name {number}?") for number in range(total)))
+    second = console.page(first.links("pages")[-1])
+    assert (len(first.all("article")), len(second.all("article"))) == (questions.PAGE_SIZE, 2)
+    assert f"Questions {questions.MOST_COUNTED}+" in first["top"]
+    assert console.page("run", id=run.id)["more"] == "All of its questions"

@@ -1,0 +1,59 @@
+"""Reads that may take longer than a page should, such as that of a run with 100,000 steps.
+
+Each is made in a thread, and a page waits for it only so long. Nearly all finish in time. Otherwise
+the page shows the one before, if there was one, and says that it is busy, so the browser asks again.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 0.15
+_KEPT = 8
+
+
+class _Job(NamedTuple, Generic[T]):
+    stamp: object
+    future: Future[T]
+
+
+@dataclass
+class _Slot(Generic[T]):
+    finished: _Job[T] | None = None
+    begun: _Job[T] | None = None
+
+
+class Readings:
+    """Keeps the latest reading of a few subjects, and makes one at a time of each."""
+
+    def __init__(self) -> None:
+        self._slot_of: Callable[[Hashable], _Slot[Any]] = lru_cache(_KEPT)(lambda subject: _Slot())
+        self._threads = ThreadPoolExecutor(_KEPT, "reading")
+        self._lock = threading.Lock()
+
+    def get(self, subject: Hashable, stamp: object, read: Callable[[], T]) -> tuple[T | None, bool]:
+        """Return the latest reading, and whether it is current. It is while `stamp` stays the same."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        slot: _Slot[T] = self._slot_of(subject)
+        while True:
+            with self._lock:
+                if (job := slot.begun) and job.future.done():
+                    slot.begun = None
+                    job.future.result()  # A failure is raised once, and not kept.
+                    slot.finished = job
+                latest = slot.finished
+                if latest and latest.stamp == stamp:
+                    return latest.future.result(), True
+                job = slot.begun = slot.begun or _Job(stamp, self._threads.submit(read))
+            if not wait([job.future], deadline - time.monotonic()).done:
+                return latest.future.result() if latest else None, False
+
+    def close(self) -> None:
+        """Wait for the reads under way, so that the journal can be closed."""
+        self._threads.shutdown(cancel_futures=True)

@@ -1,0 +1,127 @@
+"""All of a run's page that grows with the run: one round, read from one snapshot."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from flowkit.runs import views
+from flowkit.runs.waking import existing
+from journal import Journal, Record, Transaction
+from journal_tools.ui import picture, questions, timeline
+from journal_tools.ui.visits import Mistake
+from projections import square as facts
+from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
+from projections.flows import events as e
+from projections.square.events import STREAM
+from square.flows import activities_of
+
+FEW = 10
+
+_SPEAKING_STEPS = ("say", "ask_in_square")
+_COMMANDS_WITHOUT_A_FORM = ("worker", "adopt", "signal", "send")
+
+
+class Standing(NamedTuple):
+    """How a run has ended or why it waits, and what a person can do about it."""
+
+    why: str
+    commands: list[views.WayOut]
+    stuck_descendants: list[str]
+    result: Raw | None
+    error: ErrorRecord | None
+    doubts: list[StepRecord]
+    """The steps that a person may settle."""
+    may_resume: bool
+    may_retry: bool
+    irreversible: list[str]
+
+
+class Round(NamedTuple):
+    """One round of a run. What it says of the run as a whole is the same in each."""
+
+    run: Run
+    history: History
+    labels: Labels
+    rows: dict[str, list[timeline.Row]]
+    picture: picture.Picture | None
+    started_at: int
+    ended_at: int | None
+    activities: dict[str, int]
+    answered: list[questions.Answered]
+    cards: list[questions.Card]
+    children: list[str]
+    standing: Standing
+
+
+def read(journal: Journal, id: str, number: int | None) -> Round:
+    """Read a round of a run, or its latest."""
+    with journal.read() as tx:
+        run = existing(tx, id)
+        first, following = _bounds(tx, run, run.round if number is None else number)
+        after, through = first.position, following.position if following else None
+        history = History.read(tx, run, round_version=first.version)
+        labels, rows = Labels(history), timeline.rows_of(history)
+        ending = "completed" if following else run.status.value if run.status.ended else "unreached"
+        speaks = any(step.name in _SPEAKING_STEPS for step in history.steps.values())
+        answers = tx.events(stream=first.stream, after=after, through=through, types=[e.QuestionAnswered])
+        return Round(
+            run=run,
+            history=history,
+            labels=labels,
+            rows=rows,
+            picture=picture.draw(history, labels, rows[""], ending),
+            started_at=first.at,
+            ended_at=following.at if following else run.updated_at if run.status.ended else None,
+            activities=activities_of(tx, id, after=after, through=through) if speaks else {},
+            answered=questions.that_stand(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
+            cards=[] if run.status.ended else questions.cards(tx, run=id, limit=FEW + 1),
+            children=links.children(tx, id),
+            standing=_standing(tx, run, History() if following else history, journal.location),
+        )
+
+
+def of_activity(tx: Transaction, run: Run, index: int) -> int | None:
+    """Return the round in which a run made an activity, unless that is its latest."""
+    head = facts.activity_head(tx, index)
+    said = tx.event(STREAM, head.version) if head else None
+    if said is None or said.position > _bounds(tx, run, run.round)[0].position:
+        return None
+    return len(list(tx.events(stream=e.stream_of(run.id), through=said.position, types=[e.RoundStarted])))
+
+
+def _bounds(tx: Transaction, run: Run, number: int) -> tuple[Record, Record | None]:
+    """Return the event that began a round, and the one that began the next."""
+    stream = e.stream_of(run.id)
+    if number > run.round:
+        raise Mistake(f"this run has no round {number}: its last is {run.round}", 404)
+    if number == run.round:
+        latest = tx.event(stream, run.round_version)
+        assert latest is not None
+        return latest, None
+    first, following = islice(
+        tx.events(stream=stream, types=[e.RunStarted, e.RoundStarted]), number, number + 2
+    )
+    return first, following
+
+
+def _standing(tx: Transaction, run: Run, history: History, location: str) -> Standing:
+    outcome, steps = runs.outcome(tx, run), history.steps.values()
+    error = outcome.error if isinstance(outcome, e.RunFailed | e.RunParked) else None
+    undos = outcome.steps if isinstance(outcome, e.RunParked) and run.reason == "undo_failed" else ()
+    ways = [] if run.status.ended else views.ways_out(tx, run, location)
+    is_parked = any(step.wait and step.name == "park" for step in steps)
+    has_collected = any(step.failure and step.failure.collected for step in steps)
+    return Standing(
+        why=views.why_waiting(tx, run),
+        commands=[way for way in ways if way.argv[1] in _COMMANDS_WITHOUT_A_FORM][:FEW],
+        stuck_descendants=[each.id for each in islice(views.stuck_runs(tx, run), FEW) if each.id != run.id],
+        result=outcome.value if isinstance(outcome, e.RunCompleted) else None,
+        error=error,
+        doubts=[step for step in steps if timeline.state_of(step) == "in_doubt" or step.address in undos][
+            :FEW
+        ],
+        may_resume=not run.status.ended and (error is not None or is_parked),
+        may_retry=run.owner is None and (run.status in (Status.FAILED, Status.CANCELLED) or has_collected),
+        irreversible=sorted({step.name for step in steps if step.tier == "irreversible" or step.child}),
+    )
