@@ -24,6 +24,7 @@ from flowkit.plan.combinators import compute, done, each, fail, first_success, g
 from flowkit.plan.graph import Graph
 from flowkit.plan.nodes import Node
 from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
+from flowkit.runs.graves import RunPruned
 from flowkit.runs.questions import AnswerSentBack, Question
 from flowkit.runs.waking import wake
 from flowkit.values.secret import Secret
@@ -37,6 +38,8 @@ from projections.flows import Run, Status
 if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
     from flowkit.engine.handle import Handle
+    from flowkit.engine.sweeping import sweep
+    from flowkit.runs.pruning import PruneReport, prune
     from flowkit.stall import Stall
     from flowkit.waits.external_job import ExternalJob
     from flowkit.waits.poll import Checked, Poll
@@ -51,7 +54,10 @@ _LAZY = {
     "Files": "flowkit.workspace",
     "Handle": "flowkit.engine.handle",
     "Poll": "flowkit.waits.poll",
+    "PruneReport": "flowkit.runs.pruning",
     "Stall": "flowkit.stall",
+    "prune": "flowkit.runs.pruning",
+    "sweep": "flowkit.engine.sweeping",
 }
 
 __all__ = [
@@ -78,6 +84,7 @@ __all__ = [
     "Node",
     "PlanError",
     "Poll",
+    "PruneReport",
     "Question",
     "QuestionTimeout",
     "Queue",
@@ -86,6 +93,7 @@ __all__ = [
     "RetryPolicy",
     "Run",
     "RunNotFound",
+    "RunPruned",
     "Secret",
     "Stall",
     "Status",
@@ -108,12 +116,14 @@ __all__ = [
     "gather",
     "park",
     "prompt_flow",
+    "prune",
     "quorum",
     "race",
     "receive",
     "select",
     "sleep",
     "step",
+    "sweep",
     "use_runtime",
     "wait_for",
     "wake",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from flowkit.plan.scope import caller_site
+
 
 class FlowError(Exception):
     """The base of flowkit's own errors. `code` is stable; the message is for people."""
@@ -30,6 +32,10 @@ class DeclarationError(FlowError, TypeError):
     """An action, a flow or an engine is declared in a way that cannot work."""
 
     code = "invalid_declaration"
+
+    def __init__(self, message: str) -> None:
+        site = caller_site()
+        super().__init__(f"{site}: {message}" if site else message)
 
 
 class InvalidValue(Defect):

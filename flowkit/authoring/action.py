@@ -123,6 +123,10 @@ class Action(Declaration[P, T]):
             return f"its tier is {self.tier}, and that of its effects {self.effects.tier}: state just one"
         if not isinstance(self.cache, bool) and not hasattr(self.cache, "is_fresh"):
             return f"cache is True or a CachePolicy(...), not {self.cache!r}"
+        if not (isinstance(self.idempotency_key, str | Mapping | None) or callable(self.idempotency_key)):
+            return f"idempotency_key is text, a dict or a function, not {self.idempotency_key!r}"
+        if not (self.files is None or callable(self.files) or hasattr(self.files, "read_set")):
+            return f"files is a Files(reads=..., writes=...) or a function that gives one, not {self.files!r}"
         if self.cache and self.tier != "sealed":
             return f"only a sealed action can be cached, and this one is {self.tier}"
         if inspect.isgeneratorfunction(self.code) or inspect.isasyncgenfunction(self.code):

@@ -60,9 +60,7 @@ class Contract:
                 what = "the result" if name == "return" else f"the parameter {name}"
                 codecs[name] = ValueCodec(hints.get(name, Any))
         except (TypeError, NameError) as error:
-            raise DeclarationError(
-                f"{caller_site()}: {what} of {self.name} cannot be stored: {error}"
-            ) from error
+            raise DeclarationError(f"{what} of {self.name} cannot be stored: {error}") from error
         return codecs
 
     @property

@@ -56,16 +56,9 @@ class Declaration(Generic[P, T]):
         self.code = fn
         for unknown in options.keys() - CommonOptions.__annotations__.keys():
             raise DeclarationError(f"{self.name} has no option {unknown!r}")
-        if isinstance(options.get("capabilities"), str):
-            raise DeclarationError(
-                f"the capabilities of {self.name} must be a list of patterns, not one string"
-            )
-        for pattern in options.get("capabilities", ()):
-            if fault := pattern_fault(pattern):
-                raise DeclarationError(f"the capabilities of {self.name}: {fault}")
         self.version = str(options["version"]) if "version" in options else None
         self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
-        self.capabilities = tuple(options["capabilities"]) if "capabilities" in options else None
+        self.capabilities = checked_capabilities(options.get("capabilities"), self.name)
         self.effects = options.get("effects")
         if not isinstance(self.effects, Effects | None):
             raise DeclarationError(f"the effects of {self.name} must be an Effects(...): {self.effects!r}")
@@ -138,6 +131,18 @@ def checked_name(name: str, what: str) -> str:
             f"{what} is printable text of 1 to {MAX_NAME_CHARACTERS} characters, not {shown}"
         )
     return name
+
+
+def checked_capabilities(patterns: Sequence[str] | None, owner: str) -> tuple[str, ...] | None:
+    """Refuse a mistyped pattern, which would silently grant nothing."""
+    if patterns is None:
+        return None
+    if isinstance(patterns, str):
+        raise DeclarationError(f"the capabilities of {owner} must be a list of patterns, not one string")
+    listed = tuple(patterns)
+    for fault in filter(None, map(pattern_fault, listed)):
+        raise DeclarationError(f"the capabilities of {owner}: {fault}")
+    return listed
 
 
 def checked_duration(duration: Duration | None, what: str) -> int | None:

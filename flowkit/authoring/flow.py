@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
+from msgspec.structs import replace
+
 from flowkit.authoring.action import Action, is_async
 from flowkit.authoring.contract import Contract
 from flowkit.authoring.declaration import CommonOptions, Declaration, checked_duration, contract_of
@@ -11,8 +13,9 @@ from flowkit.authoring.runtime import runtime_in_use
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.numbers import is_count
 from flowkit.plan.nodes import Call, Known, Node
-from flowkit.plan.references import Reference, fill
+from flowkit.plan.references import Reference, explain_misuse, fill
 from flowkit.plan.scope import Scope, entered
+from flowkit.values.secret import secrets_withheld
 from journal import Duration
 
 P = ParamSpec("P")
@@ -79,8 +82,11 @@ class Flow(Declaration[P, T]):
         }
         token = runtime_in_use.set(None)
         try:
-            with entered(scope):
+            with entered(scope), secrets_withheld():
                 plan = self.contract.invoke(self.body, known | planned)
+        except Exception as error:
+            explain_misuse(error)
+            raise
         finally:
             runtime_in_use.reset(token)
         if not isinstance(plan, Node):
@@ -144,6 +150,8 @@ class PromptFlow(Flow[P, T]):
         }
         effects = options.get("effects")
         tier = (effects and effects.tier) or "irreversible"
+        if effects:  # The flow's envelope must allow its own step.
+            options = options | {"effects": replace(effects, tier=tier)}
         self.prompt = prompt
         self.host = host
         self.action: Action[P, T] = Action(returning(f"{rendering.name}/prompt"), None, tier=tier, **shared)

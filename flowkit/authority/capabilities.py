@@ -21,7 +21,7 @@ MAX_RESOURCE_LENGTH = 4096
 
 OPERATIONS = {
     "fs": ("read", "write"),
-    "net": ("get", "post"),
+    "net": ("get", "post", "private"),
     "model": ("call",),
     "memory": ("read", "write"),
     "proc": ("spawn",),

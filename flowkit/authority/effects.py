@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias, get_args
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
+from flowkit.authority.capabilities import OPERATIONS
+
 Tier: TypeAlias = Literal["sealed", "compensable", "irreversible"]
 """How far a step's effects reach, from least to most."""
 
@@ -62,6 +64,18 @@ def as_globs(entries: Iterable[str]) -> Iterator[str]:
     """Spell an envelope's entries as patterns whose `*` stays within a segment."""
     for entry in entries:
         yield from (f"{_prefix(entry)}*", f"{_prefix(entry)}*/**") if entry.endswith("*") else (entry,)
+
+
+def as_capabilities(effects: Effects | None) -> list[str] | None:
+    """Spell a hermetic envelope as a group of a ceiling, which is the form in which another run inherits it."""
+    if effects is None or effects.mode != "hermetic":
+        return None
+    grants = [f"{namespace}:*:**" for namespace in OPERATIONS if namespace != "fs"]
+    for access, entries in (("read", effects.reads), ("write", effects.writes)):
+        for entry in entries:
+            literal, rest = (_prefix(entry), "**") if entry.endswith("*") else (entry, "")
+            grants.append(f"fs:{access}:{literal.replace('*', '?')}{rest}")
+    return grants
 
 
 def narrowing_fault(envelope: Effects | None, inner: Effects) -> Violation | None:

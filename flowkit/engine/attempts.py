@@ -50,7 +50,8 @@ class AttemptedStep(StepRun):
     async def take_turn(self) -> None:
         record, action, worker = self.record, self.target, self.drive.worker
         in_doubt = record and record.unsettled and self.is_irreversible and record.idempotency_key is None
-        if record and in_doubt and not self._may_rerun(record):
+        if record and in_doubt:
+            self._follow_verdict(record)
             return
         code = worker.catalog.code_of(action)
         assert code is not None
@@ -93,27 +94,24 @@ class AttemptedStep(StepRun):
 
         return Surroundings(self)
 
-    def _may_rerun(self, record: StepRecord) -> bool:
+    def _follow_verdict(self, record: StepRecord) -> None:
         """Act on a person's word about a step in doubt, or wait for it."""
         resolution, detail = record.resolution, _IN_DOUBT
-        if resolution and resolution.verdict == "rerun":
-            return True
         if resolution and resolution.error:
             self.drive.ledger.record(
                 e.StepFailed(self.address, resolution.error, collected=self.cell.frame.collects)
             )
-            return False
+            return
         if resolution and resolution.value:
             try:
                 value = result_codec(self.call).decode(
                     resolution.value.data, "the value", kind=resolution.value.kind
                 )
                 self.drive.ledger.record(e.StepCompleted(self.address, self.store(value)))
-                return False
+                return
             except InvalidValue as error:
                 detail = f"{detail}; it was settled, but {error}"
         self.drive.ledger.record(e.StepWaiting(self.address, self.name, "in_doubt", detail=detail))
-        return False
 
     def _pass_limits(self, tx: WriteTransaction) -> bool:
         action, record, stream = self.target, self.record, e.stream_of(self.drive.id)

@@ -43,7 +43,7 @@ class Catalog:
             learned = {each.name: each for each in new}
             for each in new:
                 _refuse_conflict(self.get(each.name), each)
-                _refuse_conflict(learned[each.name], each)
+                _refuse_conflict(each, learned[each.name])
             # What code merely names is a guess, so it neither conflicts nor outranks what was given.
             while new:
                 for reached in new.pop().reaches():

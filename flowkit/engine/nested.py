@@ -63,7 +63,10 @@ class Nest:
         return {
             address
             for address in history.enclosed_by(self.step.address)
-            if any(step.status not in ("abandoned", "reopened") for step in history.subtree(address))
+            if any(
+                step.status not in ("abandoned", "reopened") and not step.excused
+                for step in history.subtree(address)
+            )
         }
 
     @cached_property

@@ -7,7 +7,6 @@ whatever lies within an object that is neither data nor callable.
 
 import functools
 import operator
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -20,13 +19,12 @@ from flowkit.plan import sources
 from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.references import Reference, describe
 from flowkit.plan.references import capture as freeze
-from flowkit.plan.scope import Site, caller_site
+from flowkit.plan.scope import STANDARD_LIBRARY, Site, caller_site
 from flowkit.values.forms import field_names
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120 (compared as text)
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
 
@@ -74,7 +72,7 @@ def reached_by(function: FunctionType) -> Iterator[object]:
 def is_library(function: FunctionType, home: str) -> bool:
     filename = function.__code__.co_filename
     package = (function.__module__ or "").partition(".")[0]
-    installed = filename.startswith((_STANDARD_LIBRARY, "<frozen")) or bool(_INSTALLED.search(filename))
+    installed = filename.startswith(STANDARD_LIBRARY) or bool(_INSTALLED.search(filename))
     return package == "flowkit" or (installed and package != home)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from flowkit.plan import nodes as n
+from flowkit.plan.references import Reference, describe
 from flowkit.plan.vertex import Diagnostic, Vertex
+from flowkit.values.forms import only_fields
 
 
 def structural_faults(vertices: Sequence[Vertex], *, may_hand_off: bool) -> Iterator[Diagnostic]:
@@ -22,6 +24,19 @@ def structural_faults(vertices: Sequence[Vertex], *, may_hand_off: bool) -> Iter
                 "or use `.child(...)`"
             )
             yield Diagnostic("misplaced_handoff", message, vertex.node.site)
+
+
+def missing_field(reference: Reference) -> Diagnostic | None:
+    """Find a misspelt field of a call's result now, and not after the steps before its reader have run."""
+    call, (how, name) = reference.__node__, reference.__steps__[0]
+    if how != "." or not isinstance(call, n.Call) or call.via == "detached":
+        return None
+    kind = call.target.contract.result.annotation
+    fields = only_fields(kind)
+    if fields is None or name in fields or hasattr(kind, name):
+        return None
+    message = f"{describe(reference)} does not exist: {kind.__name__} has {', '.join(fields) or 'no fields'}"
+    return Diagnostic("unresolved_reference", message, call.site)
 
 
 def _results_within(

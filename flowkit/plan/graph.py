@@ -16,11 +16,11 @@ from weakref import WeakKeyDictionary
 from flowkit.authoring.declaration import Declaration
 from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import Ceiling
-from flowkit.authority.effects import narrowing_fault
+from flowkit.authority.effects import as_capabilities, narrowing_fault
 from flowkit.errors import PlanError
 from flowkit.plan import callbacks
 from flowkit.plan import nodes as n
-from flowkit.plan.checks import hold_shared_steps, structural_faults
+from flowkit.plan.checks import hold_shared_steps, missing_field, structural_faults
 from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.references import Reference
 from flowkit.plan.scope import Scope
@@ -156,7 +156,7 @@ class Builder:
             )
             raise PlanError("graph_too_deep", message, node.site)
         if node.scope is not None and node.scope is not context.scope:
-            context = context._replace(scope=node.scope)
+            context = context._replace(scope=self._scope_of(node, context.scope))
         vertex = Vertex(node, context.scope.ceiling, context.guard, context.priority)
         if isinstance(node, n.Undo):
             vertex.parts = [(yield node.body, context)]
@@ -177,6 +177,8 @@ class Builder:
                 inner = self._authorize(node, context.scope)
                 vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
                 if node.via != "inline":
+                    if inner.effects and (node.via != "step" or node.target.pool):  # Another run plans it.
+                        vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
                     return [node.via, node.target.key, inner.ceiling.groups, self._arguments(node)]
                 parts.append((yield self._expand(node, inner), context.nested()._replace(scope=inner)))
                 return [node.target.version, parts[0].identity]
@@ -211,13 +213,13 @@ class Builder:
             case n.Item():
                 raise _outside_its_each(node)
             case n.Undo():
+                vertex.ceiling = vertex.ceiling.narrow(as_capabilities(context.scope.effects))
                 for call in node.calls:
-                    self._authorize(call, call.scope or context.scope)
+                    self._authorize(call, self._scope_of(call, context.scope))
             case n.Prioritized():
                 parts.append((yield node.body, context._replace(priority=node.level)))
             case n.Compute():
-                function = self._identify(node.function, node, context.scope)
-                return [function, self._material(node.arguments), self._material(node.named)]
+                return self._computation(node, context.scope)
             case n.Done():
                 return self._material(node.value)
         return [part.identity for part in parts]
@@ -234,9 +236,19 @@ class Builder:
             vertex.identity = vertex.parts[0].identity  # Nor does moving steps into a flow of their own.
         for source in () if isinstance(node, n.Item) else vertex.sources():
             source.readers += 1
+            if (source.item or type(source.node) is n.Item) and not _may_read(vertex, source):
+                raise _outside_its_each(source.node, node)
         vertex.index, self._count = self._count, self._count + 1
         self._vertices[node] = vertex
         self._added.append(vertex)
+
+    def _scope_of(self, node: n.Node[Any], around: Scope) -> Scope:
+        """A node keeps the authority of the body that made it. One made outside the plan has its user's."""
+        if node.scope is None:
+            return around
+        return (
+            node.scope if node.scope.unused is self._scope.unused else replace(around, item=node.scope.item)
+        )
 
     def _item_of(self, node: n.Node[Any]) -> Vertex | None:
         if node.scope is None or node.scope.item is None:
@@ -285,11 +297,23 @@ class Builder:
             for name, argument in sorted(call.arguments.items())
         ]
 
+    def _computation(self, node: n.Compute[Any], scope: Scope) -> object:
+        def describe(value: object) -> object:
+            is_callback = callable(value) and not isinstance(value, Reference)  # Such as the `key` of a sort.
+            return self._identify(value, node, scope) if is_callback else self._describe(value)
+
+        return [
+            self._identify(node.function, node, scope),
+            material_of([node.arguments, node.named], describe),
+        ]
+
     def _material(self, captured: object) -> object:
         return material_of(captured, self._describe)
 
     def _describe(self, value: object) -> object:
         if isinstance(value, Reference):
+            if value.__steps__ and (fault := missing_field(value)):
+                self.diagnostics.append(fault)
             return ["output", self._vertices[value.__node__].identity, value.__steps__]
         return class_name(value)
 
@@ -310,8 +334,17 @@ class Builder:
 _USE = "return it, await it, pass its `.output`, or join it with `.then` or `gather`"
 
 
-def _outside_its_each(node: n.Node[Any]) -> PlanError:
+def _may_read(reader: Vertex, source: Vertex) -> bool:
+    """Whether a node is the fan-out that holds `source`, or lies within it."""
+    item = source if isinstance(source.node, n.Item) else source.item
+    within = reader.parts[0] if isinstance(reader.node, n.Each) and source in reader.parts else reader.item
+    while within is not None and within is not item:
+        within = within.item
+    return within is item
+
+
+def _outside_its_each(node: n.Node[Any], reader: n.Node[Any] | None = None) -> PlanError:
     message = (
         f"{node.name} belongs to one item of an `each`, and is used outside it: read the each's own `.output`"
     )
-    return PlanError("unresolved_reference", message, node.site)
+    return PlanError("unresolved_reference", message, (node if reader is None else reader).site)

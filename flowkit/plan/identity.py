@@ -38,6 +38,8 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
         return _container(value.model, value.names, [material_of(part, other) for part in value.parts], other)
     if isinstance(value, enum.Enum):
         return ["enum", kind.__name__, material_of(value.value, other)]
+    if isinstance(value, str | int):
+        return material_of(str.__str__(value) if isinstance(value, str) else int(value), other)
     if isinstance(value, float):
         return ["float", value.hex()]
     if isinstance(value, bytes | bytearray):

@@ -130,6 +130,13 @@ class Node(Generic[T]):
     def __format__(self, spec: str) -> NoReturn:
         self.__bool__()
 
+    if not TYPE_CHECKING:  # Otherwise a type checker would accept it.
+
+        def __getitem__(self, key: object) -> NoReturn:
+            fix = f"write `.output[{key!r}]`, or loop with `each(node.output, function)`"
+            message = f"{self!r} is a plan, not its result: {fix}"
+            raise PlanError("node_as_value", message, caller_site())
+
     def __repr__(self) -> str:
         return f"<node {self.name}>"
 

@@ -1,13 +1,14 @@
 """References: values that a plan will have later, and the containers that hold them meanwhile."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
 from flowkit.errors import PlanError
-from flowkit.plan.scope import caller_site
+from flowkit.plan.scope import Site, caller_site, raising_site
 from flowkit.values.forms import field_names
 
 if TYPE_CHECKING:
@@ -58,11 +59,29 @@ def follow(reference: Reference, value: Any) -> Any:
     return value
 
 
+def explain_misuse(error: Exception) -> None:
+    """Raise a `PlanError` if `error` comes of taking a node or a reference for a value.
+
+    Code that checks its argument's class, as `str.join` and pydantic do, springs none of the traps.
+    """
+    if isinstance(error, AttributeError) and hasattr(type(error.obj), "__flowkit_node__"):
+        message = f"{error.obj!r} is a plan, not its result: write `.output.{error.name}`"
+        raise PlanError("node_as_value", message, raising_site(error)) from None
+    if (isinstance(error, TypeError) and re.search(r"\bReference\b", str(error))) or (
+        isinstance(error, ValueError) and LEAK in str(error)
+    ):
+        raise _computed("given to an ordinary function or class", _MAP, raising_site(error)) from error
+
+
 def _refuse(what: str, fix: str) -> NoReturn:
+    raise _computed(what, fix, caller_site())
+
+
+def _computed(what: str, fix: str, site: Site | None) -> PlanError:
     message = (
         f"a node's output has no value while the flow is being planned, so it cannot be {what}: use {fix}"
     )
-    raise PlanError("planned_value_computed", message, caller_site())
+    return PlanError("planned_value_computed", message, site)
 
 
 def _trap(methods: str, what: str, fix: str) -> None:

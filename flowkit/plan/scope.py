@@ -1,10 +1,13 @@
 """Where a node was made: in which file, under which flows, and inside which fan-out."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from traceback import walk_tb
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowkit.authority.capabilities import Ceiling
@@ -13,6 +16,9 @@ from flowkit.authority.effects import Effects
 if TYPE_CHECKING:
     from flowkit.authoring.declaration import Declaration
     from flowkit.plan.nodes import Item, Node
+
+STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")  # noqa: PTH120 (compared as text)
+"""How the names of Python's own files begin."""
 
 
 class Site(NamedTuple):
@@ -26,11 +32,29 @@ class Site(NamedTuple):
 
 
 def caller_site() -> Site | None:
-    """Return the nearest line on the stack that is not flowkit's own."""
+    """Return the nearest line on the stack that is the author's."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("flowkit."):
+    while frame is not None and _is_plumbing(frame):
         frame = frame.f_back
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raising_site(error: BaseException) -> Site | None:
+    """Return the last line, on an error's way, of the first file that is the author's."""
+    sites = [
+        Site(frame.f_code.co_filename, line)
+        for frame, line in walk_tb(error.__traceback__)
+        if not _is_plumbing(frame)
+    ]
+    return next((site for site in reversed(sites) if site.file == sites[0].file), None)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    """A library that makes nodes for its callers says so with `__flowkit_library__ = True` in each module."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package in sys.stdlib_module_names:  # An author's module may have such a name too.
+        return frame.f_code.co_filename.startswith(STANDARD_LIBRARY)
+    return package == "flowkit" or "__flowkit_library__" in frame.f_globals
 
 
 @dataclass(frozen=True, slots=True)

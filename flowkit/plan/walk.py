@@ -17,6 +17,7 @@ from flowkit.plan import nodes as n
 from flowkit.plan.combinators import listed
 from flowkit.plan.references import Reference, fill, follow
 from flowkit.plan.vertex import Vertex
+from flowkit.values.secret import secrets_withheld
 
 
 class Frame:
@@ -356,7 +357,8 @@ def _item_result(each: n.Each[Any], member: Cell) -> object:
 
 def _computed(node: n.Compute[Any], value_of: Callable[[Reference], Any]) -> object:
     named = {name: fill(argument, value_of) for name, argument in node.named.items()}
-    value = node.function(*(fill(argument, value_of) for argument in node.arguments), **named)
+    with secrets_withheld():
+        value = node.function(*(fill(argument, value_of) for argument in node.arguments), **named)
     if isinstance(value, n.Node):
         message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
         raise PlanError("node_as_value", message, node.site)

@@ -65,12 +65,24 @@ def is_model(kind: object) -> TypeGuard[Any]:
 
 def field_names(kind: type) -> tuple[str, ...] | None:
     """Return the fields of a Struct, a dataclass or a named tuple."""
+    if issubclass(kind, type):  # Its instances are classes, and msgspec's has a `__struct_fields__` too.
+        return None
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     names: tuple[str, ...] | None = getattr(
         kind, "_fields" if issubclass(kind, tuple) else "__struct_fields__", None
     )
     return names
+
+
+def only_fields(kind: Any) -> tuple[str, ...] | None:
+    """Return a record's fields, if one that is read back can have no attributes but those and its class's."""
+    if is_model(kind):
+        closed = kind.model_config.get("extra") != "allow" and not kind.__private_attributes__
+        return (*kind.model_fields, *kind.model_computed_fields) if closed else None
+    if not isinstance(kind, type) or hasattr(kind, "__post_init__") or hasattr(kind, "__getattr__"):
+        return None
+    return field_names(kind)
 
 
 def _form_of_class(kind: type, arguments: tuple[Any, ...]) -> Form:

@@ -2,12 +2,15 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
 from msgspec import Struct
 
-from flowkit.errors import FlowError
+from flowkit.errors import FlowError, PlanError
+from flowkit.plan.scope import caller_site
 
 MIN_SECRET_CHARACTERS = 6
 """A shorter value occurs by chance in ordinary text, so it is not looked for there."""
@@ -32,6 +35,11 @@ class Secret(Struct, frozen=True):
 
     def reveal(self) -> str:
         """Return the value. From then on it is masked in the run's errors, progress and logs."""
+        if _withheld.get():
+            message = (
+                f"a plan's values are recorded: pass the Secret {self.name} to an action, and reveal it there"
+            )
+            raise PlanError("secret_in_plan", message, caller_site())
         value = os.environ.get(self.name)
         if value is None:
             raise MissingSecret(f"the environment variable {self.name} is not set: set it for the worker")
@@ -71,3 +79,14 @@ class Revealed:
 
 
 current_secrets: ContextVar[Revealed | None] = ContextVar("flowkit_secrets", default=None)
+_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
+
+
+@contextmanager
+def secrets_withheld() -> Iterator[None]:
+    """Refuse to reveal secrets to the code of a plan, since nothing would mask them there."""
+    token = _withheld.set(True)
+    try:
+        yield
+    finally:
+        _withheld.reset(token)

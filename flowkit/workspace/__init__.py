@@ -13,6 +13,7 @@ from flowkit.workspace.errors import (
     SurvivingDeclaredRemoval,
     UndeclaredWrite,
 )
+from flowkit.workspace.retention import Swept
 from flowkit.workspace.services import Services
 from flowkit.workspace.workspace import Workspace
 
@@ -34,6 +35,7 @@ __all__ = [
     "Services",
     "SnapshotBoundaryRequired",
     "SurvivingDeclaredRemoval",
+    "Swept",
     "Tree",
     "UndeclaredWrite",
     "Workspace",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -67,6 +67,14 @@ class Blobs:
         with draft_in(target.parent) as draft, self._path(digest).open("rb") as blob:
             self._expect(digest, _write(blob, draft, mode))
             draft.replace(target)
+
+    def remove_all_but(self, digests: Container[str]) -> list[int]:
+        """Remove every other blob, and any draft, and return their sizes. Nobody may be adding one."""
+        unwanted = [path for path in self._folder.glob("*") if path.name not in digests]
+        sizes = [path.stat().st_size for path in unwanted]
+        for path in unwanted:
+            path.unlink(missing_ok=True)
+        return sizes
 
     def _put(self, source: BinaryIO) -> str:
         if not self._folder.is_dir():

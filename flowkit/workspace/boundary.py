@@ -23,6 +23,7 @@ from flowkit.workspace.errors import (
 )
 from flowkit.workspace.folder import Folder, Manifest
 from flowkit.workspace.patterns import EVERYTHING
+from flowkit.workspace.retention import Retention
 from flowkit.workspace.snapshots import Snapshot, fingerprint
 from journal.terminal import one_line
 
@@ -52,8 +53,9 @@ class Evidence(Struct, frozen=True):
 class Boundary:
     """The watch over one attempt. Call `finish` if the attempt succeeds, and `close` in any case."""
 
-    def __init__(self, folder: Folder, files: Files, claim: Claim) -> None:
+    def __init__(self, folder: Folder, retention: Retention, files: Files, claim: Claim) -> None:
         self._folder = folder
+        self._retention = retention
         self._files = files
         self._claim = claim
         try:
@@ -70,7 +72,9 @@ class Boundary:
     def finish(self) -> Evidence:
         """Check what the attempt did, and store its outputs. Departing from a hard boundary raises."""
         files = self._files
-        outputs = self._folder.manifest(files.write_set, keep=True)
+        with self._retention.holding():
+            outputs = self._folder.manifest(files.write_set, keep=True)
+            stored = self._retention.note_use(Snapshot(files.write_set, outputs).save(self._folder.blobs))
         present = {unicodedata.normalize("NFC", path) for path in outputs}
         findings: dict[type[BoundaryDefect], list[str]] = {
             UndeclaredWrite: self._undeclared_changes(),
@@ -82,7 +86,7 @@ class Boundary:
             raise defects[0]
         return Evidence(
             reads=fingerprint(self._reads),
-            outputs=Snapshot(files.write_set, outputs).save(self._folder.blobs),
+            outputs=stored,
             deviations=tuple(Deviation(defect.code, tuple(defect.paths)) for defect in defects),
             uncacheable=self._doubt(outputs),
         )

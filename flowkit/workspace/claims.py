@@ -10,13 +10,13 @@ claim learns of every other that overlapped it, however briefly, and no clock is
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from flowkit.workspace.locks import locked
 from flowkit.workspace.patterns import PathSet
 
 
@@ -34,7 +34,7 @@ class Claim:
     def __init__(self, folder: Path, paths: PathSet) -> None:
         folder.mkdir(exist_ok=True)
         self._path = folder / os.urandom(12).hex()
-        with _locked(folder), ExitStack() as stack:
+        with locked(folder), ExitStack() as stack:
             others = list(folder.iterdir())
             self._file = stack.enter_context(self._path.open("a+b", buffering=0))
             stack.callback(self._path.unlink, missing_ok=True)
@@ -48,7 +48,7 @@ class Claim:
 
     def neighbours(self) -> list[Claimant]:
         """Return everyone whose claim has overlapped this one so far."""
-        with _locked(self._path.parent):
+        with locked(self._path.parent):
             self._file.seek(0)
             return msgspec.json.Decoder(Claimant).decode_lines(self._file.read())[1:]
 
@@ -82,14 +82,3 @@ def _exchange(claim: Path, line: bytes) -> bytes:
     except FileNotFoundError:
         pass  # It closed after the folder was listed.
     return b""
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if another thread has forked.
-        os.close(descriptor)

@@ -1,8 +1,11 @@
 """The guarded HTTP service. Each request is checked as it is about to be sent, redirects included."""
 
+import asyncio
 import functools
+import ipaddress
 import posixpath
 import re
+import socket
 import ssl
 from typing import Any
 from urllib.parse import unquote
@@ -28,7 +31,8 @@ _ORIGIN = re.compile("[^/]*://[^/]*")
 class Http:
     """Requests, under `net:get` for GET, HEAD and OPTIONS and `net:post` for every other method.
 
-    The resource is the URL without credentials or fragment. Options are those of httpx's
+    The resource is the URL without credentials or fragment. A host that is not on the public internet
+    also needs `net:private`, unless the grant spells it out. Options are those of httpx's
     `Client.request`, except that redirects are followed by default.
     """
 
@@ -61,11 +65,30 @@ class Http:
         """Like `post`."""
         return await self.arequest("POST", url, **options)
 
-    async def _acheck(self, request: httpx.Request) -> None:
-        self._check(request)
-
     def _check(self, request: httpx.Request) -> None:
-        action = "net:get" if request.method in _READING_METHODS else "net:post"
+        self._require_grant(request)
+        if not self._may_go_private(request):
+            _require_public(request.url)
+
+    async def _acheck(self, request: httpx.Request) -> None:
+        self._require_grant(request)
+        if not self._may_go_private(request):
+            await asyncio.to_thread(_require_public, request.url)
+
+    def _may_go_private(self, request: httpx.Request) -> bool:
+        """A star in a host is meant for the internet. Whoever spells a host out means it, wherever it is."""
+        origin, target = _origin_of(request.url), request.url.raw_path.decode()
+
+        def grants(pattern: Pattern) -> bool:
+            return _grants("net:private", origin, target, pattern) or (
+                pattern.resource.startswith(f"{origin}/")
+                and _grants(_action_of(request), origin, target, pattern)
+            )
+
+        return self._guard.ceiling.satisfies(grants)
+
+    def _require_grant(self, request: httpx.Request) -> None:
+        action = _action_of(request)
         path, mark, query = request.url.raw_path.decode().partition("?")
         paths = [path]
         if ".." in (decoded := unquote(path).replace("\\", "/")).split("/"):
@@ -78,6 +101,23 @@ class Http:
                 if not self._guard.ceiling.satisfies(grants):
                     # A query often holds a key, and errors are recorded.
                     raise CapabilityDenied(action, origin + path + ("?*" if mark else ""))
+
+
+def _action_of(request: httpx.Request) -> str:
+    return "net:get" if request.method in _READING_METHODS else "net:post"
+
+
+def _origin_of(url: httpx.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _require_public(url: httpx.URL) -> None:
+    try:
+        found = socket.getaddrinfo(url.raw_host, None)
+    except socket.gaierror:
+        return  # Either a proxy knows the name, or the request will fail and say so.
+    if not all(ipaddress.ip_address(address[0]).is_global for *_, address in found):
+        raise CapabilityDenied("net:private", f"{_origin_of(url)}/**")
 
 
 def _grants(action: str, origin: str, target: str, pattern: Pattern) -> bool:

@@ -13,7 +13,9 @@ from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CacheCorruptionDetected, RestoreFailed
 from flowkit.workspace.folder import Folder
 from flowkit.workspace.patterns import EVERYTHING, PathSet, normal_pattern
+from flowkit.workspace.retention import Retention, Swept
 from flowkit.workspace.snapshots import Snapshot, fingerprint
+from journal.clock import Duration
 
 IGNORED = (".git", ".jj", ".venv", ".flowkit", "__pycache__", "*.journal", "*.journal-*")
 
@@ -44,6 +46,7 @@ class Workspace:
         ignored = (*IGNORED, *map(normal_pattern, ignore))
         self._folder = Folder(self.root, Blobs(self.store / "blobs"), ignored)
         self._folder.hide(self.store)
+        self._retention = Retention(self.store / "used", self._folder.blobs)
 
     def hide_journal(self, path: str | os.PathLike[str]) -> None:
         """Keep every scan and restore away from a journal, and from `<journal>-*` beside it."""
@@ -53,7 +56,9 @@ class Workspace:
         """Durably record the workspace, or only what `files` may change, and return an id."""
         self._prepare_store()
         scope = _changeable(files)
-        return Snapshot(scope, self._folder.manifest(scope, keep=True)).save(self._folder.blobs)
+        with self._retention.holding():
+            snapshot = Snapshot(scope, self._folder.manifest(scope, keep=True))
+            return self._retention.note_use(snapshot.save(self._folder.blobs))
 
     def diff(self, snapshot_id: str) -> list[str]:
         """Return the files and links within a snapshot's scope that differ from it, sorted."""
@@ -76,7 +81,7 @@ class Workspace:
 
     def boundary(self, files: Files) -> Boundary:
         """Start watching one attempt of a step."""
-        return Boundary(self._folder, files, self.claim(files))
+        return Boundary(self._folder, self._retention, files, self.claim(files))
 
     def claim(self, declared: Files | Effects | None = None) -> Claim:
         """Answer for the changes that a step declares, or for all, so that no other is blamed for them."""
@@ -90,14 +95,19 @@ class Workspace:
         """
         if evidence.uncacheable or self.fingerprint(files) != evidence.reads:
             return False
-        with self.claim(files), suppress(FileNotFoundError, RestoreFailed):
+        with self.claim(files), self._retention.holding(), suppress(FileNotFoundError, RestoreFailed):
             outputs = Snapshot.load(self._folder.blobs, evidence.outputs).entries
             pruned = files.tree_set | files.remove_set
             found = self._folder.manifest(files.change_set)
             current = {path: entry for path, entry in found.items() if path in outputs or path in pruned}
             self._folder.rewrite(current, outputs)
+            self._retention.note_use(evidence.outputs)
             return True
         return False
+
+    def sweep(self, unused_for: Duration, *, keep: Iterable[str] = ()) -> Swept:
+        """Drop the snapshots and cached outputs unused for so long, but for those in `keep`."""
+        return self._retention.sweep(unused_for, keep)
 
     def _claim(self, paths: PathSet) -> Claim:
         self._prepare_store()

@@ -5,7 +5,7 @@ import shlex
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pytest
 
@@ -222,10 +222,36 @@ def test_each_redirect_is_checked_before_it_is_sent(granted, server, call):
     assert "/closed" not in server.seen
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_star_in_a_host_reaches_this_machine_only_with_net_private(granted, root, server, call, host):
+    url = server.url.replace("127.0.0.1", host)
+    narrowed = Services(root, Ceiling().narrow(["net:*:**"]).narrow(["net:get:http://*/**"]))
+    for services in (granted("net:get:**"), narrowed):
+        with pytest.raises(CapabilityDenied) as raised:
+            call(services.http, "get", url)
+        assert raised.value.capability == f"net:private:{url}/**"
+    with pytest.raises(CapabilityDenied, match="net:get"):
+        call(granted("net:private:**").http, "get", url)
+    assert server.seen == []
+    for patterns in (["net:get:**", raised.value.capability], [f"net:get:{url}/**"], ["*"]):
+        assert call(granted(*patterns).http, "get", url).status_code == 200
+
+
+def test_a_redirect_to_this_machine_needs_net_private_too(granted, server, call):
+    elsewhere = quote(server.url.replace("127.0.0.1", "localhost") + "/closed", safe="")
+    with pytest.raises(CapabilityDenied, match="net:private:http://localhost"):
+        call(
+            granted("net:get:**", f"net:private:{server.url}/**").http,
+            "get",
+            f"{server.url}/open/to/{elsewhere}",
+        )
+    assert "/closed" not in server.seen
+
+
 def test_writing_methods_need_their_own_capability(granted, server, call):
     with pytest.raises(CapabilityDenied, match="net:post"):
         call(granted("net:get:**").http, "request", "delete", server.url)
-    assert call(granted("net:post:**").http, "post", server.url).status_code == 200
+    assert call(granted("net:post:**", "net:private:**").http, "post", server.url).status_code == 200
     assert server.seen == ["/"]
 
 

@@ -1,0 +1,65 @@
+"""Which snapshots a store keeps, and the removal of the bytes that none of them needs.
+
+Each snapshot has an empty file whose time says when it was last taken or reused. Whoever adds blobs
+or copies them out shares a lock, which a sweep holds alone: so it never sees half a snapshot.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from flowkit.workspace.blobs import Blobs
+from flowkit.workspace.errors import CacheCorruptionDetected
+from flowkit.workspace.locks import locked
+from flowkit.workspace.snapshots import Snapshot
+from journal.clock import Duration, seconds
+
+SHORTEST_RETENTION_SECONDS = 60
+"""A snapshot is taken a moment before the journal says who needs it."""
+
+
+class Swept(Struct, frozen=True):
+    """How many stored files a sweep removed, and their size in bytes."""
+
+    files: int
+    size: int
+
+
+class Retention:
+    def __init__(self, folder: Path, blobs: Blobs) -> None:
+        self._folder = folder
+        self._blobs = blobs
+
+    def holding(self) -> AbstractContextManager[None]:
+        """Keep any sweep waiting until the block ends."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return locked(self._folder, shared=True)
+
+    def note_use(self, snapshot_id: str) -> str:
+        (self._folder / snapshot_id).touch()
+        return snapshot_id
+
+    def sweep(self, unused_for: Duration, keep: Iterable[str]) -> Swept:
+        if not seconds(unused_for) >= SHORTEST_RETENTION_SECONDS:
+            raise ValueError(
+                f"unused_for is at least {SHORTEST_RETENTION_SECONDS} seconds, not {unused_for!r}"
+            )
+        if not self._folder.is_dir():
+            return Swept(0, 0)
+        with locked(self._folder):
+            kept, since = set(keep), time.time() - seconds(unused_for)
+            for mark in self._folder.iterdir():
+                if mark.stat().st_mtime >= since:
+                    kept.add(mark.name)
+                elif mark.name not in kept:
+                    mark.unlink()
+            needed = set(kept)
+            for snapshot_id in kept:
+                with suppress(FileNotFoundError, CacheCorruptionDetected):  # It is of no more use.
+                    entries = Snapshot.load(self._blobs, snapshot_id).entries.values()
+                    needed.update(entry.content for entry in entries if entry.kind == "file")
+            sizes = self._blobs.remove_all_but(needed)
+        return Swept(len(sizes), sum(sizes))
