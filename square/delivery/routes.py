@@ -65,8 +65,7 @@ def selected(routes: Sequence[Route], binding: Binding) -> list[Route]:
         if route.session_id == binding.session_id
         and route.location == binding.seat.location
         and name_key(route.participant) == name_key(binding.seat.participant)
-        # A migrated epoch may be any JSON, and `true` must not pass for 1.
-        and (route.epoch is UNSET or (type(route.epoch) in (int, float) and route.epoch == binding.epoch))
+        and (route.epoch is UNSET or _epoch(route) == binding.epoch)
     ]
     newest = max((route.updated_at for route in owned), default=None)
     return [route for route in owned if route.updated_at == newest]
@@ -77,4 +76,9 @@ def _is_for(route: Route, name: str, location: str | None) -> bool:
 
 
 def _terms(route: Route) -> tuple[object, ...]:
-    return route.kind, route.channel, route.address, route.epoch
+    return route.kind, route.channel, route.address, _epoch(route)
+
+
+def _epoch(route: Route) -> object:
+    # A migrated epoch may be any JSON, and `true` must not pass for 1.
+    return None if isinstance(route.epoch, bool) else route.epoch

@@ -83,10 +83,11 @@ def test_a_short_command_loads_nothing_heavy(build, location, words):
     build("rei", "aoi")
     source = """
         import sys
-        from square.cli import main
-        assert main() == 0
+        from square.cli.program import run
+        assert run(sys.argv[1:]) == 0
         print(*sys.modules)
     """
     loaded = output_of(source, "--location", location, "--as", "rei", *words).splitlines()[-1].split()
     assert "square.cli.call" in loaded
     assert not {"asyncio", "flowkit", "structlog", "regex", "emoji", "square.legacy"} & set(loaded)
+    assert "square.delivery" not in loaded
