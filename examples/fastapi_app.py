@@ -87,11 +87,9 @@ async def start_refund(refund: Refund, engine: Flows) -> dict[str, str]:
 def show_refund(id: str, engine: Flows) -> dict[str, Any]:
     handle = engine.handle(id)
     outcome = handle.poll()
-    return (
-        {"status": outcome.status, "result": outcome.value}
-        if outcome
-        else {"status": "running", "result": None}
-    )
+    if outcome is None:
+        return {"status": "under way", "result": None}
+    return {"status": outcome.status, "result": outcome.value}
 
 
 @app.get("/questions")

@@ -11,17 +11,17 @@ from types import ModuleType
 import click
 import msgspec
 
+from journal.locations import without_passwords
 from journal.terminal import one_line, printable_json
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_PASSWORD = re.compile(r"(postgres(?:ql)?://[^:/@\s]*:)\S*(?=@)|([?&]password=)[^&\s]*", re.IGNORECASE)
 _LONGEST_ERROR = 2000
 
 
 def error_line(message: str) -> str:
     """Return a message as one line of bounded length, with no password in it."""
     # A location typed in the wrong place comes back in a message that the journal did not write.
-    return one_line(_PASSWORD.sub(r"\1\2***", message), _LONGEST_ERROR)
+    return one_line(without_passwords(message), _LONGEST_ERROR)
 
 
 def say(line: str, *, err: bool = False) -> None:

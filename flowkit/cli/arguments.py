@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from typing import Any
 
 import click
@@ -37,15 +38,25 @@ def json_of(given: str, what: str) -> bytes:
     try:
         msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        if given.endswith(".json") and not given.startswith("@"):
-            fix = f"to read that file, write @{one_line(given, 200)}"
-        elif "\0" in text:
-            fix = "save it as UTF-8"
-        else:
-            fix = """names and text take straight double quotes, as in '{"to": "Oslo"}' or '"Oslo"'"""
-        cause = str(error).removeprefix("JSON is malformed: ")
-        raise _bad(f"{what} is not JSON ({cause}): {fix}") from None
+        raise _bad(f"{what} is not JSON{_diagnosis(given, text.encode(), error)}") from None
     return text.encode()
+
+
+def _diagnosis(given: str, data: bytes, error: Exception) -> str:
+    if given.endswith(".json") and not given.startswith("@"):
+        return f": to read that file, write @{one_line(given, 200)}"
+    if b"\0" in data:
+        return ": save it as UTF-8"
+    placed = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
+    if placed is None:
+        return f" ({error}): check that every bracket and quote is closed"
+    cause, offset = placed[1], int(placed[2])
+    line, found = data.count(b"\n", 0, offset) + 1, data[offset : offset + 20].partition(b"\n")[0]
+    if "comma" in cause or found.startswith((b"`", b"/", b"#")):
+        fix = "it allows no trailing comma, comment or code fence"
+    else:
+        fix = """names and text take straight double quotes, as in '{"to": "Oslo"}' or '"Oslo"'"""
+    return f" ({cause} on line {line}, at {found.decode(errors='ignore')!r}): {fix}"
 
 
 def value_of(given: str, what: str) -> Any:
@@ -56,6 +67,8 @@ def value_of(given: str, what: str) -> Any:
 def answer_of(question: Question, given: str) -> Any:
     """Return the answer that an argument gives to a question, or refuse it."""
     options = question.options or ()
+    if given == "ANSWER" and given not in options:  # A printed command, pasted as it stood.
+        raise Refused("answer_invalid", "the word ANSWER stands for your answer: write that in its place")
     answer: Any
     if question.kind == "json":
         answer = value_of(given, "the answer")

@@ -65,8 +65,8 @@ def answer_command(call: Call, token: str, given: str, by: str) -> None:
         question = engine.question(token)
         answer = answer_of(question, given)
         engine.answer(token, answer, by=by)
-    shown = display.brief(msgspec.json.encode(answer))
-    call.report(f"answered {shown} to run {question.run!r}", run=question.run, answer=answer)
+        shown = display.brief(msgspec.json.encode(answer))
+        call.report(engine, question.run, f"answered {shown} to run {question.run!r}", answer=answer)
 
 
 def _refuse_run_id(call: Call, tx: Transaction, token: str) -> None:

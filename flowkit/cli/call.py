@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from flowkit.authoring.declaration import Declaration
+from flowkit.cli import display
 from flowkit.errors import Refused
 from flowkit.runs.views import WayOut, ways_out
+from flowkit.runs.waking import existing
 from journal import Journal, Transaction
 from journal.commands import say, say_json
-from projections.flows import EVENTS, PROJECTION, Run
+from projections.flows import EVENTS, PROJECTION, Run, Status
 from projections.flows.projection import holds_runs
 
 if TYPE_CHECKING:
@@ -94,12 +96,16 @@ class Call:
         """Send what the user's code prints to standard error, if ours must be JSON and nothing else."""
         return redirect_stdout(sys.stderr) if self.as_json else nullcontext()
 
-    def report(self, line: str, **facts: object) -> None:
-        """Say what was done, in words or as JSON."""
+    def report(self, engine: "Engine", id: str, line: str, *, code: str = "", **facts: object) -> None:
+        """Say what was done to a run, in words or as JSON, and whether it now needs a worker."""
+        with engine.journal.read() as tx:
+            run = existing(tx, id)
+            ways = self.ways_out(tx, run, code) if run.status is Status.PENDING else []
         if self.as_json:
-            say_json(facts)
+            say_json({"run": id, "status": run.status, **facts, "ways_out": display.ways_json(ways)})
         else:
             say(line)
+            display.show_ways(ways)
 
 
 def shared_options() -> list[click.Parameter]:

@@ -8,7 +8,7 @@ import click
 from flowkit.cli import display
 from flowkit.cli.call import FAILED, Call, subcommand
 from flowkit.cli.steering import repeat_option
-from flowkit.cli.targets import declarations_of
+from flowkit.cli.targets import declarations_of, users_code
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.plans import Unfit, plan_of
 from flowkit.runs.changes import describe_change, some
@@ -76,9 +76,12 @@ def adopt_command(call: Call, target: str, id: str, repeat: tuple[str, ...]) -> 
 
     Every step whose key stands is kept.
     """
-    with call.users_output(), call.steering(declarations_of([target])) as engine:
-        engine.handle(id).adopt(repeat=repeat)
-    call.report(f"run {id!r} has adopted the new plan: a worker goes on with it", run=id, changed=True)
+    with call.users_output():
+        flows = declarations_of([target])
+    with call.steering(flows) as engine:
+        with call.users_output(), users_code(f"{target} cannot be planned"):
+            engine.handle(id).adopt(repeat=repeat)
+        call.report(engine, id, f"run {id!r} has adopted the new plan", code=target, changed=True)
 
 
 def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, History]]:

@@ -2,8 +2,11 @@
 
 import shutil
 import sys
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any, Self, TextIO
 
 import click
 import structlog
@@ -16,20 +19,36 @@ from projections.flows import History, Labels, Run, runs
 from projections.flows import events as e
 
 _CLEAR_LINE = "\r\x1b[K"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
+_PASSING_WAITS = ("backoff", "child", "concurrency", "rate")
+"""Waits that end with no word from outside."""
 
 
-class Progress:
-    """A line for each step that settles, and beneath them one that changes, for the steps under way."""
+class Progress(ExitStack):
+    """A line for each step that settles, and beneath them one that changes, for the steps under way.
 
-    def __init__(self, run: Run) -> None:
-        self._id = run.id
-        self._version = run.round_version - 1
+    Within its block, whatever else is printed on the terminal takes the place of that last line.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
         self._history = History()
+        self._version = 0
+        self._terminal = sys.stderr
+        self._lock = threading.RLock()
+        self._is_drawn = self._is_mid_line = False
 
-    def update(self, tx: Transaction) -> None:
+    def __enter__(self) -> Self:
+        self.enter_context(redirect_stderr(_Yielding(sys.stderr, self._print)))
+        if sys.stdout.isatty():
+            self.enter_context(redirect_stdout(_Yielding(sys.stdout, self._print)))
+        self.callback(self._draw, "")
+        return self
+
+    def update(self, tx: Transaction, run: Run) -> None:
         history = self._history
         settled: dict[str, None] = {}
-        for record in runs.events_after(tx, self._id, self._version):
+        for record in runs.events_after(tx, run.id, self._version or run.round_version - 1):
             if isinstance(record.event, e.RoundStarted):
                 self._show_settled(settled, tx.now)
             history.apply(record.event, record.at)
@@ -38,22 +57,31 @@ class Progress:
                 settled[record.event.step] = None
         self._show_settled(settled, tx.now)
         labels = Labels(history)
-        running = [
-            StepView(labels[step.address], step)
+        busy = [
+            step
             for step in history.steps.values()
-            if step.status == "running"
+            if step.status == "running" or (step.wait and step.wait.reason in _PASSING_WAITS)
         ]
-        shown = (
-            f"{step.name} {display.step_time(step, tx.now)} {display.step_note(step)}" for step in running[:5]
-        )
-        line = f"{len(running):,} running: {', '.join(map(str.rstrip, shown))}" if running else ""
-        # The cursor goes back to the margin, so that whatever is printed next starts there.
-        click.echo(
-            _CLEAR_LINE + one_line(line, shutil.get_terminal_size().columns - 1) + "\r", nl=False, err=True
-        )
+        steps = (StepView(labels[step.address], step) for step in busy[:5])
+        shown = (f"{step.name} {display.step_time(step, tx.now)} {display.step_note(step)}" for step in steps)
+        self._draw(f"{len(busy):,} under way: {', '.join(map(str.rstrip, shown))}" if busy else "")
 
-    def clear(self) -> None:
-        click.echo(_CLEAR_LINE, nl=False, err=True)
+    def _draw(self, line: str) -> None:
+        with self._lock:
+            if not self._is_mid_line and (line or self._is_drawn):
+                # Wrapping is off meanwhile, since a character may be two columns wide.
+                fitted = one_line(line)[: shutil.get_terminal_size().columns - 1]
+                self._terminal.write(f"{_CLEAR_LINE}{_NO_WRAP}{fitted}{_WRAP}")
+                self._terminal.flush()
+                self._is_drawn = bool(line)
+
+    def _print(self, stream: TextIO, text: str) -> int:
+        with self._lock:
+            self._draw("")
+            written = stream.write(text)
+            stream.flush()
+            self._is_mid_line = not text.endswith("\n") if text else self._is_mid_line
+            return written
 
     def _show_settled(self, addresses: dict[str, None], now: int) -> None:
         labels = Labels(self._history)
@@ -61,8 +89,19 @@ class Progress:
             step = StepView(labels[record.address], record)
             mark = display.colored("completed", "✓") if record.completion else display.colored("failed", "✗")
             line = one_line(f"{step.name}  {display.step_time(step, now)}  {display.step_note(step)}")
-            click.echo(f"{_CLEAR_LINE}{mark} {line}", err=True)
+            click.echo(f"{mark} {line}", err=True)
         addresses.clear()
+
+
+class _Yielding:
+    """A stream whose text goes through a function, and that is the same in all else."""
+
+    def __init__(self, stream: TextIO, write: Callable[[TextIO, str], int]) -> None:
+        self._stream = stream
+        self.write = partial(write, stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def log_to_stderr(*, as_json: bool) -> None:
@@ -75,7 +114,7 @@ def log_to_stderr(*, as_json: bool) -> None:
                 structlog.processors.JSONRenderer() if as_json else _as_line,
             ],
             wrapper_class=structlog.make_filtering_bound_logger("info"),
-            logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+            logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
         )
 
 

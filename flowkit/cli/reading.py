@@ -43,7 +43,8 @@ def list_command(call: Call, flow: str | None, status: str | None, before: str |
         ],
     )
     if more:
-        filters = [f"--{name}={value}" for name, value in (("flow", flow), ("status", status)) if value]
+        given = {"flow": flow, "status": status, "limit": limit}
+        filters = [f"--{name}={value}" for name, value in given.items() if value]
         display.show_ways([call.suggest("for older runs", "list", [], *filters, f"--before={found[-1].id}")])
     for id, commands in ways.items():
         click.echo()

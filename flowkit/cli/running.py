@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias
 
 import click
@@ -18,12 +19,15 @@ from flowkit.engine.handle import Handle
 from flowkit.engine.plans import build
 from flowkit.errors import Stuck
 from flowkit.runs.admission import checked_id, declared_id
+from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.views import stuck_runs, why_waiting
 from flowkit.runs.waking import existing
 from journal import Transaction
 from journal.commands import say, say_json
+from journal.errors import Unavailable
 from journal.terminal import printable, printable_json
-from projections.flows import Run, Status, links
+from projections.flows import Run, Status, links, runs
+from projections.flows.events import RunStarted
 
 pool_option = click.option(
     "--pool", "pools", metavar="NAME", multiple=True, help="Serve this pool too. May be repeated."
@@ -40,7 +44,9 @@ _EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FA
 @click.argument("target")
 @input_option
 @click.option(
-    "--id", metavar="RUN", help="The run's id. The same id is the same run, and goes on where it was."
+    "--id",
+    metavar="RUN",
+    help="The run's id. With the same id it goes on where it was, and needs no --input.",
 )
 @click.option(
     "--engine", "maker", metavar="TARGET", help="Your own function that returns a configured Engine."
@@ -55,24 +61,29 @@ def run_command(
     """Run a flow or an action, and print its result."""
     with call.users_output():
         # All that can be refused is, before a journal is made.
+        started = _start_of(call, checked_id(id)) if id is not None and given is None else None
         with users_code(f"{target} cannot be planned"):
-            node = call_of(target, given)
+            node = call_of(target, given, started)
             build(node.target, node.arguments)
             id = declared_id(node.target, node.arguments) if id is None else checked_id(id)
         options: dict[str, Any] = {"worker": False} if detach else {"pools": pools} if pools else {}
         engine = engine_of(call, [maker] if maker else [], options, [node.target])
         log_to_stderr(as_json=call.as_json)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with call.users_output(), engine:
+    is_watched = sys.stderr.isatty() and not call.as_json and not detach
+    with call.users_output(), Progress() if is_watched else nullcontext() as progress, engine:
         handle = engine.start(node, id=id)
         served = None if maker else ("", *pools)
-        interrupted = not detach and not _attend(call, engine, handle, target, served, no_wait=no_wait)
+        interrupted = not detach and not _attend(
+            call, engine, handle, target, served, progress, no_wait=no_wait
+        )
         with engine.journal.read() as tx:
             run = existing(tx, handle.id)
             value, error = display.ending_of(tx, run)
             why, ways = why_waiting(tx, run), call.ways_out(tx, run, target)
     if interrupted and not run.status.ended:
-        ways = [call.suggest("to go on", "worker", [maker or target], *(f"--pool={pool}" for pool in pools))]
+        same = [f"--id={run.id}", *[f"--engine={maker}"] * bool(maker), *(f"--pool={pool}" for pool in pools)]
+        ways = [call.suggest("to go on", "run", [target], *same)]
         why = "it was interrupted, and keeps every step that has finished"
     if call.as_json:
         facts = {"value": value, "error": display.error_json(error), "why_waiting": why}
@@ -93,11 +104,22 @@ def run_command(
     sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else WAITING))
 
 
+def _start_of(call: Call, id: str) -> RunStarted | None:
+    """Return how a run was started, if there is a journal yet and it holds that run."""
+    if not call.names_journal:
+        return None
+    # Whatever is wrong with the journal is said when the engine opens it.
+    with suppress(Unavailable), call.opened("write") as journal, journal.read() as tx:
+        refuse_if_pruned(tx, id)
+        return runs.admission(tx, id) if runs.find(tx, id) else None
+    return None
+
+
 def _attend(
-    call: Call, engine: Engine, handle: Handle[Any], target: str, served: _Pools, *, no_wait: bool
-) -> bool:
+    call: Call, engine: Engine, handle: Handle[Any], target: str, served: _Pools,
+    progress: Progress | None, *, no_wait: bool,
+) -> bool:  # fmt: skip
     """Stay with a run until it has ended or must be left. Return false if that was cut short."""
-    progress = Progress(handle.info()) if sys.stderr.isatty() and not call.as_json else None
     if progress:
         say(f"run {handle.id!r}", err=True)
     pause, told = _LOOK_SECONDS, -1
@@ -108,7 +130,7 @@ def _attend(
             with engine.journal.read() as tx:
                 run = existing(tx, handle.id)
                 if progress:
-                    progress.update(tx)
+                    progress.update(tx, run)
                 if is_over:
                     return True
                 stuck = next(stuck_runs(tx, run), None)
@@ -124,9 +146,6 @@ def _attend(
                 return True
     except KeyboardInterrupt:
         return False
-    finally:
-        if progress:
-            progress.clear()
 
 
 def _is_over(handle: Handle[Any], timeout: float) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -58,11 +58,7 @@ def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: A
     log_to_stderr(as_json=call.as_json)
     with engine.journal.read() as tx:
         position = tx.position
-    with engine:
-        if not engine._settings.works:
-            raise Refused(
-                "invalid_target", "this engine has worker=False, so it would run nothing: drop that"
-            )
+    with closing(engine):  # `serve` opens it, so that no step starts before SIGTERM means a drain.
         log, stop = structlog.get_logger("flowkit"), threading.Event()
         reporter = threading.Thread(target=_report, args=(call, engine, position, stop), daemon=True)
         known = sorted(each.name for each in engine.catalog.runnable())

@@ -32,12 +32,8 @@ def signal_command(call: Call, id: str, name: str, given: str) -> None:
     value = value_of(given, "the value")
     with call.steering() as engine:
         changed = engine.signal(id, name, value)
-    line = (
-        f"signalled {name!r} to run {id!r}"
-        if changed
-        else f"run {id!r} has had {name!r} already: that one stands"
-    )
-    call.report(line, run=id, changed=changed)
+        done, too_late = f"signalled {name!r} to run {id!r}", f"run {id!r} has had {name!r} already"
+        call.report(engine, id, done if changed else f"{too_late}: that one stands", changed=changed)
 
 
 @subcommand("send")
@@ -53,10 +49,8 @@ def send_command(call: Call, id: str, name: str, given: str, key: str | None) ->
     value = value_of(given, "the value")
     with call.steering() as engine:
         changed = engine.send(id, name, value, key=key)
-    line = (
-        f"sent {name!r} to run {id!r}" if changed else f"run {id!r} has had a message with that key already"
-    )
-    call.report(line, run=id, changed=changed)
+        done, repeated = f"sent {name!r} to run {id!r}", f"run {id!r} has had a message with that key already"
+        call.report(engine, id, done if changed else repeated, changed=changed)
 
 
 @subcommand("cancel")
@@ -67,13 +61,13 @@ def cancel_command(call: Call, id: str, by: str) -> None:
     with call.steering() as engine:
         handle = engine.handle(id)
         changed, status = handle.cancel(by=by), handle.status()
-    if not changed:
-        line = f"run {id!r} had ended already: it is {status}"
-    elif status.ended:
-        line = f"cancelled run {id!r}"
-    else:
-        line = f"run {id!r} will end once a worker has stopped its steps and run its undos"
-    call.report(line, run=id, changed=changed, status=status)
+        if not changed:
+            line = f"run {id!r} had ended already: it is {status}"
+        elif status.ended:
+            line = f"cancelled run {id!r}"
+        else:
+            line = f"run {id!r} will end once a worker has stopped its steps and run its undos"
+        call.report(engine, id, line, changed=changed)
 
 
 @subcommand("resume")
@@ -91,8 +85,7 @@ def resume_command(call: Call, id: str) -> None:
                 why = why_waiting(tx, run) or f"it is {run.status}"
                 instead = "".join(f"; {way.purpose}: {way.command}" for way in ways[:3])
                 raise Refused("nothing_to_resume", f"resuming would not help run {id!r}: {why}{instead}")
-        changed = engine.handle(id).resume()
-    call.report(f"resumed run {id!r}: a worker goes on with it", run=id, changed=changed)
+        call.report(engine, id, f"resumed run {id!r}", changed=engine.handle(id).resume())
 
 
 @subcommand("retry")
@@ -103,7 +96,7 @@ def retry_command(call: Call, id: str, from_step: str | None, repeat: tuple[str,
     """Run again what failed, or from a step."""
     with call.steering() as engine:
         engine.handle(id).retry(from_step=from_step, repeat=repeat)
-    call.report(f"reopened run {id!r}: a worker goes on with it", run=id, changed=True)
+        call.report(engine, id, f"reopened run {id!r}", changed=True)
 
 
 @subcommand("settle")
@@ -123,4 +116,4 @@ def settle_command(
     with call.steering() as engine:
         failure = None if error is None else RuntimeError(error)
         engine.handle(id).settle(step, *result, error=failure, rerun=rerun, by=by)
-    call.report(f"settled {step} of run {id!r}: a worker goes on with it", run=id, changed=True)
+        call.report(engine, id, f"settled {step} of run {id!r}", changed=True)

@@ -18,21 +18,25 @@ from flowkit.plan.nodes import Call as Planned
 from flowkit.runs.changes import some
 from journal import JournalError
 from journal.commands import import_source
+from projections.flows.events import RunStarted
 
 _Declaration = Declaration[..., Any]
 
 
-def call_of(target: str, given: str | None) -> Planned[Any]:
-    """Return the call, on `--input`, of the one flow or action that a target names."""
+def call_of(target: str, given: str | None, started: RunStarted | None = None) -> Planned[Any]:
+    """Return the call of the one flow or action that a target names, on `--input` or as it was `started`."""
     found = _load(target)
     if not isinstance(found, Declaration):
         names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
         raise _bad(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
     contract = found.contract
+    what, data = "--input", b"{}" if given is None else json_of(given, "--input")
+    if started and started.flow == found.name:
+        what, data = "the run's recorded input", bytes(started.input)
     try:
-        arguments = contract.decode(b"{}" if given is None else json_of(given, "--input"))
+        arguments = contract.decode(data)
     except InvalidValue as error:
-        raise Refused("invalid_input", f"--input: {error}") from None
+        raise Refused("invalid_input", f"{what}: {error}") from None
     plan: Any = found
     node: Planned[Any] = contract.invoke(plan, contract.fresh(arguments))
     return node

@@ -14,17 +14,18 @@ from flowkit import (
     CachePolicy,
     Engine,
     Node,
+    PruneReport,
     Refused,
+    RunPruned,
     action,
     confirm,
     done,
     each,
     flow,
+    prune,
     receive,
     wait_for,
 )
-from flowkit.runs.graves import RunPruned
-from flowkit.runs.pruning import PruneReport, prune
 from journal import Journal, ManualClock
 from journal.errors import Damaged
 from journal.stats import stats
@@ -128,7 +129,7 @@ def journal_command(line, status=0):
     return result
 
 
-def test_old_runs_go_waiting_ones_finish_and_no_id_runs_twice(engine, clock, monkeypatch):
+def test_old_runs_go_waiting_ones_finish_and_no_id_runs_twice(engine, clock, monkeypatch, store_kind):
     monkeypatch.setattr("flowkit.runs.pruning.RUNS_PER_COMMIT", 16)
     waiting = [parked(engine.start(waits())) for _ in range(10)]
     for handle in [engine.start(work(os.urandom(2000).hex()), id=f"old-{n}") for n in range(50)]:
@@ -145,7 +146,10 @@ def test_old_runs_go_waiting_ones_finish_and_no_id_runs_twice(engine, clock, mon
     commits = {record.transaction for record in engine.journal.events(after=before.position)}
     assert len(commits) == 4
     assert after.events == before.events - foreseen.events + after.position - before.position
-    assert after.bytes < before.bytes - 200_000
+    if store_kind == "postgres":  # Another test's snapshot of the database may hold the rows for a while.
+        eventually(lambda: engine.journal.compact() or stats(engine.journal).bytes < before.bytes - 200_000)
+    else:
+        assert after.bytes < before.bytes - 200_000
 
     rebuild(engine.journal)
     assert ids(engine) == {"young", *(handle.id for handle in waiting)}
@@ -354,6 +358,7 @@ def test_a_users_projections_follow(on_file):
 
 def test_the_command_says_what_it_would_do_and_what_it_did(on_file, clock):
     on_file.run(work("x" * 100_000), id="old")
+    on_file.run(shared())
     parked(on_file.start(joins(then_wait=True)))
     ended = datetime.fromtimestamp(clock.now() / 1000, UTC)
     earlier = (ended - timedelta(milliseconds=1)).isoformat()

@@ -12,6 +12,7 @@ from flowkit.cli import main
 from journal import Journal
 
 APP = """
+import asyncio
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,22 @@ def parent() -> Node[str]:
 def staged(size: int) -> Node[str]:
     first = fetch("large" if size > 17 else "small")
     return first.then(wait_for("a")).then(summarize([first.output])).then(wait_for("b")).then(done("end"))
+
+
+@action
+async def lingers() -> str:
+    print("lingering\\n", end="", flush=True)
+    step().emit({"half": "way"})
+    while not Path("released").exists():
+        await asyncio.sleep(0.01)
+    print("bye", flush=True)
+    note("lingered")
+    return "done"
+
+
+@flow
+def slow() -> Node[list[str]]:
+    return lingers().then(fetch("next"))
 
 
 @action

@@ -1,6 +1,7 @@
 """`run`, `plan` and `worker`: the commands that load code."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -54,6 +55,10 @@ def test_input_reads_the_same_however_it_was_saved_and_given(flowkit, data):
         ("app.py:echo", ["--input", "to", "missing"]),
         ("app.py:echo -i '[1]'", ["--input", "object"]),
         ("app.py:echo -i '{to: 1}'", ["--input is not JSON", "double quotes"]),
+        ("app.py:echo -i '{\n// to\n}'", ["on line 2, at '// to'", "comment"]),
+        ("app.py:echo -i '```json\n{}\n```'", ["on line 1, at '```json'", "code fence"]),
+        ("""app.py:echo -i '{"note": "",}'""", ["trailing comma"]),
+        ("""app.py:echo -i '{"note": '""", ["truncated", "closed"]),
         ("app.py:echo -i ''", ["--input is empty"]),
         ("app.py:echo -i in.json", ["@in.json"]),
         ("app.py:echo -i @nowhere", ["--input", "'nowhere'", "No such file"]),
@@ -93,7 +98,7 @@ def test_a_failed_run_prints_the_command_that_retries_it(flowkit):
     assert "\x1b" not in failed.stderr
 
     Path("mended").touch()
-    flowkit.follow(failed.stderr)
+    assert "if no worker is running" in flowkit.follow(failed.stderr).stdout
 
     assert flowkit("run app.py:fragile --id '-it'\"'\"'s $HOME'").stdout == "mended\n"
 
@@ -146,8 +151,44 @@ def test_a_terminal_sees_each_step_and_an_interrupt_loses_nothing(flowkit):
         seen = screen.rest()
         assert process.wait(PATIENCE) == 130
     assert "each[1]/fetch" in seen
-    assert "flowkit worker app.py:digest" in seen
-    assert flowkit.json("show post")["status"] == "suspended"
+    flowkit.follow(seen, 0, ANSWER="yes")
+    assert flowkit.follow(seen, -1).stdout == "published 2 pages\n"
+    assert len(calls()) == 4
+
+
+def test_what_a_step_prints_takes_the_place_of_the_line_that_changes(flowkit):
+    with (
+        terminal() as screen,
+        started(PROGRAM, "run", "app.py:slow", stdout=screen.device, stderr=screen.device),
+    ):
+        screen.until('{"half":"way"}')
+        Path("released").touch()
+        seen = screen.rest()
+    left = [re.sub(r"\x1b\[[?\d]+[a-z]", "", line.rpartition("\r\x1b[K")[2]) for line in seen.split("\r\n")]
+    assert "1 under way: lingers" in seen
+    assert {"lingering", "bye", '["next/a","next/b"]'} <= set(left)
+    assert not any("under way" in line for line in left)
+
+
+def test_a_worker_finishes_its_step_after_sigterm_and_starts_no_other(flowkit):
+    flowkit("run app.py:slow --id s --detach")
+    with started(PROGRAM, "worker", "app.py", stderr=subprocess.PIPE) as worker:
+        assert worker.stdout.readline() == "lingering\n"
+        worker.terminate()
+        assert any("draining" in line for line in worker.stderr)
+        Path("released").touch()
+        assert worker.wait(PATIENCE) == 0
+    assert (calls(), flowkit.json("show s")["status"]) == (["lingered"], "pending")
+    flowkit("run app.py:slow --id s")
+    assert calls() == ["lingered", "fetch next"]
+
+
+def test_an_id_is_enough_to_go_on_with_a_run(flowkit):
+    flowkit(f"run app.py:echo --id e --input '{INPUT}' --detach")
+    assert flowkit.json("run app.py:echo --id e")["value"] == ECHOED
+    assert "--input: the argument to of echo is missing" in flowkit.refusal("run app.py:echo --id other")
+    edit("floor: int", "floor: str")
+    assert "the run's recorded input" in flowkit.refusal("run app.py:echo --id e")
 
 
 @pytest.mark.parametrize("targets", [["app.py:make"], ["app.py", "app:make"]])
@@ -177,4 +218,6 @@ def test_a_worker_for_a_whole_file_logs_how_to_unstick_a_run(flowkit):
 def test_options_that_the_users_engine_cannot_take_are_refused(flowkit):
     edit("def make(journal, **options):", "def make(journal):")
     assert "**options" in flowkit.refusal("worker app.py:make --threads 2")
+    edit("**options)", "worker=False)")
+    assert "drop worker=False" in flowkit("worker app.py:make", 2).stderr
     assert "not a duration" in flowkit.refusal("worker app.py --grace 30")

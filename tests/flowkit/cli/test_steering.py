@@ -54,6 +54,7 @@ def test_an_answer_is_read_as_its_question_needs(flowkit, kind, given, value):
         ("select", "5", "one of 'Red', 'Green', '1', '@home', or its number"),
         ("json", '{"city": "Oslo", "floor": "3"}', "answer.floor"),
         ("json", '{"city": "Oslo"', "the answer is not JSON"),
+        ("ask", "ANSWER", "stands for your answer"),
         ("ask", "x" * 200_000, "131"),
     ],
     ids=lambda value: value[:20],
@@ -209,6 +210,30 @@ def test_show_prints_a_whole_adopt_command_without_the_code(flowkit):
     flowkit("run app.py:rests --id r", 3)
     flowkit.follow(flowkit("show r").stdout)
     assert flowkit("run app.py:rests --id r").stdout == "no lunch\n"
+
+
+def test_a_parent_prints_the_command_that_adopts_for_its_child(flowkit):
+    flowkit("run app.py:parent --id p", 3)
+    edit("    return fragile()", '    return done("anew")')
+    flowkit.follow(flowkit("show p").stdout)
+    stuck = flowkit("run app.py:parent --id p", 3).stderr
+    flowkit.follow(stuck)
+    assert flowkit("run app.py:parent --id p").stdout == "anew\n"
+
+
+def test_a_parent_prints_the_command_that_its_child_waits_for(flowkit):
+    edit("return careful.child()", "return rests.child()")
+    flowkit.follow(flowkit("run app.py:parent --id p --no-wait", 3).stderr)
+    assert flowkit("run app.py:parent --id p").stdout == "rested\n"
+
+
+def test_a_settlement_of_the_wrong_type_leaves_the_step_in_doubt(flowkit):
+    Path("crash").touch()
+    command("flowkit", "run", "app.py:publish", "--id", "p", "--input", '{"text": "t"}')
+    flowkit("run app.py:publish --id p", 3)
+    flowkit("settle p publish --value 5")
+    flowkit.follow(flowkit("run app.py:publish --id p", 3).stderr, 1, JSON='"by hand"')
+    assert flowkit("run app.py:publish --id p").stdout == "by hand\n"
 
 
 def test_commands_that_read_leave_every_file_as_it_was(flowkit):
