@@ -1,11 +1,28 @@
 import re
+import time
+from datetime import timedelta
 
 import pytest
 
 from flowkit import (
-    Engine, Node, RetryPolicy, Secret, action, ask, done, each, fail, flow, gather, park, race, sleep,
-    step, wait_for,
+    Engine,
+    Node,
+    RetryPolicy,
+    Secret,
+    action,
+    ask,
+    done,
+    each,
+    fail,
+    flow,
+    gather,
+    park,
+    race,
+    sleep,
+    step,
+    wait_for,
 )  # fmt: skip
+from journal import ManualClock
 from journal_tools.ui import picture, runs
 from projections.flows import events
 from tests.processes import PATIENCE, eventually, python
@@ -94,6 +111,25 @@ def test_each_attempt_has_a_bar_and_a_traceback(console, engine):
     bars = [each["class"] for each in page.all("rect", "steps")]
     assert bars == ["wait", "bar is-failed", "bar is-failed", "bar"]
     assert re.search(r"Attempt 2 .*KeyError.* in flaky .*beneath.*Attempt 1 .*OSError first", page["step"])
+
+
+def test_a_long_wait_does_not_squeeze_the_other_steps_out_of_sight(console, location):
+    clock = ManualClock(time.time_ns() // 1_000_000 - 86_400_000)
+
+    @action
+    async def work(seconds: int) -> None:
+        clock.advance(timedelta(seconds=seconds))
+
+    @flow
+    def patient() -> Node[str]:
+        return work(1).then(work(2)).then(ask("Anyone?"))
+
+    with Engine(location, clock=clock) as engine:
+        reached(engine.start(patient(), id="patient"))
+    page = console.page("run", id="patient")
+    assert "1 d, long lulls shortened" in page["steps"]
+    widths = [each["width"] for each in page.all("rect", "steps") if each["class"] == "wait"]
+    assert widths == ["25.0%", "50.0%", "25.0%"]
 
 
 def test_a_fan_out_is_one_node_with_counts_that_opens_into_its_items(console, engine):
@@ -234,6 +270,20 @@ def test_a_parked_run_is_resumed(console, engine):
     assert run.result() == "went on"
 
 
+def test_a_run_whose_code_has_changed_names_the_command_that_adopts_it(console, location):
+    @flow(name="approval")
+    def changed(text: str) -> Node[str]:
+        return echo("something else")
+
+    with Engine(location) as engine:
+        reached(engine.start(approval("draft"), id="post"))
+    with Engine(location, flows=[changed]) as engine:
+        engine.answer(engine.questions()[0].token, True)
+        reached(engine.handle("post"), "plan_changed")
+    page = console.page("run", id="post")
+    assert ("flowkit adopt" in page["why"], "resume" in page) == (True, False)
+
+
 def test_a_retry_repeats_what_is_irreversible_only_when_allowed(console, engine):
     sent, broken = [], [ConnectionError("no route")]
 
@@ -284,7 +334,7 @@ def test_a_step_in_doubt_is_settled(console, location, fields, card, shown):
     with Engine(location, flows=[wire]) as engine:
         run = reached(engine.handle("payout"), "in_doubt")
         page = console.page("run", id="payout")
-        assert ("wire is in doubt" in page["why"], boxes(page)[0]) == (True, "wire: in doubt")
+        assert ("in doubt" in page["why"], boxes(page)[0]) == (True, "wire: in doubt")
         form = [*page.hidden(settling(page)), ("by", "rei")]
         assert "choose how" in console.refusal("settle", form)
         assert "not JSON" in console.refusal("settle", form, verdict="completed", value="“by hand”")

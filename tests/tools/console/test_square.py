@@ -1,8 +1,10 @@
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
-from flowkit import Node, confirm, done, flow
+from flowkit import Node, confirm, done, flow, prune
 from journal_tools.ui import conversation
-from square.flows import ask_in_square, say
+from square.flows import Said, ask_in_square, say
 from tests.tools.console.flows import reached
 
 
@@ -87,6 +89,24 @@ def test_an_activity_links_to_its_step_and_back_in_every_round(console, engine, 
         assert page["input"] == f'Input {{ "left": {left} }}'
         assert f"square?at={activity.index}#act-{activity.index}" in page.links("step")
     assert "No step made act/0" in console.page("origin", 404, at=0)["main"]
+
+
+def test_an_activity_whose_run_was_pruned_says_so(console, engine, aoi):
+    @flow
+    def herald() -> Node[Said]:
+        return say("herald", "Hear ye.")
+
+    index = engine.run(herald(), id="herald").activity.index
+    console.page("origin", at=index)
+    prune(engine.journal, before=datetime.now(UTC) + timedelta(days=1))
+    assert "pruned" in console.page("origin", 404, at=index)["main"]
+
+
+def test_many_readers_are_counted(console, square, aoi):
+    readers = [square.join(f"agent{number}") for number in range(8)]
+    index = aoi.express("All hands.", bell=True).activity.index
+    readers[3].catch()
+    assert "Seen by agent3 Not yet seen by 7 agent0" in console.page("square")[f"act-{index}"]
 
 
 def test_a_reply_answers_a_flows_question(console, engine, square):

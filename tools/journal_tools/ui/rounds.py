@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from flowkit.runs import views
+from flowkit.runs.stuck import is_stuck
 from flowkit.runs.waking import existing
 from journal import Journal, Record, Transaction
 from journal_tools.ui import picture, questions, timeline
@@ -45,7 +46,6 @@ class Round(NamedTuple):
     labels: Labels
     rows: dict[str, list[timeline.Row]]
     picture: picture.Picture | None
-    started_at: int
     ended_at: int | None
     activities: dict[str, int]
     answered: list[questions.Answered]
@@ -71,7 +71,6 @@ def read(journal: Journal, id: str, number: int | None) -> Round:
             labels=labels,
             rows=rows,
             picture=picture.draw(history, labels, rows[""], ending),
-            started_at=first.at,
             ended_at=following.at if following else run.updated_at if run.status.ended else None,
             activities=activities_of(tx, id, after=after, through=through) if speaks else {},
             answered=questions.that_stand(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
@@ -121,7 +120,7 @@ def _standing(tx: Transaction, run: Run, history: History, location: str) -> Sta
         doubts=[step for step in steps if timeline.state_of(step) == "in_doubt" or step.address in undos][
             :FEW
         ],
-        may_resume=not run.status.ended and (error is not None or is_parked),
+        may_resume=is_parked or (run.status is Status.SUSPENDED and is_stuck(run)),
         may_retry=run.owner is None and (run.status in (Status.FAILED, Status.CANCELLED) or has_collected),
         irreversible=sorted({step.name for step in steps if step.tier == "irreversible" or step.child}),
     )

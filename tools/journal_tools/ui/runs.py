@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from flowkit.runs.waking import existing
@@ -71,19 +72,18 @@ def show(visit: Visit) -> Page:
 
 def _steps(visit: Visit, round: Round, now: int) -> dict[str, Any]:
     within, name, state = visit.text("within"), visit.text("named"), visit.text("state")
-    rows, end = round.rows.get(within, []), round.ended_at or now
-    axis = timeline.Axis(round.started_at, end)
-    for whole in round.rows.get(timeline.fan_out_of(within), ()):
-        if whole.address == within:
-            axis = timeline.Axis(whole.started_at, whole.ended_at or end)
+    rows = round.rows.get(within, [])
     if name:
         rows = [row for row in rows if row.step and row.step.name == name]
     if state:
         rows = [row for row in rows if row.state == state]
+    page = _page(rows, visit.number("steps"), PAGE_SIZE)
+    bars = {row.address: row.bars(round.ended_at or now) for row in page.items}
     chosen = round.history.steps.get(visit.text("step"))
     return {
-        "axis": axis,
-        "rows": _page(rows, visit.number("steps"), PAGE_SIZE),
+        "rows": page,
+        "bars": bars,
+        "axis": timeline.Axis(chain.from_iterable(bars.values())),
         "step": chosen,
         "step_state": chosen and timeline.state_of(chosen),
         "states": timeline.STATES,

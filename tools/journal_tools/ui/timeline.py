@@ -2,14 +2,27 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from projections.flows import History, StepRecord
+from projections.flows.history import Attempt
 
 STATES = ("in_doubt", "failed", "running", "waiting", "abandoned", "completed", "unreached")
 """What a step can be shown as. Of several, the first stands for them all."""
 
 _LEAST_WIDTH = 0.8
+_MOST_ATTEMPTS = 20
+_LULL_FACTOR = 3
+_SHORTEST_LULL_MS = 10_000
+
+
+class Bar(NamedTuple):
+    """A stretch of a row: all of it, or one attempt."""
+
+    start: int
+    end: int
+    attempt: Attempt | None = None
 
 
 class Row(NamedTuple):
@@ -22,18 +35,51 @@ class Row(NamedTuple):
     step: StepRecord | None = None
     counts: Counter[str] | None = None
 
+    def bars(self, now: int) -> list[Bar]:
+        """Return its whole length, and then its last attempts. One with no known end is an instant."""
+        end = self.ended_at or now
+        attempts = self.step.attempts[-_MOST_ATTEMPTS:] if self.step else []
+        running = attempts[-1] if attempts and self.state == "running" else None
+        return [Bar(self.started_at, end)] + [
+            Bar(each.started_at, each.ended_at or (end if each is running else each.started_at), each)
+            for each in attempts
+        ]
 
-class Axis(NamedTuple):
-    """The stretch of time that the rows are drawn on."""
 
-    start: int
-    end: int
+class Axis:
+    """The time that some bars cover. A lull that would squeeze all the rest into a corner is shortened."""
 
-    def place(self, start: int, end: int) -> tuple[float, float]:
+    def __init__(self, bars: Iterable[Bar]) -> None:
+        moments = sorted({moment for bar in bars for moment in (bar.start, bar.end)}) or [0]
+        gaps = [later - earlier for earlier, later in pairwise(moments)]
+        widths = _widths(gaps)
+        scale = 100 / (sum(widths) or 1)
+        self._percent = {
+            at: offset * scale for at, offset in zip(moments, accumulate(widths, initial=0), strict=True)
+        }
+        self.length = moments[-1] - moments[0]
+        self.breaks = [
+            round(self._percent[at] + width * scale / 2, 2)
+            for at, gap, width in zip(moments, gaps, widths, strict=False)
+            if width < gap
+        ]
+        """Where it has been shortened, in percent."""
+
+    def place(self, bar: Bar) -> tuple[float, float]:
         """Return a bar's left edge and width in percent. Even an instant gets a bar that can be seen."""
-        scale = 100 / max(self.end - self.start, 1)
-        width = min(max((end - start) * scale, _LEAST_WIDTH), 100)
-        return round(max(min((start - self.start) * scale, 100 - width), 0), 2), round(width, 2)
+        left = self._percent[bar.start]
+        width = max(self._percent[bar.end] - left, _LEAST_WIDTH)
+        return round(min(left, 100 - width), 2), round(width, 2)
+
+
+def _widths(gaps: list[int]) -> list[float]:
+    """Return how wide to draw each gap: as long as it is, unless it dwarfs all the shorter ones together."""
+    rest = 0
+    for lull in sorted(gaps):
+        if rest and lull > max(_LULL_FACTOR * rest, _SHORTEST_LULL_MS):
+            return [gap if gap < lull else rest / _LULL_FACTOR for gap in gaps]
+        rest += lull
+    return list(gaps)
 
 
 def state_of(step: StepRecord) -> str:
@@ -48,7 +94,7 @@ def overall(states: Collection[str]) -> str:
     return next((state for state in STATES if state in states), "unreached")
 
 
-def fan_out_of(address: str) -> str:
+def _fan_out_of(address: str) -> str:
     """Return the address of the nearest fan-out around a step or another fan-out, or nothing."""
     return address.rpartition(":")[0]
 
@@ -58,11 +104,11 @@ def rows_of(history: History) -> dict[str, list[Row]]:
     members: dict[str, list[StepRecord]] = defaultdict(list)
     for address, step in history.steps.items():
         members[address].append(step)
-        while address := fan_out_of(address):
+        while address := _fan_out_of(address):
             members[address].append(step)
     rows: dict[str, list[Row]] = {"": []}
     for address, steps in members.items():
-        rows.setdefault(fan_out_of(address), []).append(_row(history, address, steps))
+        rows.setdefault(_fan_out_of(address), []).append(_row(history, address, steps))
     return rows
 
 

@@ -189,5 +189,9 @@ addEventListener("keydown", (event) => {
   }
 });
 
+// Of a plan that is wider than the screen, show first the part that needs attention.
+const trouble = $(".node:is(.is-in_doubt, .is-failed, .is-running, .is-waiting)")?.getBoundingClientRect();
+if (trouble?.right > innerWidth) $(".canvas").scrollLeft = trouble.x + (trouble.width - innerWidth) / 2;
+
 if (!location.hash) follow();
 stayLive();
