@@ -69,7 +69,7 @@ def _patience(timeout: Duration) -> float:
 
 
 class _LastCommit(NamedTuple):
-    """The versions of streams, which hold until someone else appends, and spare a round trip each."""
+    """The versions of streams, which hold until someone else appends, and spare a query each."""
 
     continuity: int
     position: int
@@ -166,9 +166,8 @@ class Journal:
             tx._catch_up()
             yield tx
             topics = tx._commit()
-            continuity = tx.session.continuity
-            if continuity is not None and len(tx._versions) <= _REMEMBERED_STREAMS:
-                self._last_commit = _LastCommit(continuity, tx.position, tx._versions)
+            if len(tx._versions) <= _REMEMBERED_STREAMS:
+                self._last_commit = _LastCommit(tx.session.continuity, tx.position, tx._versions)
         finally:
             _thread.writing = False
             tx._end()

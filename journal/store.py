@@ -56,8 +56,8 @@ class Session(Protocol):
     """One open database transaction. Its methods raise only `JournalError`."""
 
     @property
-    def continuity(self) -> int | None:
-        """While this stays the same, no commit has been lost. `None` if asking is as cheap as remembering."""
+    def continuity(self) -> int:
+        """While this stays the same, no commit has been lost."""
 
     def head(self) -> list[Row]:
         """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""

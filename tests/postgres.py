@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 
 PASSWORD = "hunter2-secret"
-"""That of the role `guarded`. The role `tests` has none, and neither is a superuser."""
+"""That of the role `guarded`, which then acts as `tests`. That role has none, and is no superuser."""
 
 _ACCESS = """
 host journals tests 127.0.0.1/32 trust
@@ -21,6 +21,7 @@ host journals guarded 127.0.0.1/32 scram-sha-256
 _FIRST_STATEMENTS = f"""
 CREATE ROLE tests LOGIN
 CREATE ROLE guarded LOGIN PASSWORD '{PASSWORD}' IN ROLE tests
+ALTER ROLE guarded SET role tests
 CREATE DATABASE journals OWNER tests
 """
 

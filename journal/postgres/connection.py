@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import count
 from typing import TypeAlias
 
+import psycopg
 from psycopg import OperationalError, pq
 from psycopg.pq.abc import PGresult
 
@@ -45,14 +46,22 @@ _Request: TypeAlias = tuple[Statement, bool]
 """A statement, and whether this is its preparation."""
 
 
+class _Connector(psycopg.Connection[Row]):
+    """Connects while other threads run, which `PGconn.connect` does not. Only its `pgconn` is kept."""
+
+    def __del__(self) -> None:
+        pass
+
+
 class Connection:
     """Its methods raise `Dropped`, or a `JournalError` if the server refuses a statement."""
 
     def __init__(self, address: Address) -> None:
         self._location = address.location
-        self._pgconn = pq.PGconn.connect(address.conninfo.encode())
-        if self._pgconn.status == _BROKEN:
-            raise self._dropped(self._pgconn.error_message.decode(errors="replace"))
+        try:
+            self._pgconn = _Connector.connect(address.conninfo).pgconn
+        except (psycopg.Error, UnicodeError) as error:
+            raise self._dropped(str(error).removeprefix("connection failed: ")) from None
         self._pgconn.nonblocking = 1
         self._pgconn.enter_pipeline_mode()
         self.socket = self._pgconn.socket

@@ -32,7 +32,7 @@ class PostgresSession:
         commit: Callable[[Conversation, bool, Collection[str]], None] | None = None,
         finish: Callable[[], None] | None = None,
     ) -> None:
-        self.continuity: int | None = continuity
+        self.continuity = continuity
         self._conversation = conversation
         self._commit = commit
         self._finish = finish

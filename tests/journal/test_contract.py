@@ -9,8 +9,17 @@ from itertools import islice
 import pytest
 
 from journal import Journal, Lease, LockTimeout, ManualClock, UnknownEvent, Unstorable, VersionConflict
-from journal.errors import BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
-from tests.bank import BALANCES, Deposited, Noted, balances, deposit, envelopes, positions
+from journal.errors import BadDefinition, BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
+from tests.bank import (
+    BALANCES,
+    Deposited,
+    Noted,
+    balances,
+    balances_projection,
+    deposit,
+    envelopes,
+    positions,
+)
 
 
 @pytest.fixture
@@ -195,6 +204,55 @@ class TestTransactions:
         behind_its_back(journal, "UPDATE journal_head SET format = 2")
         with pytest.raises(TooNew, match="upgrade flowsquare"):
             positions(journal)
+
+
+class TestAttachingInATransaction:
+    def test_a_projection_catches_up_at_once_and_stays_attached(self, open_any):
+        journal = open_any()
+        deposit(journal, "a", 1)
+        with journal.write() as tx:
+            tx.append("account/a", Deposited("a", 10))
+            tx.attach(projections=[BALANCES], events=[Noted])
+            tx.attach(projections=[BALANCES])
+            tx.append("account/a", Deposited("a", 100), Noted(7))
+            assert tx.execute("SELECT cents FROM balances") == [(111,)]
+        deposit(journal, "a", 1000)
+        assert (journal.projections, balances(journal)) == ((BALANCES,), {"a": 1111})
+        assert [record.event for record in journal.events(after=3, through=4)] == [Noted(7)]
+
+    def test_events_that_it_missed_are_applied_once(self, journal, open_any):
+        stranger = open_any()
+        deposit(stranger, "a", 1)
+        with stranger.write() as tx:
+            tx.append("account/a", Deposited("a", 10))
+            tx.attach(projections=[BALANCES])
+            tx.append("account/a", Deposited("a", 100))
+        assert balances(journal) == {"a": 111}
+
+    @pytest.mark.parametrize("isolated", [False, True])
+    def test_it_is_undone_with_the_work_that_asked_for_it(self, open_any, isolated):
+        def fail(tx):
+            tx.attach(projections=[BALANCES])
+            tx.append("account/a", Deposited("a", 1))
+            raise KeyError
+
+        journal = open_any()
+        if isolated:
+            with journal.write() as tx:
+                with pytest.raises(KeyError):
+                    tx.isolated(fail)
+                tx.append("account/a", Deposited("a", 10))
+        else:
+            with pytest.raises(KeyError), journal.write() as tx:
+                fail(tx)
+            deposit(journal, "a", 10)
+        with journal.read() as tx:
+            assert (journal.projections, tx.catalog()) == ((), {})
+        assert balances(open_any(projections=[BALANCES])) == {"a": 10}
+
+    def test_another_projection_of_the_same_name_is_refused(self, journal):
+        with journal.write() as tx, pytest.raises(BadDefinition, match="two projections are named"):
+            tx.attach(projections=[balances_projection()])
 
 
 class TestReading:

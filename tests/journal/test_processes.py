@@ -1,7 +1,8 @@
 """What every store that processes can share must do."""
 
 import signal
-from contextlib import ExitStack, closing
+import textwrap
+from contextlib import closing
 from itertools import islice
 
 import pytest
@@ -23,26 +24,35 @@ def script(body, *arguments):
     return python(PRELUDE + body.replace("\n    ", "\n"), *arguments)
 
 
-def start_together(stack, body, location, count):
-    processes = [
-        stack.enter_context(script(f"\n    print(); input(){body}", location, number))
-        for number in range(count)
-    ]
+def together(body, location, count):
+    """Run a body in several processes at once. They fork before anything is open, to import only once."""
+    launcher = f"""
+    import multiprocessing
+    if "://" in location:
+        import journal.postgres
+    forking = multiprocessing.get_context("fork")
+    start = forking.Barrier({count})
+    def main(name):
+        start.wait()
+        {textwrap.indent(body, "    ")}
+    processes = [forking.Process(target=main, args=[str(number)]) for number in range({count})]
     for process in processes:
-        process.stdout.readline()
+        process.start()
     for process in processes:
-        print(file=process.stdin, flush=True)
-    return processes
+        process.join()
+    sys.exit(any(process.exitcode for process in processes))
+    """
+    return script(launcher, location)
 
 
 def test_sixteen_processes_make_one_journal_together(location, open_journal):
     body = """
-    with Journal(location, projections=[BALANCES]) as journal:
+    with Journal(location, projections=[BALANCES], durability="normal", timeout=120) as journal:
         for _ in range(500):
-            deposit(journal, arguments[0], 1)
+            deposit(journal, name, 1)
     """
-    with ExitStack() as stack:
-        assert [process.wait() for process in start_together(stack, body, location, 16)] == [0] * 16
+    with together(body, location, 16) as writers:
+        assert writers.wait() == 0
     journal = open_journal(projections=[BALANCES])
     assert positions(journal) == list(range(1, 8001))
     assert balances(journal) == {str(number): 500 for number in range(16)}
@@ -71,20 +81,19 @@ def test_a_follower_that_restarts_sees_each_committed_event_once_in_order(locati
     with Journal(location) as journal:
         for number in range(100):
             with suppress(KeyError), journal.write() as tx:
-                tx.append(arguments[0], Noted(number), Noted(number))
+                tx.append(name, Noted(number), Noted(number))
                 tx.execute("SELECT count(*) FROM events")
                 if number % 10 == 3:
                     raise KeyError
     """
     committed = [number for number in range(100) if number % 10 != 3 for _ in range(2)]
     total, seen = 8 * len(committed), []
-    with ExitStack() as stack:
-        writers = start_together(stack, body, location, 8)
+    with together(body, location, 8) as writers:
         while len(seen) < total:
             after = seen[-1].position if seen else 0
             with open_journal(events=[Noted]) as journal, closing(journal.follow(after=after)) as records:
                 seen += islice(records, min(97, total - len(seen)))
-        assert [writer.wait() for writer in writers] == [0] * 8
+        assert writers.wait() == 0
     assert [record.position for record in seen] == positions(open_journal()) == list(range(1, total + 1))
     for writer in range(8):
         assert [record.event.value for record in seen if record.stream == str(writer)] == committed

@@ -1,0 +1,98 @@
+"""What goes over the wire, counted."""
+
+import asyncio
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from flowkit import Engine, action
+from journal.postgres.address import Address
+from tests.bank import BALANCES, Noted, balances, deposit
+from tests.processes import PATIENCE, eventually
+
+
+@pytest.fixture
+def journal(proxy, open_journal):
+    open_journal(projections=[BALANCES])
+    return open_journal(proxy.url, projections=[BALANCES], events=[Noted])
+
+
+def round_trips(proxy, work):
+    """Count the batches that are waited for. The last two tests show that the others are not."""
+    before = len(proxy.batches)
+    work()
+    unawaited = ("ROLLBACK", "SELECT pg_notify", "DEALLOCATE")
+    return sum(not all(sql.startswith(unawaited) for sql in batch) for batch in proxy.batches[before:])
+
+
+@pytest.mark.parametrize("events", [1, 200])
+def test_a_commit_costs_two_round_trips_and_a_stream_that_is_new_to_it_one_more(proxy, journal, events):
+    assert round_trips(proxy, lambda: deposit(journal, "a", *[1] * events)) == 3
+    assert round_trips(proxy, lambda: deposit(journal, "a", *[1] * events)) == 2
+
+
+def test_a_group_of_appends_costs_what_one_does(proxy, journal):
+    async def append_to_each():
+        await asyncio.gather(
+            *(journal.awrite(lambda tx, n=n: tx.append(str(n), Noted())) for n in range(100))
+        )
+
+    asyncio.run(append_to_each())
+    assert round_trips(proxy, lambda: asyncio.run(append_to_each())) == 2
+
+
+def test_a_snapshot_costs_one_round_trip_and_each_query_one(proxy, journal):
+    assert round_trips(proxy, lambda: balances(journal)) == 2
+
+
+def test_a_statement_is_prepared_once(proxy, journal):
+    for _ in range(20):
+        deposit(journal, "a", 1)
+    assert sum(sql.startswith("INSERT INTO events") for sql in proxy.parsed) == 1
+
+
+@action
+async def add_one(n: int) -> int:
+    return n + 1
+
+
+@action
+async def count_to(last: int) -> int:
+    n = 0
+    while n < last:
+        n = await add_one(n)
+    return n
+
+
+def test_a_step_costs_one_commit_of_two_round_trips(proxy):
+    with Engine(proxy.url) as engine:
+        engine.run(count_to(1))
+        # Starting and ending the run, and the worker's looks for other work, take the rest.
+        assert 2 * 200 <= round_trips(proxy, lambda: engine.run(count_to(200))) < 3 * 200
+
+
+def test_a_ring_that_nobody_listens_for_is_not_sent(server, location, open_journal):
+    journal, address = open_journal(), Address.of(location)
+    with psycopg.connect(server.url, autocommit=True) as spy, open_journal().watch("heard"):
+        for topic in ("unheard", "heard"):
+            spy.execute(f"LISTEN journal_{address.channel(topic)}")
+        with journal.write() as tx:
+            tx.ring("unheard")
+        with journal.write() as tx:
+            tx.ring("heard")
+        with closing(spy.notifies(timeout=PATIENCE)) as rings:
+            assert next(rings).channel == f"journal_{address.channel('heard')}"
+
+
+def test_a_commit_does_not_wait_for_its_rings(proxy, journal, open_journal):
+    proxy.cut("silently", "pg_notify")
+    deposit(journal, "a", 1)
+    assert balances(open_journal()) == {"a": 1}
+
+
+def test_a_snapshot_does_not_wait_for_its_end(proxy, journal):
+    with journal.read() as tx:
+        assert tx.version("s") == 0
+        proxy.cut("silently", "^ROLLBACK")
+    eventually(lambda: proxy.faults_met)

@@ -1,0 +1,119 @@
+"""Workers that share nothing but the server."""
+
+import asyncio
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+from flowkit import Engine, Node, action, flow
+from journal import Lease
+from projections import verify
+from projections.flows import PROJECTION
+from tests.processes import eventually, python
+
+RUNS_EACH = 3
+WORKERS = ("doomed", "plain", "gpu")
+RUNS = RUNS_EACH * len(WORKERS)
+
+gates = {"kill": asyncio.Event(), "restart": asyncio.Event()}
+
+
+@action
+async def stage(run: int, name: str, total: int) -> int:
+    print(run, name)
+    if name in gates:
+        await gates[name].wait()
+    return total + 1
+
+
+@action(pool="gpu")
+async def render(run: int, total: int) -> int:
+    print(run, "render")
+    return total * 10
+
+
+@flow
+def job(run: int) -> Node[int]:
+    node = stage(run, "first", run)
+    for name in ("kill", "between", "restart", "last"):
+        node = stage(run, name, node.output)
+    return render(run, node.output)
+
+
+async def work(location, name):
+    """Open each gate that standard input names, until it ends."""
+    pools = ["gpu"] if name == "gpu" else []
+    # Only the doomed one's lease need run out, and a loaded machine must not make the others' do so.
+    lease = 2 if name == "doomed" else 60
+    async with Engine(location, flows=[job], pools=pools, max_runs=RUNS_EACH, lease=lease):
+        while gate := await asyncio.to_thread(sys.stdin.readline):
+            gates[gate.strip()].set()
+
+
+class Worker:
+    def __init__(self, stack, location, name, folder):
+        folder.mkdir()
+        source = f"import asyncio, sys, {__name__} as tests; asyncio.run(tests.work(*sys.argv[1:]))"
+        environment = {**os.environ, "HOME": str(folder), "TMPDIR": str(folder)}
+        self.process = stack.enter_context(python(source, location, name, cwd=folder, env=environment))
+        self.did = []
+
+    def reach(self, gate):
+        while sum(name == gate for _, name in self.did) < RUNS_EACH:
+            run, name = self.process.stdout.readline().split()
+            self.did.append((run, name))
+
+    def open(self, gate):
+        print(gate, file=self.process.stdin, flush=True)
+
+    def finish(self):
+        self.process.stdin.close()
+        self.did += [tuple(line.split()) for line in self.process.stdout]
+        return self.process.wait()
+
+
+def test_a_kill_and_a_restart_lose_nothing_and_repeat_no_settled_step(server, location, tmp_path):
+    with ExitStack() as stack:
+        outside = stack.enter_context(Engine(location, worker=False))
+        handles = [outside.start(job(run)) for run in range(RUNS)]
+        doomed, plain, gpu = workers = [Worker(stack, location, name, tmp_path / name) for name in WORKERS]
+        for worker in workers:
+            worker.reach("kill")
+        doomed.process.kill()
+        for worker in (plain, gpu):
+            worker.open("kill")
+            worker.reach("restart")
+        server.stop("immediate")
+        try:
+            for worker in (plain, gpu):
+                worker.open("restart")  # These steps end while there is nowhere to record it.
+        finally:
+            server.start()
+
+        assert [handle.result() for handle in handles] == [(run + 5) * 10 for run in range(RUNS)]
+        assert (plain.finish(), gpu.finish()) == (0, 0)
+        assert verify(outside.journal, [PROJECTION]).clean
+
+    names = ("first", "kill", "between", "restart", "last", "render")
+    once = Counter((str(run), name) for run in range(RUNS) for name in names)
+    unsettled = Counter(step for step in doomed.did if step[1] == "kill")
+    assert Counter(doomed.did + plain.did + gpu.did) == once + unsettled
+    assert sum(name == "render" for _, name in gpu.did) == RUNS
+
+
+def test_leases_follow_the_servers_clock_and_not_a_machines(open_journal, monkeypatch):
+    journal, real = open_journal(), time.time_ns
+    with journal.write() as tx:
+        leases = tx.leases("worker")
+        leases.put(Lease("w", "w", leases.now, leases.now + 3_600_000))
+    monkeypatch.setattr(time, "time_ns", lambda: real() + 86_400 * 10**9)
+
+    def times():
+        with journal.read() as tx:
+            return tx.leases("worker").now, tx.leases("worker").get("w"), tx.now
+
+    now, lease, local = times()
+    assert lease.renewed_at <= now < lease.expires_at < local
+    eventually(lambda: times()[0] > now)
