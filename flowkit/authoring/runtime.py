@@ -1,6 +1,6 @@
 """The port between authored code and whatever runs it: an engine, or a test's fixture."""
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -86,8 +86,8 @@ class Step(Protocol):
     def require(self, operation: str, resource: str) -> None:
         """Raise `CapabilityDenied` unless the step may do this. It guards services of your own."""
 
-    def resource(self, kind: type[T]) -> T:
-        """Return the object of this class that was given to `Engine(resources=[...])`."""
+    def resource(self, kind: Callable[..., T]) -> T:  # To mypy, a protocol is no `type[T]`.
+        """Return the object of this class, or runtime-checkable protocol, from `Engine(resources=[...])`."""
 
 
 class Suspend(FlowError):

@@ -67,7 +67,7 @@ def as_globs(entries: Iterable[str]) -> Iterator[str]:
 
 
 def as_capabilities(effects: Effects | None) -> list[str] | None:
-    """Spell a hermetic envelope as a group of a ceiling, which is the form in which another run inherits it."""
+    """Spell a hermetic envelope as a group of a ceiling, the form in which another run inherits it."""
     if effects is None or effects.mode != "hermetic":
         return None
     grants = [f"{namespace}:*:**" for namespace in OPERATIONS if namespace != "fs"]

@@ -3,7 +3,7 @@
 import threading
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from flowkit.workspace.http import Http
     from flowkit.workspace.jj import Jj
     from flowkit.workspace.spawn import Spawner
-
-T = TypeVar("T")
 
 MAX_PROGRESS_BYTES = 1 << 16
 _PROGRESS_SECONDS = 0.05
@@ -103,7 +101,7 @@ class StepContext:
     def require(self, operation: str, resource: str) -> None:
         self._services.require(operation, resource)
 
-    def resource(self, kind: type[T]) -> T:
+    def resource(self, kind: Any) -> Any:
         for resource in self._step.drive.worker.settings.resources:
             if isinstance(resource, kind):
                 return resource

@@ -41,14 +41,13 @@ def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> 
     """Make the exception that a record describes. `like` is the original, where it is still at hand."""
     args = tuple(_load(arg) for arg in record.args)
     members = [rebuild_error(member) for member in record.members]
-    classes = (
-        _find_class(name, BaseException, None if like is None else type(like)) for name in record.lineage
-    )
+    classes = (_find_error_class(record.lineage[at:], like) for at in range(len(record.lineage)))
     for kind in (*(kind for kind in classes if kind and issubclass(kind, Exception)), Exception):
         with suppress(Exception):
             error = _instantiate(kind, record, args, members)
-            if record.dropped or str(error) != record.message:
-                error = _instantiate(_stand_in(kind, record), record, args, members)
+            with suppress(TypeError):  # Some classes cannot be subclassed.
+                if record.dropped or _message_of(error) != record.message:
+                    error = _instantiate(_stand_in(kind, record), record, args, members)
             break
     # Assigned through the base class, since the error's own may be frozen.
     for link, linked in (("__context__", record.context), ("__cause__", record.cause)):
@@ -69,14 +68,13 @@ class _Recorder:
         if earlier is not None:
             return earlier  # It is passing through, and its traceback here is only the engine's.
         attributes, dropped = self._attributes(error)
-        grouped = isinstance(error, BaseExceptionGroup)
         members = error.exceptions[:MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
         context = None if error.__suppress_context__ else error.__context__
         deeper = depth < MAX_CHAIN
         return ErrorRecord(
-            lineage=tuple(_name_of(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)),
+            lineage=tuple(map(_name_of, _lineage_of(type(error)))),
             message=self._text(_message_of(error)),
-            args=tuple(self._argument(arg) for arg in error.args[: 1 if grouped else None]),
+            args=tuple(self._argument(arg) for arg in _arguments_of(error)),
             attributes=attributes,
             dropped=dropped,
             notes=tuple(self._text(str(note)) for note in getattr(error, "__notes__", ())),
@@ -139,6 +137,27 @@ def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | Non
     return frames
 
 
+def _arguments_of(error: Any) -> tuple[object, ...]:
+    if _is_validation_error(type(error)):
+        return error.title, error.json(include_url=False, include_context=False)
+    return tuple(error.args[: 1 if isinstance(error, BaseExceptionGroup) else None])
+
+
+def _is_validation_error(kind: type) -> bool:
+    """Whether it is pydantic's, which keeps its state out of Python's reach."""
+    return "pydantic_core" in sys.modules and issubclass(kind, sys.modules["pydantic_core"].ValidationError)
+
+
+def _validation_error(kind: Any, title: str, details: str) -> Exception:
+    custom = sys.modules["pydantic_core"].PydanticCustomError
+    faults = [
+        {"type": custom(each["type"], each["msg"]), "loc": tuple(each["loc"]), "input": each["input"]}
+        for each in msgspec.json.decode(details)
+    ]
+    error: Exception = kind.from_exception_data(title, faults)
+    return error
+
+
 def _attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
     yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
     for kind in type(error).__mro__:
@@ -155,6 +174,8 @@ def _attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
 def _instantiate(
     kind: Any, record: ErrorRecord, args: tuple[Any, ...], members: list[Exception]
 ) -> Exception:
+    if _is_validation_error(kind):
+        return _validation_error(kind, *args)
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     if issubclass(kind, BaseExceptionGroup):
         args = (*args, members)
@@ -186,7 +207,7 @@ def _stand_in(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
 
 
 def _load(value: Typed) -> object:
-    kind = _find_class(value.kind, object, None) if value.kind else None
+    kind = _find_class(value.kind, object) if value.kind else None
     with suppress(InvalidValue, TypeError, NameError):
         if kind is not None:
             return ValueCodec(kind).decode(value.data, "it")
@@ -197,9 +218,22 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _find_class(name: str, base: type[T], likely: type | None) -> type[T] | None:
-    if likely is not None and _name_of(likely) == name:
-        return likely
+def _find_error_class(lineage: tuple[str, ...], like: BaseException | None) -> type[BaseException] | None:
+    if like is not None and _name_of(type(like)) == lineage[0]:
+        return type(like)
+    kind = _find_class(lineage[0], BaseException)
+    if kind is None or _name_of(kind) == lineage[0]:
+        return kind
+    # A class in another module is the same one only if it descends from the same classes.
+    recorded = {name.partition(":")[2] for name in lineage}
+    return kind if all(base.__qualname__ in recorded for base in _lineage_of(kind)) else None
+
+
+def _lineage_of(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if issubclass(base, BaseException)]
+
+
+def _find_class(name: str, base: type[T]) -> type[T] | None:
     module, _, qualified = name.partition(":")
     found: object = sys.modules.get(module)
     for step in qualified.split("."):

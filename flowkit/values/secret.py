@@ -9,7 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from flowkit.errors import FlowError, PlanError
+from flowkit.errors import FlowError, InvalidValue, PlanError
 from flowkit.plan.scope import caller_site
 
 MIN_SECRET_CHARACTERS = 6
@@ -76,6 +76,11 @@ class Revealed:
     def found_in(self, data: bytes) -> str | None:
         """Return the name of a secret that some JSON holds."""
         return next((name for spelling, name in self._names.items() if spelling.encode() in data), None)
+
+    def refuse_in(self, data: bytes, what: str) -> None:
+        """Raise if some JSON that is about to be recorded holds a secret."""
+        if secret := self.found_in(data):
+            raise InvalidValue(f"{what} would record the secret {secret}: pass the Secret, and not its value")
 
 
 current_secrets: ContextVar[Revealed | None] = ContextVar("flowkit_secrets", default=None)

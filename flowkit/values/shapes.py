@@ -46,6 +46,8 @@ def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
     native = [is_native(part, (*enclosing, annotation)) for part in parts.values()]
     if not all(native) or kind == "sequence":
         return False
+    if kind == "dict" and form_of(parts["key"]).kind not in ("any", "leaf", "choice"):
+        return False  # It would be accepted here, and then refused on writing.
     try:
         msgspec.json.Decoder(annotation)
     except TypeError:
@@ -240,7 +242,7 @@ class Union:
     def lift(self, data: object, path: str, *, kind: str = "") -> object:
         if data is None and self._optional:
             return None
-        if isinstance(data, dict) and data.keys() == {"$type", "$value"}:
+        if len(self._members) > 1 and isinstance(data, dict) and data.keys() == {"$type", "$value"}:
             kind, data = str(data["$type"]), data["$value"]
         faults = []
         for _, shape in [self._members[kind]] if kind in self._members else self._members.values():
