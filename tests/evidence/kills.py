@@ -14,6 +14,7 @@ from collections import Counter
 from itertools import count
 
 from flowkit import Engine, Status
+from flowkit.runs.views import why_waiting
 from journal import Journal
 from projections.flows.events import RunParked
 from square import Square
@@ -44,6 +45,11 @@ def massacre(folder, *, kills, seed):
             _kill(victim)
             counts["workers killed" if role is _work else "speakers killed"] += 1
             alive[_fork(role, path, notes, next(lives))] = role
+    except AssertionError as stall:
+        with Engine(path, worker=False) as engine, engine.journal.read() as tx:
+            for run in unfinished(engine):
+                stall.add_note(f"{run.id} is {run.status}: {run.owner or why_waiting(tx, run)}")
+        raise
     finally:
         for victim in alive:
             os.kill(victim, signal.SIGKILL)

@@ -175,8 +175,10 @@ def start(engine, world, order, do=directly):
 
 def attend(engine, square, world, do=directly):
     """Do what the runs wait for people to do, and catch what has been said."""
-    for run in engine.runs(flow=purchase, status=Status.SUSPENDED):
-        if run.reason == "signal":
+    for run in engine.runs(status=Status.SUSPENDED):
+        if run.reason == "crash_loop":  # The engine suspects the run of killing its workers.
+            do(engine.handle(run.id).resume)
+        elif run.reason == "signal":
             do(lambda run=run: engine.signal(run.id, "stocked"))
     ops = square.participant("ops")
     for question in engine.questions():
