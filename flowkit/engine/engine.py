@@ -200,8 +200,7 @@ class Engine:
 
     def add_trigger(self, trigger: Trigger) -> None:
         """Let a trigger start runs, from now until the engine closes."""
-        if not self._settings.works:
-            raise DeclarationError("only a worker fires schedules and triggers: drop worker=False")
+        self._require_worker("fires schedules and triggers")
         trigger.prepare(self.journal)
         self.catalog.learn(trigger.flows)
         self._triggers.append(trigger)
@@ -275,6 +274,7 @@ class Engine:
 
     def serve(self) -> None:
         """Work until SIGTERM or Ctrl-C, then let steps in flight finish, and close."""
+        self._require_worker("runs anything")
         stop = threading.Event()
         before = {
             each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGTERM, signal.SIGINT)
@@ -289,6 +289,7 @@ class Engine:
 
     async def aserve(self) -> None:
         """Like `serve`, on the caller's loop."""
+        self._require_worker("runs anything")
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         self._open(loop)
         for each in (signal.SIGTERM, signal.SIGINT):
@@ -358,6 +359,10 @@ class Engine:
                 self._worker = self._new_worker() if loop else host.call(self._anew_worker())
                 self._host = host
             return self._host
+
+    def _require_worker(self, what: str) -> None:
+        if not self._settings.works:
+            raise DeclarationError(f"only a worker {what}: drop worker=False")
 
     def _new_catalog(self, implementations: Iterable[Implementation]) -> Catalog:
         return Catalog(implementations, self._look_again)

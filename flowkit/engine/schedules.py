@@ -20,6 +20,8 @@ LATE_MS = 60_000
 """How late a time must be to count as missed."""
 
 _TIMES_PER_COMMIT = 500
+_CORRECTION_MS = 3 * 3_600_000
+"""A clock that goes back further than this was wrong before, and is not waited for."""
 
 
 class Schedule:
@@ -48,6 +50,7 @@ class Schedule:
             ) from None
         self._name, self._cron, self._tz, self._missed = name, " ".join(cron.split()), tz, missed
         self._stream = f"schedule/{name}"
+        self._corrected_at: int | None = None
         self._node_for: Callable[[datetime], Node[Any]] = (lambda _: node) if isinstance(node, Node) else node
         sample = (
             None
@@ -83,6 +86,7 @@ class Schedule:
                 )
         if taken:
             self._advance(tx, taken[-1])
+            self._corrected_at = None
 
     def _advance(self, tx: WriteTransaction, through: int) -> None:
         tx.append(self._stream, ScheduleAdvanced(self._cron, self._tz, through))
@@ -91,11 +95,19 @@ class Schedule:
         record = tx.event(self._stream, tx.version(self._stream))
         return record.event if record and isinstance(record.event, ScheduleAdvanced) else None
 
+    def _counted_from(self, through: int, now: int) -> int:
+        # Kept in memory: written down, two workers whose clocks differ would correct each other for ever.
+        if through - now <= _CORRECTION_MS:
+            self._corrected_at = None
+        elif self._corrected_at is None:
+            self._corrected_at = now
+        return through if self._corrected_at is None else self._corrected_at
+
     def _times(self, tx: Transaction) -> Iterator[int]:
         """Yield the times still to be taken. There are none once a newer worker has changed the schedule."""
         last = self._last(tx)
         if last is not None and (last.cron, last.tz) == (self._cron, self._tz):
-            through = last.through
+            through = self._counted_from(last.through, tx.now)
             for moment in CronSim(self._cron, datetime.fromtimestamp(through / 1000, self._zone)):
                 if (at := round(moment.timestamp() * 1000)) > through:
                     yield (through := at)

@@ -138,6 +138,8 @@ class Worker:
         self._closing = True
         async with self._scanning:
             self._expiry = self.agenda.next_due = None
+        if drain and self.owned:
+            log("info", "draining", runs=len(self.owned), grace=drain)
         grace = max(drain, self.settings.grace / 1000)
         for keeping_irreversible_only, seconds in ((False, drain), (True, grace - drain)):
             for ownership in self.owned.values():

@@ -30,6 +30,7 @@ def take_turn(tx: WriteTransaction, limit: str, starts: int, period: int, *, has
     lease = leases.get(limit)
     window = msgspec.json.decode(lease.note, type=_Window) if lease else _Window()
     window.starts = [min(start, tx.now) for start in window.starts if start > tx.now - period][-starts:]
+    window.next_turn -= max(0, lease.renewed_at - leases.now) if lease else 0  # The clock has gone back.
     turn = None
     if len(window.starts) < starts:
         window.starts.append(tx.now)

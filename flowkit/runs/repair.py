@@ -26,7 +26,7 @@ def resume(tx: WriteTransaction, id: str) -> bool:
         history = History.read(tx, run) if parked.error else History()
         rewinding = Rewinding(history)
         for address in parked.steps if parked.error else ():
-            rewinding.reopen(address)
+            rewinding.reopen_failure(address)
         rewinding.spread()
         if history.unwinding is None:  # Undos must be able to finish, and `retry` cannot help them.
             advice = "retry the run instead, and name each in `repeat`"
@@ -51,17 +51,18 @@ def retry(
         rewinding.forget(first.address)
         if first.tier == "irreversible":  # Naming an action or a child says nothing of the steps within.
             permitted.add(first.address)
-    culprits = [step.address for step in history.steps.values() if step.failure and step.failure.collected]
+    for step in history.steps.values():
+        if step.failure and step.failure.collected:
+            rewinding.reopen(step.address)
     if isinstance(ending, e.RunFailed) and ending.step:
-        culprits.append(ending.step)
+        rewinding.reopen_failure(ending.step)
     elif isinstance(ending, e.RunParked) and ending.error:
-        culprits += ending.steps
-    elif from_step is None and not culprits and run.status not in (Status.FAILED, Status.CANCELLED):
+        for address in ending.steps:
+            rewinding.reopen_failure(address)
+    elif from_step is None and not rewinding.reopened and run.status not in (Status.FAILED, Status.CANCELLED):
         raise Refused(
             "nothing_to_retry", f"run {id!r} is {run.status} with no failed step: name a step to run again"
         )
-    for address in culprits:
-        rewinding.reopen(address)
     for armed in history.undos.values():
         if any(history.subtree(undo_address(armed.step))):
             before = set(rewinding.forgotten)

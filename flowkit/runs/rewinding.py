@@ -39,6 +39,19 @@ class Rewinding:
                 self.reopened[address] = None
                 pending += step.failure.causes if step.failure else ()
 
+    def reopen_failure(self, address: str) -> None:
+        """Run again the step whose failure stopped the run, and the plan's others that failed with it."""
+        self.reopen(address)
+        steps = self._history.steps
+        if address not in steps or address.startswith(UNDO_PREFIX):
+            return
+        ordinary = [step for step in steps.values() if not step.address.startswith(UNDO_PREFIX)]
+        last_start = max(step.first_order for step in ordinary if step.members is None)
+        since = min(last_start, steps[address].settled_order)
+        for step in ordinary:
+            if step.status == "failed" and step.settled_order > since and not self._is_in_code(step.address):
+                self.reopen(step.address)
+
     def forget(self, address: str) -> None:
         """Run a step again from nothing."""
         self._changed.append(address)
@@ -67,6 +80,12 @@ class Rewinding:
         for armed in self._history.undos.values():
             if not self.forgotten.keys().isdisjoint(armed.covers):
                 self.forgotten[armed.step] = None
+
+    def _is_in_code(self, address: str) -> bool:
+        while address := owner_of(address):
+            if address in self._history.steps:
+                return True
+        return False
 
     def _forget_subtree(self, address: str) -> None:
         self.forgotten[address] = None

@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from flowkit.runs import inbox, questions
 from flowkit.runs.stuck import is_stuck
-from flowkit.runs.waking import resume_topic
+from flowkit.runs.waking import existing, resume_topic
 from journal import Transaction
 from journal.terminal import timestamp
 from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
@@ -106,15 +107,18 @@ class WayOut(NamedTuple):
 
 def stuck_runs(tx: Transaction, run: Run) -> Iterator[Run]:
     """Yield what only a person can get going: the run itself, or else the descendants that it awaits."""
-    pending, seen = [run], {run.id}
-    while pending:
-        member = pending.pop()
-        if is_stuck(member):
-            yield member
-        elif not member.status.ended:
-            unseen = [child for child in links.unfinished_children(tx, member.id) if child not in seen]
+    return filter(is_stuck, _awaited(tx, run))
+
+
+def _awaited(tx: Transaction, run: Run) -> Iterator[Run]:
+    """Yield a run, and then the descendants that it awaits, but none beneath one that is stuck."""
+    pending, seen = [run.id], {run.id}
+    for id in pending:
+        yield (member := run if id == run.id else existing(tx, id))
+        if not (is_stuck(member) or member.status.ended):
+            unseen = [child for child in links.unfinished_children(tx, id) if child not in seen]
             seen.update(unseen)
-            pending += filter(None, (runs.find(tx, child) for child in unseen))
+            pending += unseen
 
 
 def why_waiting(tx: Transaction, run: Run) -> str:
@@ -154,13 +158,18 @@ def describe_wait(wait: StepWaiting) -> str:
 
 
 def ways_out(tx: Transaction, run: Run, journal: str = "", *, code: str = "") -> list[WayOut]:
-    """Return the commands that would move a run on, or the stuck descendants that it awaits.
+    """Return the commands that would move a run on, or the descendants that it awaits.
 
     `journal` is a location to name in them, and `code` a target that holds the run's flow. A word in
     capitals stands for what only the reader can know.
     """
-    members = list(stuck_runs(tx, run)) or [run]
-    return [WayOut.of(*remedy, journal) for member in members for remedy in _remedies(tx, member, code)]
+    stuck = list(stuck_runs(tx, run))
+    members = stuck or islice(_awaited(tx, run), 1 + _MOST_SHOWN)
+    ways = [WayOut.of(*remedy, journal) for member in members for remedy in _remedies(tx, member, code)]
+    if run.status is Status.SUSPENDED and not stuck:
+        for question in questions.listed(tx, run=run.id, limit=_MOST_SHOWN):
+            ways.append(WayOut.of("to answer", "answer", [question.token, "ANSWER"], [], journal))
+    return list({way.command: way for way in ways}.values())
 
 
 def stuck_message(tx: Transaction, run: Run, journal: str) -> str:
@@ -202,8 +211,6 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
             for topic in dict.fromkeys(wait.topic for wait in waits):
                 if topic and topic.startswith(prefix):
                     yield f"to give the {reason}", name, [id, topic.removeprefix(prefix), "JSON"], []
-        for question in questions.listed(tx, run=id, limit=_MOST_SHOWN):
-            yield "to answer", "answer", [question.token, "ANSWER"], []
 
 
 def _why_stuck(tx: Transaction, run: Run) -> str:

@@ -1,9 +1,10 @@
 """Small things that the tests of runs and workers share."""
 
+import asyncio
 from pathlib import Path
 
 from flowkit import action
-from tests.processes import eventually
+from tests.processes import eventually, python
 
 calls = []
 """What actions have done in this process, in order."""
@@ -27,6 +28,23 @@ def statuses(handle):
 def events_of(engine, tag, run=None):
     stream = None if run is None else f"run/{run}"
     return [record.event for record in engine.journal.events(types=[f"flow.{tag}"], stream=stream)]
+
+
+def worker_process(location, declaration, **options):
+    """Start a process that serves every flow and action of the module that holds a declaration."""
+    source = f"""
+        import sys, {declaration.code.__module__} as module
+        from flowkit import Action, Engine, Flow
+
+        flows = [value for value in vars(module).values() if isinstance(value, Action | Flow)]
+        Engine(sys.argv[1], flows=flows, **{options!r}).serve()
+    """
+    return python(source, location)
+
+
+async def appears(*paths):
+    while not any(Path(path).exists() for path in paths):
+        await asyncio.sleep(0.005)
 
 
 def write_line(trace, line):

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -20,7 +21,7 @@ from flowkit import (
 )
 from flowkit.errors import InvalidValue
 from flowkit.testing import TestEngine
-from tests.processes import eventually, output_of
+from tests.processes import eventually
 
 
 @dataclass
@@ -50,12 +51,6 @@ def squared(count: int) -> Node[list[int]]:
     return each(range(count), squares.process)
 
 
-@pytest.fixture
-def virtual():
-    with TestEngine() as engine:
-        yield engine
-
-
 def waiting_order(engine):
     handle = engine.start(order())
     engine.settle()
@@ -67,6 +62,39 @@ def test_the_first_completion_stands(virtual):
     assert token == paid.token_for("order", handle.id)
     assert paid.succeed(virtual, token, Receipt(5))
     assert not paid.fail(virtual, token, LookupError("late"))
+    assert handle.result() == Receipt(5)
+
+
+def test_of_a_success_and_a_failure_at_once_one_is_stored(open_engine):
+    engine, token, together = open_engine(), paid.token_for("order", "order"), threading.Barrier(2)
+    handle = engine.start(order(), id="order")
+
+    def complete(how, outcome):
+        outside = open_engine(worker=False)
+        together.wait()
+        return how(outside, token, outcome)
+
+    with ThreadPoolExecutor() as threads:
+        won = list(threads.map(complete, [paid.succeed, paid.fail], [Receipt(5), LookupError("declined")]))
+    assert (won, handle.result()) in [([True, False], Receipt(5)), ([False, True], "declined")]
+
+
+def test_a_wait_by_token_is_refused_unless_the_token_is_the_runs_own(virtual):
+    @flow
+    def by_token(token: str) -> Node[Receipt]:
+        return paid.wait(token)
+
+    token = paid.token_for("by_token", "own")
+    handle = virtual.start(by_token(token), id="own")
+    for id, wrong, code in [
+        ("other", token, "foreign_execution"),
+        ("renamed", refunded.token_for("by_token", "renamed"), "deferred_mismatch"),
+        ("cut", token[:-3], "malformed_token"),
+    ]:
+        with pytest.raises(Refused) as refusal:
+            virtual.run(by_token(wrong), id=id)
+        assert refusal.value.code == code
+    paid.succeed(virtual, token, Receipt(5))
     assert handle.result() == Receipt(5)
 
 
@@ -164,19 +192,12 @@ def test_an_interrupted_item_goes_to_another_worker_under_the_same_key(open_engi
     assert keys == [keys[0]] * 2
 
 
-def test_both_park_in_one_process_and_finish_in_another(location, open_engine):
-    output_of(
-        """
-        import sys
-        from flowkit import Engine
-        from tests.flowkit.test_deferred_and_queues import eventually, order, squared
+def test_offers_with_one_key_are_two_items_whose_handler_sees_that_key():
+    mail = Queue("mail", str, str, idempotency_key=lambda address: f"welcome/{address}")
 
-        with Engine(sys.argv[1]) as engine:
-            handles = engine.start(order(), id="order"), engine.start(squared(2), id="squared")
-            eventually(lambda: all(handle.status() == "suspended" for handle in handles))
-        """,
-        location,
-    )
-    engine = open_engine(flows=[order, squared], implementations=[squares.worker(lambda number: -number)])
-    paid.succeed(engine, paid.token_for("order", "order"), Receipt(7))
-    assert (engine.handle("order").result(), engine.handle("squared").result()) == (Receipt(7), [0, -1])
+    @flow
+    def twice() -> Node[tuple[str, str]]:
+        return gather(mail.process("rei"), mail.process("rei"))
+
+    with TestEngine(implementations=[mail.worker(lambda address: step().idempotency_key)]) as engine:
+        assert (engine.run(twice()), len(engine.runs(flow="mail"))) == (("welcome/rei",) * 2, 2)

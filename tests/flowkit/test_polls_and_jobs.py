@@ -7,7 +7,8 @@ from flowkit import Cancelled, Checked, ExternalJob, Graph, Node, Poll, action, 
 from flowkit.testing import START, TestEngine
 from flowkit.waits.external_job import Again, Exited, ExternalJobLost, ExternalJobTimedOut, Lost, Running
 from flowkit.waits.poll import PollExhausted
-from tests.processes import ROOT, output_of, started
+from tests.flowkit.running import calls
+from tests.processes import ROOT, eventually, started
 
 
 @action
@@ -160,24 +161,28 @@ def test_cancelling_the_run_cancels_the_job_and_parking_does_not():
     assert provider.calls == ["start g1 0", "status g1 0", "status g1 10", "cancel g1 15"]
 
 
-def test_a_poll_parks_in_one_process_and_finishes_in_another(location, open_engine, clock):
-    output_of(
-        """
-        import sys
-        from flowkit import Engine
-        from journal import ManualClock
-        from tests.flowkit.test_polls_and_jobs import ready
-        from tests.processes import eventually
+def test_a_job_whose_start_was_cut_short_is_found_again_and_cancelled(open_engine):
+    async def start(payload, key):
+        calls.append(f"start {key}")
+        if len(calls) == 1:
+            await asyncio.Event().wait()
+        return 7
 
-        with Engine(sys.argv[1], clock=ManualClock(int(sys.argv[2]))) as engine:
-            handle = engine.start(ready(2), id="poll")
-            eventually(lambda: handle.status() == "suspended")
-        """,
-        location,
-        clock.now(),
+    def unexpected(*arguments):
+        raise AssertionError
+
+    code = render.implement(
+        start=start,
+        status=unexpected,
+        collect=unexpected,
+        cancel=lambda handle, key: calls.append(f"cancel {handle} {key}"),
     )
-    clock.advance(10)
-    assert open_engine(flows=[ready], clock=clock).handle("poll").result() == "attempt 2"
+    handle = open_engine(implementations=code).start(render("scene"), id="job")
+    eventually(lambda: calls)
+    handle.cancel()
+    with pytest.raises(Cancelled):
+        handle.result()
+    assert calls == ["start job#g1", "start job#g1", "cancel 7 job#g1"]
 
 
 def test_the_example_job_outlives_the_process_that_started_it(tmp_path):

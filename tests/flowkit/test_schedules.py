@@ -59,13 +59,14 @@ def test_times_missed_during_downtime_follow_the_stated_rule(location, missed, c
         assert days_of(engine, "early") == ["06-01", *caught_up, "06-05"]
 
 
-def test_a_clock_set_back_repeats_no_run(location):
+@pytest.mark.parametrize(("hours", "days"), [(2, ["06-01"]), (48, ["06-01", "05-31"])])
+def test_a_clock_set_back_repeats_no_run(location, hours, days):
     clock = clock_at(2026, 6, 1)
     with worker(location, clock) as engine:
-        engine.advance(timedelta(hours=12))
-        clock.advance(timedelta(days=-2))
-        engine.advance(timedelta(days=2))
-        assert days_of(engine, "early") == ["06-01"]
+        engine.advance(timedelta(hours=2))
+        clock.advance(timedelta(hours=-hours))
+        engine.advance(timedelta(hours=hours + 1))
+        assert days_of(engine, "early") == days
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,31 @@ from typing import Any
 import msgspec
 import pytest
 
-from flowkit import Engine, Node, action, ask, ask_json, confirm, flow, park, receive, select, sleep, wait_for
+from flowkit import (
+    Checked,
+    Deferred,
+    Engine,
+    ExternalJob,
+    Node,
+    Poll,
+    Queue,
+    RetryPolicy,
+    action,
+    ask,
+    ask_json,
+    confirm,
+    flow,
+    park,
+    receive,
+    select,
+    sleep,
+    step,
+    wait_for,
+)
+from flowkit.waits.external_job import Exited, Running
 from journal import ManualClock
 from tests.flowkit.running import lines_of, parked, write_line
-from tests.processes import python
+from tests.processes import eventually, python
 
 START = 1_800_000_000_000
 WEEK = timedelta(days=7)
@@ -25,7 +46,41 @@ def approval() -> Node[str]:
     return wait_for("approved", str)
 
 
+@action(retry=RetryPolicy(initial=WEEK, max_delay=WEEK))
+def flaky() -> int:
+    if step().attempt == 1:
+        raise ConnectionError
+    return step().attempt
+
+
+@action
+def is_second(attempt: int) -> Checked[int]:
+    return Checked(attempt == 2, attempt)
+
+
+shipped = Deferred("shipped", str)
+labels = Queue("labels", str, str)
+second_look = Poll("second_look", is_second, interval=WEEK, max_attempts=2)
+render = ExternalJob(
+    "render", payload=str, handle=str, success=str, probe_every=WEEK, probe_max=WEEK, timeout=2 * WEEK
+)
+
+
+def renderer(status):
+    return render.implement(
+        start=lambda scene, key: f"{scene} by {type(status).__name__}",
+        status=lambda handle, key: status,
+        collect=lambda handle, key, exited: handle,
+        cancel=lambda handle, key: None,
+    )
+
+
 WAITS = {
+    "backoff": flaky,
+    "deferred": shipped.wait,
+    "queue": lambda: labels.process("parcel"),
+    "poll": second_look,
+    "job": lambda: render("scene"),
     "sleep": lambda: sleep(WEEK),
     "sleep_until": lambda: sleep(until=datetime.fromtimestamp(START / 1000, UTC) + WEEK),
     "wait_for": lambda: wait_for("paid", int),
@@ -63,10 +118,10 @@ def in_sync_code(trace: str, kind: str) -> Any:
 
 
 def park_them_all(location, folder, where):
-    with Engine(location, clock=ManualClock(START)) as engine:
+    with Engine(location, clock=ManualClock(START), implementations=renderer(Running())) as engine:
         for kind in WAITS:
             parked(engine.start(globals()[where](f"{folder}/{kind}", kind), id=kind))
-        parked(engine.handle(engine.runs(flow=approval)[0].id))
+        eventually(lambda: all(run.status == "suspended" or run.pool for run in engine.runs()))
         signal.raise_signal(signal.SIGKILL)
 
 
@@ -77,20 +132,35 @@ def test_every_wait_outlives_the_process_that_began_it(where, location, tmp_path
         assert first.wait() == -signal.SIGKILL
     clock = ManualClock(START)
     outside = open_engine(worker=False, clock=clock)
-    assert {run.status for run in outside.runs()} == {"suspended"}
+    assert {run.status for run in outside.runs() if not run.pool} == {"suspended"}
 
     clock.advance(WEEK)
     outside.signal("wait_for", "paid", 500)
     outside.send("receive", "inbox", "hello")
     outside.handle("park").resume()
     outside.signal(outside.runs(flow="approval")[0].id, "approved", "by ops")
+    shipped.succeed(outside, shipped.token_for(where.name, "deferred"), "by sea")
     answers = {"ask": "Rei", "confirm": False, "select": "blue", "ask_json": {"city": "Oslo"}}
     for question in outside.questions():
         outside.answer(question.token, answers[question.run])
 
-    worker = open_engine(flows=[where, approval], clock=clock)
+    code = [labels.worker(lambda text: text.upper()), *renderer(Exited(0))]
+    worker = open_engine(flows=[where, approval, second_look, render.flow], implementations=code, clock=clock)
     assert {kind: worker.handle(kind).result() for kind in WAITS} == {
-        **{"sleep": None, "sleep_until": None, "wait_for": 500, "receive": "hello", "park": None},
-        **{"ask": "Rei", "confirm": False, "select": "blue", "ask_json": "Oslo", "child": "by ops"},
+        "sleep": None,
+        "sleep_until": None,
+        "wait_for": 500,
+        "receive": "hello",
+        "park": None,
+        "backoff": 2,
+        "deferred": "by sea",
+        "queue": "PARCEL",
+        "poll": 2,
+        "job": "scene by Running",
+        "ask": "Rei",
+        "confirm": False,
+        "select": "blue",
+        "ask_json": "Oslo",
+        "child": "by ops",
     }
     assert all(lines_of(tmp_path / kind) == ["before", "after"] for kind in WAITS)
