@@ -90,6 +90,12 @@ def location(store_kind, request, tmp_path):
 
 
 @pytest.fixture
+def private_location(store_kind, request):
+    """Where a test may make a journal that it opens only once: in memory, unless on PostgreSQL."""
+    return f"{request.getfixturevalue('postgres_location')}_own" if store_kind == "postgres" else ":memory:"
+
+
+@pytest.fixture
 def open_any(store_kind, location, open_journal):
     """Like `open_journal`, once for each kind of store. Handles on memory share it, and close it, as one."""
     where = open_store(":memory:", mode="create") if store_kind == "memory" else location

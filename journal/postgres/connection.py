@@ -49,7 +49,7 @@ _Request: TypeAlias = tuple[Statement, bool]
 class _Connector(psycopg.Connection[Row]):
     """Connects while other threads run, which `PGconn.connect` does not. Only its `pgconn` is kept."""
 
-    def __del__(self) -> None:
+    def __del__(self, *_: object) -> None:
         pass
 
 

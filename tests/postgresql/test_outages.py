@@ -155,6 +155,18 @@ class TestTheServer:
             assert following.result().position == 3
         assert balances(direct) == {"a": 111}
 
+    def test_a_writer_that_it_ends_for_idling_commits_nothing(self, location, direct, open_journal):
+        frozen = open_journal(f"{location}&options=-c%20idle_in_transaction_session_timeout%3D300")
+
+        def freeze():
+            with ThreadPoolExecutor(1) as pool, frozen.write() as tx:
+                tx.append("account/a", Deposited("a", 1))
+                pool.submit(deposit, direct, "a", 10).result()
+
+        with pytest.raises(ConnectionLost):
+            freeze()
+        assert balances(direct) == {"a": 10}
+
     def test_one_that_stays_away_is_reported_and_used_again_later(self, proxy, direct, open_journal):
         journal = open_journal(proxy.url, timeout=0.1)
         proxy.vanish()
