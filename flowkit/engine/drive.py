@@ -191,6 +191,7 @@ class Drive:
             for call, arguments in calls:
                 contract = call.target.contract
                 data = contract.encode(contract.store(arguments))
+                self.secrets.refuse_in(data, f"the undo {call.name}")
                 stored.append(e.StoredCall(call.name, msgspec.Raw(data), cell.ceiling.groups))
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
             self.ledger.record(e.UndoArmed(cell.address, tuple(stored), covers))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from flowkit.authoring.action import Implementation
 from flowkit.authoring.contract import digest_of
-from flowkit.authoring.declaration import Declaration, checked_duration
+from flowkit.authoring.declaration import Declaration, checked_capabilities, checked_duration
 from flowkit.authoring.runtime import step_in_progress
 from flowkit.authority.capabilities import Ceiling
 from flowkit.engine.catalog import Catalog
@@ -122,7 +122,7 @@ class Engine:
             park_after=_span(park_after, "park_after"),
             grace=_span(grace, "grace"),
             on_plan_change=on_plan_change,
-            ceiling=Ceiling().narrow(capabilities),
+            ceiling=Ceiling().narrow(checked_capabilities(capabilities, "the engine")),
             resources=tuple(resources),
             faults=faults,
             workspace=_workspace_at(workspace),

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from flowkit.runs.stuck import culprit
-from journal import Transaction
+from journal import JournalError, Transaction
+from journal.errors import ConnectionLost
 from projections.flows import Run, runs
 from projections.flows.events import RunCancelled, RunCompleted, RunFailed, RunParked
 
@@ -54,6 +55,11 @@ class Outcomes:
         for future in self._waiters.pop(run, ()):
             if not future.done():
                 future.set_exception(error)
+
+    def report(self, run: str, trouble: JournalError) -> None:
+        """Tell a run's waiters that the journal is in trouble, unless that is already over."""
+        if not isinstance(trouble, ConnectionLost):
+            self.fail(run, trouble)
 
     def stop_of(self, tx: Transaction, run: Run) -> Stop | None:
         """Return where a run has stopped, if it has ended or is stuck."""

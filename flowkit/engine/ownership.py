@@ -108,7 +108,7 @@ class Ownership:
 
     def troubled(self, error: Exception) -> None:
         if isinstance(error, StorageFailed | LockTimeout):
-            self.worker.outcomes.fail(self.id, error)
+            self.worker.outcomes.report(self.id, error)
             if self.ledger.failure is None:
                 return
         self.ledger.fail(error)

@@ -278,10 +278,7 @@ class StepRun:
         """A key is recorded whole, and so is the input of a child or a question."""
         if secrets := self.drive.secrets:
             whole = self._input if self.is_child or self.target.built_in else b""
-            if secret := secrets.found_in(whole + (self.declared_key or "").encode()):
-                raise InvalidValue(
-                    f"{self.name} would record the secret {secret}: pass the Secret, and not its value"
-                )
+            secrets.refuse_in(whole + (self.declared_key or "").encode(), self.name)
 
     def _may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
         return record.woken or (wait.until is not None and wait.until <= self.drive.worker.clock.now())

@@ -194,8 +194,9 @@ class Worker:
             busy = await self.scan()
         except Exception as error:
             log("error", "the worker could not look for work", error=repr(error))
-            for id in self.outcomes if isinstance(error, JournalError) else ():
-                self.outcomes.fail(id, error)
+            if isinstance(error, JournalError):
+                for id in self.outcomes:
+                    self.outcomes.report(id, error)
             await asyncio.sleep(_AFTER_TROUBLE_SECONDS)
             return
         until = min((at for at in (self.agenda.next_due, self._expiry) if at is not None), default=None)

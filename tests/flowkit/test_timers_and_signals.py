@@ -20,7 +20,9 @@ from flowkit import (
     sleep,
     wait_for,
 )
+from flowkit.runs import inbox
 from flowkit.testing import START, TestEngine
+from projections.flows.events import MessageSent, Signalled
 from tests.flowkit.running import calls, events_of, note, parked, statuses
 
 
@@ -203,6 +205,21 @@ def test_a_receive_that_loses_a_race_gives_its_message_back_whenever_the_worker_
         engine.send(handle.id, "a", "a")
         engine.send(handle.id, "b", "b")
         assert sorted(handle.result()) == ["a", "b"]
+
+
+def test_a_message_that_is_given_back_reaches_a_receive_that_already_waits(virtual):
+    @flow
+    def both(name: str) -> Node[tuple[str, str]]:
+        return gather(race(wait_for("stop", str), receive(name, str)), receive(name, str))
+
+    for name in "abcdefghijkl":  # Which receive looks first depends on their keys.
+        handle = virtual.start(both(name))
+        virtual.settle()
+        with virtual.journal.write() as tx:  # In one commit, so that a receive can both take and lose.
+            inbox.signal(tx, handle.id, Signalled("stop", inbox.stored("stopped", "")))
+            inbox.send(tx, handle.id, MessageSent(name, inbox.stored("hello", "")))
+        assert handle.result() == ("stopped", "hello")
+    assert events_of(virtual, "message.returned")
 
 
 def test_word_that_nothing_could_receive_is_refused_and_changes_nothing(virtual):

@@ -184,6 +184,21 @@ def test_a_step_that_finishes_after_the_cancellation_is_undone_too(engine):
     assert calls == ["began", "flight"]
 
 
+def test_a_run_that_an_undo_starts_is_not_cancelled_with_the_rest(engine):
+    @action
+    async def apologise() -> None:
+        await engine.astart(note("sorry"), id="apology")
+
+    @flow
+    def booking() -> Node[None]:
+        return note("book").undo(apologise()).then(wait_for("never", None))
+
+    handle = parked(engine.start(booking()))
+    handle.cancel()
+    parked(handle, "cancelled")
+    assert engine.handle("apology").result() == "sorry"
+
+
 def test_children_are_undone_before_their_parent(virtual):
     @flow
     def parent() -> Node[object]:

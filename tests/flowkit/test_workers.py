@@ -1,15 +1,16 @@
 """Workers that die, stall, drain, and share work out by pool."""
 
 import asyncio
+import itertools
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
-from flowkit import Engine, Node, Stuck, action, flow, gather, sleep, step
+from flowkit import Engine, Node, Stuck, action, flow, gather, sleep, step, wait_for
 from flowkit.workspace.errors import CapabilityDenied
-from journal import ManualClock
+from journal import Journal, LockTimeout, ManualClock
 from tests.flowkit.running import (
     appears,
     calls,
@@ -71,6 +72,18 @@ def test_a_killed_workers_run_and_slot_pass_to_another(location, tmp_path, open_
     assert lines_of(tmp_path / "inside") == [busy, *[str(survivor.pid)] * 3]
 
 
+def stop_between_writes(process, location):
+    """Stop a process, and let it go on again if it turns out to keep other writers waiting."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    try:
+        with Journal(location, timeout=0.5) as journal, journal.write():
+            return True
+    except LockTimeout:
+        process.send_signal(signal.SIGCONT)
+        return False
+
+
 def test_a_worker_stopped_past_its_lease_writes_nothing_more_for_the_runs_it_lost(
     location, tmp_path, open_engine
 ):
@@ -78,9 +91,7 @@ def test_a_worker_stopped_past_its_lease_writes_nothing_more_for_the_runs_it_los
     with worker_process(location, three_steps, lease=1) as stalled:
         handles = [outside.start(three_steps(str(tmp_path)), id=id) for id in "ab"]
         eventually(lambda: lines_of(tmp_path / "trace").count("held") == 2)
-        with outside.journal.write():  # So that it is not stopped while it holds the write lock.
-            stalled.send_signal(signal.SIGSTOP)
-            os.waitpid(stalled.pid, os.WUNTRACED)
+        eventually(lambda: stop_between_writes(stalled, location))
         open_engine(flows=[three_steps])
         eventually(lambda: lines_of(tmp_path / "trace").count("held") == 4)
         before = list(outside.journal.events())
@@ -233,6 +244,26 @@ def test_a_worker_takes_only_the_flows_that_it_knows(open_engine, tmp_path):
     foreign, known = outside.start(mark(str(tmp_path), "x")), outside.start(note("known"))
     open_engine(flows=[note])
     assert (known.result(), foreign.status()) == ("known", "pending")
+
+
+def test_pages_of_runs_are_in_order_and_whole_under_every_filter(virtual):
+    @flow
+    def waiting(number: int) -> Node[None]:
+        return wait_for("go", None)
+
+    for number in range(90):
+        virtual.start(waiting(number) if number % 3 else note("x"), id=str(number))
+        if number % 2 and number % 3:
+            virtual.signal(str(number), "go")
+    virtual.settle()
+    everything = [virtual.handle(str(number)).info() for number in reversed(range(90))]
+    for name, status in itertools.product((None, "waiting", "note"), (None, "completed", "suspended")):
+        listed = []
+        while page := virtual.runs(flow=name, status=status, before=listed[-1] if listed else None, limit=25):
+            listed += page
+        assert listed == [
+            run for run in everything if name in (None, run.flow) and status in (None, run.status)
+        ]
 
 
 @pytest.mark.parametrize(

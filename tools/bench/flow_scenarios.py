@@ -99,7 +99,10 @@ def fill(path: Path, name: str, count: int) -> None:
         async with Engine(path) as engine:
             for first in range(0, count, BATCH):
                 numbers = range(first, min(count, first + BATCH))
-                nodes = (WAITERS[n % 2](n) if name == "parked" else double(n) for n in numbers)
+                nodes = (
+                    (threaded_wait if n % 2 else planned_wait)(n) if name == "parked" else double(n)
+                    for n in numbers
+                )
                 await asyncio.gather(
                     *(engine.astart(node, id=f"{name}-{n}") for n, node in enumerate(nodes, first))
                 )
@@ -124,7 +127,8 @@ def parked(folder: Path, scale: float) -> Rows:
     seconds, _ = timed(partial(in_new_process, fill, path, "parked", count))
     yield f"Park {count:,} runs, half of them in synchronous actions", f"{count / seconds:,.0f} runs/s"
     Engine(empty).close()
-    bare, full = in_new_process(restart, empty), in_new_process(restart, path)
+    pairs = [[in_new_process(restart, each) for each in (empty, path)] for _ in range(3)]
+    bare, full = (sorted(restarts)[1] for restarts in zip(*pairs, strict=True))
     yield "Restart with 4 threads and finish a new run", against(full[0] * 1000, bare[0] * 1000, "ms")
     yield "Peak memory of that process", against(full[1], bare[1], "MB")
     yield "Its threads", f"{full[2]}, against {bare[2]}"
@@ -195,7 +199,7 @@ def fan_out(folder: Path, scale: float) -> Rows:
         bugs.clear()
         calls.clear()
         handle = engine.handle("wide")
-        seconds, _ = timed(lambda: (handle.retry(), handle.result()))
+        seconds = timed(handle.retry)[0] + timed(handle.result)[0]
         check((handle.result(), calls), (2 * sum(range(count)), [*failing, "add_up"]))
         yield "Retry it, which runs those 3 and the sum", f"{seconds:.1f} s"
 
