@@ -58,6 +58,7 @@ def mcp_server_command(call: Call) -> None:
         from square.hosts.mcp import serve
     except ImportError as error:
         raise SquareError(
-            "unavailable", f"the MCP SDK cannot be loaded ({error}): pip install 'flowsquare[mcp]'"
+            "unavailable",
+            f"the MCP SDK cannot be loaded ({error}): in a clone of flowsquare, run pip install '.[mcp]'",
         ) from None
     serve(call.application(), error_json)

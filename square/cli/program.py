@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from journal import JournalError
+from journal.locations import without_passwords
 from square.cli.call import Call, shared_options
 from square.errors import SquareError, invalid
 
@@ -90,6 +91,6 @@ def run(arguments: list[str]) -> int:
     except click.UsageError as error:
         call.wants_json = "--json" in arguments
         path = error.ctx.command_path if error.ctx else "square"
-        return call.refuse(invalid(error.format_message()), commands=[f"{path} --help"])
+        return call.refuse(invalid(without_passwords(error.format_message())), commands=[f"{path} --help"])
     except click.Abort:
         return _INTERRUPTED

@@ -1,6 +1,6 @@
 """Showing a session its mail once.
 
-    read -> claim -> read again -> hand the text to the host -> receipts -> evidence
+    claim -> read -> hand the text to the host -> receipts -> evidence for what got none
 
 The claim is on the session, so of several hooks that fire together one speaks. Receipts come only
 after the host has the text: a presenter that dies before that loses nothing, and one that dies just
@@ -36,14 +36,14 @@ class Offer(Struct, frozen=True):
 
 
 class Presenter:
-    """Presents to one session, from every square in which it has a name."""
+    """Presents to one session, from every square in which it has a name. Its claim lasts `claim_ms`."""
 
-    def __init__(self, ledger: Ledger, session_id: str) -> None:
+    def __init__(self, ledger: Ledger, session_id: str, claim_ms: int = _HOOK_CLAIM_MS) -> None:
         self.met_trouble = False
         """Whether the latest survey had to pass over a square that it could not read."""
         self._ledger = ledger
         self._session_id = session_id
-        # One for all its claims, so that one which it failed to give up does not shut it out.
+        self._claim_ms = claim_ms
         self._holder = os.urandom(8).hex()
 
     def survey(self) -> list[Mail]:
@@ -65,46 +65,46 @@ class Presenter:
         waiting = {one.binding.seat.location for one in self.survey() if one.catch_until is None}
         # Where no receipt can be written, the same words would come back at every boundary.
         open_for_receipts = set(filter(self._can_write, waiting))
-        if not open_for_receipts:
-            return False
-        offer = self.offer(
-            lambda one: one.catch_until is None and one.binding.seat.location in open_for_receipts,
-            _HOOK_CLAIM_MS,
-        )
-        if offer is None:
+        if not open_for_receipts or not self.claim():
             return False
         try:
-            show(offer.page.text)
-        except OSError as error:
-            self.failed(offer, str(error))
-            raise
-        self.shown(offer)
-        return True
-
-    def offer(self, is_due: Callable[[Mail], bool], claim_ms: int) -> Offer | None:
-        """Claim the session and make a page of the mail that is due. Settle it with `shown` or `failed`."""
-        with self._ledger.journal.write() as tx:
-            if not self._ledger.claim(tx, "host.presentation", self._session_id, self._holder, claim_ms):
-                return None
-        offer = None
-        try:
-            waiting = [one for one in self.survey() if one.catch_until is None]
-            if due := list(filter(is_due, waiting)):
-                page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due))
-                offer = Offer(os.urandom(8).hex(), page, due)
-            return offer
+            offer = self.offer(self.survey(), lambda one: one.binding.seat.location in open_for_receipts)
+            if offer is not None:
+                try:
+                    show(offer.page.text)
+                except OSError as error:
+                    self.failed(offer, str(error))
+                    raise
+                self.shown(offer)
+            return offer is not None
         finally:
-            if offer is None:
-                with self._ledger.journal.write() as tx:
-                    self._release(tx)
+            self.release()
+
+    def claim(self) -> bool:
+        """Become the session's only presenter, or go on being it, unless another is."""
+        with self._ledger.journal.write() as tx:
+            return self._claim(tx)
+
+    def release(self) -> None:
+        """Let another present."""
+        with self._ledger.journal.write() as tx:
+            self._ledger.release(tx, "host.presentation", self._session_id, self._holder)
+
+    def offer(self, surveyed: Sequence[Mail], is_due: Callable[[Mail], bool]) -> Offer | None:
+        """Make a page of the mail that is due, from a survey made under the claim."""
+        waiting = [one for one in surveyed if one.catch_until is None]
+        if not (due := list(filter(is_due, waiting))):
+            return None
+        page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due))
+        return Offer(os.urandom(8).hex(), page, due)
 
     def shown(self, offer: Offer) -> None:
         """Record that the host has the page. Only a say that was shown whole counts as seen."""
-        self._sign_for(offer.page.whole)
-        with self._ledger.journal.write() as tx:
-            self._release(tx)
-            self._record(tx, offer.page.whole, "presented")
-            self._record(tx, offer.page.clipped, "clipped")
+        unsigned = self._sign_for(offer.page.whole)
+        if unsigned or offer.page.clipped:
+            with self._ledger.journal.write() as tx:
+                self._record(tx, unsigned, "presented")
+                self._record(tx, offer.page.clipped, "clipped")
 
     def failed(self, offer: Offer, message: str) -> None:
         """Record that the host did not take the page."""
@@ -116,12 +116,11 @@ class Presenter:
 
     def _give_up(self, offer: Offer, outcome: Outcome, message: str) -> None:
         with self._ledger.journal.write() as tx:
-            # Whoever took the claim over may have shown it since.
-            if self._release(tx):
+            if self._claim(tx):  # Whoever took the claim over may be showing it.
                 self._record(tx, offer.mail, outcome, message)
 
-    def _release(self, tx: WriteTransaction) -> bool:
-        return self._ledger.release(tx, "host.presentation", self._session_id, self._holder)
+    def _claim(self, tx: WriteTransaction) -> bool:
+        return self._ledger.claim(tx, "host.presentation", self._session_id, self._holder, self._claim_ms)
 
     def _record(
         self, tx: WriteTransaction, mail: Sequence[Mail], outcome: Outcome, message: str = ""
@@ -132,11 +131,18 @@ class Presenter:
             evidence = Evidence("presentation", outcome, self._session_id, tx.now, attempt, message=message)
             host.record(tx, Attempted(seat, tuple(attempts), evidence))
 
-    def _sign_for(self, mail: Sequence[Mail]) -> None:
-        for binding, pieces in groupby(mail, lambda one: one.binding):
-            with suppress(*TROUBLE), self._ledger.square(binding.seat.location).journal.write() as tx:
-                if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
-                    facts.mark_seen(tx, binding.seat.participant, [one.say.index for one in pieces], tx.now)
+    def _sign_for(self, mail: Sequence[Mail]) -> list[Mail]:
+        """Write receipts, and return the mail whose square would not take them."""
+        unsigned = []
+        for binding, group in groupby(mail, lambda one: one.binding):
+            pieces, seat = list(group), binding.seat
+            try:
+                with self._ledger.square(seat.location).journal.write() as tx:
+                    if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
+                        facts.mark_seen(tx, seat.participant, [one.say.index for one in pieces], tx.now)
+            except TROUBLE:
+                unsigned += pieces
+        return unsigned
 
     def _can_write(self, location: str) -> bool:
         with suppress(*TROUBLE), self._ledger.square(location).journal.write():

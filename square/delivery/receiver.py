@@ -8,8 +8,10 @@ compared every two seconds. Three rules keep it right:
 - A look reads each square in one snapshot, so it ends however busy the writers are.
 - Withheld mail leaves a time to look again, because a lease runs out without any write.
 
-One page is with the host at a time. What a shown page only counted is not offered again, or a long
-backlog would start turn after turn; it stays catchable, and later pages count it too.
+It claims the session ahead of any mail, so an offer takes no write, and a crowd that hears one bell
+does not queue for the ledger. One page is with the host at a time. What a shown page only counted is
+not offered again, or a long backlog would start turn after turn; it stays catchable, and later pages
+count it too.
 """
 
 import math
@@ -31,6 +33,7 @@ from square.delivery.session import Session
 
 _RECHECK_MS = int(RECHECK_SECONDS * 1000)
 _CLAIM_MS = 600_000
+_OFFER_MS = 600_000
 """A host takes a page at the end of the step that its agent is in, which may be a long one."""
 
 
@@ -43,13 +46,14 @@ class Receiver:
         self._ledger = ledger
         self._session = session
         self._deliver = deliver
-        self._presenter = Presenter(ledger, session.id)
+        self._presenter = Presenter(ledger, session.id, _CLAIM_MS)
         self._watch = ledger.journal.watch(session_topic(session.id))
         self._requests: deque[Callable[[], object]] = deque()
         self._seats: set[Seat] = set()
         self._lookouts: dict[str, _Lookout] = {}
         self._offer: Offer | None = None
         self._offer_ends = 0
+        self._claim_due = 0
         self._counted: set[tuple[Seat, int]] = set()
         self._look_at: int | None = 0
         self._is_running = True
@@ -93,6 +97,8 @@ class Receiver:
             self._watch.close()
             with suppress(*TROUBLE):
                 self._withdraw("the receiver stopped")
+                if self._claim_due:
+                    self._presenter.release()
 
     def _request(self, work: Callable[[], object]) -> None:
         self._requests.append(work)
@@ -108,7 +114,12 @@ class Receiver:
         times = [max(binding.updated_at + FRESH_MS, soon) for binding in bindings]
         if self._offer is not None and now >= self._offer_ends:
             self._settle(self._offer.id, "the host neither showed it nor said why")
-        times += self._make_offer(now) if self._offer is None else [self._offer_ends]
+        if bindings and now >= self._claim_due and self._presenter.claim():
+            self._claim_due = now + _CLAIM_MS // 2
+        if now < self._claim_due:
+            times += [self._claim_due, *([self._offer_ends] if self._offer else self._make_offer(now))]
+        elif bindings:
+            times.append(soon)  # Another has the claim, and may die with it.
         if self._presenter.met_trouble or len(self._lookouts) < len({seat.location for seat in self._seats}):
             times.append(soon)
         return min(times, default=None)
@@ -119,26 +130,17 @@ class Receiver:
         def is_news(mail: Mail) -> bool:
             return not mail.is_cancelled and _key(mail) not in self._counted
 
-        def is_due(mail: Mail) -> bool:
-            return is_news(mail) and mail.catch_until is None and retry_at(mail.presentation) <= now
-
         waiting = self._presenter.survey()
         if not self._presenter.met_trouble:
             self._counted &= set(map(_key, waiting))
-        if any(map(is_due, waiting)):
-            self._offer = self._presenter.offer(is_due, _CLAIM_MS)
-            if self._offer is None:
-                return [now + _RECHECK_MS]  # Someone else has the claim, and may die with it.
-            self._offer_ends = now + _CLAIM_MS
+        self._offer = self._presenter.offer(
+            waiting, lambda one: is_news(one) and retry_at(one.presentation) <= now
+        )
+        if self._offer is not None:
+            self._offer_ends = now + _OFFER_MS
             self._deliver(self._offer)
             return [self._offer_ends]
-        # A catch may also give its lease back early, and that moves no position.
-        return [
-            min(math.ceil(mail.catch_until), now + _RECHECK_MS)
-            if mail.catch_until
-            else retry_at(mail.presentation)
-            for mail in filter(is_news, waiting)
-        ]
+        return [_next_chance(mail, now) for mail in filter(is_news, waiting)]
 
     def _settle(self, offer_id: str, failure: str | None) -> None:
         offer = self._offer
@@ -207,6 +209,14 @@ class _Lookout(threading.Thread):
         with suppress(JournalError), self._journal.read() as tx:
             return tx.position
         return None
+
+
+def _next_chance(mail: Mail, now: int) -> int:
+    if mail.catch_until is None:
+        return retry_at(mail.presentation)
+    # A catch may give its lease back early, which moves no position, and a server's clock may be behind ours.
+    soon = now + _RECHECK_MS
+    return math.ceil(mail.catch_until) if now < mail.catch_until < soon else soon
 
 
 def _key(mail: Mail) -> tuple[Seat, int]:

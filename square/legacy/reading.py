@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from journal.store import Session
+from journal.terminal import one_line
 from square.errors import SquareError, invalid
 from square.legacy.formats import SCHEMAS
 from square.legacy.state import ROUTE_KEYS, Index, State, parse_json
@@ -34,7 +35,7 @@ def read_state(session: Session, location: str) -> tuple[int, State]:
         revision, document = read(session)
         return msgspec.convert(revision, Index), msgspec.convert(document, State)
     except (ValueError, TypeError, RecursionError) as error:
-        raise _refusal(location, f"its state is not valid ({str(error)[:200]})") from None
+        raise _refusal(location, f"its state is not valid ({one_line(str(error), 200)})") from None
 
 
 def _read_snapshot(session: Session) -> tuple[object, object]:

@@ -47,6 +47,7 @@ class Row(NamedTuple):
     history: int
     waking: bool
     idle_percent: list[float]
+    bell_cpu_ms: list[float]
     bell_seconds: list[float]
     catch_seconds: list[float]
 
@@ -115,7 +116,7 @@ def measure(crowd: Crowd, folder: Path, waiter: str, history: int, waking: bool,
             first.express(BELLS[0], bell=True)
         heard = crowd.hear("hearing the bell")
         crowd.tell("stop")
-        crowd.hear("stopping")
+        cpu_ms = crowd.hear("stopping")
 
         second.express(BELLS[1], bell=True, force=True)
         start = time.monotonic() + 0.5
@@ -129,7 +130,13 @@ def measure(crowd: Crowd, folder: Path, waiter: str, history: int, waking: bool,
         ]:
             sys.exit(f"FAILED: {len(unseen)} have no receipt for a bell: {unseen[:10]}")
     return Row(
-        waiter, history, waking, idle_percent, [at - sent for at in heard], [at - start for at in caught]
+        waiter,
+        history,
+        waking,
+        idle_percent,
+        cpu_ms,
+        [at - sent for at in heard],
+        [at - start for at in caught],
     )
 
 
@@ -155,8 +162,9 @@ def main() -> None:
         f"{options.workers} processes, {os.cpu_count()} cores, {platform.system()}, "
         f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start.\n\n"
         "| Waiter | Unrelated activities | Waking | Complete | Idle CPU each, % of a core: mean / most "
+        "| CPU each for the bell, ms "
         "| Holding the bell's text, s: median / p95 / last | Simultaneous catches, s: median / p95 / last |\n"
-        "|---|---|---|---|---|---|---|"
+        "|---|---|---|---|---|---|---|---|"
     )
     missed: list[str] = []
     with tempfile.TemporaryDirectory() as home, crowd_of(options.workers, home) as crowd:
@@ -165,6 +173,7 @@ def main() -> None:
             print(
                 f"| {waiter} | {history:,} | {'on' if waking else 'off'} | {len(row.catch_seconds)} "
                 f"| {statistics.mean(row.idle_percent):.3f} / {max(row.idle_percent):.3f} "
+                f"| {statistics.mean(row.bell_cpu_ms):.1f} "
                 f"| {spread(row.bell_seconds)} | {spread(row.catch_seconds)} |",
                 flush=True,
             )

@@ -3,12 +3,14 @@
 import json
 import os
 import queue
+import random
 import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from journal.watch import RECHECK_SECONDS
 from projections import square as facts
 from square import Square
 from square.application import Application
@@ -27,6 +29,8 @@ class Worker:
         self._heard: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
 
     def wait(self, waiter: str, location: str, ledger: str) -> None:
+        # Out of step, so that with waking off somebody has only just looked when the bell lands.
+        time.sleep(random.Random(self._name).uniform(0, RECHECK_SECONDS))
         self._ledger, session = Ledger(Path(ledger)), Session(self._name, "pi")
         square = Square.open(location)
         self._app = Application(square, self._name, Tenant(self._ledger, session, square.journal))
@@ -46,14 +50,16 @@ class Worker:
         return 100 * (time.process_time() - before) / seconds
 
     def report(self, bell: str) -> float:
+        self._cpu_before_bell = time.process_time()
         at, text = self._heard.get()
         assert bell in text, text
         return at
 
-    def stop(self) -> None:
+    def stop(self) -> float:
         if self._receiver:
             self._receiver.stop()
         self._thread.join()
+        return 1000 * (time.process_time() - self._cpu_before_bell)
 
     def catch(self, start: float, bell: str) -> float:
         time.sleep(max(0, start - time.monotonic()))
@@ -67,8 +73,8 @@ class Worker:
 
     def _take_offer(self, offer: presenter.Offer) -> None:
         assert self._receiver is not None
-        self._heard.put((time.monotonic(), offer.page.text))
         self._receiver.shown(offer.id)
+        self._heard.put((time.monotonic(), offer.page.text))
 
     def _catch_idle(self) -> None:
         _, caught = self._app.catch_idle(Wanted(), 600_000)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from journal.errors import StorageFailed
 from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square.delivery.ledger import ledger_path
@@ -100,6 +101,20 @@ def test_words_that_the_host_did_not_take_are_not_seen(build, agent, ledger):
         Presenter(ledger, aoi.id).at_boundary(closed_pipe)
     assert unseen(square, "aoi") == 1
     assert "ready?" in aoi.hook()
+
+
+def test_words_whose_receipt_could_not_be_written_are_not_shown_twice(build, agent, monkeypatch):
+    square, rei = build("rei")
+    aoi = agent("claude", "aoi")
+    rei.express("@aoi ready?")
+
+    def disk_full(*_):
+        raise StorageFailed("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(facts, "mark_seen", disk_full)
+        assert "ready?" in aoi.hook()
+    assert (unseen(square, "aoi"), aoi.hook(), unseen(square, "aoi")) == (1, None, 0)
 
 
 def test_a_return_to_a_long_history_stays_in_budget_and_says_what_was_cut(build, agent):

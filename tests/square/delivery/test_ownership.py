@@ -10,8 +10,8 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from projections import verify
 from projections import square as facts
+from projections import verify
 from projections.host.model import DAY_MS, Binding, Seat
 from square import Square
 from square.delivery import routes

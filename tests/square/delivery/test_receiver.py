@@ -1,6 +1,7 @@
 """A resident receiver finds its own mail, whether or not anyone pushes it."""
 
 import json
+import os
 import queue
 import re
 import sys
@@ -16,6 +17,7 @@ from journal.watch import Watch
 from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square import Square
+from square.delivery.ledger import Ledger, ledger_path
 from square.delivery.receiver import Receiver
 from square.delivery.session import Session
 from square.flows import Said, say
@@ -27,6 +29,7 @@ class Listener:
     """A receiver in a thread, and the offers that it makes."""
 
     def __init__(self, ledger, session_id):
+        self.ledger = ledger
         self.offers = queue.SimpleQueue()
         self.receiver = Receiver(ledger, Session(session_id, "pi"), self.offers.put)
         self.thread = threading.Thread(target=self.receiver.run)
@@ -48,7 +51,7 @@ class Listener:
 
 
 @pytest.fixture
-def listen(ledger, monkeypatch):
+def listen(clock, monkeypatch):
     """Start receivers in a world where no commit rings anyone, and journals are checked often instead."""
     listeners, sleep = {}, Watch.sleep
 
@@ -58,7 +61,7 @@ def listen(ledger, monkeypatch):
         sleep(watch, **options)
 
     def listen(agent):
-        listener = Listener(ledger, agent.id)
+        listener = Listener(Ledger(ledger_path(os.environ), clock=clock), agent.id)
         listeners[listener.thread] = listener
         listener.thread.start()
         return listener
@@ -70,6 +73,7 @@ def listen(ledger, monkeypatch):
     for thread, listener in listeners.items():
         listener.receiver.stop()
         thread.join()
+        listener.ledger.close()
 
 
 @contextmanager
@@ -161,18 +165,18 @@ def test_nothing_is_seen_until_the_host_says_so_and_a_silent_host_is_asked_again
 
 
 def test_a_ledger_that_was_locked_for_an_acknowledgement_shuts_out_no_later_mail(
-    build, agent, listen, ledger, monkeypatch
+    build, agent, listen, monkeypatch
 ):
     _, rei = build("rei")
     aoi = listen(agent("pi", "aoi"))
-    rei.express("@aoi one")
+    rei.express("@aoi " + "cut short, which the ledger must note " * 9)
     offer = aoi.next()
 
     def locked():
         raise LockTimeout("somebody is stuck")
 
     with monkeypatch.context() as patch:
-        patch.setattr(ledger.journal, "write", locked)
+        patch.setattr(aoi.ledger.journal, "write", locked)
         aoi.receiver.shown(offer.id)
         assert aoi.stays_quiet()
     rei.express("@aoi two")
@@ -180,7 +184,7 @@ def test_a_ledger_that_was_locked_for_an_acknowledgement_shuts_out_no_later_mail
 
 
 def test_a_receiver_follows_its_sessions_names(build, agent, listen, public):
-    square, rei = build("rei")
+    _, rei = build("rei")
     session = agent("pi", id="one")
     aoi = listen(session)
     assert aoi.stays_quiet()
@@ -213,6 +217,24 @@ def test_a_square_that_cannot_be_read_is_tried_again(agent, listen, location, ho
     away.rename(location)
     clock.advance(timedelta(seconds=2))
     assert "ready?" in aoi.take()
+
+
+def test_of_two_receivers_for_a_session_one_offers_until_it_stops(build, agent, listen, clock):
+    _, rei = build("rei")
+    session = agent("pi", "aoi")
+    first = listen(session)
+    assert first.stays_quiet()
+    second = listen(session)
+    for _ in range(3):  # Longer than a claim lasts.
+        clock.advance(timedelta(minutes=5))
+        assert first.stays_quiet()
+    rei.express("@aoi ready?")
+    first.next()
+    assert second.stays_quiet()
+    first.receiver.stop()
+    first.thread.join()
+    clock.advance(timedelta(seconds=2))
+    assert "ready?" in second.take()
 
 
 def test_a_flows_say_is_discovered(build, agent, listen):
