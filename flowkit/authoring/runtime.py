@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from flowkit.errors import FlowError, PlanError
-from flowkit.plan.scope import caller_site
+from flowkit.plan.scope import caller_site, current_scope
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -139,6 +139,9 @@ def use_runtime(runtime: FlowRuntime) -> Iterator[None]:
 
 def current_runtime(node: "Node[Any]") -> FlowRuntime:
     runtime = runtime_in_use.get()
+    if runtime is None and step_in_progress.get() is not None and current_scope.get() is None:
+        message = f"a transactional action runs no nodes: run {node.name} before or after it, from its caller"
+        raise PlanError("outside_step", message, caller_site())
     if runtime is None:
         message = (
             f"{node.name} can be awaited or run only inside an action: "

@@ -49,6 +49,8 @@ class Nest:
         """New steps that wait for the recorded ones to be claimed."""
         self.concurrent = False
         """Whether the code has awaited nodes from several tasks or threads."""
+        self.live_steps = 0
+        """How many of its steps have started and not ended. The drive keeps the count."""
         self.step = step
         self._drive = step.drive
         self._closed = False

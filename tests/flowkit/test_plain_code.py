@@ -269,6 +269,11 @@ def test_a_growing_conversation_grows_the_log_linearly(virtual):
     assert sum(len(repr(record.event)) for record in virtual.journal.events()) < 50 * 1000
 
 
+def test_a_transactional_action_is_told_that_it_runs_no_nodes(virtual):
+    with pytest.raises(PlanError, match="a transactional action runs no nodes"):
+        virtual.run(action(lambda: note("x").run(), name="locked", transactional=True)())
+
+
 async def forgets_to_await():
     note("x")
 
