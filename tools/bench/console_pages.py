@@ -141,14 +141,16 @@ def fetch(url):
 
 
 def measure(root, listed):
-    print("| Page | First, ms | Again, ms | Filled in after, ms |\n|---|--:|--:|--:|")
+    """Cold is the slowest response until the page is whole, and again is the median of those after it."""
+    print("| Page | Cold, ms | Again, ms | Filled in after, ms |\n|---|--:|--:|--:|")
     slowest = 0
     for title, page, fields in listed:
         url, began = f"{root}{page}?{urlencode(fields)}", time.perf_counter()
         first, is_busy = fetch(url)
         filled = ""
         while is_busy:
-            _, is_busy = fetch(url)
+            took, is_busy = fetch(url)
+            first = max(first, took)
             filled = f"{1000 * (time.perf_counter() - began):,.0f}"
         again = statistics.median(fetch(url)[0] for _ in range(REPEATS))
         print(f"| {title} | {first:.0f} | {again:.0f} | {filled} |", flush=True)

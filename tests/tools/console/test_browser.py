@@ -94,6 +94,7 @@ def test_what_is_being_typed_survives_updates_and_refusals(page, console, engine
 def test_a_double_click_answers_only_one_question(page, console, engine):
     first, second = (reached(engine.start(approval(text))) for text in ("one", "two"))
     visit(page, f"{console.root}questions")
+    expect(page.locator(".question")).to_have_count(2)
     page.get_by_label("Your name").first.fill("Rei")
     page.get_by_role("button", name="Yes").first.click()
     expect(page.locator(".question")).to_have_count(1)

@@ -140,6 +140,7 @@ class _Site:
             now=journal.clock.now(),
             open_questions=waiting,
             most_counted=questions.MOST_COUNTED,
+            is_current=page.is_current,
             fields=dict(visit.fields),
             signature=visit.remembered.get("by", ""),
             **page.context,

@@ -5,6 +5,7 @@ widen, and stops after a stated reach, however few events it has found.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 
 import msgspec
@@ -15,12 +16,11 @@ from journal_tools.timeline import Timeline
 from journal_tools.ui.visits import Done, Mistake, Page, Visit
 
 PAGE_SIZE = 50
-REACH = 200_000
-"""How many positions one page searches."""
+REACH = 2_000_000
+"""How many events one page searches."""
 CHECKED_UNASKED = 20_000
 """The doctor checks a journal of up to so many events when the page is first opened."""
 
-_STREAM_REACH = 10_000
 _WIDEST_WINDOW = 4096
 
 
@@ -28,27 +28,32 @@ def index(visit: Visit) -> Page:
     """List the events that pass the filters. A damaged log still gets its doctor."""
     console, before = visit.console, visit.number("before")
     stream, prefix, type = (visit.text(name).strip() for name in ("stream", "prefix", "type"))
-    records: list[Record] = []
-    older, fault = None, ""
+    search = partial(
+        newest, stream=stream, prefix=prefix, type=type, before=before, limit=PAGE_SIZE, reach=REACH
+    )
     with console.journal.read() as tx:
         position = tx.position
-        try:
-            records, older = newest(
-                tx, stream=stream, prefix=prefix, type=type, before=before, limit=PAGE_SIZE, reach=REACH
-            )
-        except JournalError as error:
-            fault = str(error)
+    reading, is_current, fault = None, True, ""
+    try:
+        reading, is_current = console.readings.get(
+            ("log", stream, prefix, type, before), search, stamp=position
+        )
+    except JournalError as error:
+        fault = str(error)
+    records, older = reading or ([], None)
     if console.doctor.latest is None and position <= CHECKED_UNASKED:
         console.doctor.start()
+    checkup = console.doctor.latest
     context = {
         "events": _told(records),
         "older": older,
         "is_full": len(records) == PAGE_SIZE,
         "fault": fault,
         "position": position,
-        "checkup": console.doctor.latest,
+        "checkup": checkup,
+        "is_searching": reading is None,
     }
-    return Page("journal.html", context)
+    return Page("journal.html", context, is_current and not (checkup and checkup.stage))
 
 
 def whole(visit: Visit) -> Response:
@@ -89,7 +94,7 @@ def newest(
 
     high = tx.version(stream) if stream else tx.position
     high = high if before is None else min(high, before - 1)
-    floor = max(high - (min(reach, _STREAM_REACH) if stream else reach), 0)
+    floor = max(high - reach, 0)
     found: list[Record] = []
     width = limit + 1
     while high > floor and len(found) <= limit:

@@ -36,16 +36,21 @@ class Answered(NamedTuple):
 
 def inbox(visit: Visit) -> Page:
     """List the open questions, oldest first, and the latest answers."""
-    found: list[Card] = []
-    answered: list[Answered] = []
-    if visit.console.engine():
-        with visit.console.journal.read() as tx:
-            run = visit.text("run") or None
-            found = cards(tx, run=run, after=visit.number("after") or 0, limit=PAGE_SIZE + 1)
-            recent, _ = newest(tx, type=QuestionAnswered.__tag__, limit=_FEW, reach=_RECENT_EVENTS)
-            answered = that_stand(tx, recent)
+    run, after = visit.text("run") or None, visit.number("after") or 0
+
+    def read(tx: Transaction) -> tuple[list[Card], list[Answered]]:
+        recent, _ = newest(tx, type=QuestionAnswered.__tag__, limit=_FEW, reach=_RECENT_EVENTS)
+        return cards(tx, run=run, after=after, limit=PAGE_SIZE + 1), that_stand(tx, recent)
+
+    console = visit.console
+    reading, is_current = (
+        console.readings.get(("inbox", run, after), read) if console.engine() else (None, True)
+    )
+    found, answered = reading or ([], [])
     later = found[PAGE_SIZE - 1].question.place if len(found) > PAGE_SIZE else None
-    return Page("questions.html", {"cards": found[:PAGE_SIZE], "later": later, "answered": answered})
+    return Page(
+        "questions.html", {"cards": found[:PAGE_SIZE], "later": later, "answered": answered}, is_current
+    )
 
 
 def cards(tx: Transaction, *, run: str | None, after: int = 0, limit: int) -> list[Card]:

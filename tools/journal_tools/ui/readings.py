@@ -1,4 +1,4 @@
-"""Reads that may take longer than a page should, such as that of a run with 100,000 steps.
+"""Reads that may take longer than a page should, such as a run of 100,000 steps or a search of the log.
 
 Each is made in a thread, and a page waits for it only so long. Nearly all finish in time. Otherwise
 the page shows the one before, if there was one, and says that it is busy, so the browser asks again.
@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from journal import Journal, Transaction
+
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 0.15
-_KEPT = 8
+_FRESH_MS = 10_000
+_KEPT = 16
 
 
 class _Job(NamedTuple, Generic[T]):
@@ -32,14 +35,23 @@ class _Slot(Generic[T]):
 class Readings:
     """Keeps the latest reading of a few subjects, and makes one at a time of each."""
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._slot_of: Callable[[Hashable], _Slot[Any]] = lru_cache(_KEPT)(lambda subject: _Slot())
         self._threads = ThreadPoolExecutor(_KEPT, "reading")
         self._lock = threading.Lock()
 
-    def get(self, subject: Hashable, stamp: object, read: Callable[[], T]) -> tuple[T | None, bool]:
-        """Return the latest reading, and whether it is current. It is while `stamp` stays the same."""
+    def get(
+        self, subject: Hashable, read: Callable[[Transaction], T], *, stamp: object = None
+    ) -> tuple[T | None, bool]:
+        """Return the latest reading, and whether it is current.
+
+        It is while `stamp` stays the same. Without one, any event outdates it, and so does a little
+        time, because deadlines pass without an event.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
+        if stamp is None:
+            stamp = self._read(lambda tx: (tx.position, tx.now // _FRESH_MS))
         slot: _Slot[T] = self._slot_of(subject)
         while True:
             with self._lock:
@@ -50,10 +62,14 @@ class Readings:
                 latest = slot.finished
                 if latest and latest.stamp == stamp:
                     return latest.future.result(), True
-                job = slot.begun = slot.begun or _Job(stamp, self._threads.submit(read))
+                job = slot.begun = slot.begun or _Job(stamp, self._threads.submit(self._read, read))
             if not wait([job.future], deadline - time.monotonic()).done:
                 return latest.future.result() if latest else None, False
 
     def close(self) -> None:
         """Wait for the reads under way, so that the journal can be closed."""
         self._threads.shutdown(cancel_futures=True)
+
+    def _read(self, read: Callable[[Transaction], T]) -> T:
+        with self._journal.read() as tx:
+            return read(tx)

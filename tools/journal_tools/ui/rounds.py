@@ -8,7 +8,7 @@ from msgspec import Raw
 from flowkit.runs import views
 from flowkit.runs.stuck import is_stuck
 from flowkit.runs.waking import existing
-from journal import Journal, Record, Transaction
+from journal import Record, Transaction
 from journal_tools.ui import picture, questions, timeline
 from journal_tools.ui.visits import Mistake
 from projections import square as facts
@@ -54,30 +54,29 @@ class Round(NamedTuple):
     standing: Standing
 
 
-def read(journal: Journal, id: str, number: int | None) -> Round:
-    """Read a round of a run, or its latest."""
-    with journal.read() as tx:
-        run = existing(tx, id)
-        first, following = _bounds(tx, run, run.round if number is None else number)
-        after, through = first.position, following.position if following else None
-        history = History.read(tx, run, round_version=first.version)
-        labels, rows = Labels(history), timeline.rows_of(history)
-        ending = "completed" if following else run.status.value if run.status.ended else "unreached"
-        speaks = any(step.name in _SPEAKING_STEPS for step in history.steps.values())
-        answers = tx.events(stream=first.stream, after=after, through=through, types=[e.QuestionAnswered])
-        return Round(
-            run=run,
-            history=history,
-            labels=labels,
-            rows=rows,
-            picture=picture.draw(history, labels, rows[""], ending),
-            ended_at=following.at if following else run.updated_at if run.status.ended else None,
-            activities=activities_of(tx, id, after=after, through=through) if speaks else {},
-            answered=questions.that_stand(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
-            cards=[] if run.status.ended else questions.cards(tx, run=id, limit=FEW + 1),
-            children=links.children(tx, id),
-            standing=_standing(tx, run, History() if following else history, journal.location),
-        )
+def read(tx: Transaction, id: str, number: int | None, location: str) -> Round:
+    """Read a round of a run, or its latest. `location` is the journal's, for commands to name."""
+    run = existing(tx, id)
+    first, following = _bounds(tx, run, run.round if number is None else number)
+    after, through = first.position, following.position if following else None
+    history = History.read(tx, run, round_version=first.version)
+    labels, rows = Labels(history), timeline.rows_of(history)
+    ending = "completed" if following else run.status.value if run.status.ended else "unreached"
+    speaks = any(step.name in _SPEAKING_STEPS for step in history.steps.values())
+    answers = tx.events(stream=first.stream, after=after, through=through, types=[e.QuestionAnswered])
+    return Round(
+        run=run,
+        history=history,
+        labels=labels,
+        rows=rows,
+        picture=picture.draw(history, labels, rows[""], ending),
+        ended_at=following.at if following else run.updated_at if run.status.ended else None,
+        activities=activities_of(tx, id, after=after, through=through) if speaks else {},
+        answered=questions.that_stand(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
+        cards=[] if run.status.ended else questions.cards(tx, run=id, limit=FEW + 1),
+        children=links.children(tx, id),
+        standing=_standing(tx, run, History() if following else history, location),
+    )
 
 
 def of_activity(tx: Transaction, run: Run, index: int) -> int | None:

@@ -1,7 +1,6 @@
 """The list of runs, and the page of one."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,8 +13,6 @@ from projections.flows import Run, Status, links, runs
 T = TypeVar("T")
 
 PAGE_SIZE = 50
-_FRESH_MS = 10_000
-"""Deadlines pass without an event, so the reading of an unfinished run lasts no longer than this."""
 
 
 class Slice(NamedTuple, Generic[T]):
@@ -50,9 +47,10 @@ def show(visit: Visit) -> Page:
     journal, id, number = visit.engine.journal, visit.text("id"), visit.number("round")
     with journal.read() as tx:
         run = runs.find(tx, id) or existing(tx, id.strip())
-        stamp = run if run.status.ended else (tx.position, tx.now // _FRESH_MS)
     round, is_current = visit.console.readings.get(
-        (run.id, run.position, number), stamp, partial(rounds.read, journal, run.id, number)
+        ("run", run.id, run.position, number),
+        lambda tx: rounds.read(tx, run.id, number, journal.location),
+        stamp=run if run.status.ended else None,
     )
     with journal.read() as tx:
         existing(tx, run.id)  # It may have been pruned meanwhile.
@@ -60,14 +58,13 @@ def show(visit: Visit) -> Page:
         context = {
             "run": round.run if round else run,
             "round": round,
-            "is_current": is_current,
             "few": FEW,
             "labels_given": runs.admission(tx, run.id).labels,
             "parents": links.parents(tx, run.id)[:FEW],
             "children": children._replace(items=[runs.find(tx, child) for child in children.items]),
             **(_steps(visit, round, tx.now) if round else {}),
         }
-    return Page("run.html", context)
+    return Page("run.html", context, is_current)
 
 
 def _steps(visit: Visit, round: Round, now: int) -> dict[str, Any]:

@@ -25,10 +25,11 @@ class Mistake(Exception):
 
 
 class Page(NamedTuple):
-    """A template, and what to fill it with."""
+    """A template, and what to fill it with. A browser soon asks again for one that is not current."""
 
     template: str
     context: Mapping[str, Any]
+    is_current: bool = True
 
 
 @dataclass(frozen=True)
