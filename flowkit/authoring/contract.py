@@ -58,7 +58,8 @@ class Contract:
             hints = self._hints()
             for name in (*self.signature.parameters, "return"):
                 what = "the result" if name == "return" else f"the parameter {name}"
-                codecs[name] = ValueCodec(hints.get(name, Any))
+                hint = hints.get(name, Any)
+                codecs[name] = ValueCodec(None if hint is typing.NoReturn or hint is typing.Never else hint)
         except (TypeError, NameError) as error:
             raise DeclarationError(f"{what} of {self.name} cannot be stored: {error}") from error
         return codecs

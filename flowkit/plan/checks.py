@@ -56,6 +56,8 @@ def _results_within(
                 pending += vertex.parts
             case "gather" | "join" | "undo" if through_gather:
                 pending += vertex.parts
+            case "each" if through_gather:
+                pending.append(vertex.parts[1])
             case _:
                 yield vertex
 

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from flowkit.plan.references import Reference, Template
+from flowkit.values.failures import attributes_of
 from flowkit.values.forms import field_names, is_model
 
 _encode = msgspec.json.Encoder().encode
@@ -57,8 +58,7 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
     ):
         return ["text", str(value)]
     if isinstance(value, BaseException):
-        attributes = {name: part for name, part in vars(value).items() if not name.startswith("__")}
-        return [kind.__name__, material_of([value.args, attributes], other)]
+        return [kind.__name__, material_of([value.args, dict(attributes_of(value))], other)]
     names = (*kind.model_fields, *(value.model_extra or ())) if is_model(kind) else field_names(kind)
     if names is not None:
         return _container(value, names, [material_of(getattr(value, name), other) for name in names], other)

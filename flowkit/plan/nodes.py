@@ -141,8 +141,20 @@ class Node(Generic[T]):
         return f"<node {self.name}>"
 
     def _refuse_discarded_answer(self) -> None:
-        if isinstance(self, Call) and self.target.must_use and result_is_discarded(sys._getframe(2)):
-            raise PlanError("discarded_answer", DISCARDED.format(self.name), self.site)
+        if isinstance(self, Call) and not self.target.must_use:
+            return
+        if (question := _answer_in(self)) is not None and result_is_discarded(sys._getframe(2)):
+            raise PlanError("discarded_answer", DISCARDED.format(question.name), question.site)
+
+
+def _answer_in(node: Node[Any]) -> "Call[Any] | None":
+    """Return a call whose result must be used, if a node's result is that result or a collection of them."""
+    while isinstance(node, Then | Each):
+        node = node.following if isinstance(node, Then) else node.body
+    for member in node.members if isinstance(node, Gather | Join) else (node,):
+        if isinstance(member, Call) and member.target.must_use:
+            return member
+    return None
 
 
 def continuation(arm: object, reference: object, where: str) -> Node[Any]:

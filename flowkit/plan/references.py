@@ -9,6 +9,7 @@ import msgspec
 
 from flowkit.errors import PlanError
 from flowkit.plan.scope import Site, caller_site, raising_site
+from flowkit.values.failures import attributes_of, bare_error
 from flowkit.values.forms import field_names
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ def fill(captured: object, value_of: Callable[[Reference], Any]) -> Any:
 
 def _take_apart(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, BaseException):
-        return {"args": value.args} | {name: part for name, part in vars(value).items() if name[:2] != "__"}
+        return {"args": value.args} | dict(attributes_of(value))
     if type(value) is dict:
         return value
     if type(value) in (list, tuple):
@@ -175,7 +176,7 @@ def _assemble(model: Any, names: list[Any], parts: list[Any]) -> Any:
         return fields
     if isinstance(model, tuple):
         return kind(**fields)
-    made = kind.__new__(kind) if isinstance(model, BaseException) else copy.copy(model)
+    made = bare_error(kind, fields["args"]) if isinstance(model, BaseException) else copy.copy(model)
     for name, part in fields.items():
         if isinstance(made, msgspec.Struct):
             msgspec.structs.force_setattr(made, name, part)

@@ -59,6 +59,16 @@ def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> 
     return error
 
 
+def bare_error(kind: Any, args: tuple[Any, ...]) -> Exception:
+    """Make an exception as its built-in base would, without calling a constructor of its own."""
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error: Exception = builtin.__new__(kind, *args)
+    with suppress(TypeError):
+        builtin.__init__(error, *args)
+    BaseException.__setattr__(error, "args", args)
+    return error
+
+
 class _Recorder:
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
@@ -89,7 +99,7 @@ class _Recorder:
     def _attributes(self, error: BaseException) -> tuple[dict[str, Typed], dict[str, str]]:
         attributes: dict[str, Typed] = {}
         dropped: dict[str, str] = {}
-        for name, value in _attributes_of(error):
+        for name, value in attributes_of(error):
             try:
                 attributes[name] = self._store(value)
             except InvalidValue as reason:
@@ -158,7 +168,7 @@ def _validation_error(kind: Any, title: str, details: str) -> Exception:
     return error
 
 
-def _attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
+def attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
     yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
     for kind in type(error).__mro__:
         if kind is BaseExceptionGroup:
@@ -176,13 +186,7 @@ def _instantiate(
 ) -> Exception:
     if _is_validation_error(kind):
         return _validation_error(kind, *args)
-    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    if issubclass(kind, BaseExceptionGroup):
-        args = (*args, members)
-    error: Exception = builtin.__new__(kind, *args)
-    with suppress(TypeError):
-        builtin.__init__(error, *args)
-    BaseException.__setattr__(error, "args", args)
+    error = bare_error(kind, (*args, members) if issubclass(kind, BaseExceptionGroup) else args)
     for name, value in record.attributes.items():
         with suppress(AttributeError, TypeError):
             BaseException.__setattr__(error, name, _load(value))

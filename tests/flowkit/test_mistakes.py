@@ -133,6 +133,7 @@ MISTAKES = [
     ("unused_node", "return it", lambda: [note("forgotten"), note("kept")][1]),
     ("discarded_answer", ".branch", lambda: confirm("Go?").then(note("goes either way"))),
     ("discarded_answer", ".branch", lambda: gather(confirm("A?"), note("b")).then(note("c"))),
+    ("discarded_answer", ".branch", lambda: each(["A?", "B?"], confirm).then(note("c"))),
     ("invalid_continuation", "done(", lambda: note("x").then(lambda x: 1)),
     ("invalid_continuation", "drop `.output`", lambda: note("x").branch(bool, then=text(), otherwise=done())),
     ("invalid_continuation", ".then", lambda: note("x").map(note)),

@@ -282,6 +282,14 @@ async def drops_an_answer():
     await confirm("Go?")
 
 
+async def drops_two_answers():
+    await gather(confirm("Go?"), confirm("Really?"))
+
+
+async def drops_many_answers():
+    await each(["Go?"], confirm)
+
+
 def drops_an_answer_in_a_thread():
     confirm("Go?").run()
 
@@ -311,6 +319,8 @@ async def runs_a_node():
     [
         (forgets_to_await, "sealed", "unused_node"),
         (drops_an_answer, "sealed", "discarded_answer"),
+        (drops_two_answers, "sealed", "discarded_answer"),
+        (drops_many_answers, "sealed", "discarded_answer"),
         (drops_an_answer_in_a_thread, "sealed", "discarded_answer"),
         (blocks_the_loop, "sealed", "invalid_continuation"),
         (returns_a_node, "sealed", "unused_node"),

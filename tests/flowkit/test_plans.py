@@ -1,6 +1,7 @@
 """What each combinator does, in an engine."""
 
 import asyncio
+from typing import Never
 
 import pytest
 
@@ -137,6 +138,15 @@ def test_a_callbacks_failure_can_be_caught_and_a_defect_cannot(run):
     with pytest.raises(Defect, match="verdict"):
         run(plan)
     assert calls == ["x", "recovered"]
+
+
+def test_a_flow_that_only_fails_may_put_outputs_in_its_error(virtual):
+    @flow
+    def missing() -> Node[Never]:
+        return fail(OSError(2, note("gone").output, note("a.txt").output))
+
+    with pytest.raises(FileNotFoundError, match=r"\[Errno 2\] gone: 'a\.txt'"):
+        virtual.run(missing())
 
 
 def test_then_holds_back_all_of_its_right_side_and_output_holds_back_only_its_readers(run):
