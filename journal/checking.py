@@ -1,6 +1,7 @@
 """Walking the log to find what was changed or lost. The doctor and every kind of copy share this."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -86,7 +87,14 @@ def _rows(session: Session, through: int | None) -> Iterator[tuple[int, Envelope
             )
             if position is None or (through is not None and position > through):
                 return
-            yield position, None
+            yield position, _alone(session, position)
+
+
+def _alone(session: Session, position: int) -> Envelope | None:
+    """Read one row by itself, since a page of rows may be refused for the fault of a later one."""
+    with suppress(Damaged):
+        return next(read_envelopes(session, Selection(position - 1, position)), None)
+    return None
 
 
 def _missing(lost: Range) -> Problem:

@@ -1,19 +1,24 @@
 """Saving what can be trusted of a damaged journal: every whole commit before the first bad event."""
 
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
 from journal.checking import Problem, sound, survey
 from journal.copying import Copied, fill_from_the_past
 from journal.envelope import MAX_INTEGER, Envelope
-from journal.errors import BadStatement, Damaged
+from journal.errors import BadStatement, Damaged, Foreign
 from journal.journal import Journal, open_store
-from journal.locations import Location
+from journal.locations import Location, is_url, shown
 from journal.log import Selection, read_envelopes
 from journal.progress import Progress, silently, tracked
 from journal.store import Row, Session
+
+_PAGE_BYTES = 4096
+_PAGE_COUNT = slice(28, 32)
+"""Where SQLite's header gives the file's length. Zeros mean that the file itself says."""
 
 
 class Salvaged(msgspec.Struct, frozen=True):
@@ -37,7 +42,7 @@ def salvage(
     the record of a prune.
     """
     pruned = [(1, MAX_INTEGER)] if trust_gaps else None
-    with closing(open_store(damaged, mode="salvage")) as store, closing(store.begin_read()) as session:
+    with _reading(damaged) as session:
         heads = _if_readable(session, "SELECT position FROM journal_head")
         head = next((position for (position,) in heads if isinstance(position, int)), None)
         findings = survey(session, MAX_INTEGER if head is None else head, pruned=pruned)
@@ -50,6 +55,54 @@ def salvage(
         with target.write() as tx:
             copied = fill_from_the_past(tx, tracked(kept, "copying", last, progress), names)
         return Salvaged(copied, cause, head, _count_intact(session, after=last))
+
+
+@contextmanager
+def _reading(damaged: Location) -> Iterator[Session]:
+    """Read a damaged journal. If it no longer says where its tables are, read a copy that does."""
+    with ExitStack() as stack:
+
+        def begin(location: Location) -> Session:
+            store = stack.enter_context(closing(open_store(location, mode="salvage")))
+            session = stack.enter_context(closing(store.begin_read()))
+            session.execute("SELECT position FROM events LIMIT 0")
+            return session
+
+        try:
+            session = begin(damaged)
+        except (BadStatement, Damaged, Foreign) as error:
+            # A file that names another program has not lost its first page, and is none of ours.
+            if is_url(damaged) or not Path(damaged).is_file() or getattr(error, "application_id", None):
+                raise
+            stack.close()
+            session = begin(stack.enter_context(_with_a_new_first_page(damaged)))
+            if not isinstance(next(survey(session, MAX_INTEGER, pruned=[(1, MAX_INTEGER)]), None), Envelope):
+                if isinstance(error, Foreign):
+                    raise
+                raise Damaged(f"no event of {shown(damaged)} can be saved: restore a backup") from None
+        yield session
+
+
+@contextmanager
+def _with_a_new_first_page(damaged: Location) -> Iterator[Path]:
+    """Every journal's own tables begin on the same pages, so an empty journal's first page finds them.
+
+    Where they do not, as in a migrated file, no checksum will fit.
+    """
+    import shutil  # Both are slow to import.
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="journal-salvage-") as folder:
+        copy = Path(folder, "copy")
+        Journal(copy).close()
+        first_page = bytearray(copy.read_bytes()[:_PAGE_BYTES])
+        first_page[_PAGE_COUNT] = bytes(4)
+        shutil.copyfile(damaged, copy)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(f"{Path(damaged).resolve()}-wal", f"{copy}-wal")
+        with copy.open("r+b") as file:
+            file.write(first_page)
+        yield copy
 
 
 def _sound_start(session: Session, findings: Iterable[Envelope | Problem]) -> tuple[int, Problem | None]:

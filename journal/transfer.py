@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 MAX_LINE_CHARACTERS = 2 * MAX_EVENT_BYTES + (1 << 16)
 """Enough for the largest event, even if it is written as a string with every character escaped."""
+MAX_HEADER_CHARACTERS = 1 << 20
+"""So that a large file of another kind is refused before it is read."""
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_INTEGER)]
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+$")]
@@ -90,7 +92,11 @@ class _Reader:
         self._number = 0
 
     def header(self) -> _Header:
-        line = self._next_line()
+        line = self._next_line(MAX_HEADER_CHARACTERS)
+        if line.startswith("SQLite format 3\0"):
+            raise BadImport(
+                "the file is a database, not an export: open it as it is, or copy it with `journal replay`"
+            )
         if not line:
             raise BadImport("the file is empty: give one that `journal export` wrote")
         header = self._parse(line, msgspec.json.Decoder(_Header), "the header that `journal export` writes")
@@ -103,7 +109,7 @@ class _Reader:
 
     def envelopes(self, last: int) -> Iterator[Envelope]:
         decoder = msgspec.json.Decoder(_Line)
-        while text := self._next_line():
+        while text := self._next_line(MAX_LINE_CHARACTERS):
             line = self._parse(text, decoder, "an event")
             if line.position > last:
                 raise self.refusal(f"position {line.position} is past the header's last, {last}")
@@ -116,11 +122,11 @@ class _Reader:
     def refusal(self, fault: str) -> BadImport:
         return BadImport(f"line {self._number}: {fault}; nothing was imported")
 
-    def _next_line(self) -> str:
-        while line := self._text.readline(MAX_LINE_CHARACTERS):
+    def _next_line(self, longest: int) -> str:
+        while line := self._text.readline(longest + 1):
             self._number += 1
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise self.refusal(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+            if len(line) > longest:
+                raise self.refusal(f"it is longer than the limit of {longest:,} characters")
             if not line.isspace():
                 break
         return line
