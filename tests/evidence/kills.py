@@ -62,9 +62,8 @@ def massacre(folder, *, kills, seed):
         ran = [label for label, _, _ in world.notes("ran")]
         counts["steps"], counts["unsettled steps run again"] = len(set(ran)), len(ran) - len(set(ran))
         counts["says acknowledged"] = len(world.notes("said"))
-        counts["runs taken over"] = sum(
-            record.event.detail.endswith("is gone") for record in journal.events(types=[RunParked])
-        )
+        reasons = Counter(record.event.reason for record in journal.events(types=[RunParked]))
+        counts["runs taken over"], counts["crash loops resumed"] = reasons["orphaned"], reasons["crash_loop"]
         return counts, audit(journal, world)
 
 

@@ -1,7 +1,9 @@
 """Power cuts, a full disk and I/O errors, at every point of one workload."""
 
 import asyncio
+import shutil
 from contextlib import suppress
+from itertools import count
 
 import pytest
 
@@ -111,6 +113,21 @@ def test_a_failure_at_any_write_is_clear_leaves_no_half_state_and_passes(tmp_pat
         number += 1
     assert len(messages) == number > 50
     assert all(words in message for message in messages)
+
+
+def test_a_commit_that_failed_only_at_its_sync_may_be_found_whole_after_a_crash(tmp_path):
+    found = []
+    for number in count():
+        Journal(path := tmp_path / f"{number}.journal").close()
+        with Disk(path, fail_at=number, error=BROKEN) as disk, Journal(disk.store()) as journal:
+            with suppress(StorageFailed):
+                deposit(journal, "a", 1, 2)
+                break
+            for suffix in ("", "-wal"):  # What a process that died now would leave.
+                shutil.copy(f"{path}{suffix}", f"{path}.left{suffix}")
+        with Journal(f"{path}.left") as recovered:
+            found.append(len(envelopes(recovered)))
+    assert found == [0] * (number - 1) + [2]
 
 
 def test_a_lost_transaction_fails_every_member_of_its_group(tmp_path):

@@ -12,6 +12,7 @@ from tests.evidence import outages, parked, power, surface
 from tests.evidence.flips import flip
 from tests.evidence.fuzzing import PARSERS, fuzz
 from tests.evidence.kills import massacre
+from tests.evidence.limits import push
 from tests.evidence.tally import Tally
 from tests.faults import BROKEN, FULL
 
@@ -98,6 +99,13 @@ def parsers(effort, seed):
     for name in PARSERS:
         with _reporting(name) as tally, _scratch() as folder:
             fuzz(name, folder, tally, seed=seed, effort=effort)
+
+
+@main.command()
+def limits():
+    """Try input at each limit and past it, under a cap on memory."""
+    with _reporting("limits") as tally:
+        push(tally, quickly=False)
 
 
 @main.command("pin-journal")
