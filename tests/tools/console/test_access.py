@@ -47,6 +47,8 @@ def test_a_form_is_taken_only_from_the_consoles_own_origin(console, run):
 
     assert (reply.status, reply.headers["location"]) == (303, "run?id=post")
     reached(run, "cancelled")
+    again = console.request("POST", "cancel", CANCEL)
+    assert (again.status, "<p>This run has ended already</p>" in again.text) == (409, True)
 
 
 def test_only_a_post_changes_anything(console, run, square):

@@ -102,6 +102,19 @@ def test_an_activity_whose_run_was_pruned_says_so(console, engine, aoi):
     assert "pruned" in console.page("origin", 404, at=index)["main"]
 
 
+def test_a_page_of_says_to_a_crowd_ends_early_and_the_next_goes_on(console, square, aoi, monkeypatch):
+    monkeypatch.setattr(conversation, "MOST_READERS", 3)
+    square.join("rei")
+    for _ in range(20):
+        aoi.express("@rei again")
+    latest = console.page("square")
+    older = console.page(next(link for link in latest.links() if "before=" in link))
+    assert [each["id"] for page in (older, latest) for each in page.all("li", "talk")] == [
+        f"act-{index}" for index in range(22)
+    ]
+    assert "act-3" in console.page("square", at=3)
+
+
 def test_many_readers_are_counted(console, square, aoi):
     readers = [square.join(f"agent{number}") for number in range(8)]
     index = aoi.express("All hands.", bell=True).activity.index

@@ -20,6 +20,8 @@ from square.limits import MAX_PAGE
 from square.names import activity_id
 
 PAGE_SIZE = 50
+MOST_READERS = 3000
+"""Each receipt is a read of its own, so a page of says to a crowd ends early."""
 _AFTER_THE_CHOSEN = 10
 
 
@@ -48,8 +50,7 @@ def show(visit: Visit) -> Page:
         status = views.status(tx)
         me = facts.participant(tx, visit.remembered.get("participant", ""))
         speakers = [visit.text("from")] if visit.text("from") else None
-        acts = _acts(tx, visit, speakers)
-        entries = [_entry(tx, act, acts) for act in acts]
+        entries = _entries(tx, visit, speakers)
 
         def has(*, after: int = -1, before: int | None = None) -> bool:
             which = ActivityFilter(after, before, kinds=VISIBLE_KINDS, actors=speakers)
@@ -60,8 +61,8 @@ def show(visit: Visit) -> Page:
             "status": status,
             "purpose": "\n".join(facts.context(tx).preamble).strip(),
             "entries": entries,
-            "has_older": bool(acts) and has(before=acts[0].index),
-            "has_newer": bool(acts) and has(after=acts[-1].index),
+            "has_older": bool(entries) and has(before=entries[0].act.index),
+            "has_newer": bool(entries) and has(after=entries[-1].act.index),
             "me": me if me and me.joined else None,
             "replying_to": None if reply is None else facts.activity(tx, reply),
         }
@@ -134,13 +135,19 @@ def _index(visit: Visit, name: str) -> int | None:
     return None if index is None else min(index, MAX_INDEX)
 
 
-def _acts(tx: Transaction, visit: Visit, speakers: list[str] | None) -> list[Act]:
+def _entries(tx: Transaction, visit: Visit, speakers: list[str] | None) -> list[Entry]:
     after, before, chosen = _index(visit, "after"), _index(visit, "before"), _index(visit, "at")
     if chosen is not None:
         before = chosen + _AFTER_THE_CHOSEN + 1
     which = ActivityFilter(-1 if after is None else after, before, kinds=VISIBLE_KINDS, actors=speakers)
     page = facts.activity_heads(tx, which, newest=after is None, limit=PAGE_SIZE)
-    return [facts.hydrate(tx, head) for head in page.items]
+    acts = [facts.hydrate(tx, head) for head in page.items]
+    entries: list[Entry] = []
+    for act in reversed(acts) if after is None else acts:
+        entries.append(_entry(tx, act, acts))
+        if len(entries) > _AFTER_THE_CHOSEN and sum(len(each.readers) for each in entries) > MOST_READERS:
+            break
+    return sorted(entries, key=lambda entry: entry.act.index)
 
 
 def _entry(tx: Transaction, act: Act, page: list[Act]) -> Entry:

@@ -1,5 +1,6 @@
 """Listening on loopback until the process is told to stop."""
 
+import gc
 import os
 import secrets
 import signal
@@ -37,9 +38,15 @@ def serve(console: Console, port: int, announce: Callable[[str], None]) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Once it has stopped, uvicorn raises the signal again. It must unwind, so that the journal closes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # A page gives up the interpreter at every row that it reads. While the doctor or a long read has
-    # a thread, getting it back would otherwise take 5 ms each time.
-    sys.setswitchinterval(0.0001)
+    _favour_pages()
     with listener, suppress(KeyboardInterrupt):
         announce(f"http://{LOOPBACK}:{listener.getsockname()[1]}/{token}/")
         uvicorn.Server(config).run([listener])
+
+
+def _favour_pages() -> None:
+    """Keep the doctor and long reads, which have threads of their own, from holding pages up."""
+    # A page gives up the interpreter at every row that it reads, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0001)
+    # A full collection stops every thread, for a tenth of a second once a large run has been read.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
