@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from journal import WriteTransaction
+from journal import Journal, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act
 from square import Square
@@ -88,10 +88,26 @@ def crowd_of(size: int, home: str) -> Iterator[Crowd]:
             argv = [sys.executable, str(Path(__file__).with_name("capacity_worker.py")), name]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
             workers[name] = stack.enter_context(subprocess.Popen(argv, env={"HOME": home}, **pipes))
-            stack.callback(workers[name].kill)
+        for worker in workers.values():  # All are killed before any is waited for.
+            stack.callback(worker.kill)
         crowd = Crowd(workers)
         crowd.hear("starting", PATIENCE_SECONDS + size)
         yield crowd
+
+
+def await_readiness(journal: Journal, waiter: str, size: int) -> None:
+    """Wait until every worker has its claim or its lease. Were they to poll, they would starve each other."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        with journal.read() as tx:
+            ready = len(
+                tx.leases("host.presentation").all() if waiter == "receiver" else facts.all_leases(tx)
+            )
+        if ready == size:
+            return
+        if time.monotonic() > deadline:
+            sys.exit(f"FAILED: only {ready} of {size} began to wait")
+        time.sleep(0.1)
 
 
 def measure(crowd: Crowd, folder: Path, waiter: str, history: int, waking: bool, idle: float) -> Row:
@@ -105,7 +121,8 @@ def measure(crowd: Crowd, folder: Path, waiter: str, history: int, waking: bool,
                 facts.land(tx, Act("say", "first", tx.now, body=f"Unrelated {number}.", mentions=()))
 
         crowd.tell("wait", waiter, str(location), str(ledger_path))
-        crowd.hear("getting ready")
+        crowd.hear("opening the square")
+        await_readiness(ledger.journal if waiter == "receiver" else square.journal, waiter, len(crowd.names))
         crowd.tell("idle", idle)
         idle_percent = crowd.hear("idling", idle + PATIENCE_SECONDS)
 

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from journal.watch import RECHECK_SECONDS
-from projections import square as facts
 from square import Square
 from square.application import Application
 from square.catch import Wanted
@@ -40,8 +39,6 @@ class Worker:
         work: Callable[[], None] = self._receiver.run if self._receiver else self._catch_idle
         self._thread = threading.Thread(target=work, daemon=True)
         self._thread.start()
-        while not (self._receiver.looks if self._receiver else self._has_lease()):
-            time.sleep(0.1)
 
     def idle(self, seconds: float) -> float:
         time.sleep(1)  # Start-up is not idling.
@@ -80,13 +77,9 @@ class Worker:
         _, caught = self._app.catch_idle(Wanted(), 600_000)
         self._heard.put((time.monotonic(), caught.activities[0].body or ""))
 
-    def _has_lease(self) -> bool:
-        with self._app.square.journal.read() as tx:
-            return facts.lease(tx, self._name) is not None
-
 
 def die(failure: threading.ExceptHookArgs) -> None:
-    threading.__excepthook__(failure)
+    print(f"{sys.argv[1]}: {failure.exc_value!r}", file=sys.stderr, flush=True)
     os._exit(1)
 
 
