@@ -58,7 +58,7 @@ class Conversation:
 
     def tell(self, statement: Statement) -> None:
         """Run a statement, at the latest with the next question. Its error may be raised then."""
-        self._waiting_bytes += sum([len(value) for value in statement.values if value])
+        self._waiting_bytes += statement.size()
         if len(self._waiting) < _WAITING_STATEMENTS and self._waiting_bytes < _WAITING_BYTES:
             self._waiting.append(statement)
         else:

@@ -18,6 +18,7 @@ from journal.store import Row
 _NULL, _BOOLEAN, _BIGINT, _SMALLINT, _INTEGER, _TEXT = 0, 16, 20, 21, 23, 25
 _REAL, _DOUBLE, _NUMERIC = 700, 701, 1700
 
+_MIN_INTEGER = -MAX_INTEGER - 1
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
 
@@ -34,6 +35,10 @@ class Statement(NamedTuple):
     recurs: bool = True
     """Whether it is worth preparing."""
 
+    def size(self) -> int:
+        """Return how many bytes its parameters take."""
+        return sum(map(len, filter(None, self.values)))
+
 
 def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) -> Statement:
     """Encode parameters. Each has the type of its value, as in SQLite."""
@@ -43,7 +48,7 @@ def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) ->
         if isinstance(value, str):
             types.append(_TEXT)
             values.append(_encode(value))
-        elif isinstance(value, int) and -MAX_INTEGER - 1 <= value <= MAX_INTEGER:
+        elif isinstance(value, int) and _MIN_INTEGER <= value <= MAX_INTEGER:
             types.append(_BIGINT)
             values.append(b"%d" % value)
         elif isinstance(value, float):
@@ -70,7 +75,7 @@ def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]
         return
     for types, alike in groupby(singles, attrgetter("types")):
         while batch := list(islice(alike, _ROWS_PER_INSERT)):
-            is_large = sum(len(value) for row in batch for value in row.values if value) > _BYTES_PER_INSERT
+            is_large = sum(map(Statement.size, batch)) > _BYTES_PER_INSERT
             while batch:
                 # Only powers of two, so that few statements need preparing.
                 size = 1 if is_large else 1 << (len(batch).bit_length() - 1)

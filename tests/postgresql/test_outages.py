@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from flowkit import Engine, Node, flow
+from flowkit import Engine, Node, action, flow
 from journal import Journal
 from journal.errors import ConnectionLost, JournalError, OutcomeUnknown, StorageFailed
 from projections import verify
@@ -63,6 +63,18 @@ class TestCommitting:
         proxy.cut(how, COMMIT, meanwhile=lambda: deposit(direct, "a", 10))
         asyncio.run(write())
         assert (seen, balances(direct)) == ([0, 1][:calls], {"a": 11})
+
+    def test_a_transaction_too_large_to_repeat_is_found_or_lost_whole(self, proxy, journal, direct):
+        def write():
+            with journal.write() as tx:
+                tx.append("account/a", Noted("x" * (5 << 20)), Deposited("a", 1))
+
+        proxy.cut("before", COMMIT)
+        with pytest.raises(ConnectionLost):
+            write()
+        proxy.cut("after", COMMIT)
+        write()
+        assert (proxy.faults_met, positions(direct), balances(direct)) == (2, [1, 2], {"a": 1})
 
     def test_a_commit_that_is_found_still_rings(self, proxy, journal, direct, no_rechecks):
         with direct.watch("topic") as watch:
@@ -190,11 +202,22 @@ class TestAnEngine:
     @pytest.mark.parametrize("how", ["before", "after"])
     def test_a_run_repeats_no_step_whichever_commit_is_cut(self, proxy, how):
         with Engine(proxy.url) as engine:
-            for commit in range(4):
+            for commit in count():
                 proxy.cut(how, COMMIT, skip=commit)
                 assert engine.run(two_notes()) == "two"
-                assert proxy.faults_met == commit + 1
-        assert running.calls == ["one", "two"] * 4
+                if proxy.faults_met == commit:
+                    break
+        assert commit >= 3
+        assert running.calls == ["one", "two"] * (commit + 1)
+
+    def test_a_caller_who_awaits_a_run_outlasts_a_restart(self, server, location):
+        @action
+        def restart() -> str:
+            server.restart("immediate")
+            return "back"
+
+        with Engine(location) as engine:
+            assert engine.run(restart()) == "back"
 
     @pytest.mark.parametrize("commit", [0, 2], ids=["its claim", "a settlement"])
     def test_a_run_goes_on_after_a_commit_of_unknown_outcome(self, proxy, direct, commit):

@@ -14,8 +14,7 @@ from projections.flows import PROJECTION
 from tests.processes import eventually, python
 
 RUNS_EACH = 3
-WORKERS = ("doomed", "plain", "gpu")
-RUNS = RUNS_EACH * len(WORKERS)
+RUNS = 3 * RUNS_EACH
 
 gates = {"kill": asyncio.Event(), "restart": asyncio.Event()}
 
@@ -78,8 +77,10 @@ def test_a_kill_and_a_restart_lose_nothing_and_repeat_no_settled_step(server, lo
     with ExitStack() as stack:
         outside = stack.enter_context(Engine(location, worker=False))
         handles = [outside.start(job(run)) for run in range(RUNS)]
-        doomed, plain, gpu = workers = [Worker(stack, location, name, tmp_path / name) for name in WORKERS]
-        for worker in workers:
+        doomed = Worker(stack, location, "doomed", tmp_path / "doomed")
+        doomed.reach("kill")
+        plain, gpu = (Worker(stack, location, name, tmp_path / name) for name in ("plain", "gpu"))
+        for worker in (plain, gpu):
             worker.reach("kill")
         doomed.process.kill()
         for worker in (plain, gpu):
