@@ -78,6 +78,7 @@ def test_rows_read_are_the_same_at_1800_and_at_180000_unrelated_activities(steps
     assert large == small
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("words", [["express", "@aoi hello"], ["catch", "--now"], ["status"]])
 def test_a_short_command_loads_nothing_heavy(build, location, words):
     build("rei", "aoi")

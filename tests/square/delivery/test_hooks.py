@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -140,7 +141,7 @@ def test_a_return_to_a_long_history_stays_in_budget_and_says_what_was_cut(build,
     assert "xxx" not in (aoi.hook() or "")
     assert unseen(square, "aoi") == 1
     command = re.search(r"^square (.* catch --id .*)$", text, re.MULTILINE)[1]
-    assert bodies[1] in aoi.run(*command.split()).out
+    assert bodies[1] in aoi.run(*shlex.split(command)).out
     assert unseen(square, "aoi") == 0
 
 

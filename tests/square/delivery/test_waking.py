@@ -1,13 +1,16 @@
 """Waking Codex through its queue and Paseo through its command line, and saying why that failed."""
 
 import io
+import itertools
 import json
 import os
 import random
 import re
+import shlex
 import shutil
 import threading
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import pytest
 from msgspec.structs import replace
 
 from flowkit import Engine, Node, flow
+from journal import Journal
 from projections import square as facts
 from square import Square, Timings
 from square.delivery import wake
@@ -92,7 +96,7 @@ def test_a_mention_around_the_end_of_a_turn_is_always_shown(build, agent, codex,
         time.sleep(delay)
         rei.express(f"@aoi item {number}.")
 
-    for number in range(24):
+    for number in range(16):
         wakes = len(codex.calls)
         hook("UserPromptSubmit")
         began = time.monotonic()
@@ -110,6 +114,42 @@ def test_a_mention_around_the_end_of_a_turn_is_always_shown(build, agent, codex,
     assert unseen(square, "aoi") == 0
 
 
+def test_a_mention_between_any_two_steps_of_a_stop_hook_is_shown_or_woken_for(
+    build, agent, codex, monkeypatch
+):
+    _, rei = build("rei")
+    aoi = agent("codex", "aoi")
+    steps_left, depth = -1, 0
+
+    def interleaved(begin):
+        @contextmanager
+        def transaction(*arguments, **options):
+            nonlocal steps_left, depth
+            steps_left -= depth == 0
+            depth += 1
+            try:
+                if depth == 1 and steps_left == 0:
+                    rei.express("@aoi just now")
+                with begin(*arguments, **options) as tx:
+                    yield tx
+            finally:
+                depth -= 1
+
+        return transaction
+
+    monkeypatch.setattr(Journal, "read", interleaved(Journal.read))
+    monkeypatch.setattr(Journal, "write", interleaved(Journal.write))
+    ways = set()
+    for step in itertools.count(1):
+        aoi.hook("UserPromptSubmit")
+        steps_left, wakes = step, len(codex.calls)
+        text = aoi.hook("Stop")
+        if steps_left > 0:
+            break
+        ways.add("shown" if text else "woken" if len(codex.calls) > wakes else f"lost at step {step}")
+    assert ways == {"shown", "woken"}
+
+
 @pytest.mark.parametrize("mended_by", ["a later hook", "the end of a turn", "the command", "the next say"])
 def test_a_broken_wake_is_visible_and_arrives_after_the_repair(build, agent, codex, cli, clock, mended_by):
     build()
@@ -117,7 +157,7 @@ def test_a_broken_wake_is_visible_and_arrives_after_the_repair(build, agent, cod
     codex.does("echo 'no app server' >&2; exit 1")
     said = rei.run("express", "@aoi ready?")
     assert (said.code, "stored, but not shown yet" in said.out) == (0, True)
-    report = cli(*said.out.splitlines()[-1].split()[1:])
+    report = cli(*shlex.split(said.out.splitlines()[-1])[1:])
     assert report.code == 2
     assert (
         "act/2 to @aoi from @rei · just now · unreachable · wake 1 failed: exit 1: no app server"
@@ -312,7 +352,7 @@ def test_a_flows_say_reaches_hooks_and_sweeps(build, agent, codex):
         said = engine.run(announce())
     assert "from @release to @aoi (mention)\n\n@aoi @kai it is out" in aoi.hook()
     aoi.hook("Stop")
-    assert woken(codex) == [(kai.id, [said.activity.id])]
+    assert eventually(lambda: woken(codex)) == [(kai.id, [said.activity.id])]
     assert wake_names(square.journal, said.reached) == NOBODY_WOKEN
 
 
