@@ -221,7 +221,8 @@ def push(tally, *, quickly):
 def _try(what, limit, size, *, is_allowed):
     if (status := Path("/proc/self/status")).exists():  # Other systems do not enforce the cap.
         in_use = int(re.search(r"VmSize:\s*(\d+)", status.read_text())[1]) * KIB
-        resource.setrlimit(resource.RLIMIT_AS, (in_use + limit.spare, resource.RLIM_INFINITY))
+        _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + limit.spare, ceiling))
     try:
         limit.attempt(size)
     except (FlowError, JournalError, SquareError, ValueError) as refusal:

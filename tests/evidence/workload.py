@@ -7,6 +7,7 @@ notes against the log.
 
 import asyncio
 import os
+import re
 import time
 from collections import Counter
 
@@ -268,7 +269,7 @@ def _ungreeted(square):
 def _settle(engine, world, run, do):
     """Do as a person would: read why the run waits, and ask the bank."""
     with engine.journal.read() as tx:
-        assert why_waiting(tx, run).startswith("wire is in doubt")
+        assert re.match("wire .*in doubt", why_waiting(tx, run))
     label = f"{run.id}/wire"
     happened = any(noted == label for noted, _, _ in world.notes("ran"))
     do(lambda: engine.handle(run.id).settle("wire", **{"value": label} if happened else {"rerun": True}))

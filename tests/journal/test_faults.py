@@ -122,6 +122,8 @@ def test_a_commit_that_failed_only_at_its_sync_may_be_found_whole_after_a_crash(
         with Disk(path, fail_at=number, error=BROKEN) as disk, Journal(disk.store()) as journal:
             with suppress(StorageFailed):
                 deposit(journal, "a", 1, 2)
+            disk.repair()
+            if not disk.failures:
                 break
             for suffix in ("", "-wal"):  # What a process that died now would leave.
                 shutil.copy(f"{path}{suffix}", f"{path}.left{suffix}")

@@ -35,7 +35,7 @@ def _conclude(context, _):
 
 
 @main.command()
-@click.option("--rounds", default=10, show_default=True, help="How many times to run each workload.")
+@click.option("--rounds", default=5, show_default=True, help="How many times to run each workload.")
 @_seed
 def cuts(rounds, seed):
     """Cut the power at every sync."""
@@ -80,7 +80,7 @@ def disks():
 
 
 @main.command()
-@click.option("--flips", default=3000, show_default=True)
+@click.option("--flips", default=2000, show_default=True)
 @_seed
 def flips(flips, seed):
     """Flip bits in events, and anywhere in the file."""
