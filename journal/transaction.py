@@ -309,7 +309,7 @@ class WriteTransaction(Transaction):
         # Work that only appends runs no statement, and is undone by forgetting. So a savepoint waits
         # until something needs the session, and a whole group's events can go out together.
         self._ensure_usable()
-        position, unsent, count = self.position, self._unsent, len(self._unsent)
+        position, unsent, count, standing = self.position, self._unsent, len(self._unsent), self._standing
         self._depth += 1
         try:
             result = work(self)
@@ -318,6 +318,7 @@ class WriteTransaction(Transaction):
                 with self._all_or_nothing() as session:
                     session.release(f"isolated_{self._depth}")
         except Exception as error:
+            self._standing = standing
             self._undo(position, unsent[:count], error)
             raise
         finally:
