@@ -144,9 +144,13 @@ class Drive:
                 nest.held.append(cell)
             else:
                 self.live[cell.address] = self._kind_of(cell)(self, cell)
+                if nest is not None:
+                    nest.live_steps += 1
 
     def step_ended(self, step: StepRun) -> None:
         del self.live[step.address]
+        if (nest := step.cell.frame.owner) is not None:
+            nest.live_steps -= 1
         record = step.record
         if record is not None and step.abandoned:
             self._abandon(record, unread=True)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+import time
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -46,6 +47,9 @@ if TYPE_CHECKING:
     from flowkit.workspace import CacheEnvironment, Workspace
 
 T = TypeVar("T")
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LISTEN_SECONDS = 0.1
 
 
 class Engine:
@@ -275,13 +279,13 @@ class Engine:
     def serve(self) -> None:
         """Work until SIGTERM or Ctrl-C, then let steps in flight finish, and close."""
         self._require_worker("runs anything")
-        stop = threading.Event()
-        before = {
-            each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGTERM, signal.SIGINT)
-        }
+        heard: list[int] = []
+        before = {each: signal.signal(each, lambda number, _: heard.append(number)) for each in _STOP_SIGNALS}
         try:
             self._open(None)
-            stop.wait()
+            # A signal that the system gives to another thread would never end a wait without a timeout.
+            while not heard:
+                time.sleep(_LISTEN_SECONDS)
         finally:
             for each, handler in before.items():
                 signal.signal(each, handler)
@@ -292,12 +296,12 @@ class Engine:
         self._require_worker("runs anything")
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         self._open(loop)
-        for each in (signal.SIGTERM, signal.SIGINT):
+        for each in _STOP_SIGNALS:
             loop.add_signal_handler(each, stop.set)
         try:
             await stop.wait()
         finally:
-            for each in (signal.SIGTERM, signal.SIGINT):
+            for each in _STOP_SIGNALS:
                 loop.remove_signal_handler(each)
         await self.aclose(drain=self._settings.grace / 1000)
 

@@ -36,9 +36,9 @@ def engine(open_engine):
 
 
 @pytest.fixture
-def virtual():
+def virtual(private_location):
     """An open engine on virtual time."""
-    with TestEngine() as engine:
+    with TestEngine(private_location) as engine:
         yield engine
         assert verify(engine.journal, [PROJECTION]).problems == []
 

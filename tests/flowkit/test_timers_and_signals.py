@@ -209,17 +209,16 @@ def test_a_receive_that_loses_a_race_gives_its_message_back_whenever_the_worker_
 
 def test_a_message_that_is_given_back_reaches_a_receive_that_already_waits(virtual):
     @flow
-    def both(name: str) -> Node[tuple[str, str]]:
-        return gather(race(wait_for("stop", str), receive(name, str)), receive(name, str))
+    def both() -> Node[tuple[str, str]]:
+        later = note("first").then(receive("inbox", str))
+        return gather(race(wait_for("stop", str), receive("inbox", str)), later)
 
-    for name in "abcdefghijkl":  # Which receive looks first depends on their keys.
-        handle = virtual.start(both(name))
-        virtual.settle()
-        with virtual.journal.write() as tx:  # In one commit, so that a receive can both take and lose.
-            inbox.signal(tx, handle.id, Signalled("stop", inbox.stored("stopped", "")))
-            inbox.send(tx, handle.id, MessageSent(name, inbox.stored("hello", "")))
-        assert handle.result() == ("stopped", "hello")
-    assert events_of(virtual, "message.returned")
+    handle = virtual.start(both())
+    virtual.settle()
+    with virtual.journal.write() as tx:  # In one commit, so that a receive can both take and lose.
+        inbox.signal(tx, handle.id, Signalled("stop", inbox.stored("stopped", "")))
+        inbox.send(tx, handle.id, MessageSent("inbox", inbox.stored("hello", "")))
+    assert (handle.result(), len(events_of(virtual, "message.returned"))) == (("stopped", "hello"), 1)
 
 
 def test_word_that_nothing_could_receive_is_refused_and_changes_nothing(virtual):

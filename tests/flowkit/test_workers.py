@@ -21,7 +21,7 @@ from tests.flowkit.running import (
     worker_process,
     write_line,
 )
-from tests.processes import eventually
+from tests.processes import PATIENCE, eventually
 
 
 @action
@@ -178,6 +178,18 @@ def test_a_step_that_outlasts_the_grace_is_interrupted_and_runs_again_elsewhere(
     (tmp_path / "go").touch()
     assert open_engine(flows=[three_steps]).handle(handle.id).result() == os.getpid()
     assert [attempt.number for attempt in handle.steps()[1].attempts] == [1, 1]
+
+
+@action
+async def resign() -> None:
+    await asyncio.sleep(0.2)  # The fault shows only once the main thread is asleep.
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_sigterm_is_heard_whichever_thread_the_system_gives_it_to(location, open_engine):
+    open_engine(worker=False).start(resign())
+    with worker_process(location, resign) as worker:
+        assert worker.wait(PATIENCE) == 0
 
 
 @action
