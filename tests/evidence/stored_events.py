@@ -1,12 +1,12 @@
 """The stored fields of every event that the product writes, in the notation of docs/format.md."""
 
-import pkgutil
 from importlib import import_module
 
 import msgspec
 from msgspec import inspect as types
 
 from journal import Event
+from tests.evidence.sources import sources
 
 _SCALARS = {
     types.AnyType: "json",
@@ -63,9 +63,7 @@ def described():
 
 
 def _events():
-    for package in map(import_module, ("journal", "projections", "flowkit", "square")):
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not module.name.endswith("__main__"):
-                for value in vars(import_module(module.name)).values():
-                    if isinstance(value, type) and issubclass(value, Event) and value.__tag__:
-                        yield value
+    for module, source in sources():
+        for value in vars(import_module(module)).values() if "tag=" in source else ():
+            if isinstance(value, type) and issubclass(value, Event) and value.__tag__:
+                yield value

@@ -3,7 +3,8 @@ import re
 from pkgutil import resolve_name
 
 from tests.evidence.limits import LIMITS, stated
-from tests.processes import ROOT, output_of
+from tests.evidence.sources import sources
+from tests.processes import output_of
 
 
 def test_the_page_states_each_limit_as_the_code_has_it():
@@ -13,12 +14,9 @@ def test_the_page_states_each_limit_as_the_code_has_it():
 
 def test_the_page_leaves_out_no_limit_of_the_code():
     defined = {
-        ".".join([*path.with_suffix("").relative_to(package.parent).parts, name])
-        for package in map(
-            ROOT.joinpath, ("journal", "projections", "flowkit", "square", "tools/journal_tools")
-        )
-        for path in package.rglob("*.py")
-        for name in re.findall(r"^MAX_\w+", path.read_text(), re.MULTILINE)
+        f"{module}.{name}"
+        for module, source in sources()
+        for name in re.findall(r"^MAX_\w+", source, re.MULTILINE)
     }
     assert len(defined) > 40
     assert defined - {constant for _, _, constant in stated()} == set()
