@@ -121,7 +121,8 @@ class Nest:
                     if not cell.settled:
                         self._drive.walk.drop(cell)
                 self._drive.advance()
-            await self._drive.steps_ended(self._frame.prefix)
+            if self.live_steps:  # Looking for them costs as much as the whole run has in flight.
+                await self._drive.steps_ended(self._frame.prefix)
 
     def check_complete(self) -> bool:
         """After the code has returned: refuse unused nodes, and say whether it claimed all of its past."""

@@ -125,6 +125,18 @@ def test_a_recovery_arm_joins_work_that_the_failed_part_began(run):
     assert calls.count("slow") == 1
 
 
+def test_of_two_failures_a_replay_takes_the_one_that_came_first(virtual):
+    @flow
+    def plan() -> Node[str]:
+        late = broken("late", "early")
+        first = gather(late, broken("early")).catch(KeyError, lambda error: done(error.args[0]))
+        return gather(first, late.catch(KeyError, done())).then(wait_for("go")).then(first)
+
+    handle = parked(virtual.start(plan()))
+    virtual.signal(handle.id, "go")
+    assert handle.result() == "early"
+
+
 def test_an_error_that_an_inner_catch_does_not_take_reaches_the_outer(run):
     assert run(lambda: broken("x").catch(OSError, note("inner")).catch(LookupError, note("outer"))) == "outer"
     assert calls == ["x", "outer"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from flowkit import Node, action, compute, done, each, fail, first_success, flow, gather, quorum, race, step
 from flowkit.testing import TestEngine
-from projections.flows.events import StepCompleted, StepFailed, StepStarted
+from projections.flows.events import JoinDecided, StepCompleted, StepFailed, StepStarted
 from tests.oracle import plan as oracle
 
 EXAMPLES = int(os.environ.get("FLOWSQUARE_PLANS", 150))
@@ -114,14 +114,14 @@ kinds = st.sampled_from("ab")
 def plans(draw, size):
     """Draw a plan with about `size` leaves."""
     if size <= 1:
-        label = draw(st.sampled_from(["x", "y", "z", "x", "y", "odd", "a", "b", "done", "fail"]))
+        label = draw(st.sampled_from(["odd", "x", "y", "x", "y", "odd", "a", "b", "done", "fail"]))
         head = {"done": ["done"], "fail": ["fail", "a"]}.get(label, ["step", label])
         return [*head, draw(places)]
 
     def parts(count):
         return [draw(plans(draw(st.integers(1, max(1, (size + 1) // count))))) for _ in range(count)]
 
-    rules = "then share share gather branch catch each race first_success quorum map inline child code"
+    rules = "race each then share gather branch catch first_success quorum map inline child code"
     match rule := draw(st.sampled_from(rules.split())):
         case "then":
             return [rule, *parts(2)]
@@ -137,12 +137,25 @@ def plans(draw, size):
         case "quorum":
             return [rule, draw(st.integers(1, 3)), parts(3)]
         case "each":
-            options = st.integers(0, 3), st.sampled_from([None, 1, 2]), st.sampled_from(["raise", "collect"])
+            options = (
+                st.sampled_from([3, 2, 1, 0]),
+                st.sampled_from([1, None, 2]),
+                st.sampled_from(["raise", "collect"]),
+            )
             return [rule, draw(places), *map(draw, options), draw(plans(size // 2))]
         case "map" | "inline":
             return [rule, draw(plans(size - 1))]
         case _:
             return [rule, draw(places), draw(plans(size - 1))]
+
+
+@st.composite
+def observed_plans(draw):
+    """Draw a plan around which a wrong choice would show: later steps read its outcome and a shared node."""
+    middle = draw(plans(draw(st.integers(4, 12))))
+    handled = ["catch", ["catch", middle, "a", ["done", 0]], "b", ["done", 0]]
+    read_later = ["branch", handled, *([["gather", [["step", "x", 0], ["step", "y", 1]]]] * 2)]
+    return draw(st.sampled_from([middle, *[["share", draw(plans(2)), read_later]] * 3]))
 
 
 def run(plan, **options):
@@ -157,7 +170,7 @@ def run(plan, **options):
         records = list(engine.journal.events())
     settled = set()
     for record in records:
-        if isinstance(record.event, StepStarted | StepCompleted | StepFailed):
+        if isinstance(record.event, StepStarted | StepCompleted | StepFailed | JoinDecided):
             assert (record.stream, record.event.step) not in settled, "a settled step went on"
             if not isinstance(record.event, StepStarted):
                 settled.add((record.stream, record.event.step))
@@ -171,7 +184,7 @@ def run(plan, **options):
 
 
 @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
-@given(st.integers(4, 14).flatmap(plans), st.randoms(use_true_random=True))
+@given(observed_plans(), st.randoms(use_true_random=True))
 def test_the_engine_does_what_a_naive_evaluator_does_with_and_without_a_crash(plan, random):
     ways = list(islice(oracle.possibilities(plan, "in"), MOST_POSSIBILITIES))
     assume(len(ways) < MOST_POSSIBILITIES)
@@ -180,8 +193,8 @@ def test_the_engine_does_what_a_naive_evaluator_does_with_and_without_a_crash(pl
     assert any(way.result == result and way.needs <= calls <= way.allows for way in ways)
     assert reruns == 0
 
-    result, calls, _, _ = run(plan, crash_at=random.randint(1, commits))
-    assert any(way.result == result and way.needs <= calls for way in ways)
-    # A choice that was not yet committed may go another way the second time.
-    assert set(calls) <= {call for way in ways for call in way.allows}
-    assert len(ways) > 1 or calls <= ways[0].allows
+    result, calls, _, _ = run(plan, crash_at=max(random.randint(1, commits) for _ in range(2)))
+    # Code may start a sealed step before what it follows from is committed, so that may go another way later.
+    lost = {call for way in ways for call in way.allows} if len(ways) > 1 and "code" in repr(plan) else set()
+    kept = Counter({call: count for call, count in calls.items() if call not in lost})
+    assert any(way.result == result and way.needs <= calls and kept <= way.allows for way in ways)
