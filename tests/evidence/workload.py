@@ -154,9 +154,10 @@ def says(square):
 
 
 def unfinished(engine):
-    return [
-        run for status in Status if not status.ended for run in engine.runs(status=status, limit=_EVERYTHING)
-    ]
+    """In one snapshot, or a run could move from a status not yet looked at to one that has been."""
+    with engine.journal.read() as tx:
+        statuses = [status for status in Status if not status.ended]
+        return [run for status in statuses for run in flows.runs.page(tx, status=status, limit=_EVERYTHING)]
 
 
 def directly(call):
