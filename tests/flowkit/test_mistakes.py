@@ -190,6 +190,13 @@ def test_a_flow_that_returns_no_node_is_refused_where_it_is_declared(body, fix):
         Graph.build(mistaken())
 
 
+def test_a_library_can_pass_the_blame_to_its_caller():
+    library = {"__name__": "helpers", "__flowkit_library__": True, "note": note}
+    with pytest.raises(PlanError) as raised:
+        eval("note(1)", library)
+    assert raised.value.site == f"{__file__}:{raised.tb.tb_lineno}"
+
+
 def test_a_flow_that_calls_itself_by_way_of_another_needs_a_boundary():
     @flow
     def ping() -> Node[None]:

@@ -57,8 +57,8 @@ def returns_a_value() -> str:
     return "a"
 
 
-@action(tier="safe")  # type: ignore[call-overload, untyped-decorator]
-def has_no_such_tier() -> None: ...
+action(tier="safe")  # type: ignore[call-overload]
+action(retry=3)  # type: ignore[call-overload]
 
 
 @action
