@@ -55,7 +55,7 @@ def _offsets_of_values(whole, log):
 
 def _contents(path):
     with closing(apsw.Connection(str(path))) as file:
-        tables = file.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall()
+        tables = file.execute("SELECT name FROM pragma_table_list WHERE name NOT GLOB 'sqlite_*'").fetchall()
         return {
             table: file.execute(f'SELECT * FROM "{table}"').fetchall()
             for (table,) in tables
