@@ -54,6 +54,8 @@ _ODDITIES = [
     {"": {}},
 ]
 _LONGEST_REFUSAL = 1000
+_UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Controls, line breaks, changes of direction, and what cannot be encoded."""
 
 
 def mangle_text(text, chance):
@@ -103,7 +105,7 @@ def fuzz(name, folder, tally, *, seed, effort):
             tally.seen["accepted"] += 1
         except (FlowError, JournalError, SquareError, _Refusal) as refusal:
             tally.seen["refused"] += 1
-            if len(message := str(refusal)) > _LONGEST_REFUSAL or not message.isprintable():
+            if len(message := str(refusal)) > _LONGEST_REFUSAL or _UNSAFE.search(message):
                 yield f"{given!a:.300} was refused with {message!a:.300}"
         except Exception as error:
             yield f"{given!a:.300} raised {error!a:.300}"

@@ -1,8 +1,10 @@
 import pytest
 
+from square import SquareError
 from tests.evidence.flips import flip
 from tests.evidence.fuzzing import PARSERS, fuzz
 from tests.evidence.tally import Tally
+from tests.square.test_migration import old_state
 
 
 def test_the_doctor_finds_each_flipped_bit_in_an_event(tmp_path):
@@ -21,3 +23,9 @@ def test_a_parser_reads_mangled_input_rightly_or_refuses_it_clearly(tmp_path, na
     fuzz(name, tmp_path, tally := Tally(), seed=0, effort=2000)
     assert tally.broken == []
     assert tally.seen["refused"] > 0
+
+
+def test_an_old_file_s_unknown_key_reaches_the_refusal_without_its_controls(tmp_path):
+    with pytest.raises(SquareError, match="clear") as refused:
+        PARSERS["version 1 squares"].read(old_state(**{"\x1b[2Jclear\r": 0}), tmp_path / "old")
+    assert str(refused.value).isprintable()
