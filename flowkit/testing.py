@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 from flowkit.authoring.action import Action, Implementation
 from flowkit.engine.attempts import AttemptedStep
@@ -21,12 +21,11 @@ from flowkit.runs.views import steps_of
 from flowkit.runs.waking import existing
 from journal import Duration, Journal, Location, ManualClock, Transaction, WriteTransaction
 from journal.clock import milliseconds
+from journal.group import Done, Group, Work
 from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 
 __all__ = ["TestEngine"]
-
-T = TypeVar("T")
 
 START = 1_767_225_600_000
 """Where virtual time begins: the start of 2026, UTC."""
@@ -124,8 +123,10 @@ class TestEngine(Engine):
 
     def _new_worker(self) -> Worker:
         self._serve_every_pool()
-        mortal = _MortalJournal(self.journal, self._dies_before, self._dies_after, self._crash)
-        return Worker(cast(Journal, mortal), self.catalog, self._settings, self._triggers, self._starter)
+        return super()._new_worker()
+
+    def _writes(self) -> Group:
+        return _MortalWrites(super()._writes(), self._dies_before, self._dies_after, self._crash)
 
     def _look_again(self) -> None:
         if self._worker is not None:
@@ -233,17 +234,18 @@ class _CautiousCatalog(Catalog):
             raise PlanError("unfaked_action", message, site)
 
 
-class _MortalJournal:
-    """A journal as one worker sees it: after its crash, it takes no more writes."""
+class _MortalWrites(Group):
+    """One worker's writes, of which none is taken after its crash."""
 
     def __init__(
         self,
-        journal: Journal,
+        writes: Group,
         dies_before: Callable[[int], bool],
         dies_after: Callable[[Transaction, int], bool],
         crash: Callable[[], None],
     ) -> None:
-        self._journal = journal
+        self._loop = asyncio.get_running_loop()
+        self._writes = writes
         self._dies_before = dies_before
         self._dies_after = dies_after
         self._crash = crash
@@ -252,11 +254,8 @@ class _MortalJournal:
         self._dead = False
         self._reported = False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._journal, name)
-
-    def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
-        def mortal_work(tx: WriteTransaction) -> T:
+    def post(self, work: Work, done: Done) -> None:
+        def mortal_work(tx: WriteTransaction) -> object:
             if tx is not self._current:
                 self._current, self._commits = tx, self._commits + 1
                 self._dead |= self._dies_before(self._commits)
@@ -267,11 +266,10 @@ class _MortalJournal:
             self._dead |= self._dies_after(tx, first)
             return result
 
-        write = asyncio.ensure_future(self._journal.awrite(mortal_work))
-        write.add_done_callback(self._report_death)
-        return write
+        def report_death(result: object, error: BaseException | None) -> None:
+            if self._dead and not self._reported:
+                self._reported = True
+                self._crash()
+            done(result, error)
 
-    def _report_death(self, write: object) -> None:
-        if self._dead and not self._reported:
-            self._reported = True
-            self._crash()
+        self._writes.post(mortal_work, report_death)

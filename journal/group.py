@@ -4,8 +4,9 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from journal.errors import ConnectionLost, LockTimeout, NestedTransaction, StorageFailed
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 Work: TypeAlias = Callable[[WriteTransaction], Any]
 Outcome: TypeAlias = tuple[Any, BaseException | None]
+Done: TypeAlias = Callable[[Any, BaseException | None], None]
 
 _TRIES = 3
 _BRIEF_SECONDS = 0.01
@@ -41,40 +43,41 @@ class Group:
         self._write = write
         self._remote = remote
         self._last_took = math.inf
-        self._waiting: list[tuple[Work, asyncio.Future[Any]]] = []
+        self._waiting: list[tuple[Work, Done]] = []
         self._busy = False
 
     def submit(self, work: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
+        """Call `work` in the next commit, unless the future is cancelled first."""
         future: asyncio.Future[T] = self._loop.create_future()
-        self._waiting.append((work, future))
+        self.post(lambda tx: None if future.cancelled() else work(tx), partial(resolve, future))
+        return future
+
+    def post(self, work: Work, done: Done) -> None:
+        """Call `work` in the next commit, and then `done`, on the loop, with its result and its error."""
+        self._waiting.append((work, done))
         if not self._busy:
             self._busy = True
             self._loop.call_soon(self._start)
-        return future
 
     def _start(self) -> None:
-        members = [member for member in self._waiting if not member[1].cancelled()]
-        self._waiting = []
-        works = [work for work, _ in members]
-        futures = [future for _, future in members]
-        if not members:
-            self._busy = False
-            return
+        (works, callbacks), self._waiting = zip(*self._waiting, strict=True), []
         may_be_slow = self._remote and self._last_took * len(works) > _BRIEF_SECONDS
         outcomes = None if may_be_slow else self._commit(works, timeout=0)
         if outcomes is not None:
-            self._finish(futures, outcomes)
+            self._finish(callbacks, outcomes)
             return
 
         def commit_in_thread() -> None:
             outcomes = self._commit(works, timeout=None)
             with suppress(RuntimeError):  # The loop has closed meanwhile.
-                self._loop.call_soon_threadsafe(self._finish, futures, outcomes)
+                self._loop.call_soon_threadsafe(self._finish, callbacks, outcomes)
 
         # Not the loop's executor, which user code can fill with work that waits for this commit.
         threading.Thread(target=commit_in_thread, name="journal-commit").start()
 
-    def _commit(self, works: list[Work], timeout: float | None, tries: int = _TRIES) -> list[Outcome] | None:
+    def _commit(
+        self, works: Sequence[Work], timeout: float | None, tries: int = _TRIES
+    ) -> list[Outcome] | None:
         """Return each member's outcome, or nothing if the turn must be waited for and there is no time."""
         began = None
         try:
@@ -90,19 +93,27 @@ class Group:
         finally:
             self._last_took = math.inf if began is None else time.monotonic() - began
 
-    def _finish(self, futures: "list[asyncio.Future[Any]]", outcomes: Any) -> None:
-        for future, (result, error) in zip(futures, outcomes, strict=True):
-            if future.cancelled():
-                continue
-            if error is None:
-                future.set_result(result)
-            elif isinstance(error, StopIteration):  # A future refuses this one.
-                future.set_exception(RuntimeError("the work given to `awrite` raised StopIteration"))
-            else:
-                future.set_exception(error)
+    def _finish(self, callbacks: Sequence[Done], outcomes: Any) -> None:
+        for done, (result, error) in zip(callbacks, outcomes, strict=True):
+            try:
+                done(result, error)
+            except Exception as fault:  # The others must still hear of their commit.
+                self._loop.call_exception_handler({"message": f"{done!r} raised", "exception": fault})
         self._busy = bool(self._waiting)
         if self._busy:
             self._loop.call_soon(self._start)
+
+
+def resolve(future: "asyncio.Future[T]", result: T, error: BaseException | None) -> None:
+    """Give a future the outcome of some work, unless its caller has given up."""
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    elif isinstance(error, StopIteration):  # A future refuses this one.
+        future.set_exception(RuntimeError("the work given to `awrite` raised StopIteration"))
+    else:
+        future.set_exception(error)
 
 
 def _isolated(tx: WriteTransaction, work: Work) -> Outcome:

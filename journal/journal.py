@@ -182,6 +182,10 @@ class Journal:
         others. `work` may run in another thread, so it should touch only its transaction. If a
         server's connection drops before the commit, it may be called again in a new transaction.
         """
+        return self.group().submit(work)
+
+    def group(self) -> "Group":
+        """Return what `awrite` hands this event loop's work to, for a caller who prefers a callback."""
         import asyncio  # Costs a short command more than its work does.
 
         loop = asyncio.get_running_loop()
@@ -193,7 +197,7 @@ class Journal:
             self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
                 loop: group
             }
-        return group.submit(work)
+        return group
 
     def events(
         self,

@@ -194,7 +194,7 @@ class WriteTransaction(Transaction):
         version = self.version(stream)
         if expected_version is not None and expected_version != version:
             raise VersionConflict(stream, expected_version, version)
-        for data, event in [self._encode(event) for event in events]:
+        for data, event in list(map(self._encode, events)):
             version += 1
             self.position += 1
             tag = event.__tag__
@@ -313,10 +313,9 @@ class WriteTransaction(Transaction):
         self._depth += 1
         try:
             result = work(self)
-            self._ensure_usable()
+            session = self._ensure_usable()
             if self._saved == self._depth:
-                with self._all_or_nothing() as session:
-                    session.release(f"isolated_{self._depth}")
+                session.release(f"isolated_{self._depth}")
         except Exception as error:
             self._standing = standing
             self._undo(position, unsent[:count], error)
@@ -431,7 +430,7 @@ class WriteTransaction(Transaction):
             raise
 
     def _ensure_usable(self) -> Session:
-        session = self._unended()
+        session = self._open_session or self._unended()
         if self._failure is not None:
             raise self._failure
         return session

@@ -98,9 +98,7 @@ class Contract:
     def store(self, arguments: Mapping[str, Any]) -> dict[str, Known]:
         """Return real arguments as they will be stored and read back."""
         return {
-            name: value
-            if type(value) is Known
-            else Known(*self._codecs[name].round_trip(value, self._what(name)))
+            name: value if type(value) is Known else self._known(name, value)
             for name, value in arguments.items()
         }
 
@@ -140,7 +138,7 @@ class Contract:
     def invoke(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         """Call a function that takes these parameters, by position where it can."""
         named = dict(values)
-        positional = [named.pop(name) for name in self._positional]
+        positional = list(map(named.pop, self._positional))
         return function(*positional, **named)
 
     def check_fit(self, function: Callable[..., Any], what: str) -> None:
@@ -165,7 +163,7 @@ class Contract:
         if type(value) is Reference:
             return value
         try:
-            known = Known(*self._codecs[name].round_trip(value, self._what(name)))
+            known = self._known(name, value)
         except InvalidValue as error:
             captured = capture(value)
             if isinstance(captured, Template):
@@ -174,6 +172,9 @@ class Contract:
         if LEAK.encode() in known.data or known.data.count(b"[") + known.data.count(b"{") > MAX_PAYLOAD_DEPTH:
             capture(value)  # It may be too deep, or hold a reference's `repr`.
         return known
+
+    def _known(self, name: str, value: object) -> Known:
+        return Known(*self._codecs[name].round_trip(value, self._what(name)))
 
     def _what(self, name: str) -> str:
         return f"the argument {name} of {self.name}"

@@ -116,8 +116,9 @@ class Ceiling(Struct, frozen=True):
     groups: tuple[tuple[str, ...], ...] = ()
 
     def __post_init__(self) -> None:
-        groups = {tuple(sorted({str(pattern) for pattern in _parsed(group)})) for group in self.groups}
-        force_setattr(self, "groups", tuple(sorted(groups)))
+        if self.groups != ():
+            groups = {tuple(sorted({str(pattern) for pattern in _parsed(group)})) for group in self.groups}
+            force_setattr(self, "groups", tuple(sorted(groups)))
 
     def narrow(self, patterns: Iterable[str] | None) -> "Ceiling":
         """Return the ceiling beneath a declaration. One that declares None inherits this ceiling."""
@@ -152,6 +153,9 @@ class Ceiling(Struct, frozen=True):
             for text in patterns
             if not Pattern.parse(text) or not all(_group_covers(group, [text]) for group in self.groups)
         ]
+
+
+UNLIMITED = Ceiling()
 
 
 def _parsed(group: Iterable[str]) -> list[Pattern]:

@@ -17,7 +17,6 @@ from flowkit.plan.scope import current_scope
 from flowkit.retry import GiveUp, InfraInterrupt, InfraInterruptRetriesExhausted
 from flowkit.runs.limits import take_slot, take_turn
 from flowkit.runs.waking import grant_slots
-from flowkit.values.secret import current_secrets
 from journal import Event, WriteTransaction
 from projections.flows import StepRecord
 from projections.flows import events as e
@@ -40,6 +39,7 @@ class AttemptedStep(StepRun):
     running_since: float | None = None
     """While its code runs and has not been told to stop: since when, in real time."""
     _in_line = False
+    _in_thread = False
     _interrupts = 0
 
     def interrupt(self) -> None:
@@ -55,13 +55,14 @@ class AttemptedStep(StepRun):
             return
         code = worker.catalog.code_of(action)
         assert code is not None
+        self._in_thread = not is_async(code)
         surroundings = self._surroundings()
         if surroundings and await surroundings.reuse():
             self._give_up_limits()
             return
         try:
             # The slot comes before the start is recorded: a step that only queued is never in doubt.
-            if not is_async(code):
+            if self._in_thread:
                 await self.take_thread_slot()
             limited = action.concurrency or action.rate
             if not self.stopping and (not limited or await self.drive.ledger.transact(self._pass_limits)):
@@ -193,7 +194,6 @@ class AttemptedStep(StepRun):
         step_in_progress.set(context)
         runtime_in_use.set(nest)
         current_scope.set(nest.scope)
-        current_secrets.set(self.drive.secrets)
         worker, timeout = self.drive.worker, self.target.timeout_ms
         expired: list[bool] = []
 
@@ -221,7 +221,8 @@ class AttemptedStep(StepRun):
         while self.task.uncancel():
             pass
         current_scope.set(None)
-        await nest.finish()
+        if nest.close():
+            await nest.finish()
         if self.stopping and (error is not None or nest.cut_short):
             raise _Discarded
         if expired and (error is not None or nest.cut_short):
@@ -237,7 +238,7 @@ class AttemptedStep(StepRun):
     async def _call(self, code: Callable[..., Any]) -> object:
         contract = self.target.contract
         arguments = contract.fresh(self.arguments)
-        if is_async(code):
+        if not self._in_thread:
             return await self.interruptibly(contract.invoke(code, arguments))
         value, error = await self.drive.worker.threads.start(lambda: contract.invoke(code, arguments))
         if error is not None:

@@ -1,6 +1,5 @@
 """What `step()` returns."""
 
-import threading
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,8 +44,7 @@ class StepContext:
         self.files: Files | None = None
         self._step = step
         self._tx = tx
-        self._progress: list[msgspec.Raw] = []
-        self._progress_lock = threading.Lock()
+        self._progress: msgspec.Raw | None = None
         self._over = False
 
     @property
@@ -115,22 +113,23 @@ class StepContext:
         ).encode()
         if len(data) > MAX_PROGRESS_BYTES:
             raise InvalidValue(f"progress takes {len(data):,} bytes, and the limit is {MAX_PROGRESS_BYTES:,}")
-        with self._progress_lock:
-            first, self._progress = not self._progress, [msgspec.Raw(data)]
+        with self._step.drive.worker.progress_lock:
+            first, self._progress = self._progress is None, msgspec.Raw(data)
         if first and not self._over:
             loop = self._step.drive.worker.loop
             loop.call_soon_threadsafe(loop.call_later, _PROGRESS_SECONDS, self._record_progress)
 
     def close(self) -> None:
         """Record the last progress. Nothing that a runaway thread emits later is kept."""
-        self._record_progress()
+        if self._progress is not None:
+            self._record_progress()
         self._over = True
 
     def _record_progress(self) -> None:
-        with self._progress_lock:
-            latest, self._progress = self._progress, []
-        if latest and not self._over:
-            self._step.drive.ledger.record(StepProgressed(self.address, latest[0]))
+        with self._step.drive.worker.progress_lock:
+            latest, self._progress = self._progress, None
+        if latest is not None and not self._over:
+            self._step.drive.ledger.record(StepProgressed(self.address, latest))
 
     @property
     def _services(self) -> "Services":

@@ -8,9 +8,11 @@ itself. `Ownership` decides what that means for the run.
 """
 
 import asyncio
+import contextvars
 import heapq
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -30,6 +32,7 @@ from flowkit.runs.endings import cancel_unwanted
 from flowkit.runs.inbox import message_topic
 from flowkit.runs.waking import grant_slots, wake
 from flowkit.values.failures import rebuild_error
+from flowkit.values.secret import current_secrets
 from journal import WriteTransaction
 from projections.flows import History, Labels, StepRecord
 from projections.flows import events as e
@@ -42,6 +45,7 @@ _UNCLAIMED_SECONDS = 5.0
 _LINGER_SECONDS_PER_STEP = 0.0002
 _LINGER_FROM_STEPS = 50
 _LONGEST_LINGER_SECONDS = 5.0
+_PRIORITY = attrgetter("vertex.priority")
 
 
 class Drive:
@@ -52,6 +56,9 @@ class Drive:
         self.history: History = ownership.history
         self.ledger: Ledger = ownership.ledger
         self.secrets = ownership.secrets
+        self.context: contextvars.Context = contextvars.Context()
+        """What each step's own begins as."""
+        self.context.run(current_secrets.set, self.secrets)
         self.is_being_cancelled = ownership.is_being_cancelled
         self.troubled = ownership.troubled
         self.walk = Walk(self)
@@ -63,7 +70,7 @@ class Drive:
         self.divergence: tuple[str, tuple[str, ...]] | None = None
         """If the code no longer fits the history: how, and which steps it does not ask for."""
         self._stopped = False
-        self._over = asyncio.Event()
+        self._over: asyncio.Future[None] = self.worker.loop.create_future()
         self._busy = 0
         self._idle_check: asyncio.Handle | None = None
         self._advancing = False
@@ -82,14 +89,17 @@ class Drive:
         self.count_busy(1)
         self.advance()
         self.count_busy(-1)
-        await self._over.wait()
-        await self.steps_ended("")
+        await self._over
+        if self.live:
+            await self.steps_ended("")
+        self.walk.close(frame)
         return cell
 
     def stop(self) -> None:
         """Start nothing more, and interrupt every step."""
         self.dispatching, self._stopped = False, True
-        self._over.set()
+        if not self._over.done():
+            self._over.set_result(None)
         for step in list(self.live.values()):
             step.interrupt()
 
@@ -127,11 +137,12 @@ class Drive:
                 self._settle(*heapq.heappop(recorded)[2:], None)
         finally:
             self._advancing = False
-        self.start_steps(new)
+        if new:
+            self.start_steps(new)
 
     def start_steps(self, cells: list[Cell]) -> None:
         """Start the steps of these cells, or hold them back, and empty the list."""
-        ready, cells[:] = sorted(cells, key=lambda cell: -cell.vertex.priority), []
+        ready, cells[:] = sorted(cells, key=_PRIORITY, reverse=True), []
         for cell in ready:
             record, nest = self.history.steps.get(cell.address), cell.frame.owner
             # A child that has ended is heard even by a run that is ending, since it may have an undo.
@@ -157,8 +168,7 @@ class Drive:
         elif record is not None and record.settled and self.ledger.failure is None:
             self._settle(step.cell, record, step)
             self.advance()
-        # One turn later, so that the steps just started can record their starts in the same commit.
-        self.worker.loop.call_soon(self.ledger.flush)
+        self.ledger.flush_soon()
 
     def count_busy(self, change: int) -> None:
         self._busy += change

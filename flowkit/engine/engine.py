@@ -11,6 +11,8 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from msgspec.structs import replace
+
 from flowkit.authoring.action import Implementation
 from flowkit.authoring.contract import digest_of
 from flowkit.authoring.declaration import Declaration, checked_capabilities, checked_duration
@@ -39,6 +41,7 @@ from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
 from journal.clock import seconds
 from journal.errors import Closed
+from journal.group import Group
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
 
@@ -372,7 +375,12 @@ class Engine:
         return Catalog(implementations, self._look_again)
 
     def _new_worker(self) -> Worker:
-        return Worker(self.journal, self.catalog, self._settings, self._triggers, self._starter)
+        return Worker(
+            self.journal, self._writes(), self.catalog, self._settings, self._triggers, self._starter
+        )
+
+    def _writes(self) -> Group:
+        return self.journal.group()
 
     async def _anew_worker(self) -> Worker:
         return self._new_worker()
@@ -392,7 +400,7 @@ class Engine:
     def _request(self, node: Node[Any], id: str | None, *, keyed: bool = False) -> tuple[Request, Graph]:
         call = _root_call(node)
         target, arguments = call.target, call.arguments
-        graph = build(target, arguments)
+        graph = Graph.build(call).checked() if call.scope is None else build(target, arguments)
         if self._settings.works and target.pool in self._settings.pools:
             self.catalog.preflight(graph.nodes, target.pool)
         self.catalog.learn([target])
@@ -404,10 +412,10 @@ class Engine:
         caller = step_in_progress.get()
         parent = caller if isinstance(caller, StepContext) and caller.catalog is self.catalog else None
         ceiling = parent.ceiling if parent else self._settings.ceiling
-        id = str(uuid.uuid4()) if id is None else checked_id(id)
-        request = Request(id, target, arguments, ceiling, planned(graph))
+        given = str(uuid.uuid4()) if id is None else checked_id(id)
+        request = Request(given, target, arguments, ceiling, planned(graph), made_up=id is None)
         if parent is not None:  # An address within the step, since the step itself is no child.
-            request = request._replace(parent=parent.run_id, step=f"{parent.address}/")
+            request = replace(request, parent=parent.run_id, step=f"{parent.address}/")
         return request, graph
 
     def _start(self, request: Request, graph: Graph) -> Handle[Any]:

@@ -157,19 +157,22 @@ class Handle(Generic[T]):
         return f"Handle({self.id!r})"
 
     async def _result(self, timeout: Duration | None) -> T:
+        outcome = await (self._ending() if timeout is None else self._ending_within(timeout))
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value  # type: ignore[return-value]
+
+    async def _ending_within(self, timeout: Duration) -> Outcome[T]:
         try:
-            async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-                outcome = await self._ending()
+            async with asyncio.timeout(seconds(timeout)):
+                return await self._ending()
         except TimeoutError:
             with self._journal.read() as tx:
                 run = existing(tx, self.id)
                 if not (run.status.ended and (ending := self._outcome_of(tx, run))):
                     why = f" ({run.reason})" if run.reason else ""
                     raise TimeoutError(f"run {self.id!r} is still {run.status}{why}, and goes on") from None
-            outcome = ending
-        if outcome.error is not None:
-            raise outcome.error
-        return outcome.value  # type: ignore[return-value]
+            return ending
 
     async def _ending(self) -> Outcome[T]:
         while (stop := await self._engine.outcome(self.id)) is None or isinstance(stop.event, e.RunParked):

@@ -1,23 +1,15 @@
-"""The owner's pen: every write that a worker makes for one run goes through here, in order.
-
-Each write first compares the stream's version with the last one it knew. If they differ, someone
-else has appended: a notice, such as a wake or a cancellation, which is passed on; or a change of
-owner, which fences this worker out for good. So ownership costs no extra read.
-
-The history takes in a recorded event at once, ahead of its commit. That is safe because nothing
-outside the process happens on the strength of it before `commit` returns, and because a ledger that
-cannot commit either tries again or is thrown away with its history.
-"""
-
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct
 
 from flowkit.engine.logs import log
-from journal import Event, Journal, LockTimeout, Record, WriteTransaction
+from journal import Clock, Event, LockTimeout, Record, WriteTransaction
 from journal.errors import StorageFailed
-from projections.flows import History, runs
+from journal.group import Group
+from projections.flows import History
 from projections.flows import events as e
 
 T = TypeVar("T")
@@ -31,23 +23,53 @@ class Fenced(Exception):
     """The run is no longer this worker's."""
 
 
-class _Work(NamedTuple):
+class Reader(Protocol):
+    """Whoever a ledger reports to."""
+
+    def noticed(self, event: Event) -> None:
+        """Take in an event that was not recorded from memory."""
+
+    def troubled(self, error: Exception) -> None:
+        """Hear that a write has failed."""
+
+
+class _Work(Struct):
     function: Callable[[WriteTransaction], Any] | None
     future: "asyncio.Future[Any]"
+    result: Any = None
+
+
+class _Reminder:
+    """Flushes ledgers after a delay. They share one timer, since most will have flushed by then."""
+
+    def __init__(self, schedule: Callable[[Callable[[], None]], object]) -> None:
+        self._schedule = schedule
+        self._ledgers: dict[Ledger, None] = {}
+
+    def add(self, ledger: "Ledger") -> None:
+        if not self._ledgers:
+            self._schedule(self._flush)
+        self._ledgers[ledger] = None
+
+    def _flush(self) -> None:
+        ledgers, self._ledgers = self._ledgers, {}
+        for ledger in ledgers:
+            ledger.flush()
+
+
+class Desk:
+    """What the ledgers of one worker share."""
+
+    def __init__(self, writes: Group, clock: Clock) -> None:
+        self.writes = writes
+        self.clock = clock
+        self.loop = loop = asyncio.get_running_loop()
+        self.next_turn = _Reminder(loop.call_soon)
+        self.before_long = _Reminder(lambda flush: loop.call_later(_LAZY_SECONDS, flush))
 
 
 class Ledger:
-    """`noticed` gets each event that was not recorded from memory. `troubled` gets each storage failure."""
-
-    def __init__(
-        self,
-        journal: Journal,
-        run: str,
-        version: int,
-        history: History,
-        noticed: Callable[[Event], None],
-        troubled: Callable[[Exception], None],
-    ) -> None:
+    def __init__(self, desk: Desk, run: str, version: int, history: History, reader: Reader) -> None:
         self.unread: list[Event] = []
         """During a write, what others have appended since the last one."""
         self.stirred = False
@@ -55,19 +77,16 @@ class Ledger:
         self.failure: Exception | None = None
         self.patient = True
         """Whether to try again after a storage failure."""
-        self._journal = journal
+        self._desk = desk
         self._run = run
         self._stream = e.stream_of(run)
         self._version = version
         self._history = history
-        self._noticed = noticed
-        self._troubled = troubled
-        self._loop = asyncio.get_running_loop()
+        self._reader: Reader | None = reader
         self._queue: deque[Event | _Work] = deque()
         self._batch: list[Event | _Work] = []
         self._writing = False
         self._urgent = False
-        self._lazy: asyncio.TimerHandle | None = None
 
     @property
     def clean(self) -> bool:
@@ -77,12 +96,11 @@ class Ledger:
     def record(self, *events: Event) -> None:
         """Queue events for the next commit, which comes within a few milliseconds at the latest."""
         if self.failure is None:
-            now = self._journal.clock.now()
+            now = self._desk.clock.now()
             for event in events:
                 self._history.apply(event, now)
             self._queue += events
-            if self._lazy is None:
-                self._lazy = self._loop.call_later(_LAZY_SECONDS, self._flush_lazily)
+            self._desk.before_long.add(self)
 
     def commit(self) -> "asyncio.Future[None]":
         """Make all that has been recorded durable, and learn what others have appended."""
@@ -90,7 +108,7 @@ class Ledger:
 
     def transact(self, function: Callable[[WriteTransaction], T] | None) -> "asyncio.Future[T]":
         """Call a function in the next commit, after what has been recorded. It may be called again."""
-        future: asyncio.Future[T] = self._loop.create_future()
+        future: asyncio.Future[T] = self._desk.loop.create_future()
         if self.failure is not None:
             future.set_exception(self.failure)
         else:
@@ -110,6 +128,10 @@ class Ledger:
         elif self._queue:
             self._submit()
 
+    def flush_soon(self) -> None:
+        """Flush once the tasks that have just been made have had a turn, so that they share the commit."""
+        self._desk.next_turn.add(self)
+
     def fail(self, failure: Exception) -> None:
         """Write nothing more."""
         self.failure = self.failure or failure
@@ -120,66 +142,66 @@ class Ledger:
             self._batch.clear()
             self._queue.clear()
 
-    def _flush_lazily(self) -> None:
-        self._lazy = None
-        self.flush()
+    def close(self) -> None:
+        """Write nothing more, and report nothing more."""
+        self.fail(Fenced(self._run))
+        self._reader = None
 
     def _submit(self) -> None:
         self._writing, self._urgent = True, False
-        asyncio.ensure_future(self._journal.awrite(self._write)).add_done_callback(self._written)
+        self._desk.writes.post(self._write, self._written)
 
-    def _write(self, tx: WriteTransaction) -> tuple[int, list[Any], list[Record]]:
-        version = tx.version(self._stream)
-        news = [] if version == self._version else list(runs.events_after(tx, self._run, self._version))
-        self.unread = [record.event for record in news]
-        if (
-            self.failure
-            or version < self._version
-            or any(isinstance(n, _CHANGES_OF_OWNER) for n in self.unread)
-        ):
+    def _write(self, tx: WriteTransaction) -> tuple[int, list[Record]]:
+        stream = self._stream
+        version = tx.version(stream)
+        news = [] if version == self._version else list(tx.stream(stream, self._version))
+        if news or self.unread:
+            self.unread = [record.event for record in news]
+            if any(isinstance(event, _CHANGES_OF_OWNER) for event in self.unread):
+                raise Fenced(self._run)
+        if self.failure or version < self._version:
             raise Fenced(self._run)
         # The queue is taken as late as this, so that a step's start can still join the last one's settlement.
-        self._batch += [self._queue.popleft() for _ in range(len(self._queue))]
-        results: list[Any] = []
+        for _ in range(len(self._queue)):
+            self._batch.append(self._queue.popleft())
         events: list[Event] = []
-        for item in (*self._batch, None):
-            if isinstance(item, Event):
+        for item in self._batch:
+            if not isinstance(item, _Work):
                 events.append(item)
-            elif item is not None and item.function is None:
-                results.append(None)
-            else:
-                version = tx.append(self._stream, *events)
+            elif item.function is not None:
+                version = tx.append(stream, *events)
                 events.clear()
-                if item is not None and item.function is not None:
-                    self.stirred = bool(news)
-                    results.append(item.function(tx))
-                    if tx.version(self._stream) > version:
-                        news += runs.events_after(tx, self._run, version)
-        return version, results, news
+                self.stirred = bool(news)
+                item.result = item.function(tx)
+                news += tx.stream(stream, version)
+        return tx.append(stream, *events), news
 
-    def _written(self, write: "asyncio.Future[tuple[int, list[Any], list[Record]]]") -> None:
-        error = Fenced(self._run) if write.cancelled() else write.exception()
-        if isinstance(error, StorageFailed | LockTimeout) and self.patient and self.failure is None:
-            log("warning", "a commit failed and will be tried again", execution=self._run, error=str(error))
-            self._loop.call_later(_RETRY_SECONDS, self._submit)
-            self._troubled(error)
+    def _written(self, written: tuple[int, list[Record]], error: BaseException | None) -> None:
+        if error is not None:
+            self._not_written(error if isinstance(error, Exception) else Fenced(self._run))
             return
         self._writing = False
-        if error is not None:
-            assert isinstance(error, Exception)
-            self.fail(error)
-            self._troubled(error)
-            return
-        self._version, results, news = write.result()
+        self._version, news = written
         batch, self._batch = self._batch, []
         for record in news:
             self._history.apply(record.event, record.at)
-        for work, result in zip((item for item in batch if isinstance(item, _Work)), results, strict=True):
-            if not work.future.done():
-                work.future.set_result(result)
+        for item in batch:
+            if isinstance(item, _Work) and not item.future.done():
+                item.future.set_result(item.result)
         for record in news:
-            self._noticed(record.event)
+            if self._reader is not None:
+                self._reader.noticed(record.event)
         if self.failure is not None:
             self.fail(self.failure)
         elif self._urgent:
             self.flush()
+
+    def _not_written(self, error: Exception) -> None:
+        if isinstance(error, StorageFailed | LockTimeout) and self.patient and self.failure is None:
+            log("warning", "a commit failed and will be tried again", execution=self._run, error=str(error))
+            self._desk.loop.call_later(_RETRY_SECONDS, self._submit)
+        else:
+            self._writing = False
+            self.fail(error)
+        if self._reader is not None:
+            self._reader.troubled(error)

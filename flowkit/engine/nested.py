@@ -58,18 +58,16 @@ class Nest:
         self._in_flight: dict[str, Vertex] = {}
         self._caller: object = None
         self._awaits = 0
-
-    @cached_property
-    def unclaimed(self) -> set[str]:
         history = self._drive.history
-        return {
+        self.unclaimed = {
             address
-            for address in history.enclosed_by(self.step.address)
+            for address in history.enclosed_by(step.address)
             if any(
-                step.status not in ("abandoned", "reopened") and not step.excused
-                for step in history.subtree(address)
+                inner.status not in ("abandoned", "reopened") and not inner.excused
+                for inner in history.subtree(address)
             )
         }
+        """The recorded steps that the code has not yet asked for again."""
 
     @cached_property
     def _builder(self) -> Builder:
@@ -85,7 +83,8 @@ class Nest:
         loop = self._drive.worker.loop
         if asyncio.get_running_loop() is not loop:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
-        self.concurrent |= asyncio.current_task() is not self.step.task
+        if not self._closed:
+            self.concurrent |= asyncio.current_task() is not self.step.task
         return await self._evaluate(node)
 
     def run(self, node: Node[T]) -> T:
@@ -104,25 +103,24 @@ class Nest:
         except concurrent.futures.CancelledError:
             raise Interrupt from None
 
-    def close(self) -> None:
-        """Interrupt every `await` of a node, now and from now on."""
+    def close(self) -> bool:
+        """Interrupt every `await` of a node, now and from now on, and say whether there has been any."""
         self._closed = True
         for future in self._pending:
             self.cut_short = True
             future.cancel()
+        return self._awaits > 0
 
     async def finish(self) -> None:
         """Stop the steps that the code has left running, and wait until they have."""
-        self.close()
-        if self._awaits:
-            self.step.set_busy(True)
-            if self._drive.dispatching:
-                for cell in list(self._frame.cells.values()):
-                    if not cell.settled:
-                        self._drive.walk.drop(cell)
-                self._drive.advance()
-            if self.live_steps:  # Looking for them costs as much as the whole run has in flight.
-                await self._drive.steps_ended(self._frame.prefix)
+        self.step.set_busy(True)
+        if self._drive.dispatching:
+            for cell in list(self._frame.cells.values()):
+                if not cell.settled:
+                    self._drive.walk.drop(cell)
+            self._drive.advance()
+        if self.live_steps:  # Looking for them costs as much as the whole run has in flight.
+            await self._drive.steps_ended(self._frame.prefix)
 
     def check_complete(self) -> bool:
         """After the code has returned: refuse unused nodes, and say whether it claimed all of its past."""

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 from flowkit.runs.stuck import culprit
 from journal import JournalError, Transaction
@@ -11,7 +13,7 @@ from projections.flows import Run, runs
 from projections.flows.events import RunCancelled, RunCompleted, RunFailed, RunParked
 
 
-class Stop(NamedTuple):
+class Stop(Struct, frozen=True):
     """The event that ended or parked a run, and the flow of its last round."""
 
     flow: str
@@ -31,12 +33,9 @@ class Outcomes:
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._waiters))
 
-    def expect(self, run: str) -> _Waiter:
-        """Return a future that is set once a run has ended or is stuck, and gives nothing if it is gone."""
-        future: _Waiter = asyncio.get_running_loop().create_future()
+    def expect(self, run: str, future: _Waiter) -> None:
+        """Set a future once a run has ended or is stuck, or to nothing if it is gone."""
         self._waiters.setdefault(run, []).append(future)
-        future.add_done_callback(lambda _: self._forget(run, future))
-        return future
 
     def look(self, tx: Transaction, id: str) -> None:
         if id not in self._waiters:
@@ -67,7 +66,7 @@ class Outcomes:
         event = runs.outcome(tx, run) if is_over else None
         return None if event is None else Stop(run.round_flow, event)
 
-    def _forget(self, run: str, future: _Waiter) -> None:
+    def forget(self, run: str, future: _Waiter) -> None:
         if future in (waiters := self._waiters.get(run, [])):
             waiters.remove(future)
             if not waiters:

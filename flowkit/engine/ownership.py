@@ -6,7 +6,7 @@ again at what others have appended, and if it would be wrong by then, the pass i
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -14,7 +14,7 @@ from flowkit.authoring.declaration import Declaration
 from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import Ceiling
 from flowkit.engine.drive import Drive
-from flowkit.engine.ledger import Fenced, Ledger
+from flowkit.engine.ledger import Ledger
 from flowkit.engine.nested import FAILED_STEP
 from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
@@ -25,7 +25,7 @@ from flowkit.plan.walk import Cell, Frame, Handoff
 from flowkit.runs import endings
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.rewinding import undo_address
-from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic
+from flowkit.runs.waking import SETTLED, grant_slots, pool_topic
 from flowkit.values.failures import record_error
 from flowkit.values.secret import Revealed
 from journal import Event, LockTimeout, Transaction, WriteTransaction
@@ -47,35 +47,46 @@ def _again(tx: WriteTransaction) -> bool:
     return False
 
 
-class Claim(NamedTuple):
+class Claim(msgspec.Struct, frozen=True):
     """A run as its new owner found it."""
 
-    run: Run
+    id: str
+    pool: str
+    deadline: int | None
     history: History
     version: int
+    cancelling: bool = False
+    resumed: int = 0
 
     @classmethod
-    def read(cls, tx: Transaction, id: str) -> Self:
-        run = existing(tx, id)
-        return cls(run, History.read(tx, run), tx.version(e.stream_of(id)))
+    def read(cls, tx: Transaction, run: Run) -> Self:
+        history, version = History.read(tx, run), tx.version(e.stream_of(run.id))
+        return cls(run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed)
+
+    @classmethod
+    def of_new(cls, id: str, started: e.RunStarted, *others: Event) -> Self:
+        """Like `read`, for a run whose only events are these, and which has no steps yet."""
+        history = History()
+        for event in (started, *others):
+            history.apply(event, 0)
+        return cls(id, started.pool, started.deadline, history, 1 + len(others))
 
 
 class Ownership:
     def __init__(self, worker: "Worker", claim: Claim, graph: Graph | None) -> None:
-        run, history, version = claim
-        self.id = run.id
-        self.run = run
+        self.id = claim.id
+        self.run = claim
         self.worker = worker
-        self.history = history
+        self.history = claim.history
         self.secrets = Revealed()
-        self.ledger = Ledger(worker.journal, run.id, version, history, self._noticed, self.troubled)
+        self.ledger = Ledger(worker.desk, claim.id, claim.version, claim.history, self)
         self.drive: Drive | None = None
         self.declined = False
         self.ending: Stop | None = None
         """How the run ended, once that is durable."""
         self._graph = graph
-        self._cancelling = run.cancelling
-        self._expired = run.deadline is not None and run.deadline <= worker.clock.now()
+        self._cancelling = claim.cancelling
+        self._expired = claim.deadline is not None and claim.deadline <= worker.clock.now()
         self._releasing = False
         self._admission: e.RunStarted | None = None
 
@@ -88,7 +99,8 @@ class Ownership:
                 conclusion = await (self._unwind() if self.history.unwinding else self._round())
                 left = await self.ledger.transact(conclusion)
         finally:
-            self.ledger.fail(Fenced(self.id))
+            self.ledger.close()
+            self.drive = None
             if alarm is not None:
                 alarm.cancel()
 
@@ -120,7 +132,7 @@ class Ownership:
     def _recorded(self, error: Exception) -> e.ErrorRecord:
         return record_error(error, redact=self.secrets.redact, faults=self.worker.settings.faults)
 
-    def _noticed(self, event: Event) -> None:
+    def noticed(self, event: Event) -> None:
         if isinstance(event, e.CancelRequested):
             self._cancelling = True
             self._halt()
@@ -141,9 +153,8 @@ class Ownership:
         self.drive = Drive(
             self, dispatching=dispatching and not self._releasing and self.ledger.failure is None
         )
-        return await self.drive.run(
-            graph.root, Frame(prefix, Ceiling(ceiling).intersect(self.worker.settings.ceiling))
-        )
+        allowed = Ceiling(ceiling).intersect(self.worker.settings.ceiling)
+        return await self.drive.run(graph.root, Frame(prefix, allowed))
 
     async def _round(self) -> Conclusion:
         halted = self._cancelling or self._expired

@@ -9,7 +9,6 @@ its own asynchronous code runs. Anywhere else it finishes what it is doing, and 
 """
 
 import asyncio
-import contextvars
 from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -63,7 +62,7 @@ class StepRun:
         self.name = self.target.name
         self.address = cell.address
         self.ceiling = cell.ceiling
-        self.arguments: dict[str, Known] = {}
+        self.arguments: Mapping[str, Known] = {}
         self.declared_key: str | None = None
         self.key_is_object = False
         self.context: StepContext | None = None
@@ -79,7 +78,7 @@ class StepRun:
         self._cancellable = False
         self._wake: asyncio.Future[None] | None = None
         self.set_busy(True)
-        self.task = drive.worker.loop.create_task(self._main(), context=contextvars.Context())
+        self.task = drive.worker.loop.create_task(self._main(), context=drive.context.copy())
 
     @property
     def record(self) -> StepRecord | None:
@@ -238,6 +237,8 @@ class StepRun:
         except Exception as error:
             self.drive.troubled(error)
         self.set_busy(False)
+        del self.task  # These two refer back to the step, which would then wait for the garbage collector.
+        self.context = None
 
     def _prepare(self) -> None:
         """Work out the step's input and key. If it has none that can be stored, that is how it fails."""

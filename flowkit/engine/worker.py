@@ -11,7 +11,7 @@ from functools import partial
 from flowkit.engine.agenda import Agenda, Due
 from flowkit.engine.alarms import Alarms
 from flowkit.engine.catalog import Catalog
-from flowkit.engine.ledger import Fenced
+from flowkit.engine.ledger import Desk, Fenced
 from flowkit.engine.logs import log
 from flowkit.engine.outcomes import Outcomes, Stop
 from flowkit.engine.ownership import Claim, Ownership
@@ -22,11 +22,12 @@ from flowkit.engine.triggers import Starter, Trigger
 from flowkit.errors import Refused
 from flowkit.plan.graph import Graph
 from flowkit.runs import endings
-from flowkit.runs.admission import Request, admit, link
+from flowkit.runs.admission import Request, admit, first_events, joined, link
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
 from journal import Journal, JournalError, LockTimeout, WriteTransaction
 from journal.errors import Closed, OutcomeUnknown, StorageFailed
+from journal.group import Group, resolve
 from journal.watch import Watch
 from projections.flows import Run, Status, runs
 from projections.flows import events as e
@@ -41,6 +42,7 @@ class Worker:
     def __init__(
         self,
         journal: Journal,
+        writes: Group,
         catalog: Catalog,
         settings: Settings,
         triggers: list[Trigger],
@@ -54,10 +56,13 @@ class Worker:
         self.thread = threading.get_ident()
         self.alarms = Alarms(self.loop, self.clock)
         self.threads = Threads(self.loop, settings.threads)
+        self.progress_lock = threading.Lock()
         self.agenda = Agenda(catalog, settings, triggers)
         self.owned: dict[str, Ownership] = {}
         self.outcomes = Outcomes(self.agenda.may_match)
         self.presence = Presence(journal, settings)
+        self.desk = Desk(writes, self.clock)
+        self._writes = writes
         self._starter = starter
         self._tasks: set[asyncio.Task[None]] = set()
         self._dropped: dict[str, Exception] = {}
@@ -87,28 +92,33 @@ class Worker:
         mine = self._room() > 0 and pool in self.agenda.pools and pool not in self.settings.pool_limits
         self._starting += mine
 
-        def started(write: "asyncio.Future[Claim | None]") -> None:
+        admitted: asyncio.Future[None] = self.loop.create_future()
+
+        def started(claim: Claim | None, error: BaseException | None) -> None:
             self._starting -= mine
-            error = asyncio.CancelledError() if write.cancelled() else write.exception()
-            if error is None and (claim := write.result()):
+            if claim is not None:
                 self._own(claim, graph)
             elif mine and isinstance(error, OutcomeUnknown) and request.id not in self.owned:
                 self._drop(request.id, error)
             elif mine and self._room() == 1:
                 self.rescan()  # The place that was kept is free again.
+            resolve(admitted, None, error)
 
-        # Shielded: a caller who gives up must not leave a claim that nobody acts on.
-        write = asyncio.ensure_future(self.journal.awrite(partial(self._admit, request, graph, mine)))
-        write.add_done_callback(started)
-        await asyncio.shield(write)
+        # This goes on even if the caller gives up, who must not leave a claim that nobody acts on.
+        self._writes.post(partial(self._admit, request, graph, mine), started)
+        await admitted
 
     async def outcome(self, id: str) -> Stop | None:
         """Wait until a run has ended or is stuck."""
-        future = self.outcomes.expect(id)
-        if id not in self.owned:
-            with self.journal.read() as tx:
-                self.outcomes.look(tx, id)
-        return await future
+        future: asyncio.Future[Stop | None] = self.loop.create_future()
+        self.outcomes.expect(id, future)
+        try:
+            if id not in self.owned:
+                with self.journal.read() as tx:
+                    self.outcomes.look(tx, id)
+            return await future
+        finally:
+            self.outcomes.forget(id, future)
 
     async def scan(self) -> bool:
         """Do whatever the journal asks of this worker now, and return whether there was anything."""
@@ -152,7 +162,7 @@ class Worker:
             await asyncio.wait(self._tasks)
         with suppress(JournalError):  # Then the lifeline, or the lease, says that we have gone.
             if self.presence.has_worked:
-                await self.journal.awrite(self.presence.leave)
+                await self._writes.submit(self.presence.leave)
         await self._shut_down()
 
     def halt(self) -> None:
@@ -213,7 +223,7 @@ class Worker:
         now, since = self.clock.now(), time.monotonic() - self._renewed
         if not self.owned or (since < beat and abs(now - self._renewed_at) < beat * 1000):
             return
-        await self.journal.awrite(self.presence.renew)
+        await self._writes.submit(self.presence.renew)
         self._renewed, self._renewed_at = time.monotonic(), now
         # If we were taken for dead, the steps of the runs that we have lost should stop now.
         with self.journal.read() as tx:
@@ -231,16 +241,20 @@ class Worker:
 
     def _admit(self, request: Request, graph: Graph, mine: bool, tx: WriteTransaction) -> Claim | None:
         """Admit a run, and return it if it was claimed."""
-        known = admit(tx, request)
-        claimed = known is None and mine and self._claim(tx, request.id, 0)
+        known, stream, claim = joined(tx, request), e.stream_of(request.id), None
+        if known is None and mine:
+            events = (*first_events(request, tx.now), self._claiming(tx, 0))
+            tx.append(stream, *events)
+            claim = Claim.of_new(request.id, *events)
+        elif known is None:
+            admit(tx, request)
+        elif mine and _is_parked_under_another_plan(known, graph):
+            tx.append(stream, e.RunResumed("check"))  # Or it would not learn so until it was woken.
+            tx.ring(pool_topic(known.pool))
         if request.parent is not None:
             self._link_to_parent(tx, existing(tx, request.parent), request)
-        # A parked run would otherwise not learn of changed code until it was woken.
-        is_parked = known is not None and known.status is Status.SUSPENDED and known.round == 0
-        if mine and known and is_parked and known.plan not in (None, graph.digest):
-            tx.append(e.stream_of(known.id), e.RunResumed("check"))
-            tx.ring(pool_topic(known.pool))
-        return Claim.read(tx, request.id) if claimed else None
+            return claim and Claim.read(tx, existing(tx, request.id))  # It may be cancelled already.
+        return claim
 
     def _link_to_parent(self, tx: WriteTransaction, parent: Run, request: Request) -> None:
         # This write goes round the parent's ledger, so it must do its own fencing.
@@ -262,7 +276,7 @@ class Worker:
             return proofs, [id for id in ready if self._claim_if_ready(tx, id)]
 
         try:
-            proofs, claimed = await self.journal.awrite(act)
+            proofs, claimed = await self._writes.submit(act)
         except OutcomeUnknown as error:  # The claims may stand, and nothing would drive them.
             self._dropped |= dict.fromkeys(ready, error)
             raise
@@ -278,7 +292,7 @@ class Worker:
             trigger.fire(tx, self._starter(tx))
 
         # All are fired before any error is raised, so that a broken one cannot starve the rest.
-        writes = [self.journal.awrite(partial(fire, trigger)) for trigger in triggers]
+        writes = [self._writes.submit(partial(fire, trigger)) for trigger in triggers]
         for error in await asyncio.gather(*writes, return_exceptions=True) if writes else ():
             if error is not None:
                 raise error
@@ -288,12 +302,13 @@ class Worker:
         if run is None or run.owner is not None:
             return False
         is_ready = runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED
-        return is_ready and self._claim(tx, id, run.epoch)
+        if is_ready:
+            tx.append(e.stream_of(id), self._claiming(tx, run.epoch))
+        return is_ready
 
-    def _claim(self, tx: WriteTransaction, id: str, epoch: int) -> bool:
+    def _claiming(self, tx: WriteTransaction, epoch: int) -> e.RunClaimed:
         self.presence.renew(tx)
-        tx.append(e.stream_of(id), e.RunClaimed(self.presence.id, epoch + 1))
-        return True
+        return e.RunClaimed(self.presence.id, epoch + 1)
 
     def _set_aside(self, tx: WriteTransaction, id: str, error: Exception) -> None:
         """Give up a run that broke down: for another try if the store was at fault, else for a person."""
@@ -311,11 +326,12 @@ class Worker:
         """Take on a run that has been claimed. Its past may be long, so it is not read in a write."""
         try:
             with self.journal.read() as tx:
-                claim = Claim.read(tx, id)
+                run = existing(tx, id)
+                claim = Claim.read(tx, run)
         except Exception as error:
             self._drop(id, error)
             return
-        if claim.run.owner == self.presence.id:
+        if run.owner == self.presence.id:
             self._own(claim, None)
 
     def _own(self, claim: Claim, graph: Graph | None) -> None:
@@ -349,3 +365,7 @@ class Worker:
         log("error", "the run could not be driven", execution=id, error=repr(error))
         self._dropped[id] = error
         self.rescan()
+
+
+def _is_parked_under_another_plan(run: Run, graph: Graph) -> bool:
+    return run.status is Status.SUSPENDED and run.round == 0 and run.plan not in (None, graph.digest)

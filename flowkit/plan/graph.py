@@ -8,14 +8,15 @@ The build is a depth-first search run on a stack of generators, so a chain may b
 """
 
 from collections.abc import Generator, Iterator, MutableMapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from flowkit.authoring.declaration import Declaration
 from flowkit.authoring.flow import Flow
-from flowkit.authority.capabilities import Ceiling
+from flowkit.authority.capabilities import UNLIMITED, Ceiling
 from flowkit.authority.effects import as_capabilities, narrowing_fault
 from flowkit.errors import PlanError
 from flowkit.plan import callbacks
@@ -31,7 +32,7 @@ MAX_GRAPH_DEPTH = 1000
 """How deeply nodes may be nested in one another. A chain of `.output` or `.then` is not nesting."""
 
 
-class _Context(NamedTuple):
+class _Context(Struct, frozen=True):
     scope: Scope
     guard: Vertex | None = None
     guard_key: str = ""
@@ -44,7 +45,7 @@ class _Context(NamedTuple):
     def upstream(self) -> "_Context":
         """What a node reads comes before it, and is nested in nothing but its flows."""
         depth = min(self.depth, len(self.scope.owners))
-        return self if depth == self.depth else self._replace(depth=depth)
+        return self if depth == self.depth else replace(self, depth=depth)
 
     def behind(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
         return _Context(self.scope, guard, key, self.priority, self.depth + deeper)
@@ -53,34 +54,32 @@ class _Context(NamedTuple):
 _Visit = Generator[tuple[n.Node[Any], _Context], Vertex, Vertex]
 
 
-@dataclass
-class Graph:
+class Graph(Struct, frozen=True):
     """The nodes of a plan, each after all that it depends on, and what is wrong with it."""
 
     nodes: list[Vertex]
-    diagnostics: list[Diagnostic] = field(default_factory=list)
+    diagnostics: list[Diagnostic]
+    digest: str
+    """Changes whenever any step's key does, or the way in which the result is put together."""
 
     @classmethod
-    def build(cls, node: n.Node[Any], *, ceiling: Ceiling | None = None) -> Self:
+    def build(cls, node: n.Node[Any], *, ceiling: Ceiling = UNLIMITED) -> Self:
         """Plan a node, calling the body of every flow in it once. Nothing runs.
 
         A mistake that leaves no graph to show raises `PlanError`; the others become `diagnostics`.
         """
-        builder = Builder(Scope(ceiling=ceiling or Ceiling()))
+        builder = Builder(Scope(ceiling=ceiling))
         nodes = builder.add(node.use())
         return cls(
-            nodes, [*builder.diagnostics, *builder.unused(), *structural_faults(nodes, may_hand_off=True)]
+            nodes,
+            [*builder.diagnostics, *builder.unused(), *structural_faults(nodes, may_hand_off=True)],
+            digest(nodes[-1].identity, sorted([vertex.key for vertex in nodes if vertex.is_step])),
         )
 
     @property
     def root(self) -> Vertex:
         """The node whose result is the plan's."""
         return self.nodes[-1]
-
-    @cached_property
-    def digest(self) -> str:
-        """Changes whenever any step's key does, or the way in which the result is put together."""
-        return digest(self.root.identity, sorted(vertex.key for vertex in self.nodes if vertex.is_step))
 
     @property
     def edges(self) -> list[Edge]:
@@ -103,7 +102,7 @@ class Graph:
 
     def outline(self) -> tuple[OutlineNode, ...]:
         """Return the plan in the form that the journal keeps."""
-        return tuple(vertex.outline() for vertex in self.nodes)
+        return tuple(map(Vertex.outline, self.nodes))
 
 
 class Builder:
@@ -156,16 +155,31 @@ class Builder:
             )
             raise PlanError("graph_too_deep", message, node.site)
         if node.scope is not None and node.scope is not context.scope:
-            context = context._replace(scope=self._scope_of(node, context.scope))
+            context = replace(context, scope=self._scope_of(node, context.scope))
         vertex = Vertex(node, context.scope.ceiling, context.guard, context.priority)
         if isinstance(node, n.Undo):
             vertex.parts = [(yield node.body, context)]
         for read in node.reads:
             vertex.reads.append((yield read, context.upstream()))
-        material = yield from self._parts(vertex, context)
+        if isinstance(node, n.Call) and vertex.kind != "inline":
+            material = self._leaf(vertex, node, context.scope)
+        else:
+            material = yield from self._parts(vertex, context)
         vertex.item = self._item_of(node)
         self._finish(vertex, digest(node.kind, context.guard_key, material))
         return vertex
+
+    def _leaf(self, vertex: Vertex, call: n.Call[Any], scope: Scope) -> object:
+        """Return the material of the key of a call that is not expanded in this plan."""
+        inner = self._authorize(call, scope)
+        vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
+        if inner.effects and (call.via != "step" or call.target.pool):  # Another run plans it.
+            vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
+        arguments = [
+            [name, material_of(argument.value if type(argument) is n.Known else argument, self._describe)]
+            for name, argument in sorted(call.arguments.items())
+        ]
+        return [call.via, call.target.key, inner.ceiling.groups, arguments]
 
     def _parts(
         self, vertex: Vertex, context: _Context
@@ -176,11 +190,7 @@ class Builder:
             case n.Call():
                 inner = self._authorize(node, context.scope)
                 vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
-                if node.via != "inline":
-                    if inner.effects and (node.via != "step" or node.target.pool):  # Another run plans it.
-                        vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
-                    return [node.via, node.target.key, inner.ceiling.groups, self._arguments(node)]
-                parts.append((yield self._expand(node, inner), context.nested()._replace(scope=inner)))
+                parts.append((yield self._expand(node, inner), replace(context.nested(), scope=inner)))
                 return [node.target.version, parts[0].identity]
             case n.Then():
                 parts.append((yield node.first, context))
@@ -217,7 +227,7 @@ class Builder:
                 for call in node.calls:
                     self._authorize(call, self._scope_of(call, context.scope))
             case n.Prioritized():
-                parts.append((yield node.body, context._replace(priority=node.level)))
+                parts.append((yield node.body, replace(context, priority=node.level)))
             case n.Compute():
                 return self._computation(node, context.scope)
             case n.Done():
@@ -230,13 +240,13 @@ class Builder:
         if vertex.is_recorded:
             seen = self._occurrences[vertex.item, base] = self._occurrences.get((vertex.item, base), 0) + 1
             vertex.key = vertex.identity = base if seen == 1 else digest(base, seen)
-        if isinstance(node, n.Prioritized | n.Undo):
+        if vertex.kind in ("priority", "undo"):
             vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
-        if isinstance(node, n.Call) and node.via == "inline" and node.target.version is None:
+        elif isinstance(node, n.Call) and node.via == "inline" and node.target.version is None:
             vertex.identity = vertex.parts[0].identity  # Nor does moving steps into a flow of their own.
-        for source in () if isinstance(node, n.Item) else vertex.sources():
+        for source in () if vertex.kind == "item" else vertex.sources():
             source.readers += 1
-            if (source.item or type(source.node) is n.Item) and not _may_read(vertex, source):
+            if (source.item or source.kind == "item") and not _may_read(vertex, source):
                 raise _outside_its_each(source.node, node)
         vertex.index, self._count = self._count, self._count + 1
         self._vertices[node] = vertex
@@ -290,12 +300,6 @@ class Builder:
             )
             raise PlanError("placement_requires_boundary", message, call.site)
         return flow.expand(call, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
-
-    def _arguments(self, call: n.Call[Any]) -> object:
-        return [
-            [name, self._material(argument.value if type(argument) is n.Known else argument)]
-            for name, argument in sorted(call.arguments.items())
-        ]
 
     def _computation(self, node: n.Compute[Any], scope: Scope) -> object:
         def describe(value: object) -> object:

@@ -12,18 +12,19 @@ from typing import (
     ClassVar,
     Generic,
     Literal,
-    NamedTuple,
     NoReturn,
     TypeVar,
     cast,
     overload,
 )
 
+from msgspec import Struct
+
 from flowkit.authoring.runtime import current_runtime
 from flowkit.errors import PlanError
 from flowkit.numbers import is_count
 from flowkit.plan.discards import result_is_discarded
-from flowkit.plan.references import Reference, capture, references_in
+from flowkit.plan.references import Reference, capture, nodes_read_by
 from flowkit.plan.scope import caller_site, current_scope
 
 if TYPE_CHECKING:
@@ -48,9 +49,7 @@ class Node(Generic[T]):
     def __init__(self, *captured: object) -> None:
         self.site = caller_site()
         self.scope = current_scope.get()
-        self.reads: tuple[Node[Any], ...] = tuple(
-            {reference.__node__.use(): None for value in captured for reference in references_in(value)}
-        )
+        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(captured, {}))
         """The nodes whose outputs it reads."""
         if self.scope is not None:
             self.scope.unused[self] = None
@@ -178,7 +177,7 @@ def checked_callback(function: object) -> Callable[..., Any]:
     return function
 
 
-class Known(NamedTuple):
+class Known(Struct, frozen=True):
     """An argument that holds no reference: its JSON, and the value read back from that."""
 
     data: bytes

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
@@ -139,12 +139,14 @@ def capture(value: object, enclosing: tuple[int, ...] = ()) -> Any:
     return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)
 
 
-def references_in(captured: object) -> Iterator[Reference]:
-    if isinstance(captured, Reference):
-        yield captured
-    elif isinstance(captured, Template):
-        for part in captured.parts:
-            yield from references_in(part)
+def nodes_read_by(captured: Iterable[object], found: "dict[Node[Any], None]") -> "dict[Node[Any], None]":
+    """Add to `found` each node to whose output these values refer, and mark it as used."""
+    for value in captured:
+        if type(value) is Reference:
+            found[value.__node__.use()] = None
+        elif type(value) is Template:
+            nodes_read_by(value.parts, found)
+    return found
 
 
 def fill(captured: object, value_of: Callable[[Reference], Any]) -> Any:

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
 from traceback import walk_tb
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from flowkit.authority.capabilities import Ceiling
+from msgspec import Struct
+from msgspec.structs import replace
+
+from flowkit.authority.capabilities import UNLIMITED, Ceiling
 from flowkit.authority.effects import Effects
 
 if TYPE_CHECKING:
@@ -20,8 +22,10 @@ if TYPE_CHECKING:
 STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")  # noqa: PTH120 (compared as text)
 """How the names of Python's own files begin."""
 
+_OURS = __file__.removesuffix("plan/scope.py")
 
-class Site(NamedTuple):
+
+class Site(Struct, frozen=True, gc=False):
     """A line of the author's code."""
 
     file: str
@@ -34,7 +38,7 @@ class Site(NamedTuple):
 def caller_site() -> Site | None:
     """Return the nearest line on the stack that is the author's."""
     frame: Any = sys._getframe(1)
-    while frame is not None and _is_plumbing(frame):
+    while frame is not None and (frame.f_code.co_filename.startswith(_OURS) or _is_plumbing(frame)):
         frame = frame.f_back
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)
 
@@ -57,16 +61,15 @@ def _is_plumbing(frame: FrameType) -> bool:
     return package == "flowkit" or "__flowkit_library__" in frame.f_globals
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """What the nodes made in one body, or in one action's code, have in common."""
 
     owners: "tuple[Declaration[..., Any], ...]" = ()
     """The flows, or the action, whose code is running, outermost first."""
-    ceiling: Ceiling = field(default_factory=Ceiling)
+    ceiling: Ceiling = UNLIMITED
     effects: Effects | None = None
     item: "Item | None" = None
-    unused: "dict[Node[Any], None]" = field(default_factory=dict)
+    unused: "dict[Node[Any], None]" = {}
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowkit_scope", default=None)

@@ -36,12 +36,16 @@ class Vertex:
     """A node in one plan."""
 
     __slots__ = (
-        "base", "ceiling", "effects", "guard", "holds", "identity", "index", "item", "key", "node",
-        "parts", "priority", "readers", "reads",
+        "base", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded", "is_step", "item",
+        "key", "kind", "node", "parts", "priority", "readers", "reads",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
         self.node = node
+        self.kind: str = node.via if isinstance(node, n.Call) else node.kind
+        """`step`, `child`, `detached`, `handoff` or `inline` for a call; otherwise the combinator."""
+        self.is_step = self.kind in ("step", "child", "detached")
+        self.is_recorded = self.is_step or self.kind in ("join", "item", "undo")
         self.ceiling = ceiling
         self.effects: Effects | None = None
         """For a call, its own envelope, or else the nearest one around it."""
@@ -67,22 +71,8 @@ class Vertex:
     def name(self) -> str:
         return self.node.name
 
-    @property
-    def kind(self) -> str:
-        """`step`, `child`, `detached`, `handoff` or `inline` for a call; otherwise the combinator."""
-        return self.node.via if isinstance(self.node, n.Call) else self.node.kind
-
-    @property
-    def is_step(self) -> bool:
-        return isinstance(self.node, n.Call) and self.node.via in ("step", "child", "detached")
-
-    @property
-    def is_recorded(self) -> bool:
-        return self.is_step or isinstance(self.node, n.Join | n.Item | n.Undo)
-
-    def sources(self) -> Iterator["Vertex"]:
-        yield from self.reads
-        yield from self.parts
+    def sources(self) -> list["Vertex"]:
+        return self.reads + self.parts
 
     def edges(self) -> Iterator[Edge]:
         yield from (Edge(source, self, "value") for source in self.reads)
@@ -103,13 +93,13 @@ class Vertex:
                 pending += vertex.reads if vertex.kind == "compute" else ()
 
     def outline(self) -> OutlineNode:
-        after = tuple({edge.source.index: None for edge in self.edges()})
-        name = "each" if isinstance(self.node, n.Item) else "" if self.name == self.kind else self.name
+        before = self.sources() if self.guard is None else [*self.sources(), self.guard]
+        name = "each" if self.kind == "item" else self.node.name
         return OutlineNode(
             self.kind,
-            after,
+            tuple({vertex.index: None for vertex in before}),
             self.key if self.is_recorded else "",
-            name,
+            "" if name == self.kind else name,
             self.item.index if self.item else None,
         )
 

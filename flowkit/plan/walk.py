@@ -8,7 +8,8 @@ size of the plan.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from flowkit.authority.capabilities import Ceiling
@@ -18,6 +19,8 @@ from flowkit.plan.combinators import listed
 from flowkit.plan.references import Reference, fill, follow
 from flowkit.plan.vertex import Vertex
 from flowkit.values.secret import secrets_withheld
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Frame:
@@ -43,6 +46,7 @@ class Cell:
     """A node under way in one frame."""
 
     __slots__ = (
+        "address",
         "arguments",
         "error",
         "frame",
@@ -58,19 +62,17 @@ class Cell:
     def __init__(self, vertex: Vertex, frame: Frame) -> None:
         self.vertex = vertex
         self.frame = frame
+        self.address = frame.prefix + vertex.key
         self.settled = False
         self.value: Any = None
         self.error: Exception | None = None
-        self.readers: list[Cell | Callable[[Cell], None]] = []
+        self.readers: list[Cell | Callable[[Cell], None]] | None = None
+        """Those who wait for it, from when it is first wanted until it has settled."""
         self.process: _Process | None = None
         self.held_by: tuple[Cell, ...] = ()
         self.items: dict[Cell, int] | None = None
-        self.arguments: dict[str, Any] = {}
+        self.arguments: Mapping[str, Any] = _NOTHING
         """For a call, its arguments: each `Known`, or a real value."""
-
-    @property
-    def address(self) -> str:
-        return self.frame.prefix + self.vertex.key
 
     @property
     def ceiling(self) -> Ceiling:
@@ -133,18 +135,20 @@ class Walk:
         cell = self._cell(vertex, frame)
         if cell.settled:
             self._runnable.append((reader, cell))
-            return cell
-        cell.readers.append(reader)
-        if cell.process is None:
-            cell.process = self._process(cell)
+        elif cell.readers is not None:
+            cell.readers.append(reader)
+        else:
+            cell.readers = [reader]
+            cell.process = self._step(cell) if vertex.is_step else self._process(cell)
             self._runnable.append((cell, None))
         return cell
 
     def settle(self, cell: Cell, value: object = None, error: Exception | None = None) -> None:
         if not cell.settled:
             cell.settled, cell.value, cell.error, cell.process = True, value, error, None
-            self._runnable += [(reader, cell) for reader in cell.readers]
-            cell.readers, cell.arguments = [], {}
+            for reader in cell.readers or ():
+                self._runnable.append((reader, cell))
+            cell.readers, cell.arguments = None, _NOTHING
 
     def take_steps(self) -> list[Cell]:
         """Go as far as the outcomes so far allow, and return the steps that have become ready."""
@@ -153,7 +157,7 @@ class Walk:
             self._run()
             steps, self._steps = self._steps, []
             for step in steps:
-                if step.held_by or isinstance(step.vertex.node, n.Each):
+                if step.held_by or not step.vertex.is_step:
                     self._runnable.append((step, step))
                 else:
                     ready.append(step)
@@ -162,6 +166,12 @@ class Walk:
     def drop(self, cell: Cell) -> None:
         """Give up on a node, and on all that nothing else reads."""
         self._drop([(cell.vertex, cell.frame)], replaying=False)
+
+    def close(self, frame: Frame) -> None:
+        """Cut the cycles, so that a finished walk is freed at once and not by the garbage collector."""
+        frame.cells.clear()
+        self._runnable.clear()
+        del self._memory
 
     def _run(self) -> None:
         while self._runnable:
@@ -196,6 +206,16 @@ class Walk:
             (yield).result()
         return [each.value for each in cells]
 
+    def _step(self, cell: Cell) -> _Process:
+        call = cell.vertex.node
+        assert isinstance(call, n.Call)
+        if call.reads:
+            values = yield from self._all(cell, cell.vertex.reads)
+            cell.arguments = _arguments_of(call, _reader_of(call, values))
+        else:
+            cell.arguments = call.arguments
+        yield from self._await_barriers(cell)  # A step that passes them is handed out, and never resumed.
+
     def _process(self, cell: Cell) -> _Process:
         vertex = cell.vertex
         node, parts = vertex.node, vertex.parts
@@ -204,14 +224,10 @@ class Walk:
             return (yield from self._all(cell, (*vertex.reads, parts[0])))[-1]
         if isinstance(node, n.Undo):
             yield from self._all(cell, parts)
-        values = dict(zip(node.reads, (yield from self._all(cell, vertex.reads)), strict=True))
-
-        def value_of(reference: Reference) -> Any:
-            return follow(reference, values[reference.__node__])
-
+        value_of = _reader_of(node, (yield from self._all(cell, vertex.reads)))
         match node:
             case n.Call():
-                return (yield from self._call(cell, node, _arguments_of(node, value_of)))
+                return Handoff(node, _arguments_of(node, value_of), cell.ceiling)
             case n.Then():
                 first = self._cell(parts[0], cell.frame)
                 for step in vertex.holds:
@@ -247,12 +263,6 @@ class Walk:
                 self._memory.arm(cell, [(call, _arguments_of(call, value_of)) for call in node.calls])
                 return self._cell(parts[0], cell.frame).value
         raise AssertionError(node)
-
-    def _call(self, cell: Cell, call: n.Call[Any], arguments: dict[str, Any]) -> _Process:
-        if call.via == "handoff":
-            return Handoff(call, arguments, cell.ceiling)
-        cell.arguments = arguments
-        yield from self._await_barriers(cell)  # A step that passes them is handed out, and never resumed.
 
     def _await_barriers(self, cell: Cell) -> _Process:
         """Let the rest of the walk catch up, and then wait for each `.then` that turns out to hold a cell."""
@@ -344,6 +354,12 @@ def _is_last_reader(vertex: Vertex, frame: Frame) -> bool:
         return False  # It belongs to an outer frame, where other items may read it.
     lost = frame.lost_readers[vertex] = frame.lost_readers.get(vertex, 0) + 1
     return lost == vertex.readers
+
+
+def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:
+    """Return what resolves a node's references, given the results of the nodes that it reads."""
+    results = dict(zip(node.reads, values, strict=True))
+    return lambda reference: follow(reference, results[reference.__node__])
 
 
 def _arguments_of(call: n.Call[Any], value_of: Callable[[Reference], Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -13,7 +13,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
 from flowkit.plan.nodes import Known
 from flowkit.runs.graves import refuse_if_pruned
-from flowkit.runs.waking import pool_topic
+from flowkit.runs.waking import existing, pool_topic
 from journal import Transaction, WriteTransaction
 from journal.terminal import one_line
 from projections.flows import Run, links, runs
@@ -22,7 +22,7 @@ from projections.flows.events import ChildLinked, RunPlanned, RunStarted, stream
 MAX_ID_CHARACTERS = 256
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True):
     """A run that someone wants."""
 
     id: str
@@ -34,6 +34,8 @@ class Request(NamedTuple):
     labels: Mapping[str, str] | None = None
     step: str = ""
     """The address of the parent's step whose code asks for it."""
+    made_up: bool = False
+    """Whether the id is random, and so has never been used."""
 
 
 def id_for_key(flow: str, key: str) -> str:
@@ -66,27 +68,41 @@ def admit(tx: WriteTransaction, request: Request) -> Run | None:
 
     The id of a pruned run raises `RunPruned`, before anything is appended.
     """
+    known = joined(tx, request)
+    if known is None:
+        tx.append(stream_of(request.id), *first_events(request, tx.now))
+        tx.ring(pool_topic(request.target.pool))
+    return known
+
+
+def joined(tx: WriteTransaction, request: Request) -> Run | None:
+    """Return the run that a request would join, or nothing if its id is free. Otherwise refuse it."""
+    # A writer remembers a stream's version, so the append that follows gets it for nothing.
+    if tx.version(stream_of(checked_id(request.id))) == 0:
+        if not request.made_up:
+            refuse_if_pruned(tx, request.id)
+        return None
+    known = existing(tx, request.id)
+    _check_identity(tx, known, request, digest_of(request.arguments))
+    return known
+
+
+def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlanned, ...]]:
+    """Return the events that start a run."""
     target = request.target
-    input_digest = digest_of(request.arguments)
-    if known := runs.find(tx, checked_id(request.id)):
-        _check_identity(tx, known, request, input_digest)
-        return known
-    refuse_if_pruned(tx, request.id)
     flow = target if isinstance(target, Flow) else None
     started = RunStarted(
         flow=target.name,
         input=msgspec.Raw(target.contract.encode(request.arguments)),
-        input_digest=input_digest,
+        input_digest=digest_of(request.arguments),
         ceiling=request.ceiling.groups,
         pool=target.pool,
         parent=request.parent,
-        deadline=tx.now + flow.deadline_ms if flow and flow.deadline_ms else None,
+        deadline=now + flow.deadline_ms if flow and flow.deadline_ms else None,
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
     )
-    tx.append(stream_of(request.id), started, *filter(None, [request.planned]))
-    tx.ring(pool_topic(target.pool))
-    return None
+    return (started,) if request.planned is None else (started, request.planned)
 
 
 def link(tx: WriteTransaction, parent: str, child: str, *, awaited: bool, step: str = "") -> None:

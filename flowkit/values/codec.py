@@ -35,7 +35,7 @@ class ValueCodec(Generic[T]):
     def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
         """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""
         try:
-            if isinstance(value, str | bytes):
+            if isinstance(value, (str, bytes)):
                 check_size(len(value), what)
             data, copy = self._native.round_trip(value) if self._native else self._through_shape(value)
         except Unstorable as error:
