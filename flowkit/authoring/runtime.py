@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from flowkit.workspace.http import Http
     from flowkit.workspace.jj import Jj
     from flowkit.workspace.spawn import Spawner
-    from journal import WriteTransaction
+    from journal import Journal, WriteTransaction
 
 T = TypeVar("T")
 
@@ -79,6 +79,12 @@ class Step(Protocol):
     def http(self) -> "Http": ...
     @property
     def jj(self) -> "Jj": ...
+
+    def after_commit(self, function: "Callable[[Journal], object]") -> None:
+        """In a transactional action, call a function in a thread once what it has appended is durable.
+
+        It is called at most once, since a crash may come first, and its error is only logged.
+        """
 
     def emit(self, progress: object) -> None:
         """Record progress for those who follow the run. Of reports in quick succession, the last is kept."""

@@ -1,6 +1,7 @@
 """Steps whose turn is one transaction: waits, transactional actions, and children."""
 
 import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from flowkit.authoring.action import Action
 from flowkit.authoring.runtime import FailAfterAppending, Suspend, step_in_progress
 from flowkit.engine.context import StepContext
+from flowkit.engine.logs import log
 from flowkit.engine.step import StepRun, result_codec
 from flowkit.errors import Cancelled
 from flowkit.runs import repair
@@ -15,7 +17,7 @@ from flowkit.runs.admission import Request, admit, declared_id, link
 from flowkit.runs.waking import ending_topic, existing
 from flowkit.values.failures import rebuild_error
 from flowkit.values.secret import current_secrets
-from journal import Event, WriteTransaction
+from journal import Event, Journal, WriteTransaction
 from journal.errors import StorageFailed
 from projections.flows import Status, runs
 from projections.flows import events as e
@@ -27,6 +29,16 @@ class CheckedStep(StepRun):
     async def take_turn(self) -> None:
         if await self.drive.ledger.transact(self._check) and self.context is not None:
             self.context.close()
+            for function in self.context.afterwards:
+                await self._call_after_commit(function)
+
+    async def _call_after_commit(self, function: Callable[[Journal], object]) -> None:
+        worker = self.drive.worker
+        try:
+            await worker.threads.call(function, worker.journal)
+        except Exception as error:
+            problem = self.drive.secrets.redact(repr(error))
+            log("error", "after_commit failed", execution=self.drive.id, step=self.name, error=problem)
 
     def perform(self, context: StepContext) -> object:
         assert isinstance(self.target, Action)
@@ -53,7 +65,7 @@ class CheckedStep(StepRun):
         except StorageFailed:
             raise
         except Exception as error:
-            outcome = error
+            outcome, context.afterwards = error, ()
         events: list[Event]
         if isinstance(outcome, Suspend):
             events = [

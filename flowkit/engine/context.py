@@ -1,5 +1,6 @@
 """What `step()` returns."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ import msgspec
 
 from flowkit.errors import DeclarationError, Defect, InvalidValue
 from flowkit.values.codec import store_undeclared
-from journal import WriteTransaction
+from journal import Journal, WriteTransaction
 from projections.flows.events import StepProgressed
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class StepContext:
         self.waited = False
         self.woken = False
         self.files: Files | None = None
+        self.afterwards: tuple[Callable[[Journal], object], ...] = ()
         self._step = step
         self._tx = tx
         self._progress: msgspec.Raw | None = None
@@ -106,6 +108,10 @@ class StepContext:
         raise DeclarationError(
             f"this engine has no {kind.__name__}: give it one in `Engine(resources=[...])`"
         )
+
+    def after_commit(self, function: Callable[[Journal], object]) -> None:
+        _ = self.tx
+        self.afterwards += (function,)
 
     def emit(self, progress: object) -> None:
         data = self._step.drive.secrets.redact(

@@ -16,6 +16,8 @@ from square.errors import invalid
 from square.flows.speaking import by_presence, enter, speak
 from square.names import activity_id
 
+__flowkit_library__ = True
+
 T = TypeVar("T")
 
 ACTIVITY_LABEL = "square.activity"

@@ -19,6 +19,9 @@ from square.express import express, land_say
 from square.names import check_name
 from square.opening import no_square
 from square.results import Activity
+from square.waking import wake
+
+__flowkit_library__ = True
 
 DEPTH_LABEL = "square.depth"
 
@@ -96,8 +99,9 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
         now.tx,
         Origin(activity.index, now.run_id, now.address, _depth_of(now.tx, now.run_id), question, tuple(to)),
     )
-    gone = expressed.reply_author_not_here
-    return Said(activity, tuple(recipient.name for recipient in expressed.audience), (gone,) if gone else ())
+    gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
+    now.after_commit(lambda journal: wake(journal, reached))
+    return Said(activity, reached, (gone,) if gone else ())
 
 
 def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> None:

@@ -67,6 +67,21 @@ def test_one_whose_result_cannot_be_stored_leaves_no_event(virtual):
     assert balances(virtual.journal) == {}
 
 
+def test_what_follows_a_commit_sees_it_and_follows_no_failure(virtual):
+    seen = []
+
+    @action(transactional=True, retry=RetryPolicy(max_attempts=2))
+    def deposit() -> None:
+        add("a", step().attempt)
+        step().after_commit(lambda journal: 1 / 0)
+        step().after_commit(lambda journal: seen.append(balances(journal)))
+        if step().attempt == 1:
+            raise OSError
+
+    with_bank(virtual).run(deposit())
+    assert seen == [{"a": 2}]
+
+
 def test_one_may_not_run_nodes_and_no_other_has_a_transaction(virtual):
     @action(transactional=True)
     def nesting() -> str:

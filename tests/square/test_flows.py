@@ -352,3 +352,9 @@ def test_crashing_at_every_commit_with_two_workers_loses_and_doubles_nothing():
 def settled(*engines, until):
     eventually(lambda: [engine.settle() for engine in engines] and until())
     return engines[0].questions()
+
+
+def test_a_mistake_in_a_say_names_the_line_of_its_author():
+    with pytest.raises(PlanError) as refusal:
+        say("bot", 7)
+    assert refusal.value.site.startswith(__file__)
