@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 import click
+import msgspec
 
 from journal import Journal
 from journal_tools.ui.app import application
@@ -98,7 +99,9 @@ def _class(path, kind):
         yield path, list(kind.__members__)
     elif issubclass(kind, Exception):
         yield path, [f"code={kind.code}"] if isinstance(members.get("code"), str) else []
-    elif "__init__" in members or "_fields" in members or "__struct_fields__" in members:
+    elif issubclass(kind, msgspec.Struct | tuple):
+        yield path, _arguments(kind)  # Mostly results, which may gain fields.
+    elif "__init__" in members:
         yield f"{path}()", _arguments(kind)
     else:
         yield path, []

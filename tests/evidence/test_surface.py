@@ -11,6 +11,7 @@ def test_the_snapshot_holds_each_kind_of_thing():
     names = pinned()
     assert names["flowkit.Engine.run()"] == ["1.node", "id="]
     assert "tier=" in names["flowkit.action()"]
+    assert "1.id" in names["square.Activity"]
     assert "--reply" in names["$ square express"]
     assert "POST" in names["console /TOKEN/answer"]
 
