@@ -3,20 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flowkit.authoring.action import Action, action
-from flowkit.authoring.flow import Flow, flow, prompt_flow
-from flowkit.authoring.runtime import FlowRuntime, Step, Suspend, step, use_runtime
+from flowkit.authoring.action import Action, Implementation, action
+from flowkit.authoring.flow import Flow, PromptFlow, flow, prompt_flow
+from flowkit.authoring.runtime import FlowRuntime, Step, step, use_runtime
+from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
 from flowkit.errors import (
+    AnswerSentBack,
     Cancelled,
+    DeclarationError,
     Defect,
     FlowError,
+    HumanTaskFailed,
     IdentityConflict,
     PlanError,
+    QuestionTimeout,
     Refused,
     RunNotFound,
+    RunPruned,
     StepTimeout,
     Stuck,
+    WaitTimeout,
 )
 from flowkit.fault import Fault
 from flowkit.plan.callbacks import capture
@@ -24,14 +31,12 @@ from flowkit.plan.combinators import compute, done, each, fail, first_success, g
 from flowkit.plan.graph import Graph
 from flowkit.plan.nodes import Node
 from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
-from flowkit.runs.graves import RunPruned
-from flowkit.runs.questions import AnswerSentBack, Question
-from flowkit.runs.waking import wake
+from flowkit.runs.questions import Question
 from flowkit.values.secret import Secret
 from flowkit.waits.deferred import Deferred
-from flowkit.waits.human import HumanTaskFailed, QuestionTimeout, ask, ask_json, confirm, select
+from flowkit.waits.human import ask, ask_json, confirm, select
 from flowkit.waits.queue import Queue
-from flowkit.waits.signals import WaitTimeout, receive, wait_for
+from flowkit.waits.signals import receive, wait_for
 from flowkit.waits.time import park, sleep
 from projections.flows import Run, Status
 
@@ -39,7 +44,9 @@ if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
     from flowkit.engine.handle import Handle
     from flowkit.engine.sweeping import sweep
+    from flowkit.runs.admission import id_for_key
     from flowkit.runs.pruning import PruneReport, prune
+    from flowkit.runs.views import Outcome, StepView
     from flowkit.stall import Stall
     from flowkit.waits.external_job import ExternalJob
     from flowkit.waits.poll import Checked, Poll
@@ -53,9 +60,12 @@ _LAZY = {
     "ExternalJob": "flowkit.waits.external_job",
     "Files": "flowkit.workspace",
     "Handle": "flowkit.engine.handle",
+    "Outcome": "flowkit.runs.views",
     "Poll": "flowkit.waits.poll",
     "PruneReport": "flowkit.runs.pruning",
     "Stall": "flowkit.stall",
+    "StepView": "flowkit.runs.views",
+    "id_for_key": "flowkit.runs.admission",
     "prune": "flowkit.runs.pruning",
     "sweep": "flowkit.engine.sweeping",
 }
@@ -65,7 +75,9 @@ __all__ = [
     "AnswerSentBack",
     "CachePolicy",
     "Cancelled",
+    "Ceiling",
     "Checked",
+    "DeclarationError",
     "Defect",
     "Deferred",
     "Effects",
@@ -80,10 +92,13 @@ __all__ = [
     "Handle",
     "HumanTaskFailed",
     "IdentityConflict",
+    "Implementation",
     "InfraInterrupt",
     "Node",
+    "Outcome",
     "PlanError",
     "Poll",
+    "PromptFlow",
     "PruneReport",
     "Question",
     "QuestionTimeout",
@@ -99,8 +114,8 @@ __all__ = [
     "Status",
     "Step",
     "StepTimeout",
+    "StepView",
     "Stuck",
-    "Suspend",
     "WaitTimeout",
     "action",
     "ask",
@@ -114,6 +129,7 @@ __all__ = [
     "first_success",
     "flow",
     "gather",
+    "id_for_key",
     "park",
     "prompt_flow",
     "prune",
@@ -126,7 +142,6 @@ __all__ = [
     "sweep",
     "use_runtime",
     "wait_for",
-    "wake",
 ]
 
 if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
@@ -135,3 +150,6 @@ if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
         if name not in _LAZY:
             raise AttributeError(f"module 'flowkit' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]

@@ -1,9 +1,42 @@
-"""The errors that flowkit raises about plans and runs."""
+"""The errors that flowkit raises. Those about files and the guarded services are in `flowkit.workspace`.
+
+A journal records an error by its module and its name, so these stay where they are.
+"""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 from flowkit.plan.scope import caller_site
+
+__all__ = [
+    "AnswerSentBack",
+    "Cancelled",
+    "ConcurrentKeylessDispatch",
+    "CrashLoop",
+    "DeadlineExceeded",
+    "DeclarationError",
+    "Defect",
+    "DeferredInterrupted",
+    "ExternalJobLost",
+    "ExternalJobTimedOut",
+    "FlowCycleDetected",
+    "FlowError",
+    "HumanTaskFailed",
+    "IdentityConflict",
+    "InvalidValue",
+    "IrreversibleRetryRequiresIdempotencyKey",
+    "MaxRoundsExceeded",
+    "MissingSecret",
+    "PlanError",
+    "PollExhausted",
+    "QuestionTimeout",
+    "Refused",
+    "RunNotFound",
+    "RunPruned",
+    "StepTimeout",
+    "Stuck",
+    "WaitTimeout",
+]
 
 
 class FlowError(Exception):
@@ -19,13 +52,7 @@ class Defect(FlowError):
     code = "defect"
 
 
-class PlanError(Defect):
-    """A mistake in how nodes are wired, found before they run. `site` is the file and line."""
-
-    def __init__(self, code: str, message: str, site: object = None) -> None:
-        super().__init__(f"{site}: {message}" if site else message)
-        self.code = code
-        self.site = str(site) if site else None
+# Mistakes in declarations and plans
 
 
 class DeclarationError(FlowError, TypeError):
@@ -38,10 +65,16 @@ class DeclarationError(FlowError, TypeError):
         super().__init__(f"{site}: {message}" if site else message)
 
 
-class InvalidValue(Defect):
-    """A value would not come back from the journal equal and of its declared type, or is too large."""
+class PlanError(Defect):
+    """A mistake in how nodes are wired, found before they run. `site` is the file and line."""
 
-    code = "invalid_value"
+    def __init__(self, code: str, message: str, site: object = None) -> None:
+        super().__init__(f"{site}: {message}" if site else message)
+        self.code = code
+        self.site = str(site) if site else None
+
+
+# Asking about a run, or of it
 
 
 class RunNotFound(FlowError, LookupError):
@@ -49,6 +82,12 @@ class RunNotFound(FlowError, LookupError):
 
     code = "run_not_found"
     fault = "user"
+
+
+class RunPruned(RunNotFound):
+    """The run had ended, and was pruned. Its result is gone, and its id cannot be used again."""
+
+    code = "run_pruned"
 
 
 class Refused(FlowError):
@@ -74,14 +113,18 @@ class IdentityConflict(FlowError):
         self.id, self.field, self.expected, self.actual, self.status = id, field, expected, actual, status
 
 
-class FlowCycleDetected(FlowError):
-    """A run would wait for itself."""
+class AnswerSentBack(FlowError, ValueError):
+    """The answer does not fit, and has used up an attempt. `token` is the next one, if any is left."""
 
-    code = "flow_cycle_detected"
+    code = "answer_rejected"
+    fault = "user"
 
-    def __init__(self, path: list[str]) -> None:
-        super().__init__(f"these runs would wait for each other: {' -> '.join(path)}")
-        self.path = path
+    def __init__(self, reason: str, token: str | None) -> None:
+        super().__init__(
+            f"{reason}: " + (f"answer again with the token {token}" if token else "no attempt is left")
+        )
+        self.reason = reason
+        self.token = token
 
 
 class Cancelled(FlowError):
@@ -102,11 +145,93 @@ class Stuck(FlowError):
         self.id, self.status, self.reason = id, status, reason
 
 
+# Failures, which a plan can catch
+
+
 class StepTimeout(FlowError, TimeoutError):
     """An attempt ran past its action's `timeout`. It is a failure, so a policy may retry it."""
 
     code = "step_timeout"
     fault = "dependency"
+
+
+class WaitTimeout(FlowError, TimeoutError):
+    """No signal or message came in time."""
+
+    code = "wait_timeout"
+    fault = "dependency"
+
+
+class HumanTaskFailed(FlowError):
+    """A question got no usable answer. `code` is `timeout`, `rejected` or `request_invalid`."""
+
+    fault = {"rejected": "user", "timeout": "factory", "request_invalid": "bug"}  # noqa: RUF012
+
+    def __init__(self, code: str, task: str, attempts: int, rejections: list[str], message: str) -> None:
+        super().__init__(message)
+        self.code, self.task, self.attempts, self.rejections = code, task, attempts, rejections
+
+
+class QuestionTimeout(HumanTaskFailed, TimeoutError):
+    """A question's time ran out."""
+
+
+class PollExhausted(FlowError):
+    """A poll's last check was not satisfied."""
+
+    code = "poll_exhausted"
+    fault = "dependency"
+
+    def __init__(self, poll: str, attempts: int) -> None:
+        super().__init__(f"{poll} was still not satisfied after {attempts} checks")
+        self.poll = poll
+        self.attempts = attempts
+
+
+class _JobError(FlowError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class ExternalJobLost(_JobError):
+    """The job was lost, and no restart is left."""
+
+    code = "external_job_lost"
+    fault = "infra"
+
+
+class ExternalJobTimedOut(_JobError):
+    """The job had not ended by its deadline."""
+
+    code = "external_job_timed_out"
+    fault = "dependency"
+
+
+class MissingSecret(FlowError, LookupError):
+    """The worker's environment does not hold a secret."""
+
+    code = "missing_secret"
+    fault = "user"
+
+
+class FlowCycleDetected(FlowError):
+    """A run would wait for itself."""
+
+    code = "flow_cycle_detected"
+
+    def __init__(self, path: list[str]) -> None:
+        super().__init__(f"these runs would wait for each other: {' -> '.join(path)}")
+        self.path = path
+
+
+# Defects, which it cannot
+
+
+class InvalidValue(Defect):
+    """A value would not come back from the journal equal and of its declared type, or is too large."""
+
+    code = "invalid_value"
 
 
 class DeadlineExceeded(Defect):
@@ -132,3 +257,16 @@ class IrreversibleRetryRequiresIdempotencyKey(Defect):
     """An irreversible step failed, and repeating it without a key might repeat its effect."""
 
     code = "irreversible_retry_requires_idempotency_key"
+
+
+class DeferredInterrupted(Defect):
+    """Whoever was to complete a deferred has said that they never will."""
+
+    code = "deferred_interrupted"
+
+
+class CrashLoop(Defect):
+    """Each worker that took a run died or stalled before any of its steps had settled."""
+
+    code = "crash_loop"
+    fault = "infra"

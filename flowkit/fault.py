@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from flowkit.errors import FlowError
 
+__all__ = ["Declined", "Fault", "FaultKind", "FaultState", "FaultTable", "Response"]
+
 FaultKind: TypeAlias = Literal["user", "wait", "infra", "dependency", "bug", "factory", "policy"]
 """`wait` is a quota or a busy peer, `factory` work that did not converge, `policy` a cap that stopped it."""
 
@@ -14,6 +16,7 @@ FaultTable: TypeAlias = Mapping[type[BaseException], FaultKind | Mapping[str, Fa
 """Kinds for error classes that cannot be given a `fault` attribute: one each, or one for each `code`."""
 
 Response: TypeAlias = Literal["backup", "retry", "park", "replan", "very_hard", "help", "close", "stop"]
+"""A supervisor's next move."""
 
 MAX_CAUSES = 15
 _MAX_ATTEMPTS = 3

@@ -15,3 +15,10 @@ def is_finite(value: object) -> TypeGuard[float]:
 def is_count(value: object, most: int = MAX_SAFE_INTEGER) -> bool:
     """Say whether a value is a whole number from 1 to `most`."""
     return is_finite(value) and value % 1 == 0 and 1 <= value <= most
+
+
+def checked_count(value: int, what: str) -> int:
+    """Return a whole number from 1, or raise `ValueError`."""
+    if not is_count(value):
+        raise ValueError(f"{what} must be a whole number from 1, not {value!r}")
+    return int(value)

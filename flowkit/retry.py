@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flowkit.errors import Defect, FlowError
-from flowkit.numbers import is_count, is_finite
+from flowkit.numbers import checked_count, is_count, is_finite
 from journal.clock import Duration, seconds
+
+__all__ = ["TRANSIENT", "GiveUp", "InfraInterrupt", "RetryAfter", "RetryPolicy"]
 
 
 class RetryAfter(FlowError):
@@ -80,7 +82,7 @@ class RetryPolicy:
         longest = _milliseconds("max_delay", self.max_delay)
         _require(longest >= initial, "max_delay", f"at least initial ({self.initial})", self.max_delay)
         if self.max_attempts is not None:
-            _require(is_count(self.max_attempts), "max_attempts", "a whole number from 1", self.max_attempts)
+            checked_count(self.max_attempts, "max_attempts")
         _require(self._window_ms > 0, "expiration", "longer than zero", self.expiration)
         _require(is_finite(self.jitter) and 0 <= self.jitter <= 1, "jitter", "from 0 to 1", self.jitter)
         _require(

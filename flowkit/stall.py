@@ -9,6 +9,8 @@ from msgspec import UNSET, Struct
 from flowkit.canonical import Uncanonical, canonical_json
 from flowkit.numbers import is_count
 
+__all__ = ["Stall", "StallState", "Stalled"]
+
 Signal: TypeAlias = Literal["tree", "checks", "output"]
 OnStall: TypeAlias = Literal["stop", "park", "escalate"]
 
@@ -61,6 +63,8 @@ class Stall(Struct, frozen=True):
         `tree` is a fingerprint of the files, `checks` the ids of what fails, in any order, and `output`
         plain JSON data. A signal that is left out, or has no canonical form, ends its streak.
         """
+        if isinstance(checks, str):
+            raise TypeError(f"checks must be a list of ids: write [{checks!r}]")
         state = state or StallState()
         state = StallState(
             tree=_extended(state.tree, UNSET if tree is None else tree),

@@ -16,6 +16,7 @@ from flowkit.engine.outcomes import Stop
 from flowkit.engine.worker import Worker
 from flowkit.errors import PlanError, Stuck
 from flowkit.plan.graph import Graph
+from flowkit.plan.interpret import Interpretation, interpret
 from flowkit.runs.admission import Request
 from flowkit.runs.views import steps_of
 from flowkit.runs.waking import existing
@@ -25,7 +26,7 @@ from journal.group import Done, Group, Work
 from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 
-__all__ = ["TestEngine"]
+__all__ = ["START", "Interpretation", "TestEngine", "interpret"]
 
 START = 1_767_225_600_000
 """Where virtual time begins: the start of 2026, UTC."""

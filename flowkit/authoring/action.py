@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, get
 from msgspec.structs import replace
 
 from flowkit.authoring.contract import Contract
-from flowkit.authoring.declaration import CommonOptions, Declaration, checked_duration, contract_of
+from flowkit.authoring.declaration import (
+    CommonOptions,
+    Declaration,
+    checked_duration,
+    contract_of,
+    required_duration,
+)
 from flowkit.authority.effects import Tier
 from flowkit.errors import DeclarationError
 from flowkit.numbers import is_count
@@ -27,6 +33,8 @@ MAX_RATE_STARTS = 10_000
 
 
 class ActionOptions(CommonOptions, total=False):
+    """The options of `@action`."""
+
     tier: Tier
     """`sealed` (the default) may be rerun freely, `compensable` after restoring the workspace, and
     `irreversible` only under an idempotency key."""
@@ -55,9 +63,7 @@ class Action(Declaration[P, T]):
     def __init__(
         self, contract: Contract, fn: Callable[..., Any] | None, **options: Unpack[ActionOptions]
     ) -> None:
-        own = ActionOptions.__annotations__.keys() - CommonOptions.__annotations__.keys()
-        common: Any = {name: value for name, value in options.items() if name not in own}
-        super().__init__(contract, fn, **common)
+        super().__init__(contract, fn, options, ActionOptions.__annotations__)
         self.tier: Tier = options.get("tier") or (self.effects and self.effects.tier) or "sealed"
         self.retry = options.get("retry")
         self.interrupt_retry = options.get("interrupt_retry")
@@ -145,8 +151,8 @@ def _checked_rate(name: str, rate: tuple[int, Duration] | None) -> tuple[int, in
     match rate:
         case None:
             return None
-        case (starts, period) if is_count(starts) and starts <= MAX_RATE_STARTS and period is not None:
-            return starts, checked_duration(period, "the period of a rate") or 0
+        case (starts, period) if is_count(starts, MAX_RATE_STARTS) and period is not None:
+            return starts, required_duration(period, "the period of a rate")
     raise DeclarationError(
         f"{name}: a rate is 1 to {MAX_RATE_STARTS:,} starts and their period, as in (10, 60), not {rate!r}"
     )

@@ -11,7 +11,7 @@ import msgspec
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.nodes import Known, Node
-from flowkit.plan.references import LEAK, MAX_PAYLOAD_DEPTH, Reference, Template, capture
+from flowkit.plan.references import LEAK, MAX_PAYLOAD_DEPTH, Reference, Template, freeze
 from flowkit.plan.scope import caller_site
 from flowkit.values.codec import ValueCodec, check_size
 
@@ -20,7 +20,7 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Contract:
-    """Annotations may name classes that are defined later, so they are read on first use."""
+    """The types of a call. They may name classes that are defined later, so they are read on first use."""
 
     def __init__(
         self, name: str, signature: inspect.Signature, hints: Callable[[], Mapping[str, Any]]
@@ -60,6 +60,8 @@ class Contract:
                 what = "the result" if name == "return" else f"the parameter {name}"
                 hint = hints.get(name, Any)
                 codecs[name] = ValueCodec(None if hint is typing.NoReturn or hint is typing.Never else hint)
+        except DeclarationError:
+            raise
         except (TypeError, NameError) as error:
             raise DeclarationError(f"{what} of {self.name} cannot be stored: {error}") from error
         return codecs
@@ -165,12 +167,12 @@ class Contract:
         try:
             known = self._known(name, value)
         except InvalidValue as error:
-            captured = capture(value)
-            if isinstance(captured, Template):
-                return captured
+            frozen = freeze(value)
+            if isinstance(frozen, Template):
+                return frozen
             raise PlanError("invalid_payload", str(error), caller_site()) from None
         if LEAK.encode() in known.data or known.data.count(b"[") + known.data.count(b"{") > MAX_PAYLOAD_DEPTH:
-            capture(value)  # It may be too deep, or hold a reference's `repr`.
+            freeze(value)  # It may be too deep, or hold a reference's `repr`.
         return known
 
     def _known(self, name: str, value: object) -> Known:

@@ -1,11 +1,12 @@
 """What actions and flows have in common: a name, a contract, and the authority that they ask for."""
 
+import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import FunctionType, MappingProxyType
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar
 
 from flowkit.authoring.contract import Contract
 from flowkit.authority.capabilities import pattern_fault
@@ -27,6 +28,8 @@ MAX_NAME_CHARACTERS = 256
 
 
 class CommonOptions(TypedDict, total=False):
+    """The options that actions and flows share."""
+
     version: str | int
     """Part of every key. Change it when the code's meaning changes and old results must not be reused."""
     description: str
@@ -42,20 +45,27 @@ class CommonOptions(TypedDict, total=False):
 
 
 class Declaration(Generic[P, T]):
-    """Calling one plans work, and runs nothing."""
+    """An action or a flow. Calling one plans work, and runs nothing."""
 
     must_use = False
     """Whether ignoring its result is a mistake."""
     built_in = False
+    """Whether it is a wait, which every engine can run without having been told of it."""
 
     def __init__(
-        self, contract: Contract, fn: Callable[..., Any] | None, **options: Unpack[CommonOptions]
+        self,
+        contract: Contract,
+        fn: Callable[..., Any] | None,
+        options: CommonOptions,
+        known: Collection[str],
     ) -> None:
         self.name = checked_name(contract.name, "a name")
         self.contract = contract
         self.code = fn
-        for unknown in options.keys() - CommonOptions.__annotations__.keys():
-            raise DeclarationError(f"{self.name} has no option {unknown!r}")
+        for unknown in options.keys() - known:
+            raise DeclarationError(
+                f"{self.name} has no option {unknown!r}: there are {', '.join(sorted(known))}"
+            )
         self.version = str(options["version"]) if "version" in options else None
         self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
         self.capabilities = checked_capabilities(options.get("capabilities"), self.name)
@@ -80,6 +90,12 @@ class Declaration(Generic[P, T]):
         """What this declaration adds to the key of each call of it."""
         stated = [self.name, self.version, self.pool, self.effects, *self._more_identity()]
         return digest(self.contract.material, material_of(stated, class_name))
+
+    def annotate(self, annotations: Mapping[str, object]) -> Self:
+        """Return a copy with these annotations beside its own. Its calls have the same keys."""
+        annotated = copy.copy(self)
+        annotated.annotations = MappingProxyType({**self.annotations, **annotations})
+        return annotated
 
     def reaches(self) -> Iterator["Declaration[..., Any]"]:
         """Yield the declarations that this one's code names, itself or through the author's helpers."""
@@ -146,7 +162,12 @@ def checked_capabilities(patterns: Sequence[str] | None, owner: str) -> tuple[st
 
 
 def checked_duration(duration: Duration | None, what: str) -> int | None:
+    """Like `required_duration`, for one that may be left out."""
+    return None if duration is None else required_duration(duration, what)
+
+
+def required_duration(duration: Duration, what: str) -> int:
     """Return a positive length of time in milliseconds."""
-    if duration is not None and not (is_finite(seconds(duration)) and 0 < seconds(duration) < 2**53 / 1000):
+    if not (is_finite(seconds(duration)) and 0 < seconds(duration) < 2**53 / 1000):
         raise ValueError(f"{what} must be a timedelta or a number of seconds above zero, not {duration!r}")
-    return None if duration is None else max(1, milliseconds(duration))
+    return max(1, milliseconds(duration))

@@ -11,10 +11,10 @@ from flowkit.authoring.contract import Contract
 from flowkit.authoring.declaration import CommonOptions, Declaration, checked_duration, contract_of
 from flowkit.authoring.runtime import runtime_in_use
 from flowkit.errors import DeclarationError, PlanError
-from flowkit.numbers import is_count
+from flowkit.numbers import checked_count
 from flowkit.plan.nodes import Call, Known, Node
 from flowkit.plan.references import Reference, explain_misuse, fill
-from flowkit.plan.scope import Scope, entered
+from flowkit.plan.scope import Scope, current_scope, entered
 from flowkit.values.secret import secrets_withheld
 from journal import Duration
 
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class FlowOptions(CommonOptions, total=False):
+    """The options of `@flow`."""
+
     idempotency_key: str | Callable[..., str]
     """A value, or a function of the flow's arguments. Starts with one key are one run."""
     max_rounds: int
@@ -39,19 +41,21 @@ class Flow(Declaration[P, T]):
     """A named plan. Calling it splices its steps into the caller's."""
 
     def __init__(self, contract: Contract, fn: Callable[..., Any], **options: Unpack[FlowOptions]) -> None:
-        own = FlowOptions.__annotations__.keys() - CommonOptions.__annotations__.keys()
-        common: Any = {name: value for name, value in options.items() if name not in own}
-        super().__init__(contract, fn, **common)
+        super().__init__(contract, fn, options, FlowOptions.__annotations__)
         self.body = fn
         self.idempotency_key = options.get("idempotency_key")
         self.max_rounds = options.get("max_rounds")
         self.deadline_ms = checked_duration(options.get("deadline"), "deadline")
         self.suspend_on_failure = options.get("suspend_on_failure", False)
         self.model_invocable = options.get("model_invocable", True)
-        if self.max_rounds is not None and not is_count(self.max_rounds):
-            raise ValueError(f"max_rounds must be a whole number from 1, not {self.max_rounds!r}")
+        if self.max_rounds is not None:
+            self.max_rounds = checked_count(self.max_rounds, "max_rounds")
         if callable(self.idempotency_key):
             contract.check_fit(self.idempotency_key, "the idempotency_key")
+        elif not isinstance(self.idempotency_key, str | None):
+            raise DeclarationError(
+                f"{self.name}: idempotency_key is text or a function, not {self.idempotency_key!r}"
+            )
         if is_async(fn):
             raise DeclarationError(
                 f"{self.name} is async, and a flow only plans: use `def`, or @action to await steps"
@@ -93,6 +97,10 @@ class Flow(Declaration[P, T]):
             fix = "drop `.output`" if isinstance(plan, Reference) else "return a node, or `done(value)`"
             raise PlanError("invalid_continuation", f"{self.name} returned {plan!r}: {fix}", self.site)
         return plan.use()
+
+    def _call_as_own_run(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:
+        """Plan a call of a flow that has rounds: a child, unless it is being given to an engine."""
+        return self._call("inline" if current_scope.get() is None else "child", positional, named)
 
 
 @overload
@@ -159,6 +167,7 @@ class PromptFlow(Flow[P, T]):
         self.body = self.action
 
     def reaches(self) -> Iterator[Declaration[..., Any]]:
+        """Yield the prompt's action."""
         yield self.action
 
 

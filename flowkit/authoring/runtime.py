@@ -24,17 +24,24 @@ T = TypeVar("T")
 class FlowRuntime(Protocol):
     """Whatever gives `await node` and `node.run()` their meaning."""
 
-    def run(self, node: "Node[T]", /) -> T: ...
-    def arun(self, node: "Node[T]", /) -> Coroutine[Any, Any, T]: ...
+    def run(self, node: "Node[T]", /) -> T:
+        """Return the result of a node, for `node.run()`."""
+
+    def arun(self, node: "Node[T]", /) -> Coroutine[Any, Any, T]:
+        """Give the result of a node, for `await node`."""
 
 
 class Step(Protocol):
     """The attempt that is running, as its implementation sees it."""
 
     @property
-    def run_id(self) -> str: ...
+    def run_id(self) -> str:
+        """The id of the step's run."""
+
     @property
-    def round(self) -> int: ...
+    def round(self) -> int:
+        """Which round of the run this is, from 0."""
+
     @property
     def address(self) -> str:
         """What identifies the step within its round."""
@@ -72,13 +79,20 @@ class Step(Protocol):
         """A structlog logger, bound to the run, the step and the attempt."""
 
     @property
-    def fs(self) -> "FileSystem": ...
+    def fs(self) -> "FileSystem":
+        """Files, within the step's capabilities."""
+
     @property
-    def spawn(self) -> "Spawner": ...
+    def spawn(self) -> "Spawner":
+        """Programs, within the step's capabilities."""
+
     @property
-    def http(self) -> "Http": ...
+    def http(self) -> "Http":
+        """HTTP requests, within the step's capabilities."""
+
     @property
-    def jj(self) -> "Jj": ...
+    def jj(self) -> "Jj":
+        """The workspace's Jujutsu repository, within the step's capabilities."""
 
     def after_commit(self, function: "Callable[[Journal], object]") -> None:
         """In a transactional action, call a function in a thread once what it has appended is durable.

@@ -12,7 +12,6 @@ Tier: TypeAlias = Literal["sealed", "compensable", "irreversible"]
 """How far a step's effects reach, from least to most."""
 
 Mode: TypeAlias = Literal["hermetic", "expected"]
-OnConflict: TypeAlias = Literal["serialize", "lane", "fail"]
 
 
 class Effects(Struct, frozen=True):
@@ -25,7 +24,6 @@ class Effects(Struct, frozen=True):
     reads: Sequence[str] = ()
     writes: Sequence[str] = ()
     mode: Mode = "hermetic"
-    on_conflict: OnConflict = "serialize"
     tier: Tier | None = None
 
     def __post_init__(self) -> None:
@@ -34,11 +32,7 @@ class Effects(Struct, frozen=True):
             if isinstance(paths, str) or not all(isinstance(path, str) for path in paths):
                 raise TypeError(f"{field} must be a list of paths, not {paths!r}")
             force_setattr(self, field, _in_order(paths))
-        for field, choices in (
-            ("mode", get_args(Mode)),
-            ("on_conflict", get_args(OnConflict)),
-            ("tier", (*get_args(Tier), None)),
-        ):
+        for field, choices in (("mode", get_args(Mode)), ("tier", (*get_args(Tier), None))):
             if getattr(self, field) not in choices:
                 raise ValueError(f"{field} must be one of {choices}, not {getattr(self, field)!r}")
 

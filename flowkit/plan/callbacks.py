@@ -17,8 +17,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from flowkit.errors import PlanError
 from flowkit.plan import sources
 from flowkit.plan.identity import class_name, digest, material_of
-from flowkit.plan.references import Reference, describe
-from flowkit.plan.references import capture as freeze
+from flowkit.plan.references import Reference, describe, freeze
 from flowkit.plan.scope import STANDARD_LIBRARY, Site, caller_site
 from flowkit.values.forms import field_names
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 from flowkit.errors import PlanError
 from flowkit.numbers import is_count
 from flowkit.plan.nodes import Compute, Done, Each, Fail, Gather, Item, Join, Node, continuation
-from flowkit.plan.references import Reference, capture
+from flowkit.plan.references import Reference, freeze
 from flowkit.plan.scope import Site, caller_site, entered, per_item
 
 P = ParamSpec("P")
@@ -123,11 +123,11 @@ def each(items: Any, function: Any, *, concurrency: int | None = None, errors: s
     if isinstance(function, Node):
         message = "each takes a function of the item, as in `each(urls, fetch)`, not a node"
         raise PlanError("invalid_each", message, caller_site())
-    captured = capture(items if isinstance(items, Reference | Node) else listed(items, caller_site()))
+    frozen = freeze(items if isinstance(items, Reference | Node) else listed(items, caller_site()))
     item = Item()
     with entered(per_item(item)):
         body = continuation(function, item.use().output, "each")
-    return Each(captured, item, body, concurrency, errors == "collect")
+    return Each(frozen, item, body, concurrency, errors == "collect")
 
 
 def listed(items: Any, site: Site | None) -> list[Any]:

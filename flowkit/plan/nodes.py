@@ -24,7 +24,7 @@ from flowkit.authoring.runtime import current_runtime
 from flowkit.errors import PlanError
 from flowkit.numbers import is_count
 from flowkit.plan.discards import result_is_discarded
-from flowkit.plan.references import Reference, capture, nodes_read_by
+from flowkit.plan.references import Reference, freeze, nodes_read_by
 from flowkit.plan.scope import caller_site, current_scope
 
 if TYPE_CHECKING:
@@ -46,10 +46,10 @@ class Node(Generic[T]):
 
     kind: ClassVar[str]
 
-    def __init__(self, *captured: object) -> None:
+    def __init__(self, *frozen: object) -> None:
         self.site = caller_site()
         self.scope = current_scope.get()
-        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(captured, {}))
+        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(frozen, {}))
         """The nodes whose outputs it reads."""
         if self.scope is not None:
             self.scope.unused[self] = None
@@ -188,7 +188,7 @@ Via = Literal["step", "inline", "child", "detached", "handoff"]
 
 
 class Call(Node[T]):
-    """A call of an action or a flow. Each argument is `Known`, or captured with its references."""
+    """A call of an action or a flow. Each argument is `Known`, or frozen with its references."""
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
@@ -209,7 +209,7 @@ class Done(Node[T]):
     kind = "done"
 
     def __init__(self, value: object) -> None:
-        self.value = capture(value)
+        self.value = freeze(value)
         super().__init__(self.value)
 
 
@@ -224,8 +224,8 @@ class Compute(Node[T]):
 
     def __init__(self, function: object, arguments: Iterable[object], named: Mapping[str, object]) -> None:
         self.function = checked_callback(function)
-        self.arguments = [capture(argument) for argument in arguments]
-        self.named = {name: capture(argument) for name, argument in sorted(named.items())}
+        self.arguments = [freeze(argument) for argument in arguments]
+        self.named = {name: freeze(argument) for name, argument in sorted(named.items())}
         super().__init__(*self.arguments, *self.named.values())
 
 

@@ -113,7 +113,7 @@ class Template:
         self.parts = parts
 
 
-def capture(value: object, enclosing: tuple[int, ...] = ()) -> Any:
+def freeze(value: object, enclosing: tuple[int, ...] = ()) -> Any:
     """Return a reference as it is, a container that holds any as a `Template`, and a copy of other data."""
     if value is None or type(value) in (bool, int, float, bytes, Reference):
         return value
@@ -133,15 +133,15 @@ def capture(value: object, enclosing: tuple[int, ...] = ()) -> Any:
         message = f"this value is nested more than {MAX_PAYLOAD_DEPTH} deep: flatten it"
         raise PlanError("payload_too_deep", message, caller_site())
     within = (*enclosing, id(value))
-    parts = [capture(part, within) for part in pieces.values()]
+    parts = [freeze(part, within) for part in pieces.values()]
     if any(isinstance(part, Reference | Template) for part in parts):
         return Template(value, list(pieces), parts)
     return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)
 
 
-def nodes_read_by(captured: Iterable[object], found: "dict[Node[Any], None]") -> "dict[Node[Any], None]":
+def nodes_read_by(frozen: Iterable[object], found: "dict[Node[Any], None]") -> "dict[Node[Any], None]":
     """Add to `found` each node to whose output these values refer, and mark it as used."""
-    for value in captured:
+    for value in frozen:
         if type(value) is Reference:
             found[value.__node__.use()] = None
         elif type(value) is Template:
@@ -149,13 +149,13 @@ def nodes_read_by(captured: Iterable[object], found: "dict[Node[Any], None]") ->
     return found
 
 
-def fill(captured: object, value_of: Callable[[Reference], Any]) -> Any:
-    """Return a captured value with each reference replaced."""
-    if isinstance(captured, Reference):
-        return value_of(captured)
-    if isinstance(captured, Template):
-        return _assemble(captured.model, captured.names, [fill(part, value_of) for part in captured.parts])
-    return captured
+def fill(frozen: object, value_of: Callable[[Reference], Any]) -> Any:
+    """Return a frozen value with each reference replaced."""
+    if isinstance(frozen, Reference):
+        return value_of(frozen)
+    if isinstance(frozen, Template):
+        return _assemble(frozen.model, frozen.names, [fill(part, value_of) for part in frozen.parts])
+    return frozen
 
 
 def _take_apart(value: Any) -> dict[Any, Any] | None:

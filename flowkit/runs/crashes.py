@@ -1,6 +1,6 @@
 """Freeing the runs of a worker that is gone, unless it looks as if they are what kills workers."""
 
-from flowkit.errors import Defect
+from flowkit.errors import CrashLoop
 from flowkit.runs.changes import some
 from flowkit.runs.waking import SETTLED, existing, nudge
 from flowkit.values.failures import record_error
@@ -10,13 +10,6 @@ from projections.flows import events as e
 
 _ORPHANED = "orphaned"
 _PROGRESS = (e.StepCompleted, e.StepFailed, e.RoundStarted, e.RunResumed)
-
-
-class CrashLoop(Defect):
-    """Each worker that took a run died or stalled before any of its steps had settled."""
-
-    code = "crash_loop"
-    fault = "infra"
 
 
 def orphan(tx: WriteTransaction, id: str, worker: str, max_crashes: int) -> None:

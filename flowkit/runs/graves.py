@@ -2,16 +2,10 @@
 
 import shlex
 
-from flowkit.errors import RunNotFound
+from flowkit.errors import RunPruned
 from journal import Transaction
 from journal.terminal import one_line, timestamp
 from projections.flows import tombstones
-
-
-class RunPruned(RunNotFound):
-    """The run had ended, and was pruned. Its result is gone, and its id cannot be used again."""
-
-    code = "run_pruned"
 
 
 def refuse_if_pruned(tx: Transaction, id: str) -> None:

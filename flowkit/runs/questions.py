@@ -5,18 +5,18 @@ A question is stored with all that it takes to check an answer, so neither needs
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from flowkit.errors import FlowError, Refused
+from flowkit.errors import AnswerSentBack, Refused
 from flowkit.runs.inbox import stored
 from flowkit.runs.tokens import Token, malformed
 from flowkit.runs.waking import existing, wake
 from flowkit.waits.answers import answer_fault, size_fault
 from journal import Transaction, WriteTransaction
 from projections.flows import links, questions
-from projections.flows.events import AnswerRejected, QuestionAnswered, QuestionClosed, stream_of
+from projections.flows.events import AnswerRejected, QuestionAnswered, QuestionClosed, QuestionKind, stream_of
 from projections.flows.questions import Asked
 
 
@@ -28,7 +28,7 @@ class Question(msgspec.Struct, frozen=True):
     run: str
     flow: str
     name: str | None
-    kind: Literal["ask", "confirm", "select", "json"]
+    kind: QuestionKind
     prompt: str
     context: Any
     options: tuple[str, ...] | None
@@ -46,20 +46,6 @@ class Question(msgspec.Struct, frozen=True):
         return answer_fault(value, kind=self.kind, options=self.options, schema=self.schema)
 
 
-class AnswerSentBack(FlowError, ValueError):
-    """The answer does not fit, and has used up an attempt. `token` is the next one, if any is left."""
-
-    code = "answer_rejected"
-    fault = "user"
-
-    def __init__(self, reason: str, token: str | None) -> None:
-        super().__init__(
-            f"{reason}: " + (f"answer again with the token {token}" if token else "no attempt is left")
-        )
-        self.reason = reason
-        self.token = token
-
-
 def listed(tx: Transaction, *, run: str | None = None, after: int = 0, limit: int) -> list[Question]:
     """Return the open questions, oldest first: all of them, or those of a run and its descendants."""
     found: list[Asked] = []
@@ -73,6 +59,7 @@ def listed(tx: Transaction, *, run: str | None = None, after: int = 0, limit: in
 
 
 def is_open(tx: Transaction, asked: Asked) -> bool:
+    """Say whether a question can still be answered."""
     deadline = asked.request.deadline
     in_time = deadline is None or tx.now < deadline
     return asked.listed is not None and in_time and not existing(tx, asked.run).cancelling

@@ -44,14 +44,17 @@ class StepView:
 
     @property
     def action(self) -> str:
+        """The name of the action, the flow or the wait that it calls."""
         return self.record.name
 
     @property
     def status(self) -> StepStatus:
+        """`running`, `waiting`, `completed`, `failed`, `abandoned`, or after a retry `reopened`."""
         return self.record.status
 
     @property
     def attempts(self) -> list[Attempt]:
+        """Each start of its code, oldest first."""
         return self.record.attempts
 
     @property
@@ -61,6 +64,7 @@ class StepView:
 
     @property
     def cached(self) -> bool:
+        """Whether its result came from the cache."""
         return self.record.completion is not None and self.record.completion.cached
 
     @property
@@ -70,10 +74,12 @@ class StepView:
 
     @property
     def wait(self) -> StepWaiting | None:
+        """What it is waiting for."""
         return self.record.wait
 
     @property
     def progress(self) -> Any:
+        """What it last gave to `step().emit`, as plain JSON data."""
         return msgspec.json.decode(self.record.progress)
 
     def __repr__(self) -> str:

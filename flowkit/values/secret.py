@@ -9,24 +9,23 @@ from typing import Self
 
 from msgspec import Struct
 
-from flowkit.errors import FlowError, InvalidValue, PlanError
+from flowkit.errors import InvalidValue, MissingSecret, PlanError
 from flowkit.plan.scope import caller_site
 
 MIN_SECRET_CHARACTERS = 6
 """A shorter value occurs by chance in ordinary text, so it is not looked for there."""
 
 
-class MissingSecret(FlowError, LookupError):
-    """The worker's environment does not hold a secret."""
-
-    code = "missing_secret"
-    fault = "user"
-
-
 class Secret(Struct, frozen=True):
     """The name of an environment variable. Pass it to a step, and `reveal` it inside."""
 
     name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ValueError(
+                "a Secret takes the name of an environment variable, as in Secret.env('API_KEY')"
+            )
 
     @classmethod
     def env(cls, name: str) -> Self:

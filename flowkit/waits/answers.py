@@ -7,14 +7,16 @@ Bytes are those of compact UTF-8 JSON, quotes and escapes included, and every li
 
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from flowkit.canonical import canonical_json
 from flowkit.numbers import is_count, is_finite
 from journal.terminal import one_line
+from projections.flows.events import QuestionKind
 
-KINDS = ("ask", "confirm", "select", "json")
+KINDS = get_args(QuestionKind)
 
+DEFAULT_MAX_ATTEMPTS = 10
 MAX_ATTEMPTS = 1000
 MAX_NAME_BYTES = 1024
 MAX_PROMPT_BYTES = 65_536
@@ -62,7 +64,7 @@ def request_fault(
     name: str | None = None,
     options: Sequence[str] | None = None,
     schema: object = None,
-    max_attempts: int = 10,
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS,
     timeout_ms: float | None = None,
 ) -> str | None:
     """Say why a question cannot be asked."""

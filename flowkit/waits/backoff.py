@@ -3,7 +3,7 @@
 import math
 from typing import Literal, TypeAlias, get_args
 
-from flowkit.numbers import MAX_SAFE_INTEGER, is_count, is_finite
+from flowkit.numbers import MAX_SAFE_INTEGER, checked_count, is_finite
 
 Backoff: TypeAlias = Literal["fixed", "linear", "exponential"]
 
@@ -22,8 +22,7 @@ def check_schedule(interval_ms: float, max_attempts: int, backoff: Backoff = "fi
     """Raise ValueError, naming the option at fault, for a schedule that no clock can keep."""
     if not is_finite(interval_ms) or interval_ms < 0:
         raise ValueError(f"interval must be finite and not negative, not {interval_ms!r} ms")
-    if not is_count(max_attempts):
-        raise ValueError(f"max_attempts must be a whole number from 1, not {max_attempts!r}")
+    checked_count(max_attempts, "max_attempts")
     if backoff not in get_args(Backoff):
         raise ValueError(f"backoff must be one of {get_args(Backoff)}, not {backoff!r}")
     # No wait follows the last attempt, so the longest follows the one before it.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import msgspec
 
 from flowkit.authoring.runtime import step
-from flowkit.errors import Defect, Refused
+from flowkit.errors import DeferredInterrupted, Refused
 from flowkit.plan.combinators import done, fail
 from flowkit.plan.nodes import Node
 from flowkit.runs import inbox
@@ -23,12 +23,6 @@ if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
 
 T = TypeVar("T")
-
-
-class DeferredInterrupted(Defect):
-    """Whoever was to complete a deferred has said that they never will."""
-
-    code = "deferred_interrupted"
 
 
 class Deferred(Generic[T]):

@@ -10,26 +10,27 @@ import math
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from flowkit.authoring.action import Action, Implementation, is_async
 from flowkit.authoring.contract import Contract
-from flowkit.authoring.declaration import Declaration, checked_duration
+from flowkit.authoring.declaration import Declaration, required_duration
 from flowkit.authoring.flow import Flow
 from flowkit.authoring.runtime import step
-from flowkit.errors import FlowError
+from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
 from flowkit.numbers import is_count
 from flowkit.plan.combinators import done, fail, race
 from flowkit.plan.nodes import Node
-from flowkit.plan.scope import current_scope
 from flowkit.retry import RetryPolicy
 from flowkit.runs.waking import existing
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.time import sleep
 from journal import Duration
 from projections.flows import History
+
+__all__ = ["Again", "Exited", "ExternalJob", "Lost", "Running"]
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -56,26 +57,6 @@ class Again(FlowError):
     fault = "dependency"
 
 
-class _JobError(FlowError):
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class ExternalJobLost(_JobError):
-    """The job was lost, and no restart is left."""
-
-    code = "external_job_lost"
-    fault = "infra"
-
-
-class ExternalJobTimedOut(_JobError):
-    """The job had not ended by its deadline."""
-
-    code = "external_job_timed_out"
-    fault = "dependency"
-
-
 class _Progress(msgspec.Struct, frozen=True):
     job: str
     deadline: int
@@ -87,8 +68,8 @@ class _Progress(msgspec.Struct, frozen=True):
         return f"{self.job}#g{self.generation}"
 
 
-class ExternalJob(Generic[T, U]):
-    """Declares a kind of job. Its provider's four functions come from `implement`.
+class ExternalJob(Flow[[T], U]):
+    """A flow that runs a kind of job. Its provider's four functions come from `implement`.
 
     The first probe is made at once. The wait between probes doubles from `probe_every` to `probe_max`.
     `timeout` covers all generations, of which `restarts` may follow the first.
@@ -107,9 +88,9 @@ class ExternalJob(Generic[T, U]):
         restarts: int = 0,
         retry: RetryPolicy | None = None,
     ) -> None:
-        self._every = checked_duration(probe_every, "probe_every") or 0
-        self._longest = checked_duration(probe_max, "probe_max") or 0
-        self._timeout = checked_duration(timeout, "timeout") or 0
+        self._every = required_duration(probe_every, "probe_every")
+        self._longest = required_duration(probe_max, "probe_max")
+        self._timeout = required_duration(timeout, "timeout")
         if self._longest < self._every:
             raise ValueError(f"probe_max must be at least probe_every ({probe_every}), not {probe_max}")
         if restarts != 0 and not is_count(restarts):
@@ -130,10 +111,7 @@ class ExternalJob(Generic[T, U]):
         self._collect = effect("collect", {**probed, "exited": Exited}, success)
         self._cancel = effect("cancel", probed, None)
         carried = {"payload": payload, "progress": _Progress}
-        self.flow: Flow[[T], U] = _JobFlow(
-            self, Contract.of_fields(name, {"payload": payload}, success), self._begin
-        )
-        """Give this to `Engine(flows=[...])` of a worker that has not been given a flow that uses the job."""
+        super().__init__(Contract.of_fields(name, {"payload": payload}, success), self._begin)
         self._launching = _JobFlow(self, Contract.of_fields(f"{name}/launch", carried, success), self._launch)
         self._recalling = _JobFlow(self, Contract.of_fields(f"{name}/recall", carried, None), self._recall)
         self._probing = _JobFlow(
@@ -142,7 +120,11 @@ class ExternalJob(Generic[T, U]):
 
     def __call__(self, payload: T) -> Node[U]:
         """Run a job, as a child with an id of its own, and give what `collect` returns."""
-        return self.flow(payload) if current_scope.get() is None else self.flow.child(payload)
+        return self._call_as_own_run((payload,), {})
+
+    def reaches(self) -> Iterator[Declaration[..., Any]]:
+        """Yield the provider's actions and the flows of the later rounds."""
+        yield from (value for value in vars(self).values() if isinstance(value, Declaration))
 
     def implement(
         self,
@@ -215,6 +197,8 @@ class ExternalJob(Generic[T, U]):
 
 
 class _JobFlow(Flow[..., Any]):
+    """A later round of a job. A worker that knows one knows them all."""
+
     def __init__(
         self, job: ExternalJob[Any, Any], contract: Contract, body: Callable[..., Node[Any]]
     ) -> None:
@@ -222,7 +206,7 @@ class _JobFlow(Flow[..., Any]):
         self._job = job
 
     def reaches(self) -> Iterator[Declaration[..., Any]]:
-        yield from (value for value in vars(self._job).values() if isinstance(value, Declaration))
+        yield self._job
 
 
 def _is_running(status: object) -> bool:

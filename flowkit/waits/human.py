@@ -2,36 +2,34 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
 from flowkit.authoring.runtime import FailAfterAppending, Suspend, step
-from flowkit.errors import FlowError, InvalidValue, PlanError
+from flowkit.errors import HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
 from flowkit.plan.combinators import compute
 from flowkit.plan.identity import digest
 from flowkit.plan.nodes import Call, Known, Node
-from flowkit.plan.references import Reference, Template, capture, fill
+from flowkit.plan.references import Reference, Template, fill, freeze
 from flowkit.plan.scope import caller_site
 from flowkit.runs.questions import send_back
 from flowkit.values.codec import ValueCodec, store_undeclared
 from flowkit.values.forms import json_schema_of
-from flowkit.waits.answers import request_fault, size_fault, summarize_rejections
+from flowkit.waits.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.waits.built_in import planned_duration, wait_action
 from journal import Duration
 from journal.clock import milliseconds
 from projections.flows import questions
-from projections.flows.events import QuestionAsked, QuestionClosed, stream_of
+from projections.flows.events import QuestionAsked, QuestionClosed, QuestionKind, stream_of
 from projections.flows.questions import Asked
 
 T = TypeVar("T")
 
-Kind = Literal["ask", "confirm", "select", "json"]
-
-DEFAULT_MAX_ATTEMPTS = 10
-
 
 class QuestionOptions(TypedDict, total=False):
+    """The options of every kind of question."""
+
     name: str
     """Calls in one round that give the same name share one answer. Otherwise each is its own question."""
     context: Any
@@ -42,24 +40,10 @@ class QuestionOptions(TypedDict, total=False):
     """How many answers may be sent back before it fails. Ten unless stated."""
 
 
-class HumanTaskFailed(FlowError):
-    """A question got no usable answer. `code` is `timeout`, `rejected` or `request_invalid`."""
-
-    fault = {"rejected": "user", "timeout": "factory", "request_invalid": "bug"}  # noqa: RUF012
-
-    def __init__(self, code: str, task: str, attempts: int, rejections: list[str], message: str) -> None:
-        super().__init__(message)
-        self.code, self.task, self.attempts, self.rejections = code, task, attempts, rejections
-
-
-class QuestionTimeout(HumanTaskFailed, TimeoutError):
-    """A question's time ran out."""
-
-
 class Request(msgspec.Struct, frozen=True):
     """A question as a plan states it. Any field may come from another node."""
 
-    kind: Kind
+    kind: QuestionKind
     prompt: str
     options: list[str] | None = None
     schema: dict[str, Any] | None = None
@@ -69,6 +53,7 @@ class Request(msgspec.Struct, frozen=True):
     max_attempts: int = DEFAULT_MAX_ATTEMPTS
 
     def fault(self) -> str | None:
+        """Say why it cannot be asked."""
         timeout = None if self.timeout is None else milliseconds(self.timeout)
         return size_fault(self.context, "context") or request_fault(
             kind=self.kind,
@@ -83,17 +68,17 @@ class Request(msgspec.Struct, frozen=True):
 
 def ask(prompt: str, **options: Unpack[QuestionOptions]) -> Node[str]:
     """Ask for a text."""
-    return _question("ask", str, request_of("ask", prompt, options))
+    return _question("ask", str, _request_of("ask", prompt, options))
 
 
 def confirm(prompt: str, **options: Unpack[QuestionOptions]) -> Node[bool]:
     """Ask for a yes or a no. A plan that would go on without reading the answer is refused."""
-    return _question("confirm", bool, request_of("confirm", prompt, options))
+    return _question("confirm", bool, _request_of("confirm", prompt, options))
 
 
 def select(prompt: str, options: Sequence[str], **more: Unpack[QuestionOptions]) -> Node[str]:
     """Ask for one of some options."""
-    return _question("select", str, request_of("select", prompt, more, choices=options))
+    return _question("select", str, _request_of("select", prompt, more, choices=options))
 
 
 @overload
@@ -105,12 +90,12 @@ def ask_json(prompt: str, type: Any, **options: Unpack[QuestionOptions]) -> Node
     is_schema = isinstance(type, Mapping)
     schema = dict(type) if is_schema else json_schema_of(type)
     return _question(
-        "ask_json", Any if is_schema else type, request_of("json", prompt, options, schema=schema)
+        "ask_json", Any if is_schema else type, _request_of("json", prompt, options, schema=schema)
     )
 
 
-def request_of(
-    kind: Kind,
+def _request_of(
+    kind: QuestionKind,
     prompt: str,
     options: QuestionOptions,
     *,
@@ -130,7 +115,7 @@ def request_of(
         timeout=planned_duration(options.get("timeout"), "timeout"),
         max_attempts=options.get("max_attempts", DEFAULT_MAX_ATTEMPTS),
     )
-    if not isinstance(capture(request), Template) and (fault := request.fault()):
+    if not isinstance(freeze(request), Template) and (fault := request.fault()):
         raise PlanError("request_invalid", fault, caller_site())
     return request
 
@@ -224,7 +209,7 @@ def _pose(codec: ValueCodec[T], request: Request) -> T:
 
 def _as_data(context: object) -> Any:
     """Return a context as JSON data, or a reference to it as that, since a reader may lack its classes."""
-    if isinstance(capture(context), Reference | Template):
+    if isinstance(freeze(context), Reference | Template):
         return compute(_plain, context).output
     try:
         return _plain(context)

@@ -11,10 +11,10 @@ import msgspec
 from flowkit.authoring.contract import Contract
 from flowkit.authoring.declaration import Declaration
 from flowkit.authoring.flow import Flow
-from flowkit.errors import DeclarationError, FlowError
+from flowkit.errors import DeclarationError, PollExhausted
+from flowkit.numbers import is_finite
 from flowkit.plan.combinators import done, fail
 from flowkit.plan.nodes import Node
-from flowkit.plan.scope import current_scope
 from flowkit.waits.backoff import Backoff, check_schedule, poll_delay
 from flowkit.waits.time import sleep
 from journal import Duration
@@ -28,18 +28,6 @@ class Checked(msgspec.Struct, Generic[T], frozen=True):
 
     satisfied: bool
     output: T
-
-
-class PollExhausted(FlowError):
-    """A poll's last check was not satisfied."""
-
-    code = "poll_exhausted"
-    fault = "dependency"
-
-    def __init__(self, poll: str, attempts: int) -> None:
-        super().__init__(f"{poll} was still not satisfied after {attempts} checks")
-        self.poll = poll
-        self.attempts = attempts
 
 
 class Poll(Flow[..., T]):
@@ -59,11 +47,15 @@ class Poll(Flow[..., T]):
         backoff: Backoff = "fixed",
         on_timeout: Literal["fail", "return-last"] = "fail",
     ) -> None:
-        check_schedule(seconds(interval) * 1000, max_attempts, backoff)
+        if not isinstance(check, Declaration):
+            raise DeclarationError(f"the check of {name} is an @action or a @flow, not {check!r}")
+        if not is_finite(seconds(interval)):
+            raise ValueError(f"interval must be a timedelta or finite seconds, not {interval!r}")
+        self._interval_ms = seconds(interval) * 1000
+        check_schedule(self._interval_ms, max_attempts, backoff)
         if on_timeout not in ("fail", "return-last"):
             raise ValueError(f"on_timeout must be 'fail' or 'return-last', not {on_timeout!r}")
         self._check = check
-        self._interval_ms = seconds(interval) * 1000
         self._max_attempts = max_attempts
         self._backoff: Backoff = backoff
         self._on_timeout = on_timeout
@@ -73,9 +65,10 @@ class Poll(Flow[..., T]):
         super().__init__(contract, self._attempt, max_rounds=max_attempts, description=check.description)
 
     def __call__(self, *arguments: Any, **named: Any) -> Node[T]:
-        return self._call("inline" if current_scope.get() is None else "child", arguments, named)
+        return self._call_as_own_run(arguments, named)
 
     def reaches(self) -> Iterator[Declaration[..., Any]]:
+        """Yield the check."""
         yield self._check
 
     def _annotations(self) -> dict[str, Any]:

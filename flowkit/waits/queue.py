@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from flowkit.authoring.action import Action, Implementation
-from flowkit.numbers import is_count
+from flowkit.numbers import checked_count
 from flowkit.plan.nodes import Node
 from flowkit.retry import RetryPolicy
 from journal import Duration
@@ -58,6 +58,5 @@ class Queue(Generic[T, U]):
         self, handler: Callable[[T], U] | Callable[[T], Awaitable[U]], *, concurrency: int = 1
     ) -> QueueWorker:
         """Return a worker for `Engine(implementations=[...])`, which takes `concurrency` items at a time."""
-        if not is_count(concurrency):
-            raise ValueError(f"concurrency must be a whole number from 1, not {concurrency!r}")
-        return QueueWorker(self.action, handler, False, concurrency)
+        code = self.action.implement(handler)
+        return QueueWorker(code.action, code.fn, code.override, checked_count(concurrency, "concurrency"))

@@ -1,10 +1,11 @@
 """Waiting for word from outside. A value that does not fit its type is set aside, and the wait goes on."""
 
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
 from flowkit.authoring.runtime import Suspend, step
-from flowkit.errors import FlowError, InvalidValue
+from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
 from flowkit.plan.nodes import Node
 from flowkit.runs.inbox import checked_label, message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
@@ -18,21 +19,13 @@ from projections.flows.events import MessageTaken, SignalRefused, stream_of
 T = TypeVar("T")
 
 
-class WaitTimeout(FlowError, TimeoutError):
-    """No signal or message came in time."""
-
-    code = "wait_timeout"
-    fault = "dependency"
-
-
 @overload
 def wait_for(name: str, type: type[T], *, timeout: Duration | None = None) -> Node[T]: ...
 @overload
 def wait_for(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def wait_for(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Wait for `engine.signal(id, name, value)`, which may come first. A name is signalled once per run."""
-    name = planned_label(name, "a signal's name")
-    return wait_action("wait_for", _wait_for, type)(name, planned_duration(timeout, "timeout"))
+    return _planned("wait_for", _wait_for, planned_label(name, "a signal's name"), type, timeout)
 
 
 @overload
@@ -41,8 +34,17 @@ def receive(name: str, type: type[T], *, timeout: Duration | None = None) -> Nod
 def receive(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def receive(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Take the oldest message queued by `engine.send(id, name, value)`, or wait for one."""
-    name = planned_label(name, "a message's name")
-    return wait_action("receive", _receive, type)(name, planned_duration(timeout, "timeout"))
+    return _planned("receive", _receive, planned_label(name, "a message's name"), type, timeout)
+
+
+def _planned(
+    wait: str, check: Callable[..., Any], name: str, type: Any, timeout: Duration | None
+) -> Node[Any]:
+    if not isinstance(type, Hashable):
+        raise DeclarationError(
+            f"{wait} takes the type of the value, such as `int` or a dataclass, not {type!r}"
+        )
+    return wait_action(wait, check, type)(name, planned_duration(timeout, "timeout"))
 
 
 def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None) -> T:

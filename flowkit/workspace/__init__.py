@@ -1,8 +1,9 @@
 """Where steps touch the world: file boundaries, snapshots, cached outputs and guarded services."""
 
-from flowkit.workspace.boundary import Boundary, Deviation, Evidence
+from flowkit.workspace.boundary import Evidence
 from flowkit.workspace.declarations import CacheEnvironment, CachePolicy, Filegroup, Files, Glob, Tree
 from flowkit.workspace.errors import (
+    BoundaryDefect,
     CacheCorruptionDetected,
     CapabilityDenied,
     CommandFailed,
@@ -18,14 +19,13 @@ from flowkit.workspace.services import Services
 from flowkit.workspace.workspace import Workspace
 
 __all__ = [
-    "Boundary",
+    "BoundaryDefect",
     "CacheCorruptionDetected",
     "CacheEnvironment",
     "CachePolicy",
     "CapabilityDenied",
     "CommandFailed",
     "CommandTimedOut",
-    "Deviation",
     "Evidence",
     "Filegroup",
     "Files",

@@ -21,6 +21,8 @@ UNDO_PREFIX = "undo-"
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
 """A capability ceiling: every group must hold a pattern that matches."""
 
+QuestionKind: TypeAlias = Literal["ask", "confirm", "select", "json"]
+
 
 def stream_of(run: str) -> str:
     """Return the name of a run's stream."""
@@ -333,7 +335,7 @@ class MessageReturned(_Fact, tag="flow.message.returned"):
 
 class QuestionAsked(_Fact, tag="flow.question.asked"):
     question: str
-    kind: Literal["ask", "confirm", "select", "json"]
+    kind: QuestionKind
     prompt: str
     max_attempts: int
     name: str | None = None

@@ -5,6 +5,7 @@ it up with an event of its own, `StepReleased`.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from journal import Tables, Transaction
 from projections.flows import events as e
@@ -98,12 +99,9 @@ def _grant_slot(tx: Tables, event: e.SlotGranted) -> None:
     )
 
 
-def _release(tx: Tables, event: e.StepReleased | e.StepAbandoned) -> None:
+@PROJECTION.on(e.StepReleased, e.StepAbandoned)
+def _release(tx: Tables, event: Any) -> None:
     _remove(tx, event.step)
-
-
-PROJECTION.on(e.StepReleased)(_release)
-PROJECTION.on(e.StepAbandoned)(_release)
 
 
 @PROJECTION.on(e.RunResumed)

@@ -11,20 +11,26 @@ import pytest
 from flowkit import (
     Action,
     Effects,
+    ExternalJob,
     Graph,
     Node,
     PlanError,
+    Poll,
+    Queue,
+    Secret,
+    Stall,
     action,
     confirm,
+    done,
     flow,
+    id_for_key,
     prompt_flow,
     step,
     use_runtime,
     wait_for,
 )
 from flowkit.errors import DeclarationError
-from flowkit.plan.interpret import interpret
-from flowkit.testing import TestEngine
+from flowkit.testing import TestEngine, interpret
 from tests.flowkit.running import calls, note, parked
 from tests.processes import output_of
 
@@ -242,3 +248,39 @@ def test_declaring_and_planning_load_no_engine():
         print([name for name in sys.modules if name.startswith(("flowkit.engine", "asyncio", "structlog"))])
     """
     assert output_of(source) == "[]"
+
+
+def test_an_annotated_copy_is_the_same_work():
+    listed = pay.annotate({"team": "billing"}).annotate({"tier": 1})
+    assert (dict(listed.annotations), dict(pay.annotations)) == ({"team": "billing", "tier": 1}, {})
+    assert Graph.build(listed(Order(5))).digest == Graph.build(pay(Order(5))).digest
+    with TestEngine(flows=[pay]) as engine:
+        assert engine.run(listed(Order(5))) == "paid 5"
+
+
+def test_the_id_of_a_keyed_run_is_known_before_it_starts():
+    with TestEngine() as engine:
+        assert engine.ensure(pay(Order(5)), key="order-1").id == id_for_key("pay", "order-1")
+
+
+JOB = {"payload": str, "handle": int, "success": str, "probe_every": 1, "probe_max": 1}
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda: action(retries=3)(pay.fn), "no option 'retries': there are .* retry,"),
+        (lambda: flow(name="f", idempotency_key=3)(lambda: done()), "text or a function, not 3"),
+        (lambda: Queue("q", str).worker(lambda: None), r"must take \(item\)"),
+        (lambda: Poll("p", pay.fn, interval=1, max_attempts=2), "is an @action or a @flow"),
+        (lambda: Poll("p", pay, interval="1s", max_attempts=2), "finite seconds, not '1s'$"),
+        (lambda: Poll("p", pay, interval=1, max_attempts=2), r"^\S+ pay must be annotated to return Checked"),
+        (lambda: ExternalJob("j", **JOB, timeout=None), "timeout must be .* not None"),
+        (lambda: wait_for("paid", {"type": "integer"}), "takes the type of the value"),
+        (lambda: Secret.env(None), "the name of an environment variable"),
+        (lambda: Stall(2).observe(checks="lint"), r"write \['lint'\]"),
+    ],
+)
+def test_a_declaration_that_cannot_work_says_what_to_write(declare, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        declare()

@@ -22,8 +22,7 @@ from flowkit import (
     race,
     wait_for,
 )
-from flowkit.plan.interpret import interpret
-from flowkit.testing import TestEngine
+from flowkit.testing import TestEngine, interpret
 from tests.flowkit.running import calls, events_of, note, parked, statuses
 
 

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from flowkit import Cancelled, Checked, ExternalJob, Graph, Node, Poll, action, flow
+from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, PollExhausted
 from flowkit.testing import START, TestEngine
-from flowkit.waits.external_job import Again, Exited, ExternalJobLost, ExternalJobTimedOut, Lost, Running
-from flowkit.waits.poll import PollExhausted
+from flowkit.waits.external_job import Again, Exited, Lost, Running
 from tests.flowkit.running import calls
 from tests.processes import ROOT, eventually, started
 
@@ -104,6 +104,28 @@ def test_a_job_is_probed_ever_less_often_and_collected_whatever_its_exit_code():
     assert provider.calls == [
         *("start g1 0", "status g1 0", "status g1 10", "status g1 30", "status g1 55", "collect g1 55")
     ]
+
+
+def test_a_new_worker_takes_up_the_job_of_a_flow_that_it_was_given(open_engine, clock):
+    @flow
+    def film() -> Node[str]:
+        return render("scene")
+
+    def provider(status):
+        return render.implement(
+            start=lambda scene, key: 7,
+            status=lambda handle, key: status,
+            collect=lambda handle, key, exited: "frames",
+            cancel=lambda handle, key: None,
+        )
+
+    first = open_engine(implementations=provider(Running()), clock=clock)
+    first.start(film(), id="film")
+    eventually(lambda: [run.reason for run in first.runs()] == ["timer", "child"])
+    first.close()
+    clock.advance(10)
+    second = open_engine(flows=[film], implementations=provider(Exited(0)), clock=clock)
+    assert second.handle("film").result(timeout=60) == "frames"
 
 
 def test_a_lost_job_is_cancelled_before_it_is_replaced_and_restarts_run_out():

@@ -11,7 +11,8 @@ import pytest
 
 from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
-from flowkit.workspace import CapabilityDenied, CommandFailed, CommandTimedOut, Files, Services, Tree
+from flowkit.workspace import CapabilityDenied, CommandFailed, CommandTimedOut, Files, Tree
+from flowkit.workspace.services import Services
 from tests.processes import PATIENCE, output_of
 
 
@@ -277,7 +278,7 @@ def test_a_missing_extra_names_its_install_command():
         import sys
         sys.modules["httpx"] = None
         from flowkit.authority.capabilities import Ceiling
-        from flowkit.workspace import Services
+        from flowkit.workspace.services import Services
         try:
             Services(".", Ceiling()).http
         except ModuleNotFoundError as error:

@@ -4,8 +4,9 @@ import threading
 
 import pytest
 
-from flowkit import Node, PlanError, RetryPolicy, Suspend, action, each, flow, step, wake
+from flowkit import Node, PlanError, RetryPolicy, action, each, flow, step
 from flowkit.errors import DeclarationError, InvalidValue
+from flowkit.extending import Suspend, wake
 from flowkit.testing import TestEngine
 from projections.flows.events import StepProgressed
 from tests.bank import BALANCES, Deposited, balances

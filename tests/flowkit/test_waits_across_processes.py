@@ -145,7 +145,7 @@ def test_every_wait_outlives_the_process_that_began_it(where, location, tmp_path
         outside.answer(question.token, answers[question.run])
 
     code = [labels.worker(lambda text: text.upper()), *renderer(Exited(0))]
-    worker = open_engine(flows=[where, approval, second_look, render.flow], implementations=code, clock=clock)
+    worker = open_engine(flows=[where, approval, second_look, render], implementations=code, clock=clock)
     assert {kind: worker.handle(kind).result() for kind in WAITS} == {
         "sleep": None,
         "sleep_until": None,

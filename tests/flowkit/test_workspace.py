@@ -13,8 +13,6 @@ from flowkit.workspace import (
     CacheCorruptionDetected,
     CacheEnvironment,
     CachePolicy,
-    Deviation,
-    Evidence,
     Filegroup,
     Files,
     Glob,
@@ -25,6 +23,7 @@ from flowkit.workspace import (
     UndeclaredWrite,
     Workspace,
 )
+from flowkit.workspace.boundary import Deviation, Evidence
 from tests.processes import output_of, python
 
 BUILD = Files(reads=["src/*.c"], writes=[Tree("dist")], removes=["stale"])
