@@ -1,9 +1,11 @@
-"""What any command line needs: printing stored text, reading a duration, importing the user's code."""
+"""What any command line needs: printing stored text, reading what is typed, importing the user's code."""
 
 import importlib
 import importlib.util
+import json
 import re
 import sys
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
@@ -11,17 +13,9 @@ from types import ModuleType
 import click
 import msgspec
 
-from journal.locations import without_passwords
 from journal.terminal import one_line, printable_json
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_LONGEST_ERROR = 2000
-
-
-def error_line(message: str) -> str:
-    """Return a message as one line of bounded length, with no password in it."""
-    # A location typed in the wrong place comes back in a message that the journal did not write.
-    return one_line(without_passwords(message), _LONGEST_ERROR)
 
 
 def say(line: str, *, err: bool = False) -> None:
@@ -47,6 +41,25 @@ def duration(text: str) -> timedelta:
         shown = one_line(repr(text), 60)
         raise ValueError(f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d")
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2].lower()])
+
+
+def elapsed(ms: float, decimals: int = 1) -> str:
+    """Return a length of time in the largest unit that suits it."""
+    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if ms >= size:
+            return f"{round(ms / size, decimals):g} {unit}"
+    return f"{max(ms, 0):.0f} ms"
+
+
+def repeated_key(text: str) -> str | None:
+    """Return a key that an object in some valid JSON has twice. A parser would drop one of its values."""
+    repeated: list[str] = []
+
+    def note(pairs: list[tuple[str, object]]) -> None:
+        repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+
+    json.loads(text, object_pairs_hook=note, parse_int=str)
+    return next(iter(repeated), None)
 
 
 def import_source(source: str) -> ModuleType:

@@ -11,6 +11,7 @@ import msgspec
 from flowkit.errors import Refused
 from flowkit.runs.questions import Question
 from flowkit.values.codec import MAX_VALUE_BYTES
+from journal.commands import repeated_key
 from journal.terminal import one_line
 
 SOURCES = "inline, @FILE, or - for standard input"
@@ -18,7 +19,7 @@ SOURCES = "inline, @FILE, or - for standard input"
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
-def text_of(given: str, what: str) -> str:
+def _text_of(given: str, what: str) -> str:
     """Return the text that an argument holds or points to, with no byte order mark and Unix line ends."""
     if given == "-" or (given.startswith("@") and not given.startswith("@@")):
         data = _read(given.removeprefix("@"), what)
@@ -32,13 +33,16 @@ def text_of(given: str, what: str) -> str:
 
 def json_of(given: str, what: str) -> bytes:
     """Return the JSON that an argument holds or points to, unparsed, so that no number is rounded."""
-    text = text_of(given, what)
+    text = _text_of(given, what)
     if not text.strip():
         raise _bad(f"{what} is empty: give JSON, {SOURCES}")
     try:
         msgspec.json.decode(text)
+        repeated = repeated_key(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise _bad(f"{what} is not JSON{_diagnosis(given, text.encode(), error)}") from None
+    if repeated is not None:
+        raise _bad(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
     return text.encode()
 
 
@@ -73,7 +77,7 @@ def answer_of(question: Question, given: str) -> Any:
     if question.kind == "json":
         answer = value_of(given, "the answer")
     else:
-        answer = given if given in options else text_of(given, "the answer").rstrip("\n")
+        answer = given if given in options else _text_of(given, "the answer").rstrip("\n")
     if question.kind == "confirm":
         answer = _one_of(_YES_OR_NO, answer, "yes or no")
     elif question.kind == "select" and answer not in options:

@@ -1,27 +1,18 @@
 """`questions` and `answer`."""
 
-import os
-
 import click
 import msgspec
 
 from flowkit.cli import display
 from flowkit.cli.arguments import answer_of
 from flowkit.cli.call import Call, subcommand
-from flowkit.cli.reading import limit_option
+from flowkit.cli.options import by_option, limit_option
 from flowkit.errors import Refused
 from flowkit.runs import questions
 from flowkit.runs.questions import Question
 from journal import Transaction
 from journal.commands import say, say_json
 from projections.flows import runs
-
-by_option = click.option(
-    "--by",
-    metavar="NAME",
-    default=lambda: os.environ.get("USER", ""),
-    help="Whose word it is. The default is $USER.",
-)
 
 _EXPECTED = {"ask": "text", "confirm": "yes or no", "select": "an option or its number", "json": "JSON"}
 

@@ -15,16 +15,12 @@ from flowkit.runs.views import WayOut, ways_out
 from flowkit.runs.waking import existing
 from journal import Journal, Transaction
 from journal.commands import say, say_json
+from journal.programs import shared_option
 from projections.flows import EVENTS, PROJECTION, Run, Status
 from projections.flows.projection import holds_runs
 
 if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
-
-FAILED = 1
-MISUSED = 2
-WAITING = 3
-INTERRUPTED = 130
 
 VARIABLE = "FLOWKIT_JOURNAL"
 
@@ -39,6 +35,7 @@ class Call:
 
     @property
     def names_journal(self) -> bool:
+        """Whether the option or the variable was given."""
         return self.journal_option is not None or bool(os.environ.get(VARIABLE))
 
     @property
@@ -46,7 +43,7 @@ class Call:
         """The journal as it was named, password and all: to be opened, never printed."""
         location = os.environ.get(VARIABLE) if self.journal_option is None else self.journal_option
         if not location:
-            raise Refused("no_journal", f"no journal is named: give --journal FILE, or set {VARIABLE}")
+            raise Refused("no_journal", f"no journal is named: give --journal app.journal, or set {VARIABLE}")
         return location
 
     @contextmanager
@@ -110,20 +107,10 @@ class Call:
 
 def shared_options() -> list[click.Parameter]:
     """Return the options that may stand on either side of a subcommand."""
-
-    def keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
-        if value is not None and value is not False:
-            setattr(ctx.ensure_object(Call), str(option.name), value)
-
-    common: dict[str, Any] = {"callback": keep, "expose_value": False}
+    where = f"A file, or a postgresql:// URL. The default is ${VARIABLE}."
     return [
-        click.Option(
-            ["--journal", "-j", "journal_option"],
-            metavar="LOCATION",
-            help=f"A file, or a postgresql:// address. The default is ${VARIABLE}.",
-            **common,
-        ),
-        click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.", **common),
+        shared_option("--journal", "-j", "journal_option", metavar="LOCATION", help=where),
+        shared_option("--json", "as_json", is_flag=True, help="Print JSON."),
     ]
 
 
@@ -131,7 +118,7 @@ def subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
     """Make a subcommand of a function, which gets the `Call` before its own parameters."""
 
     def make(function: Callable[..., None]) -> click.Command:
-        command = click.command(name)(click.make_pass_decorator(Call, ensure=True)(function))
+        command = click.command(name)(click.pass_obj(function))
         command.params += shared_options()
         return command
 

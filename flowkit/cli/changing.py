@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import click
 
 from flowkit.cli import display
-from flowkit.cli.call import FAILED, Call, subcommand
-from flowkit.cli.steering import repeat_option
+from flowkit.cli.call import Call, subcommand
+from flowkit.cli.options import repeat_option, run_argument
 from flowkit.cli.targets import declarations_of, users_code
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.plans import Unfit, plan_of
@@ -15,6 +15,7 @@ from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
 from journal import Journal
 from journal.commands import counted, say, say_json
+from journal.programs import FAILED
 from projections.flows import History, Run, Status, runs
 from projections.flows.history import owner_of
 
@@ -69,7 +70,7 @@ def check_command(call: Call, targets: tuple[str, ...], flows: tuple[str, ...]) 
 
 @subcommand("adopt")
 @click.argument("target")
-@click.argument("id", metavar="RUN")
+@run_argument
 @repeat_option
 def adopt_command(call: Call, target: str, id: str, repeat: tuple[str, ...]) -> None:
     """Go on with a run under changed code.

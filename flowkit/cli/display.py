@@ -9,7 +9,7 @@ import msgspec
 
 from flowkit.runs.views import StepView, WayOut, describe_wait
 from journal import Transaction
-from journal.commands import say
+from journal.commands import elapsed, say
 from journal.terminal import one_line, printable, timestamp
 from projections.flows import ErrorRecord, Run, runs
 from projections.flows import events as e
@@ -18,10 +18,13 @@ BRIEF = 100
 """How many characters of a value are shown to a person."""
 
 _COLORS = {
-    **dict.fromkeys(["completed"], "green"),
-    **dict.fromkeys(["failed", "plan_changed", "in_doubt"], "red"),
-    **dict.fromkeys(["suspended", "waiting"], "yellow"),
-    **dict.fromkeys(["running"], "cyan"),
+    "completed": "green",
+    "failed": "red",
+    "plan_changed": "red",
+    "in_doubt": "red",
+    "suspended": "yellow",
+    "waiting": "yellow",
+    "running": "cyan",
 }
 _RUN_FIELDS = ("id", "flow", "status", "reason", "parent", "pool", "round", "owner", "due_at", "deadline")
 
@@ -29,14 +32,6 @@ _RUN_FIELDS = ("id", "flow", "status", "reason", "parent", "pool", "round", "own
 def moment(at: int) -> str:
     """Return a time in the local zone, to the second."""
     return timestamp(at).partition(".")[0]
-
-
-def elapsed(ms: int) -> str:
-    """Return a length of time in the largest unit that suits it."""
-    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
-        if ms >= size:
-            return f"{ms / size:.1f} {unit}"
-    return f"{max(ms, 0)} ms"
 
 
 def brief(data: bytes | msgspec.Raw) -> str:
@@ -101,20 +96,24 @@ def ending_of(tx: Transaction, run: Run) -> tuple[msgspec.Raw | None, ErrorRecor
 
 
 def run_json(run: Run) -> dict[str, Any]:
+    """Return what `--json` says of every run."""
     return {name: getattr(run, name) for name in (*_RUN_FIELDS, "started_at", "updated_at")}
 
 
 def ways_json(ways: Iterable[WayOut]) -> list[dict[str, object]]:
+    """Return commands for `--json`, each both quoted for a shell and as words."""
     return [{"purpose": way.purpose, "command": way.command, "argv": way.argv} for way in ways]
 
 
 def error_json(error: ErrorRecord | None) -> dict[str, str] | None:
+    """Return a recorded error for `--json`."""
     if error is None:
         return None
     return {"type": error.name, "message": error.message, "fault": error.fault, "traceback": error.traceback}
 
 
 def step_json(step: StepView) -> dict[str, object]:
+    """Return a step with all its attempts for `--json`."""
     record, wait = step.record, step.wait
     return {
         "name": step.name,

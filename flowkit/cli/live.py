@@ -46,6 +46,7 @@ class Progress(ExitStack):
         return self
 
     def update(self, tx: Transaction, run: Run) -> None:
+        """Show what has happened to a run since the last call."""
         history = self._history
         settled: dict[str, None] = {}
         for record in runs.events_after(tx, run.id, self._version or run.round_version - 1):

@@ -11,20 +11,17 @@ from dataclasses import dataclass, field
 
 import click
 
-from flowkit.cli.arguments import SOURCES
-from flowkit.cli.call import FAILED, Call, subcommand
+from flowkit.cli.call import Call, subcommand
+from flowkit.cli.options import input_option
 from flowkit.cli.targets import call_of, users_code
 from flowkit.engine.plans import planned
 from flowkit.plan import nodes as n
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
 from journal.commands import say, say_json
+from journal.programs import FAILED
 from projections.flows import History, Labels
 from projections.flows.labels import outline_paths
-
-input_option = click.option(
-    "--input", "-i", "given", metavar="JSON", help=f"An object of the arguments: {SOURCES}."
-)
 
 _UNDRAWN = ("then", "priority", "item", "error")
 _ARMS = {"branch": (None, "then", "otherwise"), "catch": ("try", "on error")}

@@ -1,16 +1,14 @@
 """The index of subcommands, and what becomes of their errors. A module is loaded only when it is run."""
 
-import errno
-from importlib import import_module
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
-from flowkit.cli.call import FAILED, INTERRUPTED, MISUSED, Call, shared_options
+from flowkit.cli.call import Call, shared_options
 from flowkit.errors import FlowError
-from journal import JournalError
-from journal.commands import error_line, say, say_json
-from journal.errors import Unavailable, Unstorable
+from journal.commands import say_json
+from journal.programs import SETTINGS, LazyGroup, Program
 
 COMMANDS = {
     "run": "running",
@@ -29,54 +27,32 @@ COMMANDS = {
     "check": "changing",
     "adopt": "changing",
 }
-"""Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
+"""Each subcommand's module."""
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+class _Flowkit(LazyGroup, Program):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = args[: args.index("--")] if "--" in args else args
+        ctx.ensure_object(Call).as_json = "--json" in options  # Even if the rest cannot be parsed.
+        return super().parse_args(ctx, args)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        module = import_module(f"flowkit.cli.{COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
-        return command
+    @contextmanager
+    def reporting(self, ctx: click.Context) -> Iterator[None]:
+        with super().reporting(ctx):
+            try:
+                yield
+            except FlowError as error:
+                self.refuse(ctx, error.code, str(error).replace("in `repeat`", "with --repeat"))
 
-    def invoke(self, ctx: click.Context) -> Any:
-        call = ctx.ensure_object(Call)
-        call.as_json |= "--json" in ctx.args  # Even if the rest of the line cannot be parsed.
-        try:
-            return super().invoke(ctx)
-        except click.NoSuchOption as error:
-            _refuse(ctx, "usage", f"{error.format_message()} (put -- before a value that starts with a dash)")
-        except click.UsageError as error:
-            _refuse(ctx, "usage", error.format_message())
-        except FlowError as error:
-            _refuse(ctx, error.code, str(error).replace("in `repeat`", "with --repeat"))
-        except (JournalError, OSError) as error:
-            if isinstance(error, OSError) and error.errno == errno.EPIPE:
-                raise  # Whoever read the output has had enough, and click ends quietly.
-            _refuse(
-                ctx, "journal", str(error), MISUSED if isinstance(error, Unavailable | Unstorable) else FAILED
-            )
-        except KeyboardInterrupt:
-            ctx.exit(INTERRUPTED)
-
-
-def _refuse(ctx: click.Context, code: str, message: str, status: int = MISUSED) -> NoReturn:
-    message = error_line(message)
-    if ctx.ensure_object(Call).as_json:
-        say_json({"error": {"code": code, "message": message}})
-    else:
-        say(f"Error: {message}", err=True)
-    ctx.exit(status)
+    def show_error(self, ctx: click.Context, code: str, line: str) -> None:
+        if ctx.obj.as_json:
+            say_json({"error": {"code": code, "message": line}})
+        else:
+            super().show_error(ctx, code, line)
 
 
 @click.group(
-    cls=_Commands,
-    params=shared_options(),
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    cls=_Flowkit, package=__package__, modules=COMMANDS, params=shared_options(), context_settings=SETTINGS
 )
 @click.version_option(package_name="flowsquare")
 def main() -> None:

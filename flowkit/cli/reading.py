@@ -4,15 +4,12 @@ import click
 
 from flowkit.cli import display
 from flowkit.cli.call import Call, subcommand
+from flowkit.cli.options import limit_option, run_argument
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
 from flowkit.runs.waking import existing
 from journal import Transaction
-from journal.commands import say, say_json
+from journal.commands import elapsed, say, say_json
 from projections.flows import History, Run, Status, links, runs
-
-limit_option = click.option(
-    "--limit", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Show at most this many."
-)
 
 
 @subcommand("list")
@@ -53,7 +50,7 @@ def list_command(call: Call, flow: str | None, status: str | None, before: str |
 
 
 @subcommand("show")
-@click.argument("id", metavar="RUN")
+@run_argument
 def show_command(call: Call, id: str) -> None:
     """Show a run's steps, and why it waits."""
     with call.reading() as tx:
@@ -86,7 +83,7 @@ def _show_run(call: Call, tx: Transaction, run: Run, history: History) -> None:
         "pool": run.pool,
         "worker": run.owner,
         "started": display.moment(run.started_at),
-        "took": run.status.ended and display.elapsed(run.updated_at - run.started_at),
+        "took": run.status.ended and elapsed(run.updated_at - run.started_at),
         "deadline": run.deadline and display.moment(run.deadline),
         "result": value and display.brief(value),
         "error": error and str(error)[: 5 * display.BRIEF],
@@ -118,7 +115,7 @@ def _show_steps(steps: list[StepView], now: int) -> None:
             (step.name, step.status, str(len(step.attempts) or ""), began, took, display.step_note(step))
         )
         for attempt in step.attempts[:-1]:
-            took = "" if attempt.ended_at is None else display.elapsed(attempt.ended_at - attempt.started_at)
+            took = "" if attempt.ended_at is None else elapsed(attempt.ended_at - attempt.started_at)
             status, note = (
                 ("failed", str(attempt.error)[: display.BRIEF]) if attempt.error else ("interrupted", "")
             )

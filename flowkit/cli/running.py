@@ -10,9 +10,9 @@ import click
 import msgspec
 
 from flowkit.cli import display
-from flowkit.cli.call import FAILED, INTERRUPTED, WAITING, Call, subcommand
+from flowkit.cli.call import Call, subcommand
 from flowkit.cli.live import Progress, log_to_stderr
-from flowkit.cli.planning import input_option
+from flowkit.cli.options import input_option, pool_option
 from flowkit.cli.targets import call_of, engine_of, users_code
 from flowkit.engine.engine import Engine
 from flowkit.engine.handle import Handle
@@ -25,18 +25,16 @@ from flowkit.runs.waking import existing
 from journal import Transaction
 from journal.commands import say, say_json
 from journal.errors import Unavailable
+from journal.programs import FAILED, INTERRUPTED
 from journal.terminal import printable, printable_json
 from projections.flows import Run, Status, links, runs
 from projections.flows.events import RunStarted
-
-pool_option = click.option(
-    "--pool", "pools", metavar="NAME", multiple=True, help="Serve this pool too. May be repeated."
-)
 
 _Pools: TypeAlias = tuple[str, ...] | None
 """The pools that this worker serves, unless only the user's own function knows."""
 
 _LOOK_SECONDS = 0.1
+_WAITING = 3
 _EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FAILED}
 
 
@@ -101,7 +99,7 @@ def run_command(
             err=True,
         )
         display.show_ways(ways, err=True)
-    sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else WAITING))
+    sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else _WAITING))
 
 
 def _start_of(call: Call, id: str) -> RunStarted | None:

@@ -10,7 +10,7 @@ import structlog
 
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.live import log_to_stderr
-from flowkit.cli.running import pool_option
+from flowkit.cli.options import pool_option
 from flowkit.cli.targets import engine_of
 from flowkit.engine.engine import Engine
 from flowkit.errors import Refused
@@ -31,10 +31,10 @@ _COUNT = click.IntRange(1, 1_000_000)
 @click.option("--threads", type=_COUNT, metavar="N", help="How many synchronous actions may work at once.")
 @click.option("--max-runs", type=_COUNT, metavar="N", help="How many runs to drive at once.")
 @click.option(
-    "--lease", type=duration, metavar="TIME", help="How long a stalled worker keeps its runs, as in 30s."
+    "--lease", type=duration, metavar="DURATION", help="How long a stalled worker keeps its runs, as in 30s."
 )
 @click.option(
-    "--grace", type=duration, metavar="TIME", help="How long steps may go on after SIGTERM or Ctrl-C."
+    "--grace", type=duration, metavar="DURATION", help="How long steps may go on after SIGTERM or Ctrl-C."
 )
 @click.option(
     "--on-plan-change",

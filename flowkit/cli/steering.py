@@ -3,25 +3,16 @@
 import click
 
 from flowkit.cli.arguments import SOURCES, value_of
-from flowkit.cli.asking import by_option
 from flowkit.cli.call import Call, subcommand
+from flowkit.cli.options import by_option, repeat_option, run_argument
 from flowkit.errors import Refused
 from flowkit.runs.views import why_waiting
 from flowkit.runs.waking import existing
 from projections.flows import Status
 
-repeat_option = click.option(
-    "--repeat",
-    metavar="STEP",
-    multiple=True,
-    help="Allow this irreversible step to run again. May be repeated.",
-)
-
-_run = click.argument("id", metavar="RUN")
-
 
 @subcommand("signal")
-@_run
+@run_argument
 @click.argument("name")
 @click.argument("given", metavar="[VALUE]", default="null")
 def signal_command(call: Call, id: str, name: str, given: str) -> None:
@@ -37,7 +28,7 @@ def signal_command(call: Call, id: str, name: str, given: str) -> None:
 
 
 @subcommand("send")
-@_run
+@run_argument
 @click.argument("name")
 @click.argument("given", metavar="VALUE")
 @click.option("--key", metavar="KEY", help="Send nothing if a message with this key was sent before.")
@@ -54,7 +45,7 @@ def send_command(call: Call, id: str, name: str, given: str, key: str | None) ->
 
 
 @subcommand("cancel")
-@_run
+@run_argument
 @by_option
 def cancel_command(call: Call, id: str, by: str) -> None:
     """Cancel a run and its descendants. Undos still run."""
@@ -71,7 +62,7 @@ def cancel_command(call: Call, id: str, by: str) -> None:
 
 
 @subcommand("resume")
-@_run
+@run_argument
 def resume_command(call: Call, id: str) -> None:
     """Lift a park, or rerun the failure that parked a run."""
     with call.steering() as engine:
@@ -89,7 +80,7 @@ def resume_command(call: Call, id: str) -> None:
 
 
 @subcommand("retry")
-@_run
+@run_argument
 @click.option("--from", "from_step", metavar="STEP", help="Run this step again, and all that depends on it.")
 @repeat_option
 def retry_command(call: Call, id: str, from_step: str | None, repeat: tuple[str, ...]) -> None:
@@ -100,7 +91,7 @@ def retry_command(call: Call, id: str, from_step: str | None, repeat: tuple[str,
 
 
 @subcommand("settle")
-@_run
+@run_argument
 @click.argument("step")
 @click.option("--value", metavar="JSON", help=f"It succeeded, with this result: {SOURCES}.")
 @click.option("--error", metavar="MESSAGE", help="It failed, for this reason.")

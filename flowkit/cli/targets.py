@@ -36,7 +36,10 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
     try:
         arguments = contract.decode(data)
     except InvalidValue as error:
-        raise Refused("invalid_input", f"{what}: {error}") from None
+        message = f"{what}: {error}"
+        if given is None and not started:
+            message = f"{error}: give the arguments as JSON, with --input '{{\"NAME\": VALUE}}'"
+        raise Refused("invalid_input", message) from None
     plan: Any = found
     node: Planned[Any] = contract.invoke(plan, contract.fresh(arguments))
     return node

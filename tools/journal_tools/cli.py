@@ -1,56 +1,30 @@
 """The `journal` command: read, check, copy and mend a journal."""
 
-import errno
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 import click
 
 import projections
-from journal import Journal, JournalError
-from journal.commands import counted, duration, error_line, say, say_json
+from journal import Journal
+from journal.commands import counted, duration, say, say_json
 from journal.copying import Copied, new_file, new_journal
 from journal.envelope import MAX_INTEGER
-from journal.errors import BadDefinition, Unavailable, Unstorable
+from journal.errors import BadDefinition, Unavailable
 from journal.locations import shown
+from journal.programs import FAILED, SETTINGS, Program
 from journal.salvage import salvage
 from journal.stats import stats
 from journal.transfer import export_log, import_log
 from journal_tools import display
 from journal_tools.display import Bars
-from journal_tools.loading import projections_in, with_built_in
+from journal_tools.loading import projections_option, with_built_in
 from journal_tools.timeline import Timeline
 from journal_tools.ui import ui
 from projections import Projection
-
-FAILED = 1
-MISUSED = 2
-
-
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except click.UsageError as error:
-            _refuse(error.format_message(), MISUSED)
-        except (JournalError, OSError) as error:
-            if isinstance(error, OSError) and error.errno == errno.EPIPE:
-                raise  # Whoever read the output has had enough, and click ends quietly.
-            _refuse(
-                str(error), MISUSED if isinstance(error, Unavailable | BadDefinition | Unstorable) else FAILED
-            )
-
-
-def _refuse(message: str, status: int) -> NoReturn:
-    say(f"Error: {error_line(message)}", err=True)
-    sys.exit(status)
-
-
-def _load(ctx: click.Context, parameter: click.Parameter, sources: tuple[str, ...]) -> list[Projection]:
-    return [projection for source in sources for projection in projections_in(source)]
 
 
 def _position_or_time(text: str) -> int | datetime:
@@ -77,17 +51,9 @@ _POSITION = click.IntRange(0, MAX_INTEGER)
 _file = click.argument("file")
 _into = click.option("--into", metavar="NEW", required=True, help="The journal to make. It must not exist.")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_given = click.option(
-    "--projections",
-    "given",
-    metavar="MODULE",
-    multiple=True,
-    callback=_load,
-    help="A module name or a .py file that holds projections of your own. May be repeated.",
-)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Program, context_settings=SETTINGS)
 @click.version_option(package_name="flowsquare")
 def main() -> None:
     """Read, check, copy and mend a journal.
@@ -141,7 +107,7 @@ def _events(
 
 @main.command("doctor")
 @_file
-@_given
+@projections_option
 @_as_json
 def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
     """Check every event, and every table against a replay. The file is only read."""
@@ -156,7 +122,7 @@ def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
 
 @main.command("rebuild")
 @_file
-@_given
+@projections_option
 def _rebuild(file: str, given: list[Projection]) -> None:
     """Drop the projections' tables and fill them again from the log."""
     with Journal(file, mode="write") as journal, Bars() as bars:
@@ -181,7 +147,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
     metavar="POSITION|TIME",
     help="Stop after the commit that holds this position, or at this ISO 8601 time (local unless it says).",
 )
-@_given
+@projections_option
 def _replay(file: str, into: str, to: int | datetime | None, given: list[Projection]) -> None:
     """Make a new journal from the log, as it stands or as it once stood."""
     with Journal(file, mode="read") as source:
@@ -210,13 +176,13 @@ def _stats(file: str, as_json: bool) -> None:
 @click.option("--archive", metavar="NEW", help="First copy them to a new journal file.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @click.option("--no-compact", is_flag=True, help="Keep the space for new events, and never hold writers up.")
-@_given
+@projections_option
 @_as_json
 def _prune(
     file: str, before: timedelta | datetime, archive: str | None, dry_run: bool, no_compact: bool,
     given: list[Projection], as_json: bool,
 ) -> None:  # fmt: skip
-    """Remove finished runs, a whole family at a time, and give their space back. Their ids stay reserved."""
+    """Remove finished runs, and give their space back. A family goes whole, and its ids stay reserved."""
     from flowkit.errors import Refused  # No other command needs flowkit, which is slow to import.
     from flowkit.runs.pruning import prune
     from projections.flows.tombstones import RunsPruned
@@ -230,7 +196,7 @@ def _prune(
                     journal, before=before, archive=archive, dry_run=dry_run, compact=False, progress=bars
                 )
         except Refused as refusal:
-            _refuse(str(refusal), MISUSED)
+            raise Unavailable(str(refusal)) from None
         # Said first: if there is no room to compact in, the prune still stands.
         if as_json:
             say_json(report)
@@ -251,7 +217,7 @@ def _compact(file: str) -> None:
 @main.command("backup")
 @_file
 @_into
-@_given
+@projections_option
 def _backup(file: str, into: str, given: list[Projection]) -> None:
     """Copy a journal while it is in use, and check the copy."""
     with Journal(file, mode="read") as journal, Bars() as bars:
@@ -280,9 +246,9 @@ def _export(file: str, into: str | None) -> None:
 @main.command("import")
 @click.argument("lines", type=click.File("rb"))
 @_into
-@_given
+@projections_option
 def _import(lines: IO[bytes], into: str, given: list[Projection]) -> None:
-    """Make a journal from an export, or from standard input if LINES is a dash."""
+    """Make a journal from an export. LINES is a file, or - for standard input."""
     _make(into, given, lambda target, bars: import_log(lines, target, progress=bars))
 
 
@@ -292,9 +258,9 @@ def _import(lines: IO[bytes], into: str, given: list[Projection]) -> None:
 @click.option(
     "--trust-gaps", is_flag=True, help="Take missing events for pruned, if the record of a prune is lost."
 )
-@_given
+@projections_option
 def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) -> None:
-    """Save every whole commit before the first bad event, and say what was lost."""
+    """Save each whole commit before the damage, and say what was lost."""
     with new_journal(into) as target, Bars() as bars:
         salvaged = salvage(file, target, trust_gaps=trust_gaps, progress=bars)
         built = _build(target, salvaged.copied, given, bars)

@@ -22,8 +22,7 @@ from projections import Report
 if TYPE_CHECKING:
     from flowkit.runs.pruning import PruneReport
 
-DATA_WIDTH = 160
-
+_DATA_WIDTH = 160
 _QUIET_SECONDS = 0.5
 
 
@@ -57,9 +56,9 @@ def show_event(record: Record, timeline: Timeline, *, as_json: bool) -> None:
         say_json({**fields, "shape": shape, "data": data})
     elif sentence := timeline.tell(record.stream, record.type, data):
         subject = record.stream if record.type.startswith("flow.") else "square"
-        say(f"{record.position:>6}  {timestamp(record.at)}  {subject}  {one_line(sentence, DATA_WIDTH)}")
+        say(f"{record.position:>6}  {timestamp(record.at)}  {subject}  {one_line(sentence, _DATA_WIDTH)}")
     else:
-        brief = one_line(msgspec.json.encode(data).decode(), DATA_WIDTH)
+        brief = one_line(msgspec.json.encode(data).decode(), _DATA_WIDTH)
         place = f"{record.stream}@{record.version}"
         say(f"{record.position:>6}  {timestamp(record.at)}  {place}  {record.type}  {brief}")
 

@@ -3,6 +3,8 @@
 import importlib
 from collections.abc import Iterable
 
+import click
+
 from journal.commands import import_source
 from journal.errors import BadDefinition
 from projections import Projection
@@ -20,7 +22,7 @@ def with_built_in(held: Iterable[str], given: Iterable[Projection]) -> list[Proj
     return list(found.values())
 
 
-def projections_in(source: str) -> list[Projection]:
+def _projections_in(source: str) -> list[Projection]:
     """Import a module, by its name or the path of its `.py` file, and return its projections."""
     try:
         module = import_source(source)
@@ -30,3 +32,13 @@ def projections_in(source: str) -> list[Projection]:
     if not found:
         raise BadDefinition(f"{source} has no Projection at its top level: name the module that makes one")
     return found
+
+
+projections_option = click.option(
+    "--projections",
+    "given",
+    metavar="MODULE",
+    multiple=True,
+    callback=lambda ctx, option, sources: [each for source in sources for each in _projections_in(source)],
+    help="A module name or a .py file that holds projections of your own. May be repeated.",
+)

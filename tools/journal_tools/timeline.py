@@ -15,7 +15,7 @@ _SENTENCES = {
     "flow.planned": "planned as {digest}",
     "flow.claimed": "claimed by {worker}",
     "flow.parked": "parked as {status} ({reason}){: detail}{ until until}",
-    "flow.resumed": "driven again, by {how}",
+    "flow.resumed": "to be driven again ({how})",
     "flow.round": "round {round}: {flow}({input})",
     "flow.linked": "has the child {child}",
     "flow.cancel_requested": "cancellation asked for{ by by}",

@@ -64,6 +64,8 @@ def test_input_reads_the_same_however_it_was_saved_and_given(flowkit, data):
         ("app.py:echo -i @nowhere", ["--input", "'nowhere'", "No such file"]),
         ("app.py:echo -i @wide", ["--input is not UTF-8"]),
         ("app.py:echo -i @huge", ["--input is over the limit of 64 MiB"]),
+        ("""app.py:echo -i '{"to": {"city": "a", "\\u0063ity": "b", "floor": 1}}'""", ["'city' twice"]),
+        ("app.py:fetch", ["url", "with --input"]),
         ("app.py:echo -i @deep", ["--input is not JSON"]),
         ("app.py:rests --id ' '", ["an id is printable text"]),
         ("app.py:rest", ["nothing named 'rest'", "digest"]),
@@ -186,7 +188,7 @@ def test_a_worker_finishes_its_step_after_sigterm_and_starts_no_other(flowkit):
 def test_an_id_is_enough_to_go_on_with_a_run(flowkit):
     flowkit(f"run app.py:echo --id e --input '{INPUT}' --detach")
     assert flowkit.json("run app.py:echo --id e")["value"] == ECHOED
-    assert "--input: the argument to of echo is missing" in flowkit.refusal("run app.py:echo --id other")
+    assert "the argument to of echo is missing" in flowkit.refusal("run app.py:echo --id other")
     edit("floor: int", "floor: str")
     assert "the run's recorded input" in flowkit.refusal("run app.py:echo --id e")
 

@@ -54,6 +54,7 @@ def test_an_answer_is_read_as_its_question_needs(flowkit, kind, given, value):
         ("select", "5", "one of 'Red', 'Green', '1', '@home', or its number"),
         ("json", '{"city": "Oslo", "floor": "3"}', "answer.floor"),
         ("json", '{"city": "Oslo"', "the answer is not JSON"),
+        ("json", '{"city": "Oslo", "floor": 3, "floor": 4}', "has the key 'floor' twice"),
         ("ask", "ANSWER", "stands for your answer"),
         ("ask", "x" * 200_000, "131"),
     ],
@@ -249,7 +250,7 @@ def test_only_run_and_worker_make_a_journal(flowkit, monkeypatch):
         assert "typo does not exist" in flowkit(f"{line} --journal typo", 2).stderr
     assert [path.name for path in files()] == ["app.py"]
     monkeypatch.delenv("FLOWKIT_JOURNAL")
-    assert "give --journal FILE, or set FLOWKIT_JOURNAL" in flowkit("list", 2).stderr
+    assert "give --journal app.journal, or set FLOWKIT_JOURNAL" in flowkit("list", 2).stderr
 
 
 def test_a_journal_without_flows_has_no_runs_and_gains_no_tables(flowkit, location):
@@ -267,6 +268,14 @@ def test_a_journal_without_flows_has_no_runs_and_gains_no_tables(flowkit, locati
 def test_a_password_in_the_wrong_place_is_not_repeated(flowkit, line, address):
     flowkit.events()
     assert "hunter2" not in flowkit(line.replace("%", address), 2).output
+
+
+@pytest.mark.parametrize(
+    ("line", "help"), [("--jornal x list", " --help`"), ("lst", " --help`"), ("show a b", " show --help`")]
+)
+def test_a_line_that_cannot_be_parsed_is_refused_in_one_line(flowkit, line, help):
+    assert help in flowkit.refusal(line)
+    assert flowkit.json(line, 2)["error"]["code"] == "usage"
 
 
 def test_every_command_has_help_and_takes_the_shared_options(flowkit):

@@ -159,4 +159,4 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     """
     with python(source, stderr=subprocess.PIPE) as process:
         _, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, "pip install" in errors, "[ui]" in errors) == (2, True, True)
+    assert (process.returncode, "pip install" in errors, "starlette" in errors) == (2, True, True)

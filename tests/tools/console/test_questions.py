@@ -59,6 +59,7 @@ def posed(engine, console):
         (lambda: ask_json("How much?", float), "input", "nan", "finite", "-0.5", -0.5),
         (lambda: ask_json("Sizes?", list[int]), "textarea", '[1, "2"]', "answer[1]", "[1,\r\n2]", [1, 2]),
         (lambda: ask_json("Data?", {}), "textarea", "{'a': 1}", "not JSON", '\ufeff{"a": null}', {"a": None}),
+        (lambda: ask_json("Data?", {}), "textarea", '{"a": 1, "a": 2}', "twice", '{"a": 2}', {"a": 2}),
         (lambda: ask_json("Data?", {}), "textarea", "[" * 100_000, "not JSON", "null", None),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",

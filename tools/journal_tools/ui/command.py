@@ -7,7 +7,9 @@ import click
 from journal import Journal
 from journal.commands import say
 from journal.errors import Unavailable
-from journal_tools.loading import projections_in
+from journal.extras import needs_extra
+from journal_tools.loading import projections_option
+from projections import Projection
 
 
 @click.command()
@@ -20,19 +22,11 @@ from journal_tools.loading import projections_in
     help="Listen here, not on a free port.",
 )
 @click.option("--read-only", is_flag=True, help="Show everything, and change nothing.")
-@click.option(
-    "--projections",
-    "modules",
-    metavar="MODULE",
-    multiple=True,
-    help="Projections of your own, for the doctor to check. May be repeated.",
-)
-def ui(file: str, port: int, read_only: bool, modules: tuple[str, ...]) -> None:
-    """Serve a web console to this machine: see runs, answer questions, and read the square."""
+@projections_option
+def ui(file: str, port: int, read_only: bool, given: list[Projection]) -> None:
+    """Show runs, questions and the square in a browser on this machine."""
     if not all(map(find_spec, ("jinja2", "starlette", "uvicorn"))):
-        raise Unavailable(
-            "the console needs the extra `ui`: in a clone of flowsquare, run pip install '.[ui]'"
-        )
+        raise Unavailable(needs_extra("the console", "ui"))
     from journal_tools.ui.console import Console
     from journal_tools.ui.server import serve
 
@@ -40,7 +34,6 @@ def ui(file: str, port: int, read_only: bool, modules: tuple[str, ...]) -> None:
         say(address)
         say("Whoever has this address can use the console. Ctrl-C stops it.", err=True)
 
-    given = [projection for module in modules for projection in projections_in(module)]
     with (
         Journal(file, mode="read" if read_only else "write") as journal,
         Console(journal, read_only=read_only, projections=given) as console,

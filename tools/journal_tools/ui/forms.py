@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from flowkit import Question
+from journal.commands import repeated_key
 from journal.terminal import one_line
 from journal_tools.ui.visits import Mistake
 
@@ -29,14 +30,17 @@ class Input(NamedTuple):
 
     @property
     def label(self) -> str:
+        """What the form calls it."""
         return self.schema.get("title") or " / ".join(self.path).replace("_", " ") or "Answer"
 
     @property
     def may_be_null(self) -> bool:
+        """Whether its schema allows null."""
         return bool(self.schema.get("nullable")) or None in self.schema.get("enum", ())
 
     @property
     def may_be_blank(self) -> bool:
+        """Whether a blank means something: no key, null or an empty list."""
         return not self.is_required or self.may_be_null or self.widget == "lines"
 
 
@@ -71,10 +75,14 @@ def answer_in(inputs: list[Input], typed: Callable[[str], str]) -> object:
 
 def parse_json(text: str, what: str) -> Any:
     """Return the data in JSON that a person has typed."""
+    text = text.removeprefix("\ufeff")
     try:
-        return msgspec.json.decode(text.removeprefix("\ufeff"))
+        value, repeated = msgspec.json.decode(text), repeated_key(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise Mistake(f'{what} is not JSON ({error}): text goes in straight quotes, as in "this"') from None
+    if repeated is not None:
+        raise Mistake(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
+    return value
 
 
 def _inputs(schema: dict[str, Any], path: tuple[str, ...], is_required: bool) -> Iterator[Input]:

@@ -54,6 +54,8 @@ class Box:
 
 
 class Arrow(NamedTuple):
+    """An SVG path, and whether the run has gone that way."""
+
     path: str
     taken: bool
 

@@ -28,6 +28,8 @@ class Card(NamedTuple):
 
 
 class Answered(NamedTuple):
+    """An answer that stands, with its question."""
+
     run: str
     prompt: str
     answer: QuestionAnswered

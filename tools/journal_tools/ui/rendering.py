@@ -8,13 +8,12 @@ import jinja2
 import msgspec
 
 from flowkit.runs.views import describe_wait
-from journal.commands import counted
+from journal.commands import counted, elapsed
 from journal.terminal import printable, timestamp
 from journal_tools.ui.visits import link
 
 MAX_SHOWN_CHARACTERS = 20_000
 
-_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000))
 _HUES = 6
 
 
@@ -34,7 +33,7 @@ def templates() -> jinja2.Environment:
     environment.filters.update(
         cut=cut,
         json=as_json,
-        span=span,
+        elapsed=elapsed,
         distance=distance,
         timestamp=timestamp,
         grouped="{:,}".format,
@@ -66,16 +65,8 @@ def as_json(value: object, indent: int = 2, most: int = MAX_SHOWN_CHARACTERS) ->
     return msgspec.json.format(data, indent=indent).decode()
 
 
-def span(ms: float) -> str:
-    """Return a duration in the largest unit that fits."""
-    for unit, size in _UNITS:
-        if ms >= size:
-            return f"{ms / size:.0f} {unit}"
-    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{max(ms, 0):.0f} ms"
-
-
 def distance(at: float, now: int) -> str:
     """Return a time as it lies from now."""
     if abs(at - now) < 60_000:
         return "just now" if at <= now + 1000 else f"in {(at - now) / 1000:.0f} s"
-    return f"{span(now - at)} ago" if at < now else f"in {span(at - now)}"
+    return f"{elapsed(now - at, 0)} ago" if at < now else f"in {elapsed(at - now, 0)}"

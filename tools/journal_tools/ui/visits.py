@@ -69,12 +69,14 @@ class Visit:
 
     @property
     def engine(self) -> Engine:
+        """The console's engine, for a page that cannot do without."""
         if engine := self.console.engine():
             return engine
         raise Mistake("this journal holds no runs", 404)
 
     @property
     def square(self) -> Square:
+        """The journal's square, for a page that cannot do without."""
         if square := self.console.square():
             return square
         raise Mistake("this journal holds no square", 404)
