@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := http,mcp,postgres,ui
 
-.PHONY: demo test test-postgres bench lint format clean
+.PHONY: demo test test-postgres bench wheel lint format clean
 
 demo: $(VENV)/.runs
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ test-postgres: $(VENV)/.tests
 
 bench: $(VENV)/.peers
 	$(BIN)/python -m tools.bench.speed
+
+wheel: $(VENV)/.lints
+	$(BIN)/python -m tools.check_wheel
 
 lint: $(VENV)/.lints
 	$(BIN)/ruff check .
