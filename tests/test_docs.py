@@ -1,5 +1,6 @@
 """The manual's examples run as written, and its links lead somewhere."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -54,6 +55,20 @@ def test_every_link_leads_somewhere(page):
     for target, anchor in links_of(page):
         assert target.exists()
         assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_messages_on_the_page_of_errors_are_real():
+    texts = [
+        node.value
+        for package in ("journal", "flowkit", "square")
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    quoted = re.findall(r"^\| `([^`]* [^`]*)` \|", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE)
+    parts = [part for message in quoted for part in message.split(" … ")]
+    assert parts
+    assert [part for part in parts if not any(part in text for text in texts)] == []
 
 
 def test_the_readme_leads_to_every_page():
