@@ -53,13 +53,16 @@ class Command:
 
     async def arun(self) -> Finished:
         """Run it to its end, or kill it if the task is cancelled."""
-        process = await asyncio.create_subprocess_exec(*self.argv, **self._options())
+        # Cancelled while it connects the pipes, asyncio would kill the leader alone.
+        starting = asyncio.create_task(asyncio.create_subprocess_exec(*self.argv, **self._options()))
         try:
+            process = await asyncio.shield(starting)
             async with asyncio.timeout(self.timeout):
                 if not self.input and process.stdin:
                     process.stdin.close()  # Python 3.11 leaves it open when there is nothing to send.
                 stdout, stderr = await process.communicate(self.input or None)
         except BaseException as error:
+            process = await starting  # Raises again if the program could not be started.
             _kill_group(process.pid)
             await process.communicate()
             if isinstance(error, TimeoutError) and self.timeout is not None:

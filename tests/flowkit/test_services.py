@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import select
 import shlex
 import sys
 import threading
@@ -13,7 +14,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
 from flowkit.workspace import CapabilityDenied, CommandFailed, CommandTimedOut, Files, Tree
 from flowkit.workspace.services import Services
-from tests.processes import PATIENCE, output_of
+from tests.processes import PATIENCE, eventually, output_of
 
 
 @pytest.fixture
@@ -201,17 +202,30 @@ def test_a_timeout_ends_a_program(granted, call):
         call(granted("*").spawn, "run", ["sh", "-c", "sleep 600 & wait"], timeout=0.05)
 
 
-def test_cancelling_ends_a_programs_children(granted, root):
+@pytest.mark.parametrize("turns", range(6))
+def test_cancelling_ends_a_programs_children_however_early_it_comes(granted, root, turns):
     os.mkfifo(root / "alive")
+    script = "exec > alive; sleep 60 & echo up; wait"
 
-    async def start_and_cancel():
-        task = asyncio.create_task(granted("*").spawn.arun(["sh", "-c", "sleep 600 > alive & wait"]))
-        with await asyncio.to_thread((root / "alive").open) as pipe:
-            task.cancel()
-            await asyncio.wait([task])
-            return task.cancelled(), await asyncio.wait_for(asyncio.to_thread(pipe.read), PATIENCE)
+    async def start_and_cancel(pipe):
+        task = asyncio.create_task(granted("*").spawn.arun(["sh", "-c", script]))
+        # Blocking keeps the loop at the turn in which the program was started.
+        while not (select.select([pipe], [], [], 0.05)[0] and pipe.read()):
+            await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=PATIENCE)
+        return task.cancelled()
 
-    assert asyncio.run(start_and_cancel()) == (True, "")
+    with os.fdopen(os.open(root / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        assert asyncio.run(start_and_cancel(pipe))
+        eventually(lambda: pipe.read() == b"")  # No writer is left.
+
+
+def test_a_program_that_does_not_exist_is_named(granted, call):
+    with pytest.raises(FileNotFoundError, match="no-such-program"):
+        call(granted("*").spawn, "run", ["no-such-program"])
 
 
 def test_each_redirect_is_checked_before_it_is_sent(granted, server, call):
