@@ -5,7 +5,9 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from journal import catalog
 from journal.catalog import Projector, Standing
@@ -68,7 +70,7 @@ def _patience(timeout: Duration) -> float:
     return max(0.0, min(seconds(timeout), _LONGEST_WAIT))
 
 
-class _LastCommit(NamedTuple):
+class _LastCommit(Struct):
     """The versions of streams, which hold until someone else appends, and spare a query each."""
 
     continuity: int
@@ -328,7 +330,11 @@ class Journal:
         session, position, standing = self._greet(self._writable_store().begin_write(timeout))
         _thread.writing = True
         last, self._last_commit = self._last_commit, None
-        versions = last.versions if last and last[:2] == (session.continuity, position) else {}
+        versions = (
+            last.versions
+            if last and (last.continuity, last.position) == (session.continuity, position)
+            else {}
+        )
         return WriteTransaction(session, self._types, position, *self._times(session), standing, versions)
 
     def _times(self, session: Session) -> tuple[int, int]:
@@ -357,13 +363,13 @@ class Journal:
         except BadStatement:
             rows = []
         match rows:
+            case [(int(stored_format), int(position), int(counter))] if stored_format <= FORMAT:
+                return position, counter
             case [(int(stored_format), _, _)] if stored_format > FORMAT:
                 raise TooNew(
                     f"{self.location} has journal format {stored_format}, and this version of flowsquare "
                     f"reads up to {FORMAT}: upgrade flowsquare"
                 )
-            case [(int(), int(position), int(counter))]:
-                return position, counter
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:

@@ -416,8 +416,13 @@ class WriteTransaction(Transaction):
     def _flush(self) -> None:
         if self._unsent:
             rows, self._unsent = self._unsent, []
-            with self._all_or_nothing() as session:
+            session = self._ensure_usable()
+            try:
+                self._save(session)
                 session.execute_many(_INSERT, rows)
+            except BaseException as error:
+                self._failure = error
+                raise
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[Session]:
@@ -437,10 +442,10 @@ class WriteTransaction(Transaction):
 
     def _commit(self) -> set[str]:
         """Commit, and return the topics to ring."""
-        self._ensure_usable()
+        session = self._ensure_usable()
         if self.position > self._began_after:
             self._flush()
             self._run("UPDATE journal_head SET position = ?", (self.position,))
             self._topics.add(APPENDED)
-        self.session.commit(self._topics)
+        session.commit(self._topics)
         return self._topics

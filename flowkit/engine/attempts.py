@@ -139,12 +139,15 @@ class AttemptedStep(StepRun):
         )
         if record and record.wait and record.wait.reason == "interrupted" and not self._interrupts:
             self._interrupts = _unfinished_starts(record)  # It was parked or moved meanwhile.
-        ledger.record(self.started(number, await surroundings.prepare() if surroundings else None))
+        snapshot = await surroundings.prepare() if surroundings else None
+        # All that came before must be durable. A start that can be lost at no cost gets no commit of its own.
+        # After a crash it does, so that the log says which step keeps killing workers.
+        matters = self.target.tier != "sealed" or self.declared_key is not None or self.drive.is_rerun
+        must_commit = matters or not ledger.clean
+        ledger.record(self.started(number, snapshot))
         # From here on a worker that is closing lets an irreversible step finish, or it would be in doubt.
         context = self.context = StepContext(self, number, started_at)
-        # In plain code a result is committed before the caller gets it. A start that can be lost at no
-        # cost waits for that commit, so that there too a step takes one.
-        if self.cell.frame.owner is None or self.target.tier != "sealed" or self.declared_key is not None:
+        if must_commit:
             await ledger.commit()
         if self.stopping:
             return

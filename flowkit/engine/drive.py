@@ -52,6 +52,8 @@ class Drive:
     def __init__(self, ownership: "Ownership", *, dispatching: bool) -> None:
         self.id = ownership.id
         self.pool = ownership.run.pool
+        self.is_rerun = ownership.run.is_rerun
+        """Whether no step has settled since the last worker left the run in mid work."""
         self.worker = ownership.worker
         self.history: History = ownership.history
         self.ledger: Ledger = ownership.ledger
@@ -166,6 +168,7 @@ class Drive:
         if record is not None and step.abandoned:
             self._abandon(record, unread=True)
         elif record is not None and record.settled and self.ledger.failure is None:
+            self.is_rerun = False
             self._settle(step.cell, record, step)
             self.advance()
         self.ledger.flush_soon()

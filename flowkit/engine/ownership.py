@@ -57,11 +57,13 @@ class Claim(msgspec.Struct, frozen=True):
     version: int
     cancelling: bool = False
     resumed: int = 0
+    is_rerun: bool = False
+    """Whether its last worker left it in mid work."""
 
     @classmethod
-    def read(cls, tx: Transaction, run: Run) -> Self:
+    def read(cls, tx: Transaction, run: Run, *, is_rerun: bool = False) -> Self:
         history, version = History.read(tx, run), tx.version(e.stream_of(run.id))
-        return cls(run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed)
+        return cls(run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed, is_rerun)
 
     @classmethod
     def of_new(cls, id: str, started: e.RunStarted, *others: Event) -> Self:

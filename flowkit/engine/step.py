@@ -150,7 +150,7 @@ class StepRun:
             message = f"{self.name} returned {value!r}, which would never run: await it, or call `.run()`"
             raise PlanError("node_as_value", message, value.site)
         data, copy = result_codec(self.call).round_trip(value, f"the result of {self.name}")
-        if secret := self.drive.secrets.found_in(data):
+        if self.drive.secrets and (secret := self.drive.secrets.found_in(data)):
             raise InvalidValue(f"the result of {self.name} holds the secret {secret}, so it was not stored")
         self.value = [copy]
         return msgspec.Raw(data)

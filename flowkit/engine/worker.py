@@ -33,6 +33,8 @@ from projections.flows import Run, Status, runs
 from projections.flows import events as e
 
 _CLAIMS_PER_SCAN = 256
+_AFTER_WORK_SECONDS = 0.005
+"""There may be more to claim, but the runs just claimed should get going first."""
 _WATCHING_OTHERS_SECONDS = 0.25
 _AFTER_TROUBLE_SECONDS = 0.5
 _HEARTBEATS_PER_LEASE = 6
@@ -210,8 +212,8 @@ class Worker:
             await asyncio.sleep(_AFTER_TROUBLE_SECONDS)
             return
         until = min((at for at in (self.agenda.next_due, self._expiry) if at is not None), default=None)
-        timeout = 0 if busy else min(beat, _WATCHING_OTHERS_SECONDS) if self._expiry else beat
-        await watch.asleep(until=until, timeout=timeout)
+        pause = _AFTER_WORK_SECONDS if busy else _WATCHING_OTHERS_SECONDS if self._expiry else beat
+        await watch.asleep(until=until, timeout=min(pause, beat))
 
     def _topics(self) -> set[str]:
         if not self.settings.works:
@@ -268,12 +270,12 @@ class Worker:
     async def _take_up(self, gone: list[str], ready: list[str]) -> None:
         dropped = dict(self._dropped)
 
-        def act(tx: WriteTransaction) -> tuple[list[str], list[str]]:
+        def act(tx: WriteTransaction) -> tuple[list[str], list[Run]]:
             proofs = [self.presence.succeed(tx, worker) for worker in gone]
             for id, error in dropped.items():
                 self._set_aside(tx, id, error)
             grant_slots(tx)
-            return proofs, [id for id in ready if self._claim_if_ready(tx, id)]
+            return proofs, [run for id in ready if (run := self._claim_if_ready(tx, id))]
 
         try:
             proofs, claimed = await self._writes.submit(act)
@@ -284,8 +286,8 @@ class Worker:
             del self._dropped[id]
         for proof in proofs:
             self.journal.bury(proof)
-        for id in claimed:
-            self._replay(id)
+        for run in claimed:
+            self._replay(run.id, is_rerun=run.status is Status.PENDING and run.reason != "")
 
     async def _fire(self, triggers: list[Trigger]) -> None:
         def fire(trigger: Trigger, tx: WriteTransaction) -> None:
@@ -297,14 +299,13 @@ class Worker:
             if error is not None:
                 raise error
 
-    def _claim_if_ready(self, tx: WriteTransaction, id: str) -> bool:
+    def _claim_if_ready(self, tx: WriteTransaction, id: str) -> Run | None:
+        """Claim a run, and return it as it was."""
         run = runs.find(tx, id)
-        if run is None or run.owner is not None:
-            return False
-        is_ready = runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED
-        if is_ready:
+        if run and run.owner is None and (runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED):
             tx.append(e.stream_of(id), self._claiming(tx, run.epoch))
-        return is_ready
+            return run
+        return None
 
     def _claiming(self, tx: WriteTransaction, epoch: int) -> e.RunClaimed:
         self.presence.renew(tx)
@@ -322,12 +323,12 @@ class Worker:
             tx.append(e.stream_of(id), parked)
             tx.ring(SETTLED)
 
-    def _replay(self, id: str) -> None:
+    def _replay(self, id: str, *, is_rerun: bool) -> None:
         """Take on a run that has been claimed. Its past may be long, so it is not read in a write."""
         try:
             with self.journal.read() as tx:
                 run = existing(tx, id)
-                claim = Claim.read(tx, run)
+                claim = Claim.read(tx, run, is_rerun=is_rerun)
         except Exception as error:
             self._drop(id, error)
             return

@@ -14,7 +14,7 @@ _IDLE_LIMIT = 8
 _FORK_PATIENCE_SECONDS = 5
 
 # Files on which this process inherited a connection in use. SQLite's locks on them cannot be trusted.
-_inherited: set[Path] = set()
+inherited: set[Path] = set()
 
 
 class Pool:
@@ -30,7 +30,7 @@ class Pool:
         forks.register(self)
 
     def check_process(self) -> None:
-        if _inherited and self._path in _inherited:
+        if inherited and self._path in inherited:
             raise Unavailable(
                 f"this process was forked during a transaction on {self._path}, and cannot use it safely: "
                 "fork outside the `with` block, or use multiprocessing's 'spawn'"
@@ -85,7 +85,7 @@ class Pool:
 
                 # Never freed, not even at exit: closing it would roll back the parent's transaction.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._lent.popitem()[0]))
-                _inherited.add(self._path)
+                inherited.add(self._path)
 
     def _close_idle(self) -> None:
         while self._idle:

@@ -19,6 +19,7 @@ from journal.errors import (
     Unavailable,
     Unstorable,
 )
+from journal.sqlite.pool import inherited
 from journal.store import Row, Space
 
 _FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
@@ -80,7 +81,8 @@ class SqliteSession:
         return self.execute("SELECT format, position, catalog FROM journal_head")
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        self._check()
+        if self._lost_to is not None or inherited:
+            self._check()
         try:
             return self._connection.execute(sql, parameters).fetchall()
         except _FAILURES as error:

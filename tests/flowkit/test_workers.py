@@ -120,7 +120,7 @@ def test_a_worker_that_was_given_up_stops_its_step_and_still_gives_the_result(op
             calls.append("stopped")
 
     handle = open_engine(clock=clock, lease=30).start(slow())
-    eventually(lambda: calls)
+    eventually(lambda: calls and handle.steps())
     rival = open_engine(flows=[slow], clock=ManualClock(clock.now() + 60_000))
     assert rival.handle(handle.id).result() == "second"
     clock.advance(60)
@@ -131,7 +131,7 @@ def test_a_worker_that_was_given_up_stops_its_step_and_still_gives_the_result(op
 def test_heartbeats_keep_a_long_step_and_append_nothing(open_engine, clock, tmp_path):
     engine = open_engine(clock=clock, lease=30)
     handle = engine.start(held(str(tmp_path)))
-    eventually(lambda: lines_of(tmp_path / "trace"))
+    eventually(lambda: lines_of(tmp_path / "trace") and handle.steps())
     open_engine(flows=[held], clock=clock)
     before = list(engine.journal.events())
 
