@@ -23,6 +23,8 @@ __all__ = [
     "FlowError",
     "HumanTaskFailed",
     "IdentityConflict",
+    "InfraInterruptRetriesExhausted",
+    "Interrupted",
     "InvalidValue",
     "IrreversibleRetryRequiresIdempotencyKey",
     "MaxRoundsExceeded",
@@ -35,6 +37,7 @@ __all__ = [
     "RunPruned",
     "StepTimeout",
     "Stuck",
+    "UncanonicalIdempotencyKey",
     "WaitTimeout",
 ]
 
@@ -270,3 +273,27 @@ class CrashLoop(Defect):
 
     code = "crash_loop"
     fault = "infra"
+
+
+class UncanonicalIdempotencyKey(Defect):
+    """An idempotency key is neither text nor an object of plain JSON data."""
+
+    code = "uncanonical_idempotency_key"
+
+
+class Interrupted(Defect):
+    """Something read a node that had lost a race."""
+
+    code = "interrupted"
+
+
+class InfraInterruptRetriesExhausted(Defect):
+    """An action was interrupted more often than its interrupt policy allows."""
+
+    code = "infra_interrupt_retries_exhausted"
+    fault = "infra"
+
+    def __init__(self, action: str, attempts: int) -> None:
+        super().__init__(f"{action} was interrupted on each of its {attempts} tries")
+        self.action = action
+        self.attempts = attempts

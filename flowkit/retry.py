@@ -38,18 +38,6 @@ class InfraInterrupt(FlowError):
     fault = "infra"
 
 
-class InfraInterruptRetriesExhausted(Defect):
-    """An action was interrupted more often than its interrupt policy allows."""
-
-    code = "infra_interrupt_retries_exhausted"
-    fault = "infra"
-
-    def __init__(self, action: str, attempts: int) -> None:
-        super().__init__(f"{action} was interrupted on each of its {attempts} tries")
-        self.action = action
-        self.attempts = attempts
-
-
 @dataclass(frozen=True)
 class GiveUp:
     """The decision to make no further attempt."""

@@ -89,26 +89,26 @@ class TestEngine(Engine):
 
     def settle(self) -> None:
         """Return once nothing more can happen until the clock moves, or word comes from outside."""
-        self.call(self._settle)
+        self._call(self._settle)
 
     async def asettle(self) -> None:
         """Like `settle`, without blocking the event loop."""
-        await self.acall(self._settle)
+        await self._acall(self._settle)
 
     def advance(self, duration: Duration) -> None:
         """Move the clock forward, stopping at each timer on the way to let it take effect."""
-        self.call(self._advance, duration)
+        self._call(self._advance, duration)
 
     async def aadvance(self, duration: Duration) -> None:
         """Like `advance`, without blocking the event loop."""
-        await self.acall(self._advance, duration)
+        await self._acall(self._advance, duration)
 
-    async def outcome(self, id: str) -> Stop | None:
+    async def _outcome(self, id: str) -> Stop | None:
         for _ in range(MAX_JUMPS):
             await self._settle()
             with self.journal.read() as tx:
                 run = existing(tx, id)
-                if stop := self.worker.outcomes.stop_of(tx, run):
+                if stop := self._open_worker.outcomes.stop_of(tx, run):
                     return stop
             if (timer := self._next_timer()) is None:
                 break
@@ -136,7 +136,7 @@ class TestEngine(Engine):
         super()._look_again()
 
     def _serve_every_pool(self) -> None:
-        pools = self._settings.pools | {each.pool for each in self.catalog.runnable()}
+        pools = self._settings.pools | {each.pool for each in self._catalog.runnable()}
         self._settings = replace(self._settings, pools=pools)
 
     async def _admit(self, request: Request, graph: Graph) -> None:
@@ -159,16 +159,16 @@ class TestEngine(Engine):
             await self._settle()
 
     def _next_timer(self) -> int | None:
-        timers = (self.worker.alarms.next, self.worker.agenda.next_due)
+        timers = (self._open_worker.alarms.next, self._open_worker.agenda.next_due)
         return min((at for at in timers if at is not None), default=None)
 
     async def _settle(self) -> None:
         while True:
             await self._restarted()
-            self.worker.alarms.ring()
+            self._open_worker.alarms.ring()
             await self._rest()
             try:
-                if not await self.worker.scan() and self._restart is None and self._is_resting():
+                if not await self._open_worker.scan() and self._restart is None and self._is_resting():
                     return
             except Fenced:
                 continue
@@ -181,7 +181,7 @@ class TestEngine(Engine):
         return all(
             ownership.drive is not None
             and (ownership.drive.resting or _only_hung_steps(ownership.drive.busy_steps()))
-            for ownership in self.worker.owned.values()
+            for ownership in self._open_worker.owned.values()
         )
 
     def _dies_before(self, commit: int) -> bool:
@@ -199,11 +199,11 @@ class TestEngine(Engine):
 
     def _crash(self) -> None:
         self.crashed = True
-        self.worker.halt()
+        self._open_worker.halt()
         self._restart = asyncio.get_running_loop().create_task(self._replace_worker())
 
     async def _replace_worker(self) -> None:
-        dead = self.worker
+        dead = self._open_worker
         await dead.abort()
         await self.journal.awrite(dead.presence.leave)  # What the next worker does on finding it dead.
         self._worker = self._new_worker()

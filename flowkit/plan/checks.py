@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from flowkit.errors import PlanError
 from flowkit.plan import nodes as n
 from flowkit.plan.references import Reference, describe
 from flowkit.plan.vertex import Diagnostic, Vertex
@@ -37,6 +38,11 @@ def missing_field(reference: Reference) -> Diagnostic | None:
         return None
     message = f"{describe(reference)} does not exist: {kind.__name__} has {', '.join(fields) or 'no fields'}"
     return Diagnostic("unresolved_reference", message, call.site)
+
+
+def dependency_cycle() -> PlanError:
+    """Return the error of a walk in which nothing can start, and nothing waits."""
+    return PlanError("dependency_cycle", "two steps must each wait for the other: remove one of the `.then`s")
 
 
 def _results_within(

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowkit.errors import PlanError
 from flowkit.plan import nodes as n
+from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Cell, Frame, Walk
@@ -57,7 +57,3 @@ def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object
     ran = set(outcome.settled)
     outcome.skipped = [vertex for vertex in graph.nodes if vertex.is_step and vertex not in ran]
     return outcome
-
-
-def dependency_cycle() -> PlanError:
-    return PlanError("dependency_cycle", "two steps must each wait for the other: remove one of the `.then`s")

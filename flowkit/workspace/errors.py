@@ -116,3 +116,22 @@ class CommandTimedOut(FlowError):
     def __init__(self, program: str, seconds: float) -> None:
         self.program = one_line(program)
         super().__init__(f"{self.program} was killed after {seconds:g} s")
+
+
+class CacheConflict(Defect):
+    """Two steps got different results under one cache key."""
+
+    code = "cache_conflict"
+
+    def __init__(self, action: str) -> None:
+        super().__init__(
+            f"{action} gave two different results for one key: "
+            "add what differs to its key, or declare CachePolicy(nondeterministic=True)"
+        )
+
+
+class WorkspaceFailed(Defect):
+    """A compensable step's files could not be recorded, restored or compared."""
+
+    code = "workspace_failed"
+    fault = "infra"

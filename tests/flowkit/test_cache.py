@@ -8,10 +8,16 @@ from datetime import timedelta
 import pytest
 
 from flowkit import CachePolicy, Files, RetryPolicy, action, flow, gather, step, sweep, wait_for
-from flowkit.engine.cache import CacheConflict
-from flowkit.engine.surroundings import WorkspaceFailed
 from flowkit.testing import TestEngine
-from flowkit.workspace import CacheEnvironment, SnapshotBoundaryRequired, Tree, UndeclaredWrite, Workspace
+from flowkit.workspace import (
+    CacheConflict,
+    CacheEnvironment,
+    SnapshotBoundaryRequired,
+    Tree,
+    UndeclaredWrite,
+    Workspace,
+    WorkspaceFailed,
+)
 from tests.flowkit.running import calls, events_of, parked
 
 

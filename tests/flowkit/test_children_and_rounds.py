@@ -452,3 +452,15 @@ def test_a_timeout_of_result_leaves_the_run_as_it_was(engine):
         handle.result(timeout=0)
     engine.signal(handle.id, "go", "now")
     assert handle.result() == "now"
+
+
+@pytest.mark.parametrize(("allowed", "lasts"), [(10, 10), (100, 60), (None, 60)])
+def test_the_shorter_of_a_caller_s_deadline_and_the_flow_s_holds(virtual, allowed, lasts):
+    @flow(deadline=60)
+    def dawdle() -> Node[None]:
+        return sleep(1000)
+
+    began = virtual.clock.now()
+    with pytest.raises(DeadlineExceeded):
+        virtual.run(dawdle(), deadline=allowed)
+    assert virtual.clock.now() - began == lasts * 1000

@@ -277,6 +277,8 @@ JOB = {"payload": str, "handle": int, "success": str, "probe_every": 1, "probe_m
         (lambda: Poll("p", pay, interval=1, max_attempts=2), r"^\S+ pay must be annotated to return Checked"),
         (lambda: ExternalJob("j", **JOB, timeout=None), "timeout must be .* not None"),
         (lambda: wait_for("paid", {"type": "integer"}), "takes the type of the value"),
+        (lambda: TestEngine(flows=pay), r"write \[...\] around <action pay>"),
+        (lambda: TestEngine(implementations=[pay]), "implement.* gives, not <action pay>"),
         (lambda: Secret.env(None), "the name of an environment variable"),
         (lambda: Stall(2).observe(checks="lint"), r"write \['lint'\]"),
     ],

@@ -25,7 +25,7 @@ from flowkit import (
     gather,
     step,
 )
-from flowkit.engine.step import UncanonicalIdempotencyKey
+from flowkit.errors import UncanonicalIdempotencyKey
 from flowkit.testing import TestEngine
 from tests.flowkit.running import calls, note, parked
 from tests.processes import PATIENCE, started

@@ -20,8 +20,7 @@ from flowkit import (
     step,
     wait_for,
 )
-from flowkit.errors import IrreversibleRetryRequiresIdempotencyKey
-from flowkit.retry import InfraInterruptRetriesExhausted
+from flowkit.errors import InfraInterruptRetriesExhausted, IrreversibleRetryRequiresIdempotencyKey
 from flowkit.testing import TestEngine
 from tests.flowkit.running import calls, events_of, note, parked
 from tests.processes import eventually

@@ -2,7 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from flowkit.retry import TRANSIENT, GiveUp, InfraInterruptRetriesExhausted, RetryAfter, RetryPolicy
+from flowkit.errors import InfraInterruptRetriesExhausted
+from flowkit.retry import TRANSIENT, GiveUp, RetryAfter, RetryPolicy
 
 
 def test_durations_are_seconds_or_timedeltas_and_delays_are_milliseconds():
