@@ -39,7 +39,9 @@ def duration(text: str) -> timedelta:
     found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(ms|m|[shdwSHDW])", text.strip())
     if found is None:
         shown = one_line(repr(text), 60)
-        raise ValueError(f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d")
+        raise click.BadParameter(
+            f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d"
+        )
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2].lower()])
 
 

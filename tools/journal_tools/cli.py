@@ -34,7 +34,7 @@ def _position_or_time(text: str) -> int | datetime:
 
 
 def _age_or_time(text: str) -> timedelta | datetime:
-    with suppress(ValueError):
+    with suppress(click.BadParameter):
         return duration(text)
     return _time(text, "an age such as 30d (ms, s, m, h, d or w)")
 
@@ -43,7 +43,9 @@ def _time(text: str, otherwise: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
-        raise ValueError(f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30") from None
+        raise click.BadParameter(
+            f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30"
+        ) from None
 
 
 _POSITION = click.IntRange(0, MAX_INTEGER)
