@@ -51,12 +51,12 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
     for target in targets:
         loaded = _load(target)
         if isinstance(loaded, Engine):
-            found += loaded.catalog.runnable()
+            found += loaded._catalog.runnable()
         elif not _makes_engines(loaded):
             found += _declarations(target, loaded)
         elif _takes_journal(loaded):
             engine = _make(target, loaded, [":memory:"], {})
-            found += engine.catalog.runnable()
+            found += engine._catalog.runnable()
             engine.close()
         else:
             raise _bad(f"{target} would open its own journal: let it take one as a parameter, or name a file")
@@ -82,7 +82,7 @@ def engine_of(
         else Engine(call.location, **options)
     )
     try:
-        engine.catalog.learn([*flows, *others])
+        engine._catalog.learn([*flows, *others])
     except BaseException:
         engine.close()
         raise

@@ -12,9 +12,9 @@ from flowkit.authoring.runtime import runtime_in_use, step_in_progress
 from flowkit.engine.context import StepContext
 from flowkit.engine.nested import FAILED_STEP, Interrupt, Nest
 from flowkit.engine.step import StepRun, result_codec
-from flowkit.errors import Defect, InvalidValue, StepTimeout
+from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue, StepTimeout
 from flowkit.plan.scope import current_scope
-from flowkit.retry import GiveUp, InfraInterrupt, InfraInterruptRetriesExhausted
+from flowkit.retry import GiveUp, InfraInterrupt
 from flowkit.runs.limits import take_slot, take_turn
 from flowkit.runs.waking import grant_slots
 from journal import Event, WriteTransaction

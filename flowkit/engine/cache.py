@@ -6,7 +6,6 @@ is the result that stands, and that event's time is what a TTL is measured from.
 
 from typing import TYPE_CHECKING
 
-from flowkit.errors import Defect
 from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.workspace import CachePolicy, Files
 from journal import Transaction, WriteTransaction
@@ -14,18 +13,6 @@ from projections.flows.events import ResultCached, cache_stream
 
 if TYPE_CHECKING:
     from flowkit.engine.attempts import AttemptedStep
-
-
-class CacheConflict(Defect):
-    """Two steps got different results under one cache key."""
-
-    code = "cache_conflict"
-
-    def __init__(self, action: str) -> None:
-        super().__init__(
-            f"{action} gave two different results for one key: "
-            "add what differs to its key, or declare CachePolicy(nondeterministic=True)"
-        )
 
 
 class CacheEntry:

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from structlog.typing import EventDict, FilteringBoundLogger
 
     from flowkit.engine.step import StepRun
-    from flowkit.workspace import Files, Services
+    from flowkit.workspace import Files
     from flowkit.workspace.fs import FileSystem
     from flowkit.workspace.http import Http
     from flowkit.workspace.jj import Jj
+    from flowkit.workspace.services import Services
     from flowkit.workspace.spawn import Spawner
 
 MAX_PROGRESS_BYTES = 1 << 16
@@ -145,7 +146,7 @@ class StepContext:
 
     @cached_property
     def _guarded(self) -> "Services":
-        from flowkit.workspace import Services
+        from flowkit.workspace.services import Services
 
         workspace = self._step.drive.worker.settings.workspace
         root = workspace.root if workspace else Path.cwd()

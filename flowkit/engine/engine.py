@@ -15,7 +15,11 @@ from msgspec.structs import replace
 
 from flowkit.authoring.action import Implementation
 from flowkit.authoring.contract import digest_of
-from flowkit.authoring.declaration import Declaration, checked_capabilities, checked_duration
+from flowkit.authoring.declaration import (
+    Declaration,
+    checked_capabilities,
+    required_duration,
+)
 from flowkit.authoring.runtime import step_in_progress
 from flowkit.authority.capabilities import Ceiling
 from flowkit.engine.catalog import Catalog
@@ -27,21 +31,21 @@ from flowkit.engine.plans import build, planned
 from flowkit.engine.settings import Settings
 from flowkit.engine.triggers import Starter, Trigger
 from flowkit.engine.worker import Worker
-from flowkit.errors import DeclarationError, PlanError
-from flowkit.numbers import is_count
+from flowkit.errors import AnswerSentBack, DeclarationError, PlanError, RunPruned
+from flowkit.numbers import checked_count
 from flowkit.plan.graph import Graph
 from flowkit.plan.nodes import Call, Node
 from flowkit.plan.scope import caller_site
 from flowkit.runs import inbox, questions
 from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_for_key
-from flowkit.runs.graves import RunPruned
-from flowkit.runs.questions import AnswerSentBack, Question
+from flowkit.runs.questions import Question
 from flowkit.runs.waking import existing
 from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
 from journal.clock import seconds
 from journal.errors import Closed
 from journal.group import Group
+from journal.terminal import one_line
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
 
@@ -111,7 +115,11 @@ class Engine:
             raise ValueError("ids is 'fresh' or 'derived', and on_plan_change is 'decline' or 'adopt'")
         if isinstance(journal, Journal) and clock not in (None, journal.clock):
             raise ValueError("an open journal has its own clock: give the clock to the Journal")
-        implementations = list(implementations)
+        implementations = _listed(
+            implementations,
+            Implementation,
+            "implementations= takes a flat list of what `action.implement(fn)` gives",
+        )
         limits = dict(pools) if isinstance(pools, Mapping) else {}
         limits |= {
             each.action.pool: each.concurrency for each in implementations if isinstance(each, QueueWorker)
@@ -120,12 +128,12 @@ class Engine:
             works=worker,
             pools=frozenset(("", *limits, *([pools] if isinstance(pools, str) else pools))),
             pool_limits={
-                pool: _count(most, f"the limit of the pool {pool!r}") for pool, most in limits.items()
+                pool: checked_count(most, f"the limit of the pool {pool!r}") for pool, most in limits.items()
             },
-            threads=_count(threads, "threads"),
-            max_runs=_count(max_runs, "max_runs"),
-            max_crashes=_count(max_crashes, "max_crashes"),
-            lease=checked_duration(lease, "lease") or 0,
+            threads=checked_count(threads, "threads"),
+            max_runs=checked_count(max_runs, "max_runs"),
+            max_crashes=checked_count(max_crashes, "max_crashes"),
+            lease=required_duration(lease, "lease"),
             park_after=_span(park_after, "park_after"),
             grace=_span(grace, "grace"),
             on_plan_change=on_plan_change,
@@ -141,8 +149,10 @@ class Engine:
         self._opening = threading.Lock()
         self._closed = False
         self._triggers: list[Trigger] = []
-        self.catalog = self._new_catalog(implementations)
-        self.catalog.learn(_declarations(flows))
+        self._catalog = self._new_catalog(implementations)
+        self._catalog.learn(
+            _listed(flows, Declaration, "flows= takes a list of flows and actions, decorated and not called")
+        )
         self._owns_journal = not isinstance(journal, Journal)
         self.journal = journal if isinstance(journal, Journal) else Journal(journal, clock=clock)
         try:
@@ -157,27 +167,30 @@ class Engine:
 
     # Starting runs
 
-    def run(self, node: Node[T], *, id: str | None = None) -> T:
+    def run(self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
         """Run a call of a flow or an action, and return its result.
 
         The same `id` is the same run: one that has ended runs nothing, and one that has not goes on.
         Without an id, the flow's `idempotency_key` gives one, or else the engine's `ids`.
+        `deadline` bounds a new run as its flow's own does, and the shorter of the two holds.
         """
-        handle: Handle[T] = self._start(*self._request(node, id, keyed=True))
+        handle: Handle[T] = self._start(*self._request(node, id, deadline, keyed=True))
         return handle.result()
 
-    async def arun(self, node: Node[T], *, id: str | None = None) -> T:
+    async def arun(self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
         """Like `run`, without blocking the event loop."""
-        handle: Handle[T] = await self._astart(*self._request(node, id, keyed=True))
+        handle: Handle[T] = await self._astart(*self._request(node, id, deadline, keyed=True))
         return await handle
 
-    def start(self, node: Node[T], *, id: str | None = None) -> Handle[T]:
+    def start(self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None) -> Handle[T]:
         """Start a run, or join the one with this `id`, and return at once. No id means new work."""
-        return self._start(*self._request(node, id))
+        return self._start(*self._request(node, id, deadline))
 
-    async def astart(self, node: Node[T], *, id: str | None = None) -> Handle[T]:
+    async def astart(
+        self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None
+    ) -> Handle[T]:
         """Like `start`, without blocking the event loop."""
-        return await self._astart(*self._request(node, id))
+        return await self._astart(*self._request(node, id, deadline))
 
     def ensure(self, node: Node[T], *, key: str) -> Handle[T]:
         """Start or join the one run of this flow that has `key`."""
@@ -209,7 +222,7 @@ class Engine:
         """Let a trigger start runs, from now until the engine closes."""
         self._require_worker("fires schedules and triggers")
         trigger.prepare(self.journal)
-        self.catalog.learn(trigger.flows)
+        self._catalog.learn(trigger.flows)
         self._triggers.append(trigger)
         self._look_again()
 
@@ -225,6 +238,8 @@ class Engine:
         before: Run | None = None, limit: int = 100,
     ) -> list[Run]:  # fmt: skip
         """Return runs, newest first, without their payloads. For the next page, give the last as `before`."""
+        if status not in (None, *Status):
+            raise ValueError(f"status is one of {', '.join(Status)}, not {status!r}")
         name = flow.name if isinstance(flow, Declaration) else flow
         with self.journal.read() as tx:
             return runs.page(
@@ -232,7 +247,7 @@ class Engine:
                 flow=name,
                 status=status,
                 before=before.position if before else None,
-                limit=_count(limit, "limit"),
+                limit=checked_count(limit, "limit"),
             )
 
     def questions(
@@ -241,7 +256,7 @@ class Engine:
         """Return open questions, oldest first: all, or those of a run and its descendants."""
         with self.journal.read() as tx:
             return questions.listed(
-                tx, run=run, after=after.place if after else 0, limit=_count(limit, "limit")
+                tx, run=run, after=after.place if after else 0, limit=checked_count(limit, "limit")
             )
 
     def question(self, token: str) -> Question:
@@ -253,7 +268,7 @@ class Engine:
 
     def answer(self, token: str, value: object, *, by: str = "") -> None:
         """Answer a question. One that does not fit uses up an attempt, and raises `AnswerSentBack`."""
-        if sent_back := self.write(partial(_answer, token, questions.plain_answer(value), by)):
+        if sent_back := self._write(partial(_answer, token, questions.plain_answer(value), by)):
             raise sent_back
 
     async def aanswer(self, token: str, value: object, *, by: str = "") -> None:
@@ -263,7 +278,7 @@ class Engine:
 
     def signal(self, id: str, name: str, value: object = None) -> bool:
         """Complete a run's `wait_for(name)`, reached or not. The first wins: a later one returns false."""
-        return self.write(partial(inbox.signal, run=id, signalled=_signalled(name, value)))
+        return self._write(partial(inbox.signal, run=id, signalled=_signalled(name, value)))
 
     async def asignal(self, id: str, name: str, value: object = None) -> bool:
         """Like `signal`, without blocking the event loop."""
@@ -271,7 +286,7 @@ class Engine:
 
     def send(self, id: str, name: str, value: object, *, key: str | None = None) -> bool:
         """Queue a message for a run's `receive(name)`. One whose `key` was sent before returns false."""
-        return self.write(partial(inbox.send, run=id, message=_message(name, value, key)))
+        return self._write(partial(inbox.send, run=id, message=_message(name, value, key)))
 
     async def asend(self, id: str, name: str, value: object, *, key: str | None = None) -> bool:
         """Like `send`, without blocking the event loop."""
@@ -340,20 +355,20 @@ class Engine:
     # For the engine's other parts
 
     @property
-    def worker(self) -> Worker:
+    def _open_worker(self) -> Worker:
         assert self._worker is not None
         return self._worker
 
-    def call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+    def _call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
         return self._open(None).call(function(*arguments))
 
-    async def acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+    async def _acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
         return await self._open(asyncio.get_running_loop()).acall(function(*arguments))
 
-    async def outcome(self, id: str) -> Stop | None:
-        return await self.worker.outcome(id)
+    async def _outcome(self, id: str) -> Stop | None:
+        return await self._open_worker.outcome(id)
 
-    def write(self, work: Callable[[WriteTransaction], T]) -> T:
+    def _write(self, work: Callable[[WriteTransaction], T]) -> T:
         with self.journal.write() as tx:
             return work(tx)
 
@@ -376,7 +391,7 @@ class Engine:
 
     def _new_worker(self) -> Worker:
         return Worker(
-            self.journal, self._writes(), self.catalog, self._settings, self._triggers, self._starter
+            self.journal, self._writes(), self._catalog, self._settings, self._triggers, self._starter
         )
 
     def _writes(self) -> Group:
@@ -386,7 +401,7 @@ class Engine:
         return self._new_worker()
 
     async def _stop(self, drain: Duration) -> None:
-        await self.worker.close(seconds(drain))
+        await self._open_worker.close(seconds(drain))
 
     def _close_journal(self) -> None:
         self._closed = True
@@ -397,37 +412,41 @@ class Engine:
         if self._worker is not None:
             self._worker.rescan(code_changed=True)
 
-    def _request(self, node: Node[Any], id: str | None, *, keyed: bool = False) -> tuple[Request, Graph]:
+    def _request(
+        self, node: Node[Any], id: str | None, deadline: Duration | None, *, keyed: bool = False
+    ) -> tuple[Request, Graph]:
         call = _root_call(node)
         target, arguments = call.target, call.arguments
         graph = Graph.build(call).checked() if call.scope is None else build(target, arguments)
         if self._settings.works and target.pool in self._settings.pools:
-            self.catalog.preflight(graph.nodes, target.pool)
-        self.catalog.learn([target])
+            self._catalog.preflight(graph.nodes, target.pool)
+        self._catalog.learn([target])
         if id is None and keyed:
             id = declared_id(target, arguments)
             if id is None and self._ids == "derived":
                 id = id_for_key(target.name, digest_of(arguments))
         # A run started by a step is a detached child of that step's run, and has no more authority.
         caller = step_in_progress.get()
-        parent = caller if isinstance(caller, StepContext) and caller.catalog is self.catalog else None
+        parent = caller if isinstance(caller, StepContext) and caller.catalog is self._catalog else None
         ceiling = parent.ceiling if parent else self._settings.ceiling
         given = str(uuid.uuid4()) if id is None else checked_id(id)
         request = Request(given, target, arguments, ceiling, planned(graph), made_up=id is None)
+        if deadline is not None:
+            request = replace(request, deadline_ms=required_duration(deadline, "deadline"))
         if parent is not None:  # An address within the step, since the step itself is no child.
             request = replace(request, parent=parent.run_id, step=f"{parent.address}/")
         return request, graph
 
     def _start(self, request: Request, graph: Graph) -> Handle[Any]:
-        self.call(self._admit, request, graph)
+        self._call(self._admit, request, graph)
         return Handle(self, request.id)
 
     async def _astart(self, request: Request, graph: Graph) -> Handle[Any]:
-        await self.acall(self._admit, request, graph)
+        await self._acall(self._admit, request, graph)
         return Handle(self, request.id)
 
     async def _admit(self, request: Request, graph: Graph) -> None:
-        await self.worker.start(request, graph)
+        await self._open_worker.start(request, graph)
 
     def _starter(self, tx: WriteTransaction) -> Starter:
         def start(node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
@@ -441,15 +460,9 @@ class Engine:
         return start
 
 
-def _count(number: int, what: str) -> int:
-    if not is_count(number):
-        raise ValueError(f"{what} must be a whole number from 1, not {number!r}")
-    return int(number)
-
-
 def _span(duration: Duration, what: str) -> int:
     """Return a length of time that may be zero, in milliseconds."""
-    return (seconds(duration) != 0 and checked_duration(duration, what)) or 0
+    return 0 if seconds(duration) == 0 else required_duration(duration, what)
 
 
 def _root_call(node: Node[Any]) -> Call[Any]:
@@ -464,14 +477,14 @@ def _root_call(node: Node[Any]) -> Call[Any]:
     return node
 
 
-def _declarations(flows: Iterable[Declaration[..., Any]]) -> list[Declaration[..., Any]]:
-    given = list(flows)
-    for each in given:
-        if not isinstance(each, Declaration):
-            raise DeclarationError(
-                f"flows= takes flows and actions, not {each!r}: decorate it, and do not call it"
-            )
-    return given
+def _listed(given: Iterable[T], kind: type, rule: str) -> list[T]:
+    if not isinstance(given, Iterable):
+        raise DeclarationError(f"{rule}: write [...] around {given!r}")
+    members = list(given)
+    for member in members:
+        if not isinstance(member, kind):
+            raise DeclarationError(f"{rule}, not {one_line(repr(member), 200)}")
+    return members
 
 
 def _workspace_at(workspace: "Workspace | str | os.PathLike[str] | None") -> "Workspace | None":

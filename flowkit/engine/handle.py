@@ -64,11 +64,11 @@ class Handle(Generic[T]):
         Raises `Cancelled`, `Stuck` if only a person can get it going again, or `TimeoutError` after
         `timeout` of real time. The run itself is never affected.
         """
-        return self._engine.call(self._result, timeout)
+        return self._engine._call(self._result, timeout)
 
     async def aresult(self, timeout: Duration | None = None) -> T:
         """Like `result`, without blocking the event loop."""
-        return await self._engine.acall(self._result, timeout)
+        return await self._engine._acall(self._result, timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.aresult().__await__()
@@ -93,7 +93,7 @@ class Handle(Generic[T]):
 
     def cancel(self, *, by: str = "") -> bool:
         """Cancel the run and all of its descendants, and say whether that took effect. Undos still run."""
-        return self._engine.write(partial(endings.cancel, run=self.id, by=by))
+        return self._engine._write(partial(endings.cancel, run=self.id, by=by))
 
     async def acancel(self, *, by: str = "") -> bool:
         """Like `cancel`, without blocking the event loop."""
@@ -101,7 +101,7 @@ class Handle(Generic[T]):
 
     def resume(self) -> bool:
         """Lift a `park`, or rerun the step or undo whose failure parked the run. False if it has ended."""
-        return self._engine.write(partial(repair.resume, id=self.id))
+        return self._engine._write(partial(repair.resume, id=self.id))
 
     async def aresume(self) -> bool:
         """Like `resume`, without blocking the event loop."""
@@ -112,7 +112,7 @@ class Handle(Generic[T]):
 
         If that would repeat an irreversible step, it must be named in `repeat`.
         """
-        self._engine.write(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
+        self._engine._write(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
 
     async def aretry(self, *, from_step: str | None = None, repeat: Collection[str] = ()) -> None:
         """Like `retry`, without blocking the event loop."""
@@ -123,7 +123,7 @@ class Handle(Generic[T]):
 
         If that may repeat an irreversible step, it must be named in `repeat`.
         """
-        self._engine.write(self._adoption(repeat))
+        self._engine._write(self._adoption(repeat))
 
     async def aadopt(self, *, repeat: Collection[str] = ()) -> None:
         """Like `adopt`, without blocking the event loop."""
@@ -139,7 +139,7 @@ class Handle(Generic[T]):
         by: str = "",
     ) -> None:
         """Say how a step in doubt ended: with `value`, with `error`, or not at all, so it may `rerun`."""
-        self._engine.write(self._settlement(step, value, error, rerun, by))
+        self._engine._write(self._settlement(step, value, error, rerun, by))
 
     async def asettle(
         self,
@@ -175,7 +175,7 @@ class Handle(Generic[T]):
             return ending
 
     async def _ending(self) -> Outcome[T]:
-        while (stop := await self._engine.outcome(self.id)) is None or isinstance(stop.event, e.RunParked):
+        while (stop := await self._engine._outcome(self.id)) is None or isinstance(stop.event, e.RunParked):
             with self._journal.read() as tx:
                 run = existing(tx, self.id)
                 # Otherwise it has been mended meanwhile, and the wait goes on.
@@ -191,7 +191,7 @@ class Handle(Generic[T]):
     def _outcome(self, stop: Stop) -> Outcome[T]:
         match stop.event:
             case e.RunCompleted(data):
-                target = self._engine.catalog.get(stop.flow)
+                target = self._engine._catalog.get(stop.flow)
                 what = f"the recorded result of run {self.id!r}"
                 value = target.contract.result.decode(data, what) if target else msgspec.json.decode(data)
                 return Outcome(Status.COMPLETED, value)
@@ -215,7 +215,7 @@ class Handle(Generic[T]):
             history = History.read(tx, run)
         try:
             plan = planned(
-                plan_of(self._engine.catalog, history.flow, history.input, run.pool, needs_code=False)
+                plan_of(self._engine._catalog, history.flow, history.input, run.pool, needs_code=False)
             )
         except Unfit as unfit:
             raise Refused("cannot_adopt", str(unfit)) from None
@@ -232,7 +232,7 @@ class Handle(Generic[T]):
 
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)
-            if stored and (action := self._engine.catalog.get(record.name)):
+            if stored and (action := self._engine._catalog.get(record.name)):
                 try:
                     action.contract.result.decode(stored.data, "the value", kind=stored.kind)
                 except InvalidValue as misfit:

@@ -1,3 +1,9 @@
+"""The writes for one run, by the worker that owns it.
+
+An event is applied to the history at once, and queued for the next commit. Each commit first reads
+what others have appended to the run's stream, and is fenced out if the run has changed hands.
+"""
+
 import asyncio
 from collections import deque
 from collections.abc import Callable

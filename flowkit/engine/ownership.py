@@ -19,8 +19,8 @@ from flowkit.engine.nested import FAILED_STEP
 from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
 from flowkit.errors import DeadlineExceeded, Defect, MaxRoundsExceeded
+from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
-from flowkit.plan.interpret import dependency_cycle
 from flowkit.plan.walk import Cell, Frame, Handoff
 from flowkit.runs import endings
 from flowkit.runs.changes import describe_change, lost_steps

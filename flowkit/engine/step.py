@@ -20,7 +20,13 @@ from flowkit.canonical import Uncanonical, canonical_json
 from flowkit.engine.ledger import Fenced
 from flowkit.engine.logs import log
 from flowkit.engine.nested import FAILED_STEP
-from flowkit.errors import Defect, InvalidValue, IrreversibleRetryRequiresIdempotencyKey, PlanError
+from flowkit.errors import (
+    Defect,
+    InvalidValue,
+    IrreversibleRetryRequiresIdempotencyKey,
+    PlanError,
+    UncanonicalIdempotencyKey,
+)
 from flowkit.plan.identity import digest
 from flowkit.plan.nodes import Call, Known, Node
 from flowkit.plan.walk import Cell
@@ -40,12 +46,6 @@ T = TypeVar("T")
 PREVIEW_BYTES = 120
 
 _ID: ValueCodec[str] = ValueCodec(str)
-
-
-class UncanonicalIdempotencyKey(Defect):
-    """An idempotency key is neither text nor an object of plain JSON data."""
-
-    code = "uncanonical_idempotency_key"
 
 
 def result_codec(call: Call[Any]) -> ValueCodec[Any]:

@@ -10,24 +10,25 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from flowkit.engine.cache import CacheConflict, CacheEntry
+from flowkit.engine.cache import CacheEntry
 from flowkit.engine.context import StepContext
 from flowkit.engine.logs import log
 from flowkit.errors import DeclarationError, Defect, InvalidValue
-from flowkit.workspace import CacheCorruptionDetected, Evidence, Files, SnapshotBoundaryRequired, Workspace
+from flowkit.workspace import (
+    CacheConflict,
+    CacheCorruptionDetected,
+    Files,
+    SnapshotBoundaryRequired,
+    Workspace,
+    WorkspaceFailed,
+)
+from flowkit.workspace.boundary import Evidence
 from projections.flows.events import NULL, ResultCached, StepCompleted
 
 if TYPE_CHECKING:
     from flowkit.engine.attempts import AttemptedStep
 
 MAX_CHANGES_RECORDED = 1000
-
-
-class WorkspaceFailed(Defect):
-    """A compensable step's files could not be recorded, restored or compared."""
-
-    code = "workspace_failed"
-    fault = "infra"
 
 
 class Surroundings:

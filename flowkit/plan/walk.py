@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from flowkit.authority.capabilities import Ceiling
-from flowkit.errors import Defect, PlanError
+from flowkit.errors import Defect, Interrupted, PlanError
 from flowkit.plan import nodes as n
 from flowkit.plan.combinators import listed
 from flowkit.plan.references import Reference, fill, follow
@@ -106,12 +106,6 @@ class Memory(Protocol):
 
     def drop(self, address: str, *, unread: bool) -> None:
         """Stop the step, or the fan-out's steps, at an address. `unread` says that no result was seen."""
-
-
-class Interrupted(Defect):
-    """Something read a node that had lost a race."""
-
-    code = "interrupted"
 
 
 class _Failed(Exception):

@@ -36,6 +36,8 @@ class Request(msgspec.Struct, frozen=True):
     """The address of the parent's step whose code asks for it."""
     made_up: bool = False
     """Whether the id is random, and so has never been used."""
+    deadline_ms: int | None = None
+    """How long the caller allows it, whatever its flow does."""
 
 
 def id_for_key(flow: str, key: str) -> str:
@@ -91,6 +93,9 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
     """Return the events that start a run."""
     target = request.target
     flow = target if isinstance(target, Flow) else None
+    allowed = flow.deadline_ms if flow else None
+    if request.deadline_ms:
+        allowed = min(request.deadline_ms, allowed or request.deadline_ms)
     started = RunStarted(
         flow=target.name,
         input=msgspec.Raw(target.contract.encode(request.arguments)),
@@ -98,7 +103,7 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
         ceiling=request.ceiling.groups,
         pool=target.pool,
         parent=request.parent,
-        deadline=now + flow.deadline_ms if flow and flow.deadline_ms else None,
+        deadline=now + allowed if allowed else None,
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
     )

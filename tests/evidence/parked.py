@@ -171,7 +171,7 @@ def greet(activity: Activity) -> Node[str]:
 
 
 def worker(journal, times, *handlers, **options):
-    flows = [waiting, inner, agent, echo, remembered, flaky, wire, narrow, scarce, readiness, build.flow]
+    flows = [waiting, inner, agent, echo, remembered, flaky, wire, narrow, scarce, readiness, build]
     return Engine(journal, flows=flows, implementations=[*BUILDER, *handlers], resources=[times], **options)
 
 
