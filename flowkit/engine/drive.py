@@ -19,10 +19,10 @@ import msgspec
 
 from flowkit.authoring.action import Action
 from flowkit.engine.attempts import AttemptedStep
-from flowkit.engine.checks import CheckedStep, ChildStep
 from flowkit.engine.ledger import Ledger
 from flowkit.engine.nested import FAILED_STEP, Nest
 from flowkit.engine.step import StepRun, result_codec
+from flowkit.engine.transactional import ChildStep, TransactionalStep
 from flowkit.errors import InvalidValue
 from flowkit.plan.nodes import Call
 from flowkit.plan.vertex import Vertex
@@ -241,7 +241,11 @@ class Drive:
         assert isinstance(call, Call)
         if call.via != "step" or call.target.pool not in ("", self.pool):
             return ChildStep
-        return CheckedStep if isinstance(call.target, Action) and call.target.transactional else AttemptedStep
+        return (
+            TransactionalStep
+            if isinstance(call.target, Action) and call.target.transactional
+            else AttemptedStep
+        )
 
     def _settle(self, cell: Cell, record: StepRecord, step: StepRun | None) -> None:
         if cell.settled:

@@ -1,7 +1,12 @@
-"""The writes for one run, by the worker that owns it.
+"""The owner's pen: every write that a worker makes for one run goes through here, in order.
 
-An event is applied to the history at once, and queued for the next commit. Each commit first reads
-what others have appended to the run's stream, and is fenced out if the run has changed hands.
+Each write first compares the stream's version with the last one it knew. If they differ, someone
+else has appended: a notice, such as a wake or a cancellation, which is passed on; or a change of
+owner, which fences this worker out for good. So ownership costs no extra read.
+
+The history takes in a recorded event at once, ahead of its commit. That is safe because nothing
+outside the process happens on the strength of it before `commit` returns, and because a ledger that
+cannot commit either tries again or is thrown away with its history.
 """
 
 import asyncio

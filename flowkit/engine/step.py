@@ -1,7 +1,7 @@
 """One step, from being wanted until it has settled or been told to stop.
 
 A step is a task that loops: wait if its record says that it is waiting, then take one turn. What a
-turn is depends on the kind of step; see `attempts` and `checks`. All of its state is in the run's
+turn is depends on the kind of step; see `attempts` and `transactional`. All of its state is in the run's
 history, so a step that is picked up after a crash is in no special case.
 
 A step is stopped by cancelling its task, but only where that loses nothing: while it waits, or while

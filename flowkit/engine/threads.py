@@ -14,8 +14,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
-Outcome: TypeAlias = tuple[Any, BaseException | None]
-_Job: TypeAlias = tuple[contextvars.Context, Callable[[], Any], "asyncio.Future[Outcome]"]
+_Returned: TypeAlias = tuple[Any, BaseException | None]
+_Job: TypeAlias = tuple[contextvars.Context, Callable[[], Any], "asyncio.Future[_Returned]"]
 
 
 class Threads:
@@ -50,9 +50,9 @@ class Threads:
                 return
         self._free += 1
 
-    def start(self, function: Callable[[], Any]) -> "asyncio.Future[Outcome]":
+    def start(self, function: Callable[[], Any]) -> "asyncio.Future[_Returned]":
         """Call a function in a thread, in the current context. The future gives its result or its error."""
-        future: asyncio.Future[Outcome] = self._loop.create_future()
+        future: asyncio.Future[_Returned] = self._loop.create_future()
         if self._idle:
             jobs = self._idle.pop()
         else:
@@ -78,7 +78,7 @@ class Threads:
         while (job := jobs.get()) is not None:
             context, function, future = job
             try:
-                outcome: Outcome = context.run(function), None
+                outcome: _Returned = context.run(function), None
             except BaseException as error:
                 outcome = None, error
             with suppress(RuntimeError):  # The loop has closed.
@@ -88,7 +88,7 @@ class Threads:
                 return
 
     def _finish(
-        self, jobs: "SimpleQueue[_Job | None]", future: "asyncio.Future[Outcome]", outcome: Outcome
+        self, jobs: "SimpleQueue[_Job | None]", future: "asyncio.Future[_Returned]", outcome: _Returned
     ) -> None:
         if len(self._idle) < self._slots:
             self._idle.append(jobs)

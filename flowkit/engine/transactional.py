@@ -23,7 +23,7 @@ from projections.flows import Status, runs
 from projections.flows import events as e
 
 
-class CheckedStep(StepRun):
+class TransactionalStep(StepRun):
     """Its code, its events and its settlement share a commit, so they happen exactly once."""
 
     async def take_turn(self) -> None:
@@ -92,7 +92,7 @@ class CheckedStep(StepRun):
             return failure.error
 
 
-class ChildStep(CheckedStep):
+class ChildStep(TransactionalStep):
     """Starts or joins another run, and unless that is detached, waits for it."""
 
     def perform(self, context: StepContext) -> Any:
