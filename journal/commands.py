@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections import Counter
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
@@ -39,10 +40,20 @@ def duration(text: str) -> timedelta:
     found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(ms|m|[shdwSHDW])", text.strip())
     if found is None:
         shown = one_line(repr(text), 60)
-        raise click.BadParameter(
-            f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d"
-        )
+        raise ValueError(f"{shown} is not a duration: write a number and ms, s, m, h, d or w, like 30d")
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2].lower()])
+
+
+def parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Return an option's type. Given the bare parser, click 8.2 would drop the text of its `ValueError`."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
 
 
 def elapsed(ms: float, decimals: int = 1) -> str:

@@ -17,11 +17,12 @@ from flowkit.errors import Refused
 from flowkit.runs.changes import some
 from flowkit.runs.views import stuck_runs, why_waiting
 from journal import JournalError
-from journal.commands import duration
+from journal.commands import duration, parsed_by
 from projections.flows import events as e
 from projections.flows import runs
 
 _REPORT_SECONDS = 0.25
+_DURATION = parsed_by(duration)
 _COUNT = click.IntRange(1, 1_000_000)
 
 
@@ -31,10 +32,10 @@ _COUNT = click.IntRange(1, 1_000_000)
 @click.option("--threads", type=_COUNT, metavar="N", help="How many synchronous actions may work at once.")
 @click.option("--max-runs", type=_COUNT, metavar="N", help="How many runs to drive at once.")
 @click.option(
-    "--lease", type=duration, metavar="DURATION", help="How long a stalled worker keeps its runs, as in 30s."
+    "--lease", type=_DURATION, metavar="DURATION", help="How long a stalled worker keeps its runs, as in 30s."
 )
 @click.option(
-    "--grace", type=duration, metavar="DURATION", help="How long steps may go on after SIGTERM or Ctrl-C."
+    "--grace", type=_DURATION, metavar="DURATION", help="How long steps may go on after SIGTERM or Ctrl-C."
 )
 @click.option(
     "--on-plan-change",

@@ -10,7 +10,7 @@ import click
 
 import projections
 from journal import Journal
-from journal.commands import counted, duration, say, say_json
+from journal.commands import counted, duration, parsed_by, say, say_json
 from journal.copying import Copied, new_file, new_journal
 from journal.envelope import MAX_INTEGER
 from journal.errors import BadDefinition, Unavailable
@@ -34,7 +34,7 @@ def _position_or_time(text: str) -> int | datetime:
 
 
 def _age_or_time(text: str) -> timedelta | datetime:
-    with suppress(click.BadParameter):
+    with suppress(ValueError):
         return duration(text)
     return _time(text, "an age such as 30d (ms, s, m, h, d or w)")
 
@@ -43,9 +43,7 @@ def _time(text: str, otherwise: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
-        raise click.BadParameter(
-            f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30"
-        ) from None
+        raise ValueError(f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30") from None
 
 
 _POSITION = click.IntRange(0, MAX_INTEGER)
@@ -145,7 +143,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
 @_into
 @click.option(
     "--to",
-    type=_position_or_time,
+    type=parsed_by(_position_or_time),
     metavar="POSITION|TIME",
     help="Stop after the commit that holds this position, or at this ISO 8601 time (local unless it says).",
 )
@@ -170,7 +168,7 @@ def _stats(file: str, as_json: bool) -> None:
 @_file
 @click.option(
     "--before",
-    type=_age_or_time,
+    type=parsed_by(_age_or_time),
     metavar="AGE",
     required=True,
     help="Take the runs that ended at least this long ago, as in 30d, or by this ISO 8601 time.",
