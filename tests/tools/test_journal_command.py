@@ -307,3 +307,9 @@ def test_a_mangled_export_is_imported_whole_or_not_at_all(start, length, noise):
         with suppress(JournalError):
             import_log(io.BytesIO(EXPORT[:start] + noise + EXPORT[start + length :]), target)
         assert envelopes(target) in ([], LOG)
+
+
+@pytest.mark.parametrize("line", ["--bad doctor", "doctr app", "doctor"])
+def test_a_line_that_cannot_be_parsed_gets_one_line_that_leads_to_the_help(line):
+    [error] = run(line, 2).splitlines()
+    assert error.endswith("--help`)")
