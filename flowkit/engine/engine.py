@@ -466,7 +466,9 @@ def _span(duration: Duration, what: str) -> int:
 
 
 def _root_call(node: Node[Any]) -> Call[Any]:
-    if not isinstance(node, Call) or node.target.built_in or node.via not in ("step", "inline") or node.reads:
+    # In an action's code, a call of a poll or a job is planned as a child.
+    ways = ("step", "inline", "child") if getattr(node, "scope", None) else ("step", "inline")
+    if not isinstance(node, Call) or node.target.built_in or node.via not in ways or node.reads:
         fix = f"call it, as in `{node.name}(...)`" if isinstance(node, Declaration) else "put it in a @flow"
         message = (
             "a run is one call of a flow or an action, so that any worker can resume it by name; "

@@ -9,6 +9,8 @@ from journal import Journal, Transaction, WriteTransaction
 
 
 class Starter(Protocol):
+    """What a trigger starts runs with."""
+
     def __call__(self, node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
         """Admit a run in the trigger's transaction, and return false if it existed."""
 

@@ -32,6 +32,14 @@ def test_a_poll_backs_off_until_its_check_is_satisfied():
         assert (engine.run(deploy()), elapsed(engine)) == ("ATTEMPT 4", 10 + 20 + 40)
 
 
+def test_an_action_can_start_a_poll_and_leave_it_running(virtual):
+    @action
+    async def begin() -> str:
+        return (await virtual.astart(ready(2))).id
+
+    assert virtual.handle(virtual.run(begin())).result() == "attempt 2"
+
+
 def test_a_poll_gives_up_without_a_last_sleep():
     lenient = Poll("lenient", reached, interval=10, max_attempts=2, on_timeout="return-last")
     with TestEngine() as engine:
