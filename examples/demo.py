@@ -128,10 +128,11 @@ def main() -> None:
     print(
         f"cd {shlex.quote(str(FOLDER))}",
         f'export PATH={shlex.quote(str(COMMANDS))}:"$PATH" SQUARE_LOCATION={JOURNAL}',
-        "square --as you join",
+        "export SQUARE_PARTICIPANT_NAME=you",
+        "square join",
         "python release.py 1.1 you &",
-        "square --as you catch --idle 1m           # shows the question, and how to reply to it",
-        "square --as you express --reply act/N yes",
+        "square catch --idle 1m",
+        "# Paste the reply that it shows.",
         f"journal events {JOURNAL} | tail -n 20",
         sep="\n",
     )

@@ -132,7 +132,13 @@ def contract_of(name: str | None, function: Callable[..., Any]) -> Contract:
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("flowkit."):
         frame = frame.f_back
-    return Contract.of_function(name, function, frame.f_locals)
+    contract = Contract.of_function(name, function, frame.f_locals)
+    if next(iter(contract.signature.parameters), None) in ("self", "cls"):
+        raise DeclarationError(
+            f"{name} is a method, and its object cannot be stored: "
+            "use a plain function, and give live objects to Engine(resources=[...])"
+        )
+    return contract
 
 
 def checked_name(name: str, what: str) -> str:

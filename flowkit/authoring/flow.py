@@ -12,8 +12,8 @@ from flowkit.authoring.declaration import CommonOptions, Declaration, checked_du
 from flowkit.authoring.runtime import runtime_in_use
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.numbers import checked_count
-from flowkit.plan.nodes import Call, Known, Node
-from flowkit.plan.references import Reference, explain_misuse, fill
+from flowkit.plan.nodes import Call, Known, Node, how_to_make_a_node
+from flowkit.plan.references import explain_misuse, fill
 from flowkit.plan.scope import Scope, current_scope, entered
 from flowkit.values.secret import secrets_withheld
 from journal import Duration
@@ -94,8 +94,8 @@ class Flow(Declaration[P, T]):
         finally:
             runtime_in_use.reset(token)
         if not isinstance(plan, Node):
-            fix = "drop `.output`" if isinstance(plan, Reference) else "return a node, or `done(value)`"
-            raise PlanError("invalid_continuation", f"{self.name} returned {plan!r}: {fix}", self.site)
+            message = f"{self.name} returned {plan!r}: {how_to_make_a_node(plan)}"
+            raise PlanError("invalid_continuation", message, self.site)
         return plan.use()
 
     def _call_as_own_run(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:

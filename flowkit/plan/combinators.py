@@ -5,7 +5,18 @@ from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
 from flowkit.errors import PlanError
 from flowkit.numbers import is_count
-from flowkit.plan.nodes import Compute, Done, Each, Fail, Gather, Item, Join, Node, continuation
+from flowkit.plan.nodes import (
+    Compute,
+    Done,
+    Each,
+    Fail,
+    Gather,
+    Item,
+    Join,
+    Node,
+    continuation,
+    how_to_make_a_node,
+)
 from flowkit.plan.references import Reference, freeze
 from flowkit.plan.scope import Site, caller_site, entered, per_item
 
@@ -161,7 +172,7 @@ def _members(
     )
     for member in members:
         if not isinstance(member, Node):
-            fix = "drop `.output`" if isinstance(member, Reference) else "wrap a plain value in `done(...)`"
+            fix = how_to_make_a_node(member)
             raise PlanError(code, f"{function} takes nodes, not {member!r}: {fix}", caller_site())
         member.use()
     if isinstance(whole, Mapping):

@@ -37,6 +37,11 @@ E = TypeVar("E", bound=Exception)
 
 DISCARDED = "the answer of {} is never read, so a no would go on like a yes: use `.branch`, or `if await ...`"
 
+_NOT_A_RESULT = (
+    "{!r} is a plan, not its result: in a flow use its `.output`, `.map` or `each`, in an action await it, "
+    "and elsewhere give it to `engine.run`"
+)
+
 
 class Node(Generic[T]):
     """A piece of work that will give a `T`. Return it from a flow, or await it in an action."""
@@ -136,6 +141,17 @@ class Node(Generic[T]):
             message = f"{self!r} is a plan, not its result: {fix}"
             raise PlanError("node_as_value", message, caller_site())
 
+        def _refuse_as_value(self, *_: object) -> NoReturn:
+            raise PlanError("node_as_value", _NOT_A_RESULT.format(self), caller_site())
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_as_value
+        __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __len__ = _refuse_as_value
+
+        @property
+        def result(self) -> NoReturn:
+            """A node has none, though a future does. A `__getattr__` to say so would slow every lookup."""
+            raise AttributeError(_NOT_A_RESULT.format(self))
+
     def __repr__(self) -> str:
         return f"<node {self.name}>"
 
@@ -160,9 +176,19 @@ def continuation(arm: object, reference: object, where: str) -> Node[Any]:
     """Return a node given directly, or by a function of a reference, which is called once, now."""
     node = arm(reference) if callable(arm) and not isinstance(arm, Node | Reference) else arm
     if not isinstance(node, Node):
-        fix = "drop `.output`" if isinstance(node, Reference) else "wrap a plain value in `done(...)`"
-        raise PlanError("invalid_continuation", f"{where} needs a node, not {node!r}: {fix}", caller_site())
+        message = f"{where} needs a node, not {node!r}: {how_to_make_a_node(node)}"
+        raise PlanError("invalid_continuation", message, caller_site())
     return node.use()
+
+
+def how_to_make_a_node(given: object) -> str:
+    """Say what to write, when this was given in place of a node."""
+    if isinstance(given, Reference):
+        return "drop `.output`"
+    members = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else ()
+    if any(isinstance(member, Node) for member in members):
+        return "join them with `gather(...)`"
+    return "wrap a plain value in `done(...)`"
 
 
 def checked_callback(function: object) -> Callable[..., Any]:

@@ -17,6 +17,12 @@ T = TypeVar("T")
 
 MAX_VALUE_BYTES = 64 << 20
 
+_FIXES = {
+    "Expected `": ": make the value and its annotation agree",
+    "Encoding objects": ": use plain data, or an annotated dataclass, Struct or pydantic model",
+}
+"""What to do about those of msgspec's complaints that do not say, by how they begin."""
+
 
 class ValueCodec(Generic[T]):
     """Stores the values of one annotation. Making one raises `TypeError` if that is impossible."""
@@ -39,7 +45,8 @@ class ValueCodec(Generic[T]):
                 check_size(len(value), what)
             data, copy = self._native.round_trip(value) if self._native else self._through_shape(value)
         except Unstorable as error:
-            raise InvalidValue(f"{what} cannot be stored: {error}") from None
+            fix = next((fix for start, fix in _FIXES.items() if str(error).startswith(start)), "")
+            raise InvalidValue(f"{what} cannot be stored: {error}{fix}") from None
         except RecursionError:
             raise InvalidValue(
                 f"{what} cannot be stored: it contains itself or is nested too deeply"

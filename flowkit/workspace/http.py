@@ -13,14 +13,12 @@ from urllib.parse import unquote
 from flowkit.authority.capabilities import Pattern
 from flowkit.workspace.errors import CapabilityDenied
 from flowkit.workspace.guard import Guard
+from journal.extras import needs_extra
 
 try:
     import httpx
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        'step().http needs the http extra: run pip install ".[http]" in the flowsquare source folder',
-        name="httpx",
-    ) from error
+    raise ModuleNotFoundError(needs_extra("step().http", "http"), name="httpx") from error
 
 DEFAULT_TIMEOUT = 30
 

@@ -26,6 +26,7 @@ from flowkit import (
     race,
     step,
 )
+from flowkit.errors import InvalidValue
 from tests.flowkit.running import calls, note
 
 
@@ -183,7 +184,7 @@ def test_a_mistake_in_a_flow_is_refused_with_its_line_and_its_fix(virtual, code,
     assert (calls, virtual.runs()) == ([], [])
 
 
-@pytest.mark.parametrize(("body", "fix"), [(lambda: "plain", r"done\(value\)"), (text, r"drop `\.output`")])
+@pytest.mark.parametrize(("body", "fix"), [(lambda: "plain", r"done\(\.\.\.\)"), (text, r"drop `\.output`")])
 def test_a_flow_that_returns_no_node_is_refused_where_it_is_declared(body, fix):
     mistaken = flow(body, name="mistaken")
     with pytest.raises(PlanError, match=f"{mistaken.site}: mistaken returned .*{fix}"):
@@ -288,3 +289,38 @@ def test_an_error_that_has_nothing_to_do_with_references_is_left_as_it_is():
 def test_a_run_is_one_call(virtual, node, fix):
     with pytest.raises(PlanError, match=fix):
         virtual.run(node)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda node: node + 1, lambda node: 2 * node, lambda node: node > 0, len, lambda node: node.result()],
+)
+def test_a_call_that_is_taken_for_its_result_says_how_to_run_it(use):
+    with pytest.raises((PlanError, AttributeError), match=r"is a plan, not its result.*`engine.run`"):
+        use(note("x"))
+
+
+@pytest.mark.parametrize("pack", [list, tuple, lambda nodes: dict(enumerate(nodes))])
+def test_a_flow_that_returns_several_nodes_is_told_to_gather_them(pack):
+    with pytest.raises(PlanError, match="join them with `gather"):
+        Graph.build(flow(name="several")(lambda: pack([note("a"), note("b")]))())
+
+
+def test_a_method_is_refused_where_it_is_declared():
+    with pytest.raises(TypeError, match=r"fetch is a method.*resources="):
+
+        class Client:
+            @action
+            def fetch(self, url: str) -> str: ...
+
+
+@pytest.mark.parametrize(
+    ("result", "fix"), [("1", "its annotation agree"), (object(), "dataclass, Struct or pydantic model")]
+)
+def test_a_result_that_cannot_be_stored_says_what_to_return(virtual, result, fix):
+    @action
+    def count() -> int:
+        return result
+
+    with pytest.raises(InvalidValue, match=fix):
+        virtual.run(count())

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 import select
 import shlex
 import sys
@@ -298,7 +299,7 @@ def test_a_missing_extra_names_its_install_command():
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert 'pip install ".[http]"' in output_of(source)
+    assert re.search(r"needs the extra `http`: run .* pip install .*httpx", output_of(source))
 
 
 def test_jj_operations_are_granted_one_by_one_and_arguments_stay_values(granted, jj_calls, call):
