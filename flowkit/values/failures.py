@@ -142,7 +142,7 @@ def _message_of(error: BaseException) -> str:
 
 def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
     """Skip the engine's frames, which stand first in every traceback and tell the reader nothing."""
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("flowkit."):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("flowkit.", "journal.")):
         frames = frames.tb_next
     return frames
 

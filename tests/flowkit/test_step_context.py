@@ -148,3 +148,13 @@ def test_progress_is_seen_from_outside_while_the_step_runs_and_a_burst_keeps_its
             seen.set()
     assert handle.steps()[0].progress == {"sent": 1000}
     assert len(events_of(outside, "step.progressed")) < 500
+
+
+def test_the_traceback_of_a_transactional_step_begins_in_its_own_code(virtual):
+    @action(transactional=True)
+    def overdraw() -> None:
+        raise LookupError("no such account")
+
+    with pytest.raises(LookupError) as raised:
+        virtual.run(overdraw())
+    assert raised.value.__notes__[0].splitlines()[1].endswith("in overdraw")
