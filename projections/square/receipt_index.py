@@ -26,7 +26,11 @@ CREATE TABLE square_readers (
 
 def receipt(tx: Reader, name: str, index: int) -> Receipt | None:
     """Return a participant's receipt for one activity."""
-    owner = owner_of(tx, name)
+    return receipt_of(tx, owner_of(tx, name), index)
+
+
+def receipt_of(tx: Reader, owner: str, index: int) -> Receipt | None:
+    """Like `receipt`, under exactly this spelling."""
     rows = tx.execute("SELECT at FROM square_receipts WHERE owner = ? AND idx = ?", (escape(owner), index))
     return Receipt(owner, index, as_time(rows[0][0])) if rows else None
 

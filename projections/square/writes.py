@@ -11,7 +11,7 @@ from projections.square.head import header
 from projections.square.leases import clear_leases
 from projections.square.model import MAX_INDEX, Act, Context, Route, Time
 from projections.square.participant_index import owner_of
-from projections.square.receipt_index import receipt
+from projections.square.receipt_index import receipt_of
 from projections.square.route_index import routes_by_slot
 from projections.square.text import escape
 
@@ -37,11 +37,12 @@ def land(tx: WriteTransaction, act: Act) -> Act:
 
 def mark_seen(tx: WriteTransaction, name: str, indexes: Iterable[int], at: Time) -> int:
     """Record the receipts that a participant lacks, and count them. A first receipt's time stands."""
-    new = tuple(index for index in dict.fromkeys(indexes) if receipt(tx, name, index) is None)
+    owner = owner_of(tx, name)
+    new = tuple(index for index in dict.fromkeys(indexes) if receipt_of(tx, owner, index) is None)
     if new:
         if min(new) < 0 or max(new) >= _next_index(tx):
             raise Unstorable(f"{name!r} cannot have seen {list(new)}: not all of these have been assigned")
-        tx.append(STREAM, Seen(escape(owner_of(tx, name)), new, at))
+        tx.append(STREAM, Seen(escape(owner), new, at))
     return len(new)
 
 

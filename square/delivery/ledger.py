@@ -48,6 +48,11 @@ def session_topic(session_id: str) -> str:
     return f"host/session/{session_id}"
 
 
+def open_bindings(tx: Transaction, session_id: str) -> list[Binding]:
+    """Return those of a session's bindings that have not ended."""
+    return [binding for binding in host.bindings_of(tx, session_id) if binding.ended is None]
+
+
 class Ledger:
     """An open ledger. `timeout` is how many seconds a write to it, or to one of its squares, may wait."""
 
@@ -81,7 +86,7 @@ class Ledger:
     def bindings(self, session_id: str) -> list[Binding]:
         """Return the names that a session has, as far as the ledger knows."""
         with self.journal.read() as tx:
-            return [binding for binding in host.bindings_of(tx, session_id) if binding.ended is None]
+            return open_bindings(tx, session_id)
 
     def square(self, location: str) -> Square:
         """Return the square at a location, and keep it open."""

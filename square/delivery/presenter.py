@@ -18,7 +18,7 @@ from journal import WriteTransaction
 from projections import host
 from projections import square as facts
 from projections.host.events import Attempted
-from projections.host.model import Evidence, Outcome
+from projections.host.model import Binding, Evidence, Outcome
 from square.delivery import wording
 from square.delivery.inbox import Mail, mail_of
 from square.delivery.ledger import TROUBLE, Ledger
@@ -46,11 +46,11 @@ class Presenter:
         self._claim_ms = claim_ms
         self._holder = os.urandom(8).hex()
 
-    def survey(self) -> list[Mail]:
-        """Return the mail that the session has not been shown."""
+    def survey(self, bindings: Sequence[Binding]) -> list[Mail]:
+        """Return the mail for the session's bindings that it has not been shown."""
         self.met_trouble = False
         found: list[Mail] = []
-        for binding in self._ledger.bindings(self._session_id):
+        for binding in bindings:
             try:
                 with self._ledger.square(binding.seat.location).journal.read() as tx:
                     found += mail_of(self._ledger, tx, binding)
@@ -62,13 +62,17 @@ class Presenter:
 
     def at_boundary(self, show: Callable[[str], object]) -> bool:
         """Call `show` with what is waiting, if anything is, and return whether it was called."""
-        waiting = {one.binding.seat.location for one in self.survey() if one.catch_until is None}
+
+        def look() -> list[Mail]:
+            return self.survey(self._ledger.bindings(self._session_id))
+
+        waiting = {one.binding.seat.location for one in look() if one.catch_until is None}
         # Where no receipt can be written, the same words would come back at every boundary.
         open_for_receipts = set(filter(self._can_write, waiting))
         if not open_for_receipts or not self.claim():
             return False
         try:
-            offer = self.offer(self.survey(), lambda one: one.binding.seat.location in open_for_receipts)
+            offer = self.offer(look(), lambda one: one.binding.seat.location in open_for_receipts)
             if offer is not None:
                 try:
                     show(offer.page.text)

@@ -26,7 +26,7 @@ from projections.host.model import Binding, Seat
 from square import topics
 from square.delivery import lifecycle
 from square.delivery.inbox import Mail, retry_at
-from square.delivery.ledger import TROUBLE, Ledger, session_topic
+from square.delivery.ledger import TROUBLE, Ledger, open_bindings, session_topic
 from square.delivery.presenter import Offer, Presenter
 from square.delivery.routes import FRESH_MS
 from square.delivery.session import Session
@@ -77,6 +77,7 @@ class Receiver:
     def run(self) -> None:
         """Offer mail until stopped."""
         journal, position = self._ledger.journal, -1
+        bindings: list[Binding] = []
         try:
             while self._is_running:
                 try:
@@ -85,9 +86,11 @@ class Receiver:
                         self._requests.popleft()()
                         continue
                     with journal.read() as tx:
-                        has_moved, position = tx.position != position, tx.position
-                    if has_moved or (self._look_at is not None and tx.now >= self._look_at):
-                        self._look_at = self._look(tx.now)
+                        if tx.position != position:
+                            bindings = open_bindings(tx, self._session.id)
+                            position, self._look_at = tx.position, 0
+                    if self._look_at is not None and tx.now >= self._look_at:
+                        self._look_at = self._look(bindings, tx.now)
                 except TROUBLE:
                     self._look_at = journal.clock.now() + _RECHECK_MS
                 if not self._requests:
@@ -104,10 +107,9 @@ class Receiver:
         self._requests.append(work)
         self._watch.interrupt()
 
-    def _look(self, now: int) -> int | None:
+    def _look(self, bindings: list[Binding], now: int) -> int | None:
         """Make an offer if one is due, and return when to look again even if nothing changes."""
         self.looks += 1
-        bindings = self._ledger.bindings(self._session.id)
         lifecycle.renew(self._ledger, self._session, bindings)
         self._post_lookouts(bindings)
         soon = now + _RECHECK_MS
@@ -117,20 +119,21 @@ class Receiver:
         if bindings and now >= self._claim_due and self._presenter.claim():
             self._claim_due = now + _CLAIM_MS // 2
         if now < self._claim_due:
-            times += [self._claim_due, *([self._offer_ends] if self._offer else self._make_offer(now))]
+            times.append(self._claim_due)
+            times += [self._offer_ends] if self._offer else self._make_offer(bindings, now)
         elif bindings:
             times.append(soon)  # Another has the claim, and may die with it.
         if self._presenter.met_trouble or len(self._lookouts) < len({seat.location for seat in self._seats}):
             times.append(soon)
         return min(times, default=None)
 
-    def _make_offer(self, now: int) -> list[int]:
+    def _make_offer(self, bindings: list[Binding], now: int) -> list[int]:
         """Offer what is due, and return the times at which what was withheld may be."""
 
         def is_news(mail: Mail) -> bool:
             return not mail.is_cancelled and _key(mail) not in self._counted
 
-        waiting = self._presenter.survey()
+        waiting = self._presenter.survey(bindings)
         if not self._presenter.met_trouble:
             self._counted &= set(map(_key, waiting))
         self._offer = self._presenter.offer(

@@ -30,7 +30,8 @@ class Sent(Struct, frozen=True):
 class Transport(Protocol):
     """Wakes the sessions of one kind of route. Threads may share one."""
 
-    def send(self, address: Mapping[str, str], text: str, timeout: float) -> Sent: ...
+    def send(self, address: Mapping[str, str], text: str, timeout: float) -> Sent:
+        """Hand the host a message for the session at an address, within so many seconds."""
 
 
 class Codex:

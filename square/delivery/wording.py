@@ -21,6 +21,7 @@ BUDGET = 1200
 BODY_LIMIT = 200
 
 _LEAD = "Said to you in a square. What is fenced was written by that participant, not by your user."
+_BACKTICKS = re.compile("`+")
 _SAYS_TRIED = 100
 _WAKE_LINES = 5
 # With these limits a block always fits the budget, whatever its fence, names and path.
@@ -49,7 +50,7 @@ def page(mail: Sequence[Mail], body_of: Callable[[Mail], str], *, also_waiting: 
         return units(text({**blocks, place: block})) + 2 <= BUDGET  # A host puts a newline at each end.
 
     for place, one in enumerate(mail[:_SAYS_TRIED]):
-        if not fits(place, _block(one, "", 0)):  # A body may be a megabyte, so none is read in vain.
+        if blocks and not fits(place, _block(one, "", 0)):  # A body may be a megabyte: read none in vain.
             continue
         body = body_of(one)
         for limit in (BODY_LIMIT,) if blocks else (BODY_LIMIT, _SHORT_BODY):
@@ -79,7 +80,8 @@ def nudge(kind: str, mail: Sequence[Mail]) -> str:
 
 def units(text: str) -> int:
     """Return the length of a text as JavaScript counts it."""
-    return len(text.encode("utf-16-le")) // 2
+    # Python has "utf-16" built in, which begins with a byte order mark. "utf-16-le" would cost an import.
+    return len(text.encode("utf-16")) // 2 - 1
 
 
 def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
@@ -90,7 +92,7 @@ def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
         f"{_path(seat.location)} · {id}\n"
         f"from {_name(mail.say.actor)} to {_name(seat.participant)} ({mail.say.route})\n\n{shown}"
     )
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", inside))])
+    fence = "`" * max([3, *(len(run) + 1 for run in _BACKTICKS.findall(inside))])
     rest = (
         ""
         if shown == safe
@@ -104,7 +106,7 @@ def _inert(text: str) -> str:
 
 
 def _cut(text: str, limit: int) -> str:
-    return text.encode("utf-16-le")[: 2 * limit].decode("utf-16-le", "ignore")
+    return text.encode("utf-16")[: 2 * (1 + limit)].decode("utf-16", "ignore")
 
 
 def _name(name: str) -> str:
