@@ -3,13 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Activity", "Caught", "Expressed", "Participant", "Square", "SquareError", "Status", "Timings"]
+__all__ = [
+    "Acted",
+    "Activity",
+    "Caught",
+    "Delivery",
+    "Entered",
+    "Expressed",
+    "Participant",
+    "ParticipantStatus",
+    "Snapshot",
+    "Square",
+    "SquareError",
+    "Status",
+    "Timings",
+]
 
 if TYPE_CHECKING:
     from square.errors import SquareError
     from square.limits import Timings
     from square.participant import Participant
-    from square.results import Activity, Caught, Expressed, Status
+    from square.results import (
+        Acted,
+        Activity,
+        Caught,
+        Delivery,
+        Entered,
+        Expressed,
+        ParticipantStatus,
+        Snapshot,
+        Status,
+    )
     from square.square import Square
 else:
     _HOMES = {"Participant": "participant", "Square": "square", "SquareError": "errors", "Timings": "limits"}

@@ -9,7 +9,7 @@ from square import presence, roster
 from square.errors import invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
 from square.names import activity_id, parse_id
-from square.results import Activity, Caught
+from square.results import Activity, Caught, activity_of
 
 
 class Wanted(Struct, frozen=True):
@@ -50,7 +50,7 @@ def catch(tx: WriteTransaction, name: str, wanted: Wanted) -> Caught:
         indexes = [say.index for say in page.items]
     else:
         indexes = [_addressed(tx, viewer, wanted.id)]
-    says = tuple(Activity.of(act, "full") for act in facts.activities(tx, indexes))
+    says = tuple(activity_of(act, "full") for act in facts.activities(tx, indexes))
     facts.mark_seen(tx, viewer.name, indexes, tx.now)
     return outcome(tx, name, wanted, says)
 

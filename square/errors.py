@@ -6,7 +6,6 @@ from typing import Any, Literal, TypeAlias
 Code: TypeAlias = Literal[
     "invalid_name",
     "invalid_args",
-    "unknown_participant",
     "not_joined",
     "already_joined",
     "already_done",

@@ -9,7 +9,7 @@ from square.admission import Floor, Utterance
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings
 from square.names import parse_id
-from square.results import Activity, Expressed
+from square.results import Expressed, activity_of
 
 
 def express(
@@ -31,11 +31,12 @@ def land_say(tx: WriteTransaction, say: Act) -> Expressed:
     tx.ring(topics.ACTIVITY, *(topics.inbox(recipient.name) for recipient in audience))
     if say.ordinal == facts.header(tx).hard_cap:
         tx.ring(topics.inbox(say.actor or ""))  # The speaker's own waiting catch is now over.
+    notice = None
     if say.reply is not None and has_origin(tx, say.reply):
         from square.flows.reactions import take_answer  # Only a square that flows speak in loads flowkit.
 
-        take_answer(tx, say)
-    return Expressed(Activity.of(say), tuple(audience), _absent_author(tx, say))
+        notice = take_answer(tx, say)
+    return Expressed(activity_of(say), tuple(audience), _absent_author(tx, say), notice=notice)
 
 
 def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -> Act:

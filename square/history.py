@@ -21,7 +21,7 @@ from square import roster
 from square.errors import invalid
 from square.limits import MAX_PAGE, check_count
 from square.names import parse_id
-from square.results import Activity
+from square.results import Activity, activity_of
 from square.search import Search
 
 
@@ -65,7 +65,7 @@ def history(tx: Transaction, query: Query, *, count_matches: bool = False) -> Fo
     beyond = sum(1 for _ in (heads if search and count_matches else islice(heads, 1)))
     page.sort(key=lambda head: head.index, reverse=query.order == "desc")
     return Found(
-        [Activity.of(facts.hydrate(tx, head)) for head in page],
+        [activity_of(facts.hydrate(tx, head)) for head in page],
         beyond > 0,
         len(page) + beyond if search and count_matches else None,
     )

@@ -1,7 +1,6 @@
 """Finding whom a body addresses. Every step is linear in the body's length."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 
 from projections.square.model import name_key
@@ -18,11 +17,11 @@ def scan(body: str, standing: Sequence[str]) -> tuple[list[str], list[str]]:
     """
     # Lengths are those of the spellings, since lower case may be longer: İ becomes two characters.
     names = {(len(name), name_key(name)): name for name in standing}
-    lengths = sorted({length for length, _ in names})
+    lengths = {length for length, _ in names}
     matched: dict[str, None] = {}
     unmatched = []
     for token in _tokens(body).values():
-        for length in reversed(lengths[: bisect_right(lengths, len(token))]):
+        for length in filter(lengths.__contains__, range(len(token), 0, -1)):
             name = names.get((length, name_key(token[:length])))
             if name is not None and not _CONTINUES_A_NAME.match(token, length):
                 matched[name] = None

@@ -12,7 +12,7 @@ from projections.square.model import Act, Context, Kind
 from square import roster, topics
 from square.errors import SquareError, invalid
 from square.limits import MAX_LISTENS, check_text, tidy
-from square.results import Acted, Activity, Entered
+from square.results import Acted, Activity, Entered, activity_of
 
 
 def build(
@@ -20,7 +20,10 @@ def build(
 ) -> None:
     """Start an empty square. With `force` it replaces one, and touches nothing else in the journal."""
     if facts.is_built(tx) and not force:
-        raise SquareError("conflict", "a square is there already: open it, or use force to start it afresh")
+        raise SquareError(
+            "conflict",
+            "this journal holds a square already: use Square.open, or force=True (--force) to start afresh",
+        )
     facts.reset(tx, context, hard_cap=cap, throttle=throttle)
     tx.ring(topics.ACTIVITY)
     _end_hold(tx)
@@ -113,4 +116,4 @@ def _land(
     tx: WriteTransaction, kind: Kind, actor: str, *, body: str | None = None, target: str | None = None
 ) -> Activity:
     tx.ring(topics.ACTIVITY)
-    return Activity.of(facts.land(tx, Act(kind, actor, tx.now, body=body, target=target)))
+    return activity_of(facts.land(tx, Act(kind, actor, tx.now, body=body, target=target)))

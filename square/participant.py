@@ -9,7 +9,6 @@ from square import operations, roster, views, waiting
 from square.admission import Utterance
 from square.catch import Wanted
 from square.express import express
-from square.history import Query, history
 from square.limits import DEFAULT_PAGE, Timings, span_ms
 from square.results import Acted, Activity, Caught, Entered, Expressed
 from square.waking import awake_audience, wake_audience
@@ -134,6 +133,8 @@ class Participant:
         fixed: str | None = None,
     ) -> list[Activity]:
         """Like `Square.history`, with the last ten by default. It marks nothing as seen."""
+        from square.history import Query, history  # Speaking and catching should not pay for it.
+
         senders = None if from_ is None else roster.as_names(from_)
         with self._journal.read() as tx:
             return history(tx, Query(limit, order, before, after, senders, mention, grep, fixed)).activities

@@ -23,7 +23,7 @@ from projections.square.model import (
 )
 from square.admission import is_capped
 from square.limits import Timings
-from square.results import Activity
+from square.results import Activity, activity_of
 
 
 def cursor(tx: Transaction, fact: ParticipantFact) -> int:
@@ -75,11 +75,11 @@ def is_fresh(lease: CatchLease | None, now: int, timings: Timings) -> bool:
 def perceive(tx: Transaction, act: Act, viewer: str | None) -> Activity:
     """Return an activity as a viewer sees it in passing: a say that was not for them has no body."""
     if act.kind != "say":
-        return Activity.of(act, "full")
+        return activity_of(act, "full")
     concerned = viewer is not None and (
         name_key(viewer) == name_key(act.actor or "") or facts.directed_at(tx, viewer, act.index)
     )
-    return Activity.of(act, "full" if concerned else "presence")
+    return activity_of(act, "full" if concerned else "presence")
 
 
 def _first_unseen(tx: Transaction, fact: ParticipantFact) -> DirectedHead | None:

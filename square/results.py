@@ -1,10 +1,10 @@
 """What operations return. As JSON their fields are in camel case, and absent ones are left out."""
 
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from projections.square.model import Act, Kind, Recipient, Time
+from projections.square.model import Act, Kind, Recipient, Time, name_key
 from square.names import activity_id, parse_id
 
 Perception: TypeAlias = Literal["full", "presence"]
@@ -31,27 +31,27 @@ class Activity(Result, frozen=True):
     perception: Perception | None = None
     """Set where there is a viewer. With `presence` they see that it was said, and not the body."""
 
-    @classmethod
-    def of(cls, act: Act, perception: Perception | None = None) -> Self:
-        """Return the public form of a stored activity."""
-        return cls(
-            activity_id(act.index),
-            act.at,
-            act.kind,
-            act.actor,
-            act.mentions or (),
-            None if perception == "presence" else act.body,
-            act.reach,
-            None if act.reply is None else activity_id(act.reply),
-            act.target,
-            act.ordinal if act.kind == "say" else None,
-            perception,
-        )
-
     @property
     def index(self) -> int:
         """The number in its id."""
         return parse_id(self.id)
+
+
+def activity_of(act: Act, perception: Perception | None = None) -> Activity:
+    """Return the public form of a stored activity."""
+    return Activity(
+        activity_id(act.index),
+        act.at,
+        act.kind,
+        act.actor,
+        act.mentions or (),
+        None if perception == "presence" else act.body,
+        act.reach,
+        None if act.reply is None else activity_id(act.reply),
+        act.target,
+        act.ordinal if act.kind == "say" else None,
+        perception,
+    )
 
 
 class Acted(Result, frozen=True):
@@ -96,6 +96,8 @@ class Expressed(Result, frozen=True):
     """Whether the speaker had left, and was brought back to say this."""
     delivery: Delivery | None = None
     """Set once the say has committed."""
+    notice: "Expressed | None" = None
+    """What a flow said back in the same commit, if this replied to its question and did not count."""
 
 
 class Caught(Result, frozen=True):
@@ -137,3 +139,37 @@ class Status(Result, frozen=True):
     hold_actor: str | None = None
     hold_at: Time | None = None
     latest_act: Activity | None = None
+
+
+class Hold(Result, frozen=True):
+    """Who holds the square, and why."""
+
+    by: str | None
+    reason: str | None = None
+
+
+class Member(Result, frozen=True):
+    """A participant in a snapshot."""
+
+    name: str
+    state: Literal["joined", "done"]
+    consumed_through: str | None
+    watching: bool
+    listening: tuple[str, ...]
+
+
+class Snapshot(Result, frozen=True):
+    """The square at one moment. It copies every receipt, and stays usable after the square is closed."""
+
+    context: str
+    act_count: int
+    hard_cap: int | None
+    held: Hold | None
+    participants: tuple[Member, ...]
+    receipts: frozenset[tuple[str, int]]
+    throttle_per_minute: int | None = None
+
+    def delivered(self, name: str, id: str) -> bool:
+        """Return whether a participant had seen an activity."""
+        owner = next((one.name for one in self.participants if name_key(one.name) == name_key(name)), name)
+        return (owner, parse_id(id)) in self.receipts

@@ -26,7 +26,7 @@ def actor(tx: Transaction, name: str) -> ParticipantFact:
     """Return someone who is about to act, and so must be on the roster."""
     found = look_up(tx, name)
     if found is None:
-        raise SquareError("not_joined", f"@{name} has not joined this square: join first")
+        raise _not_joined(name)
     return found
 
 
@@ -45,9 +45,13 @@ def require_standing(fact: ParticipantFact) -> None:
     if fact.done:
         raise SquareError("already_done", f"@{fact.name} has left this square: join again")
     if not fact.joined:
-        raise SquareError("not_joined", f"@{fact.name} has not joined this square: join first")
+        raise _not_joined(fact.name)
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """Take one name as a list of one, and not as a list of letters."""
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _not_joined(name: str) -> SquareError:
+    return SquareError("not_joined", f"@{name} has not joined this square: join first")

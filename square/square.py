@@ -1,4 +1,7 @@
-"""A square, as a program holds it."""
+"""A square, as a program holds it.
+
+Every command loads this module, so what only a build, a history or a stream needs is imported there.
+"""
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack
@@ -6,14 +9,12 @@ from typing import Literal, Self
 
 from journal import Clock, Journal, Location
 from projections import square as facts
-from square import guides, operations, roster, views
+from square import operations, roster, views
 from square.errors import SquareError, invalid
-from square.history import Query, history
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
 from square.opening import explained, no_square, open_journal
 from square.participant import Participant
-from square.results import Activity, ParticipantStatus, Status
-from square.stream import Follower
+from square.results import Activity, ParticipantStatus, Snapshot, Status, activity_of
 
 
 class Square:
@@ -46,10 +47,12 @@ class Square:
         `cap` limits each participant's says, and `throttle` everyone's in a minute. `force` starts
         afresh where there is a square already; the old one's events stay in the log.
         """
+        from square.guides import compose
+
         for what, limit in (("cap", cap), ("throttle", throttle)):
             if limit is not None:
                 check_count(limit, what)
-        text = guides.compose(context, template)
+        text = compose(context, template)
         with ExitStack() as cleanup:
             try:
                 journal = _journal_at(location, "create", clock, cleanup)
@@ -124,6 +127,8 @@ class Square:
         `mention` keeps the says that reached a participant. `grep` is a regular expression and `fixed`
         a plain text, sought in the id, actor and body of says and dones, ignoring case.
         """
+        from square.history import Query, history
+
         senders = None if from_ is None else roster.as_names(from_)
         with self.journal.read() as tx:
             return history(tx, Query(limit, order, before, after, senders, mention, grep, fixed)).activities
@@ -135,15 +140,19 @@ class Square:
 
         `last` starts so many back, and `after` starts after an id. Nothing is marked as seen.
         """
+        from square.stream import Follower
+
         follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (Activity.of(act) for act, _ in follower if act.kind != "read")
+        return (activity_of(act) for act, _ in follower if act.kind != "read")
 
     def astream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
     ) -> AsyncIterator[Activity]:
         """Like `stream`, without blocking the event loop."""
+        from square.stream import Follower
+
         follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (Activity.of(act) async for act, _ in follower if act.kind != "read")
+        return (activity_of(act) async for act, _ in follower if act.kind != "read")
 
     def status(self) -> Status:
         """Return the square at a glance."""
@@ -155,7 +164,7 @@ class Square:
         with self.journal.read() as tx:
             return views.participants(tx, self.timings)
 
-    def snapshot(self) -> views.Snapshot:
+    def snapshot(self) -> Snapshot:
         """Return a detached copy of the square's state. Its cost grows with the number of receipts."""
         with self.journal.read() as tx:
             return views.snapshot(tx, self.timings)

@@ -8,7 +8,6 @@ ACTIVITY = "square/activity"
 EVERYONE = "square/everyone"
 """Something that may end anyone's wait: a hold, a resume, a reset, or the last peer leaving."""
 
-
 RESUMED = "square/resumed"
 """What a flow that found the square held waits on."""
 

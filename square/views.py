@@ -4,45 +4,11 @@ from typing import Literal
 
 from journal import Transaction
 from projections import square as facts
-from projections.square.model import ParticipantFact, name_key
+from projections.square.model import ParticipantFact
 from square import presence
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.names import activity_id, name_order, parse_id
-from square.results import Activity, ParticipantStatus, Result, Status
-
-
-class Held(Result, frozen=True):
-    """Who holds the square, and why."""
-
-    by: str | None
-    reason: str | None = None
-
-
-class Seat(Result, frozen=True):
-    """A participant in a snapshot."""
-
-    name: str
-    state: Literal["joined", "done"]
-    consumed_through: str | None
-    watching: bool
-    listening: tuple[str, ...]
-
-
-class Snapshot(Result, frozen=True):
-    """The square at one moment. It copies every receipt, and stays usable after the square is closed."""
-
-    context: str
-    act_count: int
-    hard_cap: int | None
-    held: Held | None
-    participants: tuple[Seat, ...]
-    receipts: frozenset[tuple[str, int]]
-    throttle_per_minute: int | None = None
-
-    def delivered(self, name: str, id: str) -> bool:
-        """Return whether a participant had seen an activity."""
-        owner = next((seat.name for seat in self.participants if name_key(seat.name) == name_key(name)), name)
-        return (owner, parse_id(id)) in self.receipts
+from square.names import activity_id, name_order
+from square.results import Hold, Member, ParticipantStatus, Snapshot, Status, activity_of
 
 
 def listening(tx: Transaction, name: str) -> tuple[str, ...]:
@@ -72,7 +38,7 @@ def status(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Status:
         hold_actor=hold.actor if hold else None,
         hold_at=hold.at if hold else None,
         participants=tuple(participants(tx, timings)),
-        latest_act=Activity.of(latest) if latest else None,
+        latest_act=activity_of(latest) if latest else None,
     )
 
 
@@ -80,8 +46,8 @@ def snapshot(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Snapshot:
     """Return a detached copy of the square's state."""
     header, context, hold = facts.header(tx), facts.context(tx), facts.hold(tx)
     watching = _watching(tx, timings)
-    seats = tuple(
-        Seat(
+    members = tuple(
+        Member(
             fact.name,
             "joined" if fact.joined else "done",
             None if (cursor := presence.cursor(tx, fact)) < 0 else activity_id(cursor),
@@ -95,8 +61,8 @@ def snapshot(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Snapshot:
         act_count=header.activity_count,
         hard_cap=header.hard_cap,
         throttle_per_minute=header.throttle,
-        held=Held(hold.actor, hold.body) if hold else None,
-        participants=seats,
+        held=Hold(hold.actor, hold.body) if hold else None,
+        participants=members,
         receipts=frozenset((receipt.owner, receipt.index) for receipt in facts.receipts(tx)),
     )
 

@@ -25,17 +25,21 @@ def wake(journal: Journal, names: Iterable[str], timings: Timings = DEFAULT_TIMI
 
 
 def wake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
-    """Wake those whom a committed say reached, and return it with how that went."""
-    return replace(said, delivery=wake(journal, (one.name for one in said.audience), timings))
+    """Wake those whom a committed say or its notice reached, and return it with how that went."""
+    return replace(said, delivery=wake(journal, _reached(said), timings))
 
 
 async def awake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
     """Like `wake_audience`, without blocking the event loop."""
     import asyncio  # Costs a short command more than its work does.
 
-    if not _routed(journal, (one.name for one in said.audience)):
+    if not _routed(journal, _reached(said)):
         return replace(said, delivery=NOBODY_WOKEN)
     return await asyncio.to_thread(wake_audience, journal, said, timings)
+
+
+def _reached(said: Expressed) -> list[str]:
+    return [one.name for one in (*said.audience, *(said.notice.audience if said.notice else ()))]
 
 
 def _routed(journal: Journal, names: Iterable[str]) -> set[str]:

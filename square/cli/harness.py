@@ -31,7 +31,7 @@ _all = click.option("--all", "every", is_flag=True, help=f"Every host: {', '.joi
 @_all
 @click.option("-f", "--force", is_flag=True, help="Set aside a plugin file that square did not write.")
 def install_command(call: Call, names: tuple[str, ...], every: bool, force: bool) -> int | None:
-    """Add the square's hooks or plugin to your settings for these hosts."""
+    """Add the square's hooks or plugin to a host's settings."""
 
     def describe(host: Host, changed: bool) -> str:
         where = show.path(str(host.path))
@@ -44,7 +44,7 @@ def install_command(call: Call, names: tuple[str, ...], every: bool, force: bool
 @_targets
 @_all
 def uninstall_command(call: Call, names: tuple[str, ...], every: bool) -> int | None:
-    """Take the square's hooks or plugin out of your settings, and nothing else."""
+    """Take the square's hooks or plugin out again."""
 
     def describe(host: Host, changed: bool) -> str:
         return f"removed from {show.path(str(host.path))}" if changed else "was not installed"
@@ -80,7 +80,7 @@ def _change(
 @click.argument("action", type=click.Choice(["doctor"]), metavar="doctor")
 @click.argument("target", required=False, type=click.Choice([*_NAMES, "delivery"]))
 def harness_command(call: Call, action: str, target: str | None) -> int | None:
-    """Say what is wrong with a host's setup, or with a square's delivery, and how to mend it."""
+    """Check a host's setup, or a square's delivery."""
     if target == "delivery":
         return _check_delivery(call)
     findings, lines = {}, []

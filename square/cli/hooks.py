@@ -15,13 +15,13 @@ from square.hosts import hooks
 
 @command("claude-hook")
 def claude_hook_command(call: Call) -> None:
-    """For Claude Code to run: answer one hook event from standard input."""
+    """For Claude Code to run: answer one hook event."""
     _hook(call, "claude-code")
 
 
 @command("codex-hook")
 def codex_hook_command(call: Call) -> None:
-    """For Codex to run: answer one hook event from standard input."""
+    """For Codex to run: answer one hook event."""
     _hook(call, "codex")
 
 
@@ -39,7 +39,7 @@ def _hook(call: Call, channel: str) -> None:
     "--cwd", default=".", metavar="PATH", help="The session's folder, which may have a public square."
 )
 def receive_command(call: Call, session: str, channel: str, cwd: str) -> None:
-    """For a plugin to run: offer a session its mail, in lines of JSON."""
+    """For a plugin to run: offer a session its mail."""
     from square.hosts.resident import serve  # A hook should not pay for it.
 
     if not session.strip():
@@ -53,12 +53,11 @@ def receive_command(call: Call, session: str, channel: str, cwd: str) -> None:
 
 @command("mcp-server")
 def mcp_server_command(call: Call) -> None:
-    """For an MCP client to run: serve the square's tools on standard input and output."""
+    """For an MCP client to run: serve the square's tools."""
     try:
         from square.hosts.mcp import serve
     except ImportError as error:
-        raise SquareError(
-            "unavailable",
-            f"the MCP SDK cannot be loaded ({error}): in a clone of flowsquare, run pip install '.[mcp]'",
-        ) from None
+        from journal.extras import needs_extra
+
+        raise SquareError("unavailable", needs_extra("the MCP server", "mcp")) from error
     serve(call.application(), error_json)

@@ -70,7 +70,8 @@ def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
     if joins.has_more:
         yield f"○ {facts.activity_count(tx, later_joins) - _JOINS_SHOWN} more joined, and then:"
     for join in joins.items:
-        verb = "joined" if join.ordinal == 1 else "joined again"
+        left = ActivityFilter(before=join.index, kinds=["done"], actors=[join.actor or ""], exact_actors=True)
+        verb = "joined again" if facts.activity_heads(tx, left, newest=True, limit=0).has_more else "joined"
         yield show.dotted(
             f"○ {show.name(join.actor)} {verb}", activity_id(join.index), show.age(join.at, tx.now)
         )

@@ -15,9 +15,10 @@ from square.cli.arguments import read_stdin, stdin_is_piped
 from square.cli.call import MISUSED, REFUSED, Call, command
 from square.errors import SquareError, invalid
 from square.limits import check_text, tidy
-from square.results import Activity, Expressed
+from square.results import Expressed, activity_of
 
 _NOT_NOW = ("behind", "capped", "held", "throttled", "bell_quota")
+_OPTIONS_AT_FAULT = ("invalid_reply", "not_standing", "bell_mention_conflict", "explicit_reach_required")
 _UNREAD_SHOWN = 3
 _SENDERS_SHOWN = 10
 _SAYS_PER_TIP = 10
@@ -114,7 +115,7 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
         if unread := presence.latest_unread(tx, speaker, _UNREAD_SHOWN):
             yield from ("", f"{presence.unread_count(tx, speaker)} unread for you:")
             for act in facts.activities(tx, [one.index for one in unread]):
-                yield from show.activity(Activity.of(act), tx.now, show.SHORT_PREVIEW)
+                yield from show.activity(activity_of(act), tx.now, show.SHORT_PREVIEW)
             yield call.command("catch", "--now")
 
 
@@ -136,6 +137,8 @@ class _Failure:
             commands = [self._call.command("catch", "--now")]
         if refusal.code == "capped":
             commands = [self._call.command("done")]
+        elif draft and refusal.facts.get("reason") in _OPTIONS_AT_FAULT:
+            commands.append(f"To send it, mend the options, and give the body as: - < {draft}")
         elif draft:
             commands.append(f"{self._call.command('express', *self._flags, '-')} < {draft}")
             if refusal.code == "behind":
@@ -165,4 +168,4 @@ class _Failure:
         latest = [summary["previews"][-1]["index"] for summary in behind.facts["summaries"][:_SENDERS_SHOWN]]
         with self.app.square.journal.read() as tx:
             for act in facts.activities(tx, latest):
-                yield from show.activity(Activity.of(act), tx.now, show.SHORT_PREVIEW)
+                yield from show.activity(activity_of(act), tx.now, show.SHORT_PREVIEW)

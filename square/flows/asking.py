@@ -13,7 +13,7 @@ from journal import Duration
 from projections import square as facts
 from square.admission import Utterance
 from square.errors import invalid
-from square.flows.speaking import by_presence, enter, speak
+from square.flows.speaking import as_list, by_presence, enter, speak
 from square.names import activity_id
 
 __flowkit_library__ = True
@@ -39,7 +39,7 @@ def ask_in_square(
     `question` is an `ask`, `confirm`, `select` or `ask_json`; plain text is an `ask`. After `timeout`
     it fails with `QuestionTimeout`, which a flow can catch.
     """
-    if isinstance(to, str) or (isinstance(to, list | tuple) and not to):
+    if isinstance(to, list | tuple) and not to:
         raise invalid("`to` lists who may answer, as in to=['ops']")
     request, answer_type = unpack(question if isinstance(question, Node) else ask(question))
     if timeout is not None:
@@ -47,7 +47,7 @@ def ask_in_square(
             request, timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         )
     return wait_action("ask_in_square", _ask, answer_type, must_use=request.kind == "confirm")(
-        name, request, to
+        name, request, as_list(to)
     )
 
 
@@ -79,19 +79,17 @@ def _ask(codec: ValueCodec[T], name: str, request: Request, to: Sequence[str]) -
 
 
 def _wording(request: Request, absent: list[str], index: int) -> str:
-    context = request.context
+    context, schema = request.context, request.schema
     paragraphs = [
         request.prompt,
-        ""
-        if context is None
-        else context
-        if isinstance(context, str)
-        else json.dumps(context, ensure_ascii=False),
+        context if isinstance(context, str | None) else _as_json(context),
         "\n".join(f"{number}. {option}" for number, option in enumerate(request.options or (), 1)),
-        f"The answer must fit this schema: {json.dumps(request.schema, ensure_ascii=False)}"
-        if request.schema
-        else "",
+        f"The answer must fit this schema: {_as_json(schema)}" if schema else "",
         f"Also for {', '.join(absent)}, not here now." if absent else "",
         how_to_answer(request.kind, index),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -14,7 +14,7 @@ from square.errors import invalid
 from square.flows.speaking import DEPTH_LABEL, notify
 from square.limits import check_count
 from square.names import activity_id, check_name
-from square.results import Activity
+from square.results import Activity, activity_of
 
 DEFAULT_MAX_DEPTH = 8
 
@@ -89,4 +89,4 @@ class _Mentions:
 
 def _storable(say: Act) -> Activity:
     # A migrated body may hold a lone surrogate, which no run's input can.
-    return Activity.of(replace(say, body=(say.body or "").encode(errors="backslashreplace").decode()), "full")
+    return activity_of(replace(say, body=(say.body or "").encode(errors="backslashreplace").decode()), "full")

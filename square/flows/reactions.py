@@ -11,10 +11,11 @@ from projections.flows import questions
 from projections.square.model import Act, name_key
 from projections.square.origins import origin_of
 from square import topics
+from square.flows.answers import Unclear, read_answer
 from square.flows.asking import how_to_answer
 from square.flows.speaking import notify
-from square.flows.wording import Unclear, read_answer
 from square.names import activity_id
+from square.results import Expressed
 
 _QUOTED_CHARACTERS = 500
 
@@ -25,21 +26,22 @@ def wake_speakers(tx: WriteTransaction) -> None:
     wake(tx, topics.RESUMED)
 
 
-def take_answer(tx: WriteTransaction, reply: Act) -> None:
-    """If a say answers a flow's question, and its speaker was asked, give the answer or say why not."""
+def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
+    """If someone who was asked replies to a flow's question, give the answer or a notice of why not."""
     assert reply.reply is not None
     origin, question = origin_of(tx, reply.reply), facts.activity_head(tx, reply.reply)
     speaker, asker = reply.actor or "", (question and question.actor) or ""
     if origin is None or not origin.question or name_key(speaker) not in map(name_key, origin.to):
-        return
+        return None
     tx.attach(projections=[flows.PROJECTION], events=flows.EVENTS)
     facts.mark_seen(tx, speaker, [reply.reply], tx.now)
     facts.mark_seen(tx, asker, [reply.index], tx.now)  # The question has read it, so it starts no run.
     asked = questions.find(tx, origin.run, origin.question)
     if asked is None or not is_open(tx, asked):
         by = f": {asked.answer.by} has answered it" if asked and asked.answer and asked.answer.by else ""
-        notify(tx, asker, f"The question {activity_id(reply.reply)} has closed{by}.", reply=reply.index)
-        return
+        return notify(
+            tx, asker, f"The question {activity_id(reply.reply)} has closed{by}.", reply=reply.index
+        )
     request, body, via = asked.request, reply.body or "", activity_id(reply.index)
     try:
         value = plain_answer(read_answer(body, request.kind, request.options or (), asker))
@@ -48,7 +50,7 @@ def take_answer(tx: WriteTransaction, reply: Act) -> None:
         sent_back = send_back(tx, asked, quoted, str(unclear), by=speaker, via=via)
     else:
         if (refusal := answer(tx, asked, value, by=speaker, via=via)) is None:
-            return
+            return None
         sent_back = refusal
     then = how_to_answer(request.kind, reply.reply) if sent_back.token else "No attempt is left."
-    notify(tx, asker, f"That is not an answer: {sent_back.reason}.\n\n{then}", reply=reply.index)
+    return notify(tx, asker, f"That is not an answer: {sent_back.reason}.\n\n{then}", reply=reply.index)

@@ -16,10 +16,10 @@ from square import operations, topics
 from square.admission import Utterance
 from square.errors import SquareError
 from square.express import express, land_say
+from square.limits import DEFAULT_TIMINGS
 from square.names import check_name
-from square.opening import no_square
-from square.results import Activity
-from square.waking import wake
+from square.results import Activity, Expressed
+from square.waking import wake_audience
 
 __flowkit_library__ = True
 
@@ -49,7 +49,7 @@ def say(
     Whoever of them is not standing is reported in the result, and does not fail the step. While the
     square is held or throttled, the run waits.
     """
-    return wait_action("say", _say, Said)(name, body, to, reply, bell, no_mention)
+    return wait_action("say", _say, Said)(name, body, as_list(to), reply, bell, no_mention)
 
 
 def _say(
@@ -64,10 +64,17 @@ def _say(
     return Said(said.activity, said.reached, tuple(dict.fromkeys((*absent, *unmatched, *said.absent))))
 
 
+def as_list(to: Sequence[str]) -> Sequence[str]:
+    """Take one name as a list of one. Anything else may be a reference, which cannot be looked into yet."""
+    return [to] if isinstance(to, str) else to
+
+
 def enter(tx: WriteTransaction, name: str) -> None:
     """Make the square's tables usable in a flow's transaction, and have `name` standing."""
     if not facts.is_built(tx):
-        raise no_square("the engine's journal")
+        raise SquareError(
+            "not_found", "the engine's journal holds no square: call Square.build on the same location first"
+        )
     tx.attach(projections=[facts.PROJECTION])
     operations.join(tx, name)
 
@@ -77,9 +84,8 @@ def by_presence(tx: Transaction, names: Sequence[str]) -> tuple[list[str], list[
     for name in names:
         check_name(name)
     standing = set(map(name_key, facts.standing_names(tx)))
-    return [name for name in names if name_key(name) in standing], [
-        name for name in names if name_key(name) not in standing
-    ]
+    present = [name for name in names if name_key(name) in standing]
+    return present, [name for name in names if name_key(name) not in standing]
 
 
 def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[str] = ()) -> Said:
@@ -100,17 +106,16 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
         Origin(activity.index, now.run_id, now.address, _depth_of(now.tx, now.run_id), question, tuple(to)),
     )
     gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
-    now.after_commit(lambda journal: wake(journal, reached))
+    now.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
     return Said(activity, reached, (gone,) if gone else ())
 
 
-def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> None:
+def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> Expressed:
     """Answer a say on a flow's behalf. No cap or throttle stops a notice, and none starts a flow."""
     speaker = operations.join(tx, name).participant
-    record_origin(
-        tx,
-        Origin(land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply)).activity.index),
-    )
+    notice = land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply))
+    record_origin(tx, Origin(notice.activity.index))
+    return notice
 
 
 def _depth_of(tx: Transaction, run: str) -> int:

@@ -46,7 +46,8 @@ class Host(Protocol):
     def uninstall(self) -> bool:
         """Detach, and return whether that changed anything."""
 
-    def findings(self) -> Iterator[Finding]: ...
+    def findings(self) -> Iterator[Finding]:
+        """Yield whatever keeps the attachment from working."""
 
 
 def hosts(environment: Mapping[str, str]) -> dict[str, Host]:

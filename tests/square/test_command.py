@@ -243,6 +243,20 @@ def test_a_say_that_is_behind_becomes_a_draft_whose_printed_retry_works_in_a_she
     assert (said.body, said.mentions, (tmp_path / "pwned").exists()) == ("mine", ("rei",), False)
 
 
+@pytest.mark.parametrize(
+    "options", [["--reply", "act/N"], ["--reply", "act/99"], ["--mention", "nobody"], []]
+)
+def test_options_that_were_refused_are_not_offered_again(build, cli, options):
+    build("rei")
+    ran = cli("--as", "rei", "express", *options, "yes")
+    assert " express " not in ran.err
+    assert Path(shlex.split(ran.err.rpartition(" < ")[2])[0]).read_text() == "yes"
+
+
+def test_the_index_of_commands_cuts_no_summary_short(cli):
+    assert "...\n" not in cli("--help").out.partition("Commands:")[2]
+
+
 def test_a_say_that_may_have_landed_offers_the_history_and_no_retry(build, cli, monkeypatch):
     build("rei")
 

@@ -8,24 +8,24 @@ from projections import square as facts
 from projections.square.events import STREAM, Ignored, Listened, Said
 from projections.square.model import ActivityFilter
 from square import Square
+from tests.counting import Counted
 from tests.processes import output_of
 from tests.square.conftest import NOW
 
 
 @pytest.fixture
 def steps():
-    """Count the instructions that SQLite runs, which rise with each row it visits, returned or not."""
-
+    """Count the instructions that SQLite runs. Tracing all the time would slow the making of a history."""
     connections = []
 
     def steps(work):
-        finished = []
+        finished = Counted()
         for connection in connections:
             connection.trace_v2(apsw.SQLITE_TRACE_PROFILE, finished.append)
         work()
         for connection in connections:
             connection.trace_v2(0, None)
-        return sum(statement["stmt_status"]["SQLITE_STMTSTATUS_VM_STEP"] for statement in finished)
+        return finished.instructions
 
     apsw.connection_hooks.append(connections.append)
     yield steps
@@ -91,4 +91,4 @@ def test_a_short_command_loads_nothing_heavy(build, location, words):
     loaded = output_of(source, "--location", location, "--as", "rei", *words).splitlines()[-1].split()
     assert "square.cli.call" in loaded
     assert not {"asyncio", "flowkit", "structlog", "regex", "emoji", "square.legacy"} & set(loaded)
-    assert "square.delivery" not in loaded
+    assert not {f"square.{part}" for part in ("delivery", "guides", "history", "stream")} & set(loaded)

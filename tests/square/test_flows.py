@@ -107,8 +107,19 @@ def test_a_say_waits_out_the_throttle(location, clock):
     assert times[1] - times[0] == 60_000
 
 
+def test_one_name_need_not_be_in_a_list(engine, square):
+    @flow
+    def both() -> Node[str]:
+        return say("bot", "Hello.", to="ops").then(ask_in_square("bot", "Well?", to="ops"))
+
+    handle = asking(engine, both())
+    assert [one.mentions for one in says(square)] == [("ops",), ("ops",)]
+    reply(square, "ops", "fine", to=says(square)[1])
+    assert handle.result() == "fine"
+
+
 def test_a_say_without_a_square_fails_with_the_fix():
-    with TestEngine() as engine, pytest.raises(SquareError, match="build one"):
+    with TestEngine() as engine, pytest.raises(SquareError, match=r"call Square\.build"):
         engine.run(announce("hello"))
 
 

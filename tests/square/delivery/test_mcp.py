@@ -105,4 +105,4 @@ def test_a_server_that_cannot_start_says_why_on_standard_error(cli, location, mo
     Square.build(location, "We ship today.").close()
     monkeypatch.setitem(sys.modules, "square.hosts.mcp", None)
     ran = cli("--as", "aoi", "mcp-server")
-    assert (ran.code, ran.out, ".[mcp]" in ran.err) == (2, "", True)
+    assert (ran.code, ran.out, "needs the extra `mcp`" in ran.err) == (2, "", True)

@@ -17,12 +17,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from flowkit import Engine, Node, flow
+from flowkit import Engine, Node, confirm, flow
 from journal import Journal
 from projections import square as facts
 from square import Square, Timings
 from square.delivery import wake
-from square.flows import Said, say
+from square.flows import Said, ask_in_square, say
 from square.hosts import hooks
 from square.results import NOBODY_WOKEN, Delivery
 from square.waking import wake as wake_names
@@ -350,10 +350,28 @@ def test_a_flows_say_reaches_hooks_and_sweeps(build, agent, codex):
     aoi, kai = agent("claude", "aoi"), agent("codex", "kai")
     with Engine(square.journal) as engine:
         said = engine.run(announce())
+        assert woken(codex) == [(kai.id, [said.activity.id])]
     assert "from @release to @aoi (mention)\n\n@aoi @kai it is out" in aoi.hook()
     aoi.hook("Stop")
-    assert eventually(lambda: woken(codex)) == [(kai.id, [said.activity.id])]
     assert wake_names(square.journal, said.reached) == NOBODY_WOKEN
+    assert len(codex.calls) == 1
+
+
+def test_a_notice_about_a_bad_answer_wakes_those_it_reaches(build, agent, codex):
+    @flow
+    def asks() -> Node[bool]:
+        return ask_in_square("release", confirm("Ship it?"), to=["rei"])
+
+    square, rei = build("rei")
+    kai = agent("codex", "kai")
+    with Engine(square.journal) as engine:
+        engine.start(asks())
+        question = eventually(lambda: rei.catch().activities)[0]
+    kai.run("listen", "release")
+    said = rei.express("perhaps", reply=question.id)
+    assert "it must begin with yes or no" in said.notice.activity.body
+    assert (said.delivery, woken(codex)) == (WOKEN, [(kai.id, [said.notice.activity.id])])
+    assert rei.express("yes", reply=question.id).notice is None
 
 
 def test_a_square_on_postgresql_delivers_and_its_password_goes_nowhere(
