@@ -49,7 +49,10 @@ class LockTimeout(JournalError):
 
 
 class StorageFailed(JournalError):
-    """The disk or the database failed. The transaction was not committed."""
+    """The disk or the database failed. The transaction was rolled back.
+
+    If only its last sync failed, and the process dies before another commit, it may yet be found, whole.
+    """
 
 
 class ConnectionLost(StorageFailed):

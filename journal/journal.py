@@ -24,7 +24,7 @@ from journal.errors import (
     Unavailable,
 )
 from journal.events import Event, EventTypes
-from journal.locations import Location, is_url
+from journal.locations import Location, is_url, parsed_url
 from journal.log import Selection, decode_page, read_page, select
 from journal.pruning import Pruned
 from journal.sqlite import open_sqlite
@@ -48,6 +48,8 @@ _REMEMBERED_STREAMS = 20_000
 
 def open_store(location: Location, *, mode: str, durability: str = "full", timeout: float = 30) -> Store:
     """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
+    if is_url(location):
+        parsed_url(os.fspath(location))  # A URL that no driver would take must not ask for one.
     opener = postgres().open_postgres if is_url(location) else open_sqlite
     store: Store = opener(os.fspath(location), mode=mode, durability=durability, timeout=timeout)
     return store
@@ -58,10 +60,9 @@ def postgres() -> ModuleType:
     try:
         import journal.postgres
     except ImportError as error:
-        raise Unavailable(
-            "a journal at a URL needs the extra `postgres`: "
-            "in a clone of flowsquare, run pip install '.[postgres]'"
-        ) from error
+        from journal.extras import needs_extra
+
+        raise Unavailable(needs_extra("a journal at a URL", "postgres")) from error
     return journal.postgres
 
 

@@ -11,6 +11,7 @@ import asyncio
 import contextvars
 import heapq
 from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ _UNCLAIMED_SECONDS = 5.0
 _LINGER_SECONDS_PER_STEP = 0.0002
 _LINGER_FROM_STEPS = 50
 _LONGEST_LINGER_SECONDS = 5.0
+_STARTS_PER_TURN = 256
 _PRIORITY = attrgetter("vertex.priority")
 
 
@@ -145,7 +147,13 @@ class Drive:
     def start_steps(self, cells: list[Cell]) -> None:
         """Start the steps of these cells, or hold them back, and empty the list."""
         ready, cells[:] = sorted(cells, key=_PRIORITY, reverse=True), []
-        for cell in ready:
+        self._start_some(ready, 0)
+
+    def _start_some(self, ready: list[Cell], first: int) -> None:
+        """Start very many steps over several turns, so that quick ones end before all have a task."""
+        if (rest := first + _STARTS_PER_TURN) < len(ready):
+            self.later(partial(self._start_some, ready, rest))
+        for cell in ready[first:rest]:
             record, nest = self.history.steps.get(cell.address), cell.frame.owner
             # A child that has ended is heard even by a run that is ending, since it may have an undo.
             ended_child = (
@@ -212,6 +220,22 @@ class Drive:
                 stored.append(e.StoredCall(call.name, msgspec.Raw(data), cell.ceiling.groups))
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
             self.ledger.record(e.UndoArmed(cell.address, tuple(stored), covers))
+
+    def has_begun(self, address: str) -> bool:
+        return bool(self.history.enclosed_by(address))
+
+    def later(self, function: Callable[[], None]) -> None:
+        def go_on() -> None:
+            try:
+                if not self._stopped:
+                    function()
+                    self.advance()
+            except Exception as error:
+                self.troubled(error)
+            self.count_busy(-1)
+
+        self.count_busy(1)
+        self.worker.loop.call_soon(go_on)
 
     def drop(self, address: str, *, unread: bool) -> None:
         if step := self.live.get(address):

@@ -159,6 +159,11 @@ class Handle(Generic[T]):
     async def _result(self, timeout: Duration | None) -> T:
         outcome = await (self._ending() if timeout is None else self._ending_within(timeout))
         if outcome.error is not None:
+            if outcome.status is Status.FAILED:
+                outcome.error.add_note(
+                    f"This is the recorded error of run {self.id!r}. "
+                    f"To run what failed again, call engine.handle({self.id!r}).retry()."
+                )
             raise outcome.error
         return outcome.value  # type: ignore[return-value]
 

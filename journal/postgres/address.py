@@ -9,11 +9,10 @@ from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from journal.errors import Unavailable
-from journal.locations import URL, shown, trimmed
+from journal.locations import parsed_url, shown
 
 DEFAULT_SCHEMA = "journal"
 
-_EXAMPLE = "postgresql://user@host/database?schema=name"
 _SCHEMA = re.compile(r"(?!pg_)[A-Za-z0-9_-]{1,63}")
 
 # Without these, a server that vanishes is waited for for hours. The URL may say otherwise.
@@ -38,19 +37,7 @@ class Address:
     @classmethod
     def of(cls, text: str) -> "Address":
         """Read a URL. No refusal repeats any part of it that might be a password."""
-        text = trimmed(text)
-        url = URL.fullmatch(text)
-        if url is None and "://" not in text:
-            raise Unavailable(f"a URL is a string, not a Path, and has two slashes: write {_EXAMPLE}")
-        if url is None and not URL.match(text):
-            raise Unavailable(f"a URL starts with its scheme, without quotes or a prefix: write {_EXAMPLE}")
-        if url is None:
-            raise Unavailable(
-                "it is unclear where this URL's password ends: in a name or a password, "
-                "write @ as %40, / as %2F and ? as %3F"
-            )
-        if url["scheme"].lower() not in ("postgresql", "postgres"):
-            raise Unavailable(f"a journal cannot be kept at {url['scheme']}://: give a path, or {_EXAMPLE}")
+        url = parsed_url(text)
 
         pairs = [pair for pair in (url["query"] or "").split("&") if pair]
         schemas = [unquote(pair.removeprefix("schema=")) for pair in pairs if pair.startswith("schema=")]
@@ -63,11 +50,11 @@ class Address:
         try:
             given = conninfo_to_dict(f"postgresql{server}?{options}")
         except (ProgrammingError, UnicodeError) as error:
-            has_secret = shown(text) != url.string
+            has_secret = shown(url.string) != url.string
             why = "check its options, and write % as %25 and & as %26" if has_secret else str(error).strip()
             raise Unavailable(f"the URL cannot be read: {why}") from None
         conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "UTF8"})
-        return cls(shown(text), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
+        return cls(shown(url.string), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
 
     @property
     def lock_key(self) -> int:

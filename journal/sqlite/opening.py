@@ -88,6 +88,10 @@ def _check_path(location: str, mode: str) -> None:
                 path.resolve().touch(0o600, exist_ok=False)
         kind = path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
+        if location.startswith("~"):
+            raise Missing(
+                f"{location} was not found, since only a shell expands ~: give the full path"
+            ) from None
         if mode == "create":
             raise Missing(f"the folder {path.parent} does not exist: make it first") from None
         raise Missing(f"{location} does not exist: check the path") from None

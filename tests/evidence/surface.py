@@ -26,13 +26,13 @@ _PACKAGES = ("journal", "projections", "flowkit", "square")
 _WITH_ALL = (
     *_PACKAGES,
     *("flowkit.extending", "flowkit.testing", "flowkit.workspace", "square.flows", "square.legacy"),
+    *("flowkit.errors", "flowkit.fault", "flowkit.retry", "flowkit.stall", "flowkit.waits.external_job"),
 )
 _DOCUMENTED = {
     "journal.errors": None,
     "journal.salvage": ["salvage", "Salvaged"],
     "journal.stats": ["stats", "Stats"],
     "journal.transfer": ["export_log", "import_log"],
-    "flowkit.waits.external_job": ["Again", "Exited", "Lost", "Running"],
 }
 """Modules without `__all__` that the docs send people to. `None` takes every class."""
 _PROGRAMS = {

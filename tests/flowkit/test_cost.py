@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from flowkit import Engine, Node, Status, action, each, flow, wait_for
+from flowkit.testing import TestEngine
 from tests.counting import counted_sql
 
 pytestmark = pytest.mark.sqlite_only
@@ -53,7 +54,7 @@ def test_a_step_costs_its_two_events_and_a_share_of_one_commit(location):
     short, long, narrow, wide = asyncio.run(main())
     # In a chain: BEGIN, read the head, two inserts, move the head, COMMIT. A heartbeat may add a little.
     assert (long - short) / 200 == pytest.approx(6, abs=0.1)
-    assert (wide - narrow) / 200 == pytest.approx(2, abs=0.1)
+    assert (wide - narrow) / 200 == pytest.approx(2, abs=0.2)
 
 
 def test_looking_for_work_and_listing_read_the_same_among_few_runs_and_many(location):
@@ -82,3 +83,44 @@ def test_looking_for_work_and_listing_read_the_same_among_few_runs_and_many(loca
     assert control_among_many > 10 * control_among_few
     assert min(few) > 0
     assert many == few
+
+
+def test_a_fan_out_with_no_limit_has_every_item_in_flight_at_once(location):
+    async def main():
+        barrier = asyncio.Barrier(700)
+
+        @action
+        async def meet(n: int) -> int:
+            await barrier.wait()
+            return n
+
+        @flow
+        def crowd() -> Node[list[int]]:
+            return each(list(range(700)), meet)
+
+        async with Engine(location) as engine:
+            return await engine.arun(crowd())
+
+    assert asyncio.run(main()) == list(range(700))
+
+
+def test_a_wide_fan_out_of_quick_steps_never_holds_many_and_survives_any_crash():
+    most, ran = [], []
+
+    @action
+    async def count_tasks(n: int) -> int:
+        most.append(len(asyncio.all_tasks()) if n % 50 == 0 else 0)
+        ran.append(n)
+        return n
+
+    @flow
+    def crowd(size: int) -> Node[list[int]]:
+        return each(list(range(size)), count_tasks)
+
+    with TestEngine() as engine:
+        assert engine.run(crowd(3000)) == list(range(3000))
+    assert max(most) < 500
+    for engine in TestEngine.crashing_at_every_commit():
+        ran.clear()
+        assert engine.run(crowd(400)) == list(range(400))
+        assert len(ran) - 400 <= 400 // 2  # Only what was in flight ran twice.

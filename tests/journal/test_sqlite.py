@@ -5,6 +5,7 @@ import json
 import shutil
 import sqlite3
 import stat
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from journal import Journal, LockTimeout, ManualClock
+from journal import Journal, JournalError, LockTimeout, ManualClock
 from journal.errors import Damaged, Foreign, Missing, ReadOnly, TooNew
 from tests.bank import Noted, deposit, positions, tamper
 from tests.processes import eventually, output_of, python
@@ -248,3 +249,14 @@ def test_a_journal_in_memory_refuses_a_forked_child():
             os.wait()
     """
     assert "use a file" in output_of(source)
+
+
+@pytest.mark.parametrize(
+    ("location", "advice"), [("~/a.journal", "only a shell expands ~"), ("sqlite:///a.db", "give a path")]
+)
+def test_a_location_written_for_another_tool_is_explained(location, advice, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "journal.postgres", None)
+    with pytest.raises(JournalError, match=advice):
+        Journal(location)
+    assert list(tmp_path.iterdir()) == []

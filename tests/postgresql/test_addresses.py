@@ -117,5 +117,5 @@ def test_a_missing_driver_names_the_command_that_installs_it(location, monkeypat
         for name in [name for name in sys.modules if name.startswith("journal.postgres")]:
             patch.delitem(sys.modules, name)
         patch.setitem(sys.modules, "psycopg", None)
-        with pytest.raises(Unavailable, match=r"run pip install '\.\[postgres\]'"):
+        with pytest.raises(Unavailable, match="needs the extra `postgres`: run "):
             Journal(location)
