@@ -3,7 +3,7 @@
 from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
-from projections.square.origins import has_origin
+from projections.square.origins import has_origin, origin_of
 from square import admission, presence, roster, topics
 from square.admission import Floor, Utterance
 from square.errors import SquareError, invalid
@@ -72,7 +72,8 @@ def _require_caught_up(
     if newest and admission.is_overdue(newest[0], tx.now, timings):
         which = DirectedFilter(after=presence.cursor(tx, speaker))
         unread = [say for page in facts.walk_directed(tx, speaker.name, which) for say in page]
-        if reply is not None and has_origin(tx, reply):  # A flow's question is also shown outside the square.
+        origin = None if reply is None else origin_of(tx, reply)
+        if origin and origin.question:  # It may have been read outside the square.
             unread = [say for say in unread if say.index != reply]
         admission.require_caught_up(speaker.name, unread, now=tx.now, timings=timings)
 

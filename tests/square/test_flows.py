@@ -118,6 +118,13 @@ def test_one_name_need_not_be_in_a_list(engine, square):
     assert handle.result() == "fine"
 
 
+def test_a_reply_to_what_is_no_question_can_be_behind(engine, square):
+    said = engine.run(announce("@ops it is out"))
+    engine.advance(91)
+    with pytest.raises(SquareError, match="1 unread"):
+        square.participant("ops").express("Good.", reply=said.activity.id)
+
+
 def test_a_say_without_a_square_fails_with_the_fix():
     with TestEngine() as engine, pytest.raises(SquareError, match=r"call Square\.build"):
         engine.run(announce("hello"))
