@@ -280,7 +280,7 @@ class Ownership:
         """Yield each plan to walk while unwinding, with the prefix of its addresses and its ceiling."""
         history = self.history
         if any(step.child and step.status == "abandoned" for step in history.steps.values()):
-            yield children_ended(history.generations.total()), e.UNDO_PREFIX, ()
+            yield children_ended(sum(history.generations.values())), e.UNDO_PREFIX, ()
         for armed in reversed(list(history.undos.values())):
             for index, call in enumerate(armed.calls):
                 graph = plan_of(self.worker.catalog, call.name, call.input, self.run.pool)

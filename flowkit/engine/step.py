@@ -87,7 +87,8 @@ class StepRun:
     @cached_property
     def invocation_key(self) -> str:
         history = self.drive.history
-        return digest(self.drive.id, history.round, self.address, history.generations[self.address], size=16)
+        generation = history.generations.get(self.address, 0)
+        return digest(self.drive.id, history.round, self.address, generation, size=16)
 
     @property
     def is_child(self) -> bool:

@@ -127,7 +127,7 @@ class Surroundings:
         with self._worker.journal.read() as tx:
             cached = self._entry.look_up(tx)
         # A step that someone asked to have run again must really run.
-        return None if step.drive.history.generations[step.address] else cached
+        return None if step.address in step.drive.history.generations else cached
 
     async def _adopt(self, cached: ResultCached) -> msgspec.Raw | None:
         """Make a cached result the step's own, with its outputs, or return nothing if it cannot be."""

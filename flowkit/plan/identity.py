@@ -37,6 +37,8 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
         return other(value)
     if kind is Template:
         return _container(value.model, value.names, [material_of(part, other) for part in value.parts], other)
+    if kind in (dict, list, tuple):  # Spared the tests below, since they are most of what is left.
+        return _collection(value, other)
     if isinstance(value, enum.Enum):
         return ["enum", kind.__name__, material_of(value.value, other)]
     if isinstance(value, str | int):
@@ -62,11 +64,13 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
     names = (*kind.model_fields, *(value.model_extra or ())) if is_model(kind) else field_names(kind)
     if names is not None:
         return _container(value, names, [material_of(getattr(value, name), other) for name in names], other)
-    if isinstance(value, Mapping):
-        return _container(value, value, [material_of(part, other) for part in value.values()], other)
+    return _collection(value, other) if isinstance(value, Mapping | list | tuple) else other(value)
+
+
+def _collection(value: Any, other: Callable[[Any], object]) -> object:
     if isinstance(value, list | tuple):
-        return ["list", *(material_of(item, other) for item in value)]
-    return other(value)
+        return ["list", *[material_of(item, other) for item in value]]
+    return _container(value, value, [material_of(part, other) for part in value.values()], other)
 
 
 def _container(model: object, names: Any, parts: list[object], other: Callable[[Any], object]) -> object:

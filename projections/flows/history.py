@@ -1,6 +1,5 @@
 """One round of a run, folded from its stream: what a worker replays, and what a person is shown."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, Self
 
@@ -82,7 +81,7 @@ class History:
         self.steps: dict[str, StepRecord] = {}
         self.undos: dict[str, e.UndoArmed] = {}
         self.unwinding: e.RunUnwinding | None = None
-        self.generations: Counter[str] = Counter()
+        self.generations: dict[str, int] = {}
         """How often each step has been forgotten. It is part of a step's identity outside."""
         self._enclosed: dict[str, dict[str, None]] = {}
         self._order = 0
@@ -221,7 +220,7 @@ class History:
         for address in event.reopened:
             self._reopen(address)
         for address in event.forgotten:
-            self.generations[address] += 1
+            self.generations[address] = self.generations.get(address, 0) + 1
             self.undos.pop(address, None)
             self._remove(address)
 
