@@ -109,7 +109,8 @@ class IdentityConflict(FlowError):
     code = "execution_identity_conflict"
 
     def __init__(self, id: str, field: str, expected: str, actual: str, status: str) -> None:
-        advice = "choose a new id" if status in ("completed", "failed", "cancelled") else "join it as it is"
+        ended = status in ("completed", "failed", "cancelled")
+        advice = "choose a new id" if ended else "ask for the same to join it, or choose a new id"
         super().__init__(
             f"run {id!r} is {status} with {field} {expected}, and was now asked for with {actual}: {advice}"
         )

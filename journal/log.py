@@ -108,14 +108,13 @@ def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tupl
         with closing(session.scan(sql, parameters)) as rows:
             for row in rows:
                 page.append(row)
-                characters += len(row[7]) if type(row[7]) is str else 0
-                if len(page) == PAGE_EVENTS or characters > PAGE_CHARACTERS:
+                if type(data := row[7]) is str and (characters := characters + len(data)) > PAGE_CHARACTERS:
                     return page, True
     except Damaged:
         if not page:  # Otherwise the reader gets these first, and the next page raises.
             raise
         return page, True
-    return page, False
+    return page, len(page) == PAGE_EVENTS
 
 
 def decode_page(page: list[Row], types: EventTypes) -> Iterator[Record]:

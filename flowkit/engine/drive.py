@@ -10,8 +10,7 @@ itself. `Ownership` decides what that means for the run.
 import asyncio
 import contextvars
 import heapq
-from collections.abc import Iterator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any

@@ -12,6 +12,7 @@ cannot commit either tries again or is thrown away with its history.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
@@ -51,21 +52,24 @@ class _Work(Struct):
 
 
 class _Reminder:
-    """Flushes ledgers after a delay. They share one timer, since most will have flushed by then."""
+    """Calls on ledgers after a delay. They share one timer, since most will have nothing to do by then."""
 
-    def __init__(self, schedule: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(
+        self, schedule: Callable[[Callable[[], None]], object], call: "Callable[[Ledger], None]"
+    ) -> None:
         self._schedule = schedule
+        self._call = call
         self._ledgers: dict[Ledger, None] = {}
 
     def add(self, ledger: "Ledger") -> None:
         if not self._ledgers:
-            self._schedule(self._flush)
+            self._schedule(self._ring)
         self._ledgers[ledger] = None
 
-    def _flush(self) -> None:
+    def _ring(self) -> None:
         ledgers, self._ledgers = self._ledgers, {}
         for ledger in ledgers:
-            ledger.flush()
+            self._call(ledger)
 
 
 class Desk:
@@ -75,8 +79,8 @@ class Desk:
         self.writes = writes
         self.clock = clock
         self.loop = loop = asyncio.get_running_loop()
-        self.next_turn = _Reminder(loop.call_soon)
-        self.before_long = _Reminder(lambda flush: loop.call_later(_LAZY_SECONDS, flush))
+        self.next_turn = _Reminder(loop.call_soon, Ledger.flush)
+        self.before_long = _Reminder(partial(loop.call_later, _LAZY_SECONDS), Ledger.flush_if_left)
 
 
 class Ledger:
@@ -98,6 +102,7 @@ class Ledger:
         self._batch: list[Event | _Work] = []
         self._writing = False
         self._urgent = False
+        self._has_written = False
 
     @property
     def clean(self) -> bool:
@@ -139,6 +144,14 @@ class Ledger:
         elif self._queue:
             self._submit()
 
+    def flush_if_left(self) -> None:
+        """Flush, unless commits come often enough by themselves that the next will take what is queued."""
+        if not self._has_written:
+            self.flush()
+        elif self._queue:
+            self._desk.before_long.add(self)
+        self._has_written = False
+
     def flush_soon(self) -> None:
         """Flush once the tasks that have just been made have had a turn, so that they share the commit."""
         self._desk.next_turn.add(self)
@@ -159,7 +172,7 @@ class Ledger:
         self._reader = None
 
     def _submit(self) -> None:
-        self._writing, self._urgent = True, False
+        self._writing, self._has_written, self._urgent = True, True, False
         self._desk.writes.post(self._write, self._written)
 
     def _write(self, tx: WriteTransaction) -> tuple[int, list[Record]]:

@@ -6,9 +6,9 @@ waits until every recorded step has been asked for again, so changed code cannot
 """
 
 import asyncio
-import concurrent.futures
 import threading
 from functools import cached_property
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowkit.authoring.action import Action
@@ -98,10 +98,14 @@ class Nest:
             raise Interrupt
         self._caller = self._caller or threading.get_ident()
         self.concurrent |= self._caller != threading.get_ident()
-        try:
-            return asyncio.run_coroutine_threadsafe(self._evaluate_for_thread(node), worker.loop).result()
-        except concurrent.futures.CancelledError:
-            raise Interrupt from None
+        # Lighter than `run_coroutine_threadsafe`, whose second future nobody could cancel.
+        ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        worker.loop.call_soon_threadsafe(
+            lambda: worker.loop.create_task(self._evaluate_for_thread(node)).add_done_callback(ended.put)
+        )
+        if (task := ended.get()).cancelled():
+            raise Interrupt
+        return task.result()
 
     def close(self) -> bool:
         """Interrupt every `await` of a node, now and from now on, and say whether there has been any."""

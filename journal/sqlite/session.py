@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
 import apsw
@@ -23,6 +24,7 @@ from journal.sqlite.pool import inherited
 from journal.store import Row, Space
 
 _FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
+_ROWS_AT_ONCE = 32
 
 
 def explain(error: Exception, location: str) -> JournalError:
@@ -90,7 +92,15 @@ class SqliteSession:
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._check()
+        values = sql.partition(" VALUES ")[2]
         try:
+            if isinstance(rows, list) and len(rows) >= _ROWS_AT_ONCE and values and not values.strip("(?, )"):
+                # One statement for many rows spares SQLite opening the tables for each.
+                whole = len(rows) - len(rows) % _ROWS_AT_ONCE
+                batches = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, whole, _ROWS_AT_ONCE))
+                wide = sql + f", {values}" * (_ROWS_AT_ONCE - 1)
+                self._connection.executemany(wide, (tuple(chain.from_iterable(batch)) for batch in batches))
+                rows = rows[whole:]
             self._connection.executemany(sql, rows)
         except _FAILURES as error:
             raise self._explain(error) from error

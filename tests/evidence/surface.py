@@ -27,12 +27,17 @@ _WITH_ALL = (
     *_PACKAGES,
     *("flowkit.extending", "flowkit.testing", "flowkit.workspace", "square.flows", "square.legacy"),
     *("flowkit.errors", "flowkit.fault", "flowkit.retry", "flowkit.stall", "flowkit.waits.external_job"),
+    "projections.square",
 )
 _DOCUMENTED = {
     "journal.errors": None,
     "journal.salvage": ["salvage", "Salvaged"],
     "journal.stats": ["stats", "Stats"],
     "journal.transfer": ["export_log", "import_log"],
+    "square.admission": ["Utterance"],
+    "square.catch": ["catch"],
+    "square.express": ["express"],
+    "square.waking": ["wake"],
 }
 """Modules without `__all__` that the docs send people to. `None` takes every class."""
 _PROGRAMS = {

@@ -114,7 +114,7 @@ def test_each_attempt_has_a_bar_and_a_traceback(console, engine):
 
 
 def test_a_long_wait_does_not_squeeze_the_other_steps_out_of_sight(console, location):
-    clock = ManualClock(time.time_ns() // 1_000_000 - 86_400_000)
+    clock = ManualClock(time.time_ns() // 1_000_000 - 86_500_000)
 
     @action
     async def work(seconds: int) -> None:
