@@ -144,7 +144,7 @@ class AttemptedStep(StepRun):
         # After a crash it does, so that the log says which step keeps killing workers.
         matters = self.target.tier != "sealed" or self.declared_key is not None or self.drive.is_rerun
         must_commit = matters or not ledger.clean
-        ledger.record(self.started(number, snapshot))
+        ledger.record(self.started(number, snapshot, None if must_commit else clock.now()))
         # From here on a worker that is closing lets an irreversible step finish, or it would be in doubt.
         context = self.context = StepContext(self, number, started_at)
         if must_commit:

@@ -129,7 +129,9 @@ class StepRun:
         finally:
             self._cancellable = False
 
-    def started(self, attempt: int, snapshot: str | None = None) -> e.StepStarted:
+    def started(
+        self, attempt: int, snapshot: str | None = None, began_at: int | None = None
+    ) -> e.StepStarted:
         data, secrets = self._input, self.drive.secrets
         # Masked before it is cut, or the start of a long secret would not be recognised.
         shown = secrets.redact(data.decode()) if secrets else data[:PREVIEW_BYTES].decode(errors="ignore")
@@ -143,6 +145,7 @@ class StepRun:
             tier=self.target.tier if isinstance(self.target, Action) else "sealed",
             idempotency_key=self.declared_key,
             snapshot=snapshot,
+            began_at=began_at,
         )
 
     def store(self, value: object) -> msgspec.Raw:

@@ -220,6 +220,8 @@ class StepStarted(_Fact, tag="flow.step.started"):
     tier: str = "sealed"
     idempotency_key: str | None = None
     snapshot: str | None = None
+    began_at: int | None = None
+    """When its code began, if that was before this event was committed."""
 
 
 class StepProgressed(_Fact, tag="flow.step.progressed"):

@@ -115,7 +115,7 @@ class History:
         self._order += 1
         match event:
             case e.StepStarted():
-                self._start(event, at)
+                self._start(event, at if event.began_at is None else event.began_at)
             case e.StepCompleted():
                 self._settle(self.steps[event.step], "completed", at).completion = event
             case e.StepFailed():

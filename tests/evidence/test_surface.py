@@ -9,7 +9,7 @@ def test_no_public_name_argument_command_flag_or_route_has_gone():
 
 def test_the_snapshot_holds_each_kind_of_thing():
     names = pinned()
-    assert names["flowkit.Engine.run()"] == ["1.node", "id="]
+    assert names["flowkit.Engine.run()"] == ["1.node", "id=", "deadline="]
     assert "tier=" in names["flowkit.action()"]
     assert "1.id" in names["square.Activity"]
     assert "--reply" in names["$ square express"]
