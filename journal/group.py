@@ -73,7 +73,10 @@ class Group:
                 self._loop.call_soon_threadsafe(self._finish, callbacks, outcomes)
 
         # Not the loop's executor, which user code can fill with work that waits for this commit.
-        threading.Thread(target=commit_in_thread, name="journal-commit").start()
+        try:
+            threading.Thread(target=commit_in_thread, name="journal-commit").start()
+        except RuntimeError as error:  # The process may have no more threads.
+            self._finish(callbacks, [(None, error)] * len(works))
 
     def _commit(
         self, works: Sequence[Work], timeout: float | None, tries: int = _TRIES

@@ -185,10 +185,10 @@ class Journal:
         others. `work` may run in another thread, so it should touch only its transaction. If a
         server's connection drops before the commit, it may be called again in a new transaction.
         """
-        return self.group().submit(work)
+        return self._group().submit(work)
 
-    def group(self) -> "Group":
-        """Return what `awrite` hands this event loop's work to, for a caller who prefers a callback."""
+    def _group(self) -> "Group":
+        """Return what `awrite` hands this event loop's work to. The engine posts to it directly."""
         import asyncio  # Costs a short command more than its work does.
 
         loop = asyncio.get_running_loop()

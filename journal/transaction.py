@@ -26,7 +26,7 @@ from journal.store import Row, Session
 
 T = TypeVar("T")
 
-Run: TypeAlias = Callable[[str, Sequence[object]], list[Row]]
+_Execute: TypeAlias = Callable[[str, Sequence[object]], list[Row]]
 
 APPENDED = "journal/appended"
 """The topic that every commit with events rings."""
@@ -144,7 +144,7 @@ class Tables:
 
     __slots__ = ("_projector", "_run", "record")
 
-    def __init__(self, run: Run, projector: Projector, record: Record) -> None:
+    def __init__(self, run: _Execute, projector: Projector, record: Record) -> None:
         self.record = record
         self._run = run
         self._projector = projector
@@ -386,7 +386,7 @@ class WriteTransaction(Transaction):
             raise Unstorable(f"{event.__tag__} cannot be stored: {error}") from None
         return data.decode(), copy
 
-    def _apply(self, projectors: Iterable[Projector], record: Record, run: Run) -> None:
+    def _apply(self, projectors: Iterable[Projector], record: Record, run: _Execute) -> None:
         for projector in projectors:
             tables = Tables(run, projector, record)
             try:

@@ -97,7 +97,8 @@ class Step(Protocol):
     def after_commit(self, function: "Callable[[Journal], object]") -> None:
         """In a transactional action, call a function in a thread once what it has appended is durable.
 
-        It is called at most once, since a crash may come first, and its error is only logged.
+        The run goes on meanwhile. It is called at most once, since a crash may come first, and its error
+        is only logged.
         """
 
     def emit(self, progress: object) -> None:

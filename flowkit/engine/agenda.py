@@ -36,7 +36,7 @@ class Agenda:
     def due(self, tx: Transaction, room: int, owned: Mapping[str, "Ownership"]) -> Due:
         """Return the triggers that are due, and up to `room` runs, those that have waited longest first."""
         known = self._known()
-        in_hand = Counter(each.run.pool for each in owned.values()) if self._limits else Counter()
+        in_hand = Counter(each.claim.pool for each in owned.values()) if self._limits else Counter()
         soonest: list[tuple[int, int, str]] = []
         for pool in self.pools:
             most = max(0, min(room, self._limits[pool] - in_hand[pool])) if pool in self._limits else room

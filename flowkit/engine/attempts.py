@@ -15,7 +15,7 @@ from flowkit.engine.step import StepRun, result_codec
 from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue, StepTimeout
 from flowkit.plan.scope import current_scope
 from flowkit.retry import GiveUp, InfraInterrupt
-from flowkit.runs.limits import take_slot, take_turn
+from flowkit.runs.limits import reserve_start, take_slot
 from flowkit.runs.waking import grant_slots
 from journal import Event, WriteTransaction
 from projections.flows import StepRecord
@@ -123,7 +123,7 @@ class AttemptedStep(StepRun):
                 tx.append(stream, e.StepWaiting(self.address, self.name, "concurrency"))
             if not take_slot(tx, self.drive.id, self.address, self.name, action.concurrency):
                 return False
-        if action.rate and (turn := take_turn(tx, self.name, *action.rate, has_waited=waited == "rate")):
+        if action.rate and (turn := reserve_start(tx, self.name, *action.rate, has_waited=waited == "rate")):
             if action.concurrency:
                 tx.append(stream, e.StepReleased(self.address))
                 grant_slots(tx)

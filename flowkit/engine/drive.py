@@ -10,7 +10,7 @@ itself. `Ownership` decides what that means for the run.
 import asyncio
 import contextvars
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ from flowkit.authoring.action import Action
 from flowkit.engine.attempts import AttemptedStep
 from flowkit.engine.ledger import Ledger
 from flowkit.engine.nested import FAILED_STEP, Nest
-from flowkit.engine.step import StepRun, result_codec
+from flowkit.engine.step import StepRun, is_child, result_codec
 from flowkit.engine.transactional import ChildStep, TransactionalStep
 from flowkit.errors import InvalidValue
 from flowkit.plan.nodes import Call
@@ -45,15 +45,15 @@ _UNCLAIMED_SECONDS = 5.0
 _LINGER_SECONDS_PER_STEP = 0.0002
 _LINGER_FROM_STEPS = 50
 _LONGEST_LINGER_SECONDS = 5.0
-_STARTS_PER_TURN = 256
+_STARTS_PER_TURN = 32
 _PRIORITY = attrgetter("vertex.priority")
 
 
 class Drive:
     def __init__(self, ownership: "Ownership", *, dispatching: bool) -> None:
         self.id = ownership.id
-        self.pool = ownership.run.pool
-        self.is_rerun = ownership.run.is_rerun
+        self.pool = ownership.claim.pool
+        self.is_rerun = ownership.claim.is_rerun
         """Whether no step has settled since the last worker left the run in mid work."""
         self.worker = ownership.worker
         self.history: History = ownership.history
@@ -151,7 +151,8 @@ class Drive:
     def _start_some(self, ready: list[Cell], first: int) -> None:
         """Start very many steps over several turns, so that quick ones end before all have a task."""
         if (rest := first + _STARTS_PER_TURN) < len(ready):
-            self.later(partial(self._start_some, ready, rest))
+            self.count_busy(1)
+            self.worker.loop.call_soon(self._start_more, ready, rest)
         for cell in ready[first:rest]:
             record, nest = self.history.steps.get(cell.address), cell.frame.owner
             # A child that has ended is heard even by a run that is ending, since it may have an undo.
@@ -166,6 +167,14 @@ class Drive:
                 self.live[cell.address] = self._kind_of(cell)(self, cell)
                 if nest is not None:
                     nest.live_steps += 1
+
+    def _start_more(self, ready: list[Cell], first: int) -> None:
+        try:
+            if not self._stopped:
+                self._start_some(ready, first)
+        except Exception as error:
+            self.troubled(error)
+        self.count_busy(-1)
 
     def step_ended(self, step: StepRun) -> None:
         del self.live[step.address]
@@ -220,22 +229,6 @@ class Drive:
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
             self.ledger.record(e.UndoArmed(cell.address, tuple(stored), covers))
 
-    def has_begun(self, address: str) -> bool:
-        return bool(self.history.enclosed_by(address))
-
-    def later(self, function: Callable[[], None]) -> None:
-        def go_on() -> None:
-            try:
-                if not self._stopped:
-                    function()
-                    self.advance()
-            except Exception as error:
-                self.troubled(error)
-            self.count_busy(-1)
-
-        self.count_busy(1)
-        self.worker.loop.call_soon(go_on)
-
     def drop(self, address: str, *, unread: bool) -> None:
         if step := self.live.get(address):
             step.abandoned = True
@@ -262,7 +255,7 @@ class Drive:
     def _kind_of(self, cell: Cell) -> type[StepRun]:
         call = cell.vertex.node
         assert isinstance(call, Call)
-        if call.via != "step" or call.target.pool not in ("", self.pool):
+        if is_child(call, self.pool):
             return ChildStep
         return (
             TransactionalStep

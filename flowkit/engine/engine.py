@@ -395,7 +395,7 @@ class Engine:
         )
 
     def _writes(self) -> Group:
-        return self.journal.group()
+        return self.journal._group()
 
     async def _anew_worker(self) -> Worker:
         return self._new_worker()

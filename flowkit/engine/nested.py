@@ -204,9 +204,10 @@ class Nest:
         finally:
             del self._pending[future]
             self._let_go(vertices)
-            self.step.set_busy(
-                self._closed or not self._pending or any(each.done() for each in self._pending)
-            )
+            if self.step.nest is self:  # A task that the code left behind may outlive the attempt.
+                self.step.set_busy(
+                    self._closed or not self._pending or any(each.done() for each in self._pending)
+                )
         if cell.error is not None:
             self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
             raise cell.error

@@ -77,7 +77,7 @@ class Claim(msgspec.Struct, frozen=True):
 class Ownership:
     def __init__(self, worker: "Worker", claim: Claim, graph: Graph | None) -> None:
         self.id = claim.id
-        self.run = claim
+        self.claim = claim
         self.worker = worker
         self.history = claim.history
         self.secrets = Revealed()
@@ -94,7 +94,9 @@ class Ownership:
 
     async def keep(self) -> None:
         """Drive the run until it has left this worker. Raises if the ledger fails."""
-        alarm = None if self.run.deadline is None else self.worker.alarms.set(self.run.deadline, self._expire)
+        alarm = (
+            None if self.claim.deadline is None else self.worker.alarms.set(self.claim.deadline, self._expire)
+        )
         try:
             left = False
             while not left:
@@ -195,7 +197,7 @@ class Ownership:
 
     def _plan(self) -> Graph:
         history = self.history
-        graph = self._graph or plan_of(self.worker.catalog, history.flow, history.input, self.run.pool)
+        graph = self._graph or plan_of(self.worker.catalog, history.flow, history.input, self.claim.pool)
         if history.plan is None or history.plan.digest != graph.digest:
             plan = planned(graph)
             adopts = self.worker.settings.on_plan_change == "adopt"
@@ -207,7 +209,7 @@ class Ownership:
     def _hand_off(self, handoff: Handoff) -> Conclusion:
         target, following = handoff.call.target, self.history.round + 1
         data = target.contract.encode(target.contract.store(handoff.arguments))
-        if target.pool not in ("", self.run.pool):
+        if target.pool not in ("", self.claim.pool):
             raise Defect(
                 f"{target.name} runs in the pool {target.pool!r}, and a run stays in its own: "
                 "use `.child(...)`"
@@ -283,7 +285,7 @@ class Ownership:
             yield children_ended(sum(history.generations.values())), e.UNDO_PREFIX, ()
         for armed in reversed(list(history.undos.values())):
             for index, call in enumerate(armed.calls):
-                graph = plan_of(self.worker.catalog, call.name, call.input, self.run.pool)
+                graph = plan_of(self.worker.catalog, call.name, call.input, self.claim.pool)
                 yield graph, f"{undo_address(armed.step)}:{index}/", call.ceiling
 
     def _end_unwound(self, unwinding: e.RunUnwinding, tx: WriteTransaction) -> bool:
@@ -324,14 +326,14 @@ class Ownership:
     def _park(self, parked: e.RunParked, tx: WriteTransaction) -> bool:
         if self.is_being_cancelled() and parked.status is not Status.PENDING:
             return False
-        if self.run.deadline is not None and self.history.unwinding is None:
+        if self.claim.deadline is not None and self.history.unwinding is None:
             parked = msgspec.structs.replace(
-                parked, until=min(self.run.deadline, parked.until or self.run.deadline)
+                parked, until=min(self.claim.deadline, parked.until or self.claim.deadline)
             )
         tx.append(e.stream_of(self.id), parked)
         grant_slots(tx)
         if parked.status in (Status.PENDING, Status.PLAN_CHANGED) or parked.until is not None:
-            tx.ring(pool_topic(self.run.pool))
+            tx.ring(pool_topic(self.claim.pool))
         if parked.error or parked.status in (Status.PLAN_CHANGED, Status.IN_DOUBT):
             tx.ring(SETTLED)
         return True

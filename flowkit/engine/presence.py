@@ -32,7 +32,7 @@ class Presence:
         return self._journal.lifeline()
 
     def renew(self, tx: WriteTransaction) -> None:
-        """Take or extend the lease."""
+        """Take or extend the lease, once in a commit. So call it last, where it cannot be undone."""
         if tx is not self._renewed_in:
             self._renewed_in = tx
             leases = tx.leases(_KIND)

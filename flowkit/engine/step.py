@@ -52,6 +52,11 @@ def result_codec(call: Call[Any]) -> ValueCodec[Any]:
     return _ID if call.via == "detached" else call.target.contract.result
 
 
+def is_child(call: Call[Any], pool: str) -> bool:
+    """Return whether a call's work is a run of its own. A step for another pool than its run's is one."""
+    return call.via != "step" or call.target.pool not in ("", pool)
+
+
 class StepRun:
     def __init__(self, drive: "Drive", cell: Cell) -> None:
         assert isinstance(cell.vertex.node, Call)
@@ -92,8 +97,7 @@ class StepRun:
 
     @property
     def is_child(self) -> bool:
-        """Whether its work is a run of its own. A step for another pool is one."""
-        return self.call.via != "step" or self.target.pool not in ("", self.drive.pool)
+        return is_child(self.call, self.drive.pool)
 
     @property
     def is_irreversible(self) -> bool:

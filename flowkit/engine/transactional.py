@@ -1,7 +1,7 @@
 """Steps whose turn is one transaction: waits, transactional actions, and children."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -29,16 +29,18 @@ class TransactionalStep(StepRun):
     async def take_turn(self) -> None:
         if await self.drive.ledger.transact(self._check) and self.context is not None:
             self.context.close()
-            for function in self.context.afterwards:
-                await self._call_after_commit(function)
+            if self.context.afterwards:
+                # The walk must hear of outcomes in the log's order, so the step does not wait for these.
+                self.drive.worker.spawn(self._call_each(self.context.afterwards))
 
-    async def _call_after_commit(self, function: Callable[[Journal], object]) -> None:
+    async def _call_each(self, functions: Iterable[Callable[[Journal], object]]) -> None:
         worker = self.drive.worker
-        try:
-            await worker.threads.call(function, worker.journal)
-        except Exception as error:
-            problem = self.drive.secrets.redact(repr(error))
-            log("error", "after_commit failed", execution=self.drive.id, step=self.name, error=problem)
+        for function in functions:
+            try:
+                await worker.threads.call(function, worker.journal)
+            except Exception as error:
+                problem = self.drive.secrets.redact(repr(error))
+                log("error", "after_commit failed", execution=self.drive.id, step=self.name, error=problem)
 
     def perform(self, context: StepContext) -> object:
         assert isinstance(self.target, Action)

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -86,6 +86,12 @@ class Worker:
             self.agenda.reconsider()
         if (watch := self._watch) is not None:
             watch.interrupt()
+
+    def spawn(self, work: Coroutine[None, None, None]) -> None:
+        """Do some work in a task, which closing waits for."""
+        task = self.loop.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def start(self, request: Request, graph: Graph) -> None:
         """Admit a run, and claim it in the same commit if this worker can drive it."""
@@ -245,7 +251,7 @@ class Worker:
         """Admit a run, and return it if it was claimed."""
         known, stream, claim = joined(tx, request), e.stream_of(request.id), None
         if known is None and mine:
-            events = (*first_events(request, tx.now), self._claiming(tx, 0))
+            events = (*first_events(request, tx.now), e.RunClaimed(self.presence.id, 1))
             tx.append(stream, *events)
             claim = Claim.of_new(request.id, *events)
         elif known is None:
@@ -255,7 +261,9 @@ class Worker:
             tx.ring(pool_topic(known.pool))
         if request.parent is not None:
             self._link_to_parent(tx, existing(tx, request.parent), request)
-            return claim and Claim.read(tx, existing(tx, request.id))  # It may be cancelled already.
+            claim = claim and Claim.read(tx, existing(tx, request.id))  # It may be cancelled already.
+        if claim is not None:
+            self.presence.renew(tx)
         return claim
 
     def _link_to_parent(self, tx: WriteTransaction, parent: Run, request: Request) -> None:
@@ -275,7 +283,10 @@ class Worker:
             for id, error in dropped.items():
                 self._set_aside(tx, id, error)
             grant_slots(tx)
-            return proofs, [run for id in ready if (run := self._claim_if_ready(tx, id))]
+            claimed = [run for id in ready if (run := self._claim_if_ready(tx, id))]
+            if claimed:
+                self.presence.renew(tx)
+            return proofs, claimed
 
         try:
             proofs, claimed = await self._writes.submit(act)
@@ -303,13 +314,9 @@ class Worker:
         """Claim a run, and return it as it was."""
         run = runs.find(tx, id)
         if run and run.owner is None and (runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED):
-            tx.append(e.stream_of(id), self._claiming(tx, run.epoch))
+            tx.append(e.stream_of(id), e.RunClaimed(self.presence.id, run.epoch + 1))
             return run
         return None
-
-    def _claiming(self, tx: WriteTransaction, epoch: int) -> e.RunClaimed:
-        self.presence.renew(tx)
-        return e.RunClaimed(self.presence.id, epoch + 1)
 
     def _set_aside(self, tx: WriteTransaction, id: str, error: Exception) -> None:
         """Give up a run that broke down: for another try if the store was at fault, else for a person."""
@@ -340,9 +347,7 @@ class Worker:
         if self._closing:
             ownership.release(keeping_irreversible_only=True)
         self.owned[ownership.id] = ownership
-        task = self.loop.create_task(self._keep(ownership), context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self.spawn(self._keep(ownership))
 
     async def _keep(self, ownership: Ownership) -> None:
         id = ownership.id
@@ -353,10 +358,10 @@ class Worker:
         except Exception as error:
             self._drop(id, error)
         finally:
-            was_full = not self._room() or ownership.run.pool in self.settings.pool_limits
+            was_full = not self._room() or ownership.claim.pool in self.settings.pool_limits
             del self.owned[id]
         if ownership.declined:
-            self.agenda.decline(id, ownership.history.round, ownership.run.resumed)
+            self.agenda.decline(id, ownership.history.round, ownership.claim.resumed)
         if ownership.ending is not None:
             self.outcomes.tell(id, ownership.ending)
         if was_full or ownership.ending is None:

@@ -30,11 +30,6 @@ class _Forgetful:
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
     def arm(self, cell: Cell, calls: object) -> None: ...
     def drop(self, address: str, *, unread: bool) -> None: ...
-    def has_begun(self, address: str) -> bool:
-        return False
-
-    def later(self, function: Callable[[], None]) -> None:
-        function()
 
 
 def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:

@@ -20,8 +20,6 @@ from flowkit.plan.references import Reference, fill, follow
 from flowkit.plan.vertex import Vertex
 from flowkit.values.secret import secrets_withheld
 
-_ITEMS_PER_TURN = 32
-
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -42,11 +40,6 @@ class Frame:
         self.collects: bool = parent is not None and parent.collects
         self.cells: dict[Vertex, Cell] = {}
         self.lost_readers: dict[Vertex, int] = {}
-
-    def release_if_done(self) -> None:
-        """Let go of an item's cells, which would otherwise wait for the garbage collector."""
-        if all(cell.settled and not cell.items for cell in self.cells.values()):
-            self.cells.clear()
 
 
 class Cell:
@@ -110,12 +103,6 @@ class Memory(Protocol):
 
     def arm(self, cell: Cell, calls: list[tuple[n.Call[Any], dict[str, Any]]]) -> None:
         """Note the calls that undo a node which has succeeded."""
-
-    def has_begun(self, address: str) -> bool:
-        """Return whether any step of a fan-out has a record."""
-
-    def later(self, function: Callable[[], None]) -> None:
-        """Call a function, and go on with the walk, once the steps handed out so far have had a turn."""
 
     def drop(self, address: str, *, unread: bool) -> None:
         """Stop the step, or the fan-out's steps, at an address. `unread` says that no result was seen."""
@@ -328,27 +315,20 @@ class Walk:
             return [_item_result(each, (yield from self._one(cell, body)))] * len(items)
         results: list[Any] = [None] * len(items)
         running = cell.items = {}
-        address = cell.frame.prefix + item.key
-        # With no limit, items are opened a few at a turn, so that quick ones end before all are in memory.
-        # A replay needs them all, to feed their outcomes in order.
-        per_turn = len(items) if each.concurrency or self._memory.has_begun(address) else _ITEMS_PER_TURN
-        member, started, opened = cell, 0, 0
-        while True:
-            if member is not cell:
-                results[running.pop(member)] = _item_result(each, member)
-                member.frame.release_if_done()
-            elif (opened := min(opened + per_turn, len(items))) < len(items):
-                self._memory.later(lambda: self._runnable.append((cell, cell)))
-            while started < opened and len(running) < (each.concurrency or opened):
-                frame = Frame(f"{address}:{started}/", cell.frame.ceiling, cell.frame, item)
+        started = 0
+        while running or started < len(items):
+            while started < len(items) and len(running) < (each.concurrency or len(items)):
+                frame = Frame(
+                    f"{cell.frame.prefix}{item.key}:{started}/", cell.frame.ceiling, cell.frame, item
+                )
                 frame.collects |= each.collects
                 frame.cells[item] = Cell(item, frame)
                 self.settle(frame.cells[item], items[started])
                 running[self.demand(body, frame, cell)] = started
                 started += 1
-            if not running and started == len(items):
-                return results
             member = yield
+            results[running.pop(member)] = _item_result(each, member)
+        return results
 
     def _drop(self, pending: list[tuple[Vertex, Frame]], *, replaying: bool) -> None:
         while pending:

@@ -21,7 +21,9 @@ def take_slot(tx: WriteTransaction, run: str, step: str, limit: str, capacity: i
     return bool(waits.holds_slot(tx, run, step))
 
 
-def take_turn(tx: WriteTransaction, limit: str, starts: int, period: int, *, has_waited: bool) -> int | None:
+def reserve_start(
+    tx: WriteTransaction, limit: str, starts: int, period: int, *, has_waited: bool
+) -> int | None:
     """Count one start against a rate and return nothing, or return the time at which to ask again.
 
     The recent starts are liveness, not history: losing them allows one early burst.

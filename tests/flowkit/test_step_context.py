@@ -11,6 +11,7 @@ from flowkit.testing import TestEngine
 from projections.flows.events import StepProgressed
 from tests.bank import BALANCES, Deposited, balances
 from tests.flowkit.running import calls, events_of, note
+from tests.processes import eventually
 
 
 def add(account, cents):
@@ -80,7 +81,7 @@ def test_what_follows_a_commit_sees_it_and_follows_no_failure(virtual):
             raise OSError
 
     with_bank(virtual).run(deposit())
-    assert seen == [{"a": 2}]
+    assert eventually(lambda: seen) == [{"a": 2}]
 
 
 def test_one_may_not_run_nodes_and_no_other_has_a_transaction(virtual):

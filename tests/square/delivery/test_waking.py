@@ -350,7 +350,7 @@ def test_a_flows_say_reaches_hooks_and_sweeps(build, agent, codex):
     aoi, kai = agent("claude", "aoi"), agent("codex", "kai")
     with Engine(square.journal) as engine:
         said = engine.run(announce())
-        assert woken(codex) == [(kai.id, [said.activity.id])]
+    assert woken(codex) == [(kai.id, [said.activity.id])]
     assert "from @release to @aoi (mention)\n\n@aoi @kai it is out" in aoi.hook()
     aoi.hook("Stop")
     assert wake_names(square.journal, said.reached) == NOBODY_WOKEN
