@@ -73,6 +73,7 @@ class Standing(NamedTuple):
 
 
 def read_entries(session: Session) -> dict[str, Entry]:
+    """Return the projections that the journal holds, by name."""
     rows = session.execute("SELECT name, version, definition, missed_from FROM journal_projections")
     try:
         return {
@@ -97,6 +98,7 @@ def joined(
 
 
 def compare(counter: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Standing:
+    """Judge our projections against the catalog, and refuse any that this code is too old for."""
     behind = [projector for projector in projectors.values() if _is_behind(projector, entries)]
     ours: dict[str, list[Projector]] = {}
     for projector in projectors.values():
@@ -148,6 +150,7 @@ def reset(
 
 
 def write_entry(session: Session, name: str, entry: Entry) -> None:
+    """Replace what the catalog says of one projection."""
     session.execute("DELETE FROM journal_projections WHERE name = ?", (name,))
     session.execute(
         "INSERT INTO journal_projections VALUES (?, ?, ?, ?)",
@@ -157,10 +160,12 @@ def write_entry(session: Session, name: str, entry: Entry) -> None:
 
 
 def mark_current(session: Session, projector: Projector) -> None:
+    """Note that a projection has applied every event."""
     write_entry(session, projector.name, Entry(projector.version, Definition.of(projector), None))
 
 
 def mark_missed(session: Session, names: Iterable[str], position: int) -> None:
+    """Note that these projections lack the events from a position on."""
     session.execute_many(
         "UPDATE journal_projections SET missed_from = ? WHERE name = ? AND missed_from IS NULL",
         [(position, name) for name in names],

@@ -42,6 +42,7 @@ class LockTimeout(JournalError):
 
     @classmethod
     def held_by(cls, who: str, location: str, timeout: float) -> "LockTimeout":
+        """Return the error for a wait that ran out behind `who`."""
         return cls(
             f"{who} has held the write lock of {location} for over {timeout:g} s: look for a stopped "
             "process or slow work inside `with journal.write()`, or raise `timeout`"

@@ -72,6 +72,7 @@ class EventTypes:
         self._codecs: dict[type[Event], Codec[Event]] = {}
 
     def add(self, classes: Iterable[type[Event]]) -> None:
+        """Learn event classes, and refuse two with one tag."""
         for kind in classes:
             if not kind.__tag__:
                 raise BadDefinition(
@@ -85,6 +86,7 @@ class EventTypes:
                 )
 
     def codec(self, kind: type[Event]) -> Codec[Event]:
+        """Return the codec of an event class, which becomes known."""
         # Built on first use: a short command touches few of the types that its projections handle.
         try:
             return self._codecs[kind]

@@ -13,6 +13,8 @@ from typing import Protocol
 
 
 class ForkAware(Protocol):
+    """Something that must put itself in order around a fork."""
+
     def before_fork(self) -> None: ...
     def after_fork(self, *, in_child: bool) -> None: ...
 
@@ -24,6 +26,7 @@ _forking = threading.RLock()
 
 
 def register(aware: ForkAware) -> None:
+    """Have it told of every fork, for as long as it lives."""
     with _forking:
         _aware.add(aware)
 

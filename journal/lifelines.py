@@ -37,6 +37,8 @@ class TemporaryFolder:
 
 
 class FileLifeline:
+    """A locked file. Where none can be made, its `proof` is empty."""
+
     def __init__(self, folder: Folder | None) -> None:
         self.proof = ""
         self._file: PrivateFile | None = None
@@ -56,6 +58,7 @@ class FileLifeline:
 
 
 def has_died(folder: Folder, proof: str) -> bool:
+    """Return true only if the very file of this proof can be locked."""
     name = proof.partition(" ")[0]
     if not _NAME.fullmatch(name):
         return False
@@ -69,6 +72,7 @@ def has_died(folder: Folder, proof: str) -> bool:
 
 
 def bury(folder: Folder, proof: str) -> None:
+    """Remove a dead holder's file."""
     if has_died(folder, proof):
         with suppress(OSError):
             Path(folder.path_of(proof.partition(" ")[0])).unlink()

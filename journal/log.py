@@ -32,6 +32,7 @@ class Selection(NamedTuple):
     """The position of the last event that the reader got, which says where in `stream` to go on."""
 
     def query(self) -> tuple[str, list[object]]:
+        """Return the SQL for the next page, and its parameters."""
         # In one stream, versions are in the order of positions, and the index has them ready.
         order, position = ("position", "position") if self.stream is None else ("version", "position + 0")
         conditions = [f"{position} > ?"]

@@ -21,6 +21,8 @@ _CREATE = re.compile(
 
 
 class Effect(NamedTuple):
+    """The tables that a statement changes, and whether it reads `events`."""
+
     writes: frozenset[str]
     reads_log: bool
 
