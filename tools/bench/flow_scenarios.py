@@ -1,13 +1,12 @@
-"""Many parked runs, a long loop, a wide fan-out and a crowded file. Each checks its own results.
+"""Many parked runs, a long loop and a wide fan-out. Each checks its own results.
 
-python tools/bench/flow_scenarios.py [--scale 0.1] [parked] [rounds] [fan_out] [crowded]
+python tools/bench/flow_scenarios.py [--scale 0.1] [parked] [rounds] [fan_out]
 """
 
 import argparse
 import asyncio
 import multiprocessing
 import resource
-import statistics
 import sys
 import tempfile
 import threading
@@ -204,40 +203,12 @@ def fan_out(folder: Path, scale: float) -> Rows:
         yield "Retry it, which runs those 3 and the sum", f"{seconds:.1f} s"
 
 
-def crowded(folder: Path, scale: float) -> Rows:
-    count, paths = round(100_000 * scale), (folder / "crowded", folder / "sparse")
-    for path, size in zip(paths, (count, 100), strict=True):  # A page's worth, so that both list as much.
-        for name in ("finished", "parked"):
-            fill(path, name, size)
-
-    def reopen(engine: Engine) -> None:
-        with Engine(engine.journal.location, flows=WAITERS) as opened:
-            check(opened.handle("finished-1").result(), 2)
-
-    operations: dict[str, Callable[[Engine], object]] = {
-        "open a worker, read a result and close": reopen,
-        "run a one-step flow": lambda engine: check(engine.run(double(1)), 2),
-        "list a page": lambda engine: check(len(engine.runs(limit=50)), 50),
-        "list by flow and status, matching nothing": lambda engine: check(
-            engine.runs(flow=double, status="suspended"), []
-        ),
-    }
-    with Engine(paths[0], flows=WAITERS) as many, Engine(paths[1], flows=WAITERS) as few:
-        for name, operation in operations.items():
-            pairs = [[timed(partial(operation, engine))[0] for engine in (many, few)] for _ in range(21)]
-            full, bare = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
-            yield (
-                f"With {count:,} finished and {count:,} parked runs, {name}",
-                against(full, bare, "ms", "with 100 of each"),
-            )
-
-
-def against(figure: float, baseline: float, unit: str, where: str = "on an empty file") -> str:
-    return f"{figure:.2f} {unit}, against {baseline:.2f} {where} (ratio {figure / baseline:.2f})"
+def against(figure: float, baseline: float, unit: str) -> str:
+    return f"{figure:.2f} {unit}, against {baseline:.2f} on an empty file (ratio {figure / baseline:.2f})"
 
 
 def main() -> None:
-    scenarios = {each.__name__: each for each in (parked, rounds, fan_out, crowded)}
+    scenarios = {each.__name__: each for each in (parked, rounds, fan_out)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(scenarios)}; all unless named")
     parser.add_argument("--scale", type=float, default=1, help="the share of the full size, from 0.002")
