@@ -91,19 +91,16 @@ def in_new_process(work: Callable[..., T], *arguments: object) -> T:
         return process.submit(work, *arguments).result()
 
 
-def fill(path: Path, name: str, count: int) -> None:
-    """Add runs that are `parked`, half of them in threads, or `finished`."""
+def park_runs(path: Path, count: int) -> None:
+    """Add runs that wait, half of them in threads."""
 
     async def add() -> None:
         async with Engine(path) as engine:
             for first in range(0, count, BATCH):
                 numbers = range(first, min(count, first + BATCH))
-                nodes = (
-                    (threaded_wait if n % 2 else planned_wait)(n) if name == "parked" else double(n)
-                    for n in numbers
-                )
+                nodes = ((threaded_wait if n % 2 else planned_wait)(n) for n in numbers)
                 await asyncio.gather(
-                    *(engine.astart(node, id=f"{name}-{n}") for n, node in enumerate(nodes, first))
+                    *(engine.astart(node, id=f"parked-{n}") for n, node in enumerate(nodes, first))
                 )
                 while engine.runs(status="running", limit=1) or engine.runs(status="pending", limit=1):
                     await asyncio.sleep(0.01)
@@ -123,7 +120,7 @@ def restart(path: Path) -> tuple[float, float, int]:
 
 def parked(folder: Path, scale: float) -> Rows:
     count, path, empty = round(10_000 * scale), folder / "parked", folder / "empty"
-    seconds, _ = timed(partial(in_new_process, fill, path, "parked", count))
+    seconds, _ = timed(partial(in_new_process, park_runs, path, count))
     yield f"Park {count:,} runs, half of them in synchronous actions", f"{count / seconds:,.0f} runs/s"
     Engine(empty).close()
     pairs = [[in_new_process(restart, each) for each in (empty, path)] for _ in range(3)]
