@@ -200,8 +200,8 @@ def fan_out(folder: Path, scale: float) -> Rows:
         yield "Retry it, which runs those 3 and the sum", f"{seconds:.1f} s"
 
 
-def against(figure: float, baseline: float, unit: str) -> str:
-    return f"{figure:.2f} {unit}, against {baseline:.2f} on an empty file (ratio {figure / baseline:.2f})"
+def against(figure: float, baseline: float, unit: str, where: str = "on an empty file") -> str:
+    return f"{figure:.2f} {unit}, against {baseline:.2f} {where} (ratio {figure / baseline:.2f})"
 
 
 def main() -> None:
