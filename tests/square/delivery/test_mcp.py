@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+# Not inside a test: the SDK keeps whatever `sys.stderr` is when it is imported, such as a capture.
+from mcp import Client, StdioServerParameters
+
 from square import Square
 from tests.square.delivery.conftest import unseen
 
@@ -14,8 +17,6 @@ TOOLS = "join express catch history listen ignore listening hold resume done sta
 
 
 def connected(location, conversation, **options):
-    from mcp import Client, StdioServerParameters
-
     arguments = ["-m", "square", "--location", location, "--as", "aoi", "mcp-server"]
     environment = {**os.environ, "SQUARE_SESSION_ID": "client"}
     environment.pop("SQUARE_NOW_MS", None)
