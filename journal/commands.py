@@ -29,11 +29,6 @@ def say_json(value: object) -> None:
     click.echo(printable_json(msgspec.json.encode(value)).encode())
 
 
-def counted(count: int, noun: str) -> str:
-    """Return a number with its noun."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def duration(text: str) -> timedelta:
     """Return a length of time such as `30s` or `1.5h`."""
     # Not `M`, which may well mean months.

@@ -27,6 +27,11 @@ def printable_json(data: bytes) -> str:
     return _UNSAFE_IN_BLOCK.sub(lambda found: f"\\u{ord(found[0]):04x}", data.decode())
 
 
+def counted(number: int, one: str, many: str | None = None) -> str:
+    """Return a number with its noun. `many` is a plural that an `s` does not make."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
 def timestamp(at: int) -> str:
     """Return a time in the local zone, to the millisecond."""
     try:

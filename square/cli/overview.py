@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from journal import Transaction
-from journal.terminal import one_line
+from journal.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
 from square import presence, views
@@ -114,7 +114,7 @@ def _describe(call: Call, listing: Listing, flags: list[object]) -> Iterator[str
             f"{'●' if one.participants else '○'} {one_line(one.path)}",
             show.age(one.modified_at, now),
             f"{len(one.participants)} in the square",
-            show.counted(one.say_count, "say"),
+            counted(one.say_count, "say"),
             show.names(one.participants, _NAMES_SHOWN),
         )
         yield from (f"  {one_line(line, show.LINE_WIDTH)}" for line in one.context)

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from journal import Transaction
-from journal.terminal import one_line
+from journal.terminal import counted, one_line
 from projections import square as facts
 from square import presence
 from square.cli import show
@@ -100,7 +100,7 @@ def _describe(call: Call, tx: Transaction, query: Query, found: Found, no_trunca
     search = Search.of(query.grep, query.fixed)
     whole = no_truncate or len(found.activities) == 1
     if search is not None:
-        yield f"{len(found.activities)} of {show.counted(found.matches or 0, 'match', 'matches')}"
+        yield f"{len(found.activities)} of {counted(found.matches or 0, 'match', 'matches')}"
         for one in found.activities:
             yield show.dotted(one.id, show.name(one.actor), show.timestamp(one.at))
             yield from show.indented((one.body or "") if whole else _snippet(one.body or "", search))

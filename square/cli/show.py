@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from journal import Transaction
-from journal.terminal import one_line
+from journal.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import Time
 from square.opening import abbreviated
@@ -59,11 +59,6 @@ def names(everyone: Iterable[str], most: int = 10) -> str:
     everyone = list(everyone)
     rest = len(everyone) - most
     return " ".join(map(name, everyone[:most])) + (f" and {rest} more" if rest > 0 else "")
-
-
-def counted(number: int, one: str, many: str | None = None) -> str:
-    """Return a number with its noun."""
-    return f"{number} {one if number == 1 else many or one + 's'}"
 
 
 def timestamp(at: Time) -> str:

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from journal.locations import shown
+from journal.terminal import counted
 from projections import square as facts
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped
@@ -66,7 +67,7 @@ def doctor_command(call: Call) -> int | None:
     if is_clean:
         square = call.square()
         with square.journal.read() as tx:
-            count = show.counted(facts.header(tx).activity_count, "activity", "activities")
+            count = counted(facts.header(tx).activity_count, "activity", "activities")
             lines = [*show.header(square, tx), f"✓ clean: {count}, and every row follows from the log"]
     else:
         lines = [f"✕ {problem}" for problem in report.problems[:_PROBLEMS_SHOWN]]
@@ -98,9 +99,9 @@ def export_command(call: Call, path: str) -> None:
 
 
 def _carried(counts: Counts) -> str:
-    activities = show.counted(counts.activities, "activity", "activities")
+    activities = counted(counts.activities, "activity", "activities")
     rest = ((counts.receipts, "receipt"), (counts.leases, "lease"), (counts.routes, "route"))
-    return ", ".join([activities, *(show.counted(number, noun) for number, noun in rest)])
+    return ", ".join([activities, *(counted(number, noun) for number, noun in rest)])
 
 
 @command("help")

@@ -10,7 +10,7 @@ import click
 
 import projections
 from journal import Journal
-from journal.commands import counted, duration, parsed_by, say, say_json
+from journal.commands import duration, parsed_by, say, say_json
 from journal.copying import Copied, new_file, new_journal
 from journal.envelope import MAX_INTEGER
 from journal.errors import BadDefinition, Unavailable
@@ -18,6 +18,7 @@ from journal.locations import shown
 from journal.programs import FAILED, SETTINGS, Program
 from journal.salvage import salvage
 from journal.stats import stats
+from journal.terminal import counted
 from journal.transfer import export_log, import_log
 from journal_tools import display
 from journal_tools.display import Bars
