@@ -30,14 +30,15 @@ def events_of(engine, tag, run=None):
     return [record.event for record in engine.journal.events(types=[f"flow.{tag}"], stream=stream)]
 
 
-def worker_process(location, declaration, **options):
+def worker_process(location, declaration, serving="engine.serve()", **options):
     """Start a process that serves every flow and action of the module that holds a declaration."""
     source = f"""
-        import sys, {declaration.code.__module__} as module
+        import asyncio, sys, {declaration.code.__module__} as module
         from flowkit import Action, Engine, Flow
 
         flows = [value for value in vars(module).values() if isinstance(value, Action | Flow)]
-        Engine(sys.argv[1], flows=flows, **{options!r}).serve()
+        engine = Engine(sys.argv[1], flows=flows, **{options!r})
+        {serving}
     """
     return python(source, location)
 

@@ -145,11 +145,12 @@ def test_heartbeats_keep_a_long_step_and_append_nothing(open_engine, clock, tmp_
     assert (list(engine.journal.events()), lines_of(tmp_path / "trace")) == (before, ["held"])
 
 
+@pytest.mark.parametrize("serving", ["engine.serve()", "asyncio.run(engine.aserve())"])
 def test_sigterm_lets_steps_in_flight_finish_starts_no_more_and_releases_the_run(
-    location, tmp_path, open_engine
+    location, tmp_path, open_engine, serving
 ):
     outside = open_engine(worker=False)
-    with worker_process(location, three_steps) as worker:
+    with worker_process(location, three_steps, serving) as worker:
         handle, paused = outside.start(three_steps(str(tmp_path))), outside.start(pausing())
         eventually(lambda: "held" in lines_of(tmp_path / "trace") and len(paused.steps()) == 2)
         worker.terminate()
