@@ -212,11 +212,26 @@ class Engine:
         """Start a run at each time of a cron expression, once, however many workers have the schedule.
 
         `node` may be a function of that time. `missed` says which of the times that passed while no
-        worker had the schedule get a run.
+        worker had the schedule get a run. Giving a name again replaces this engine's schedule of that name.
         """
         from flowkit.engine.schedules import Schedule
 
+        replaced = [each for each in self._triggers if isinstance(each, Schedule) and each.name == name]
         self.add_trigger(Schedule(name, node, cron, tz, missed))
+        for each in replaced:
+            self._triggers.remove(each)
+
+    async def aschedule(
+        self,
+        name: str,
+        node: Node[Any] | Callable[[datetime], Node[Any]],
+        *,
+        cron: str,
+        tz: str = "UTC",
+        missed: Literal["latest", "all", "skip"] = "latest",
+    ) -> None:
+        """Like `schedule`, without blocking the event loop."""
+        await asyncio.to_thread(self.schedule, name, node, cron=cron, tz=tz, missed=missed)
 
     def add_trigger(self, trigger: Trigger) -> None:
         """Let a trigger start runs, from now until the engine closes."""
@@ -225,6 +240,10 @@ class Engine:
         self._catalog.learn(trigger.flows)
         self._triggers.append(trigger)
         self._look_again()
+
+    async def aadd_trigger(self, trigger: Trigger) -> None:
+        """Like `add_trigger`, without blocking the event loop."""
+        await asyncio.to_thread(self.add_trigger, trigger)
 
     # Looking at runs
 

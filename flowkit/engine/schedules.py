@@ -48,7 +48,7 @@ class Schedule:
             raise DeclarationError(
                 f"{cron!r} is not a cron expression ({error}): write it like '30 2 * * *'"
             ) from None
-        self._name, self._cron, self._tz, self._missed = name, " ".join(cron.split()), tz, missed
+        self.name, self._cron, self._tz, self._missed = name, " ".join(cron.split()), tz, missed
         self._stream = f"schedule/{name}"
         self._corrected_at: int | None = None
         self._node_for: Callable[[datetime], Node[Any]] = (lambda _: node) if isinstance(node, Node) else node
@@ -81,8 +81,8 @@ class Schedule:
                 moment = datetime.fromtimestamp(at / 1000, self._zone)
                 start(
                     self._node_for(moment),
-                    id=f"{self._name}@{moment.isoformat()}",
-                    labels={"schedule": self._name},
+                    id=f"{self.name}@{moment.isoformat()}",
+                    labels={"schedule": self.name},
                 )
         if taken:
             self._advance(tx, taken[-1])

@@ -14,6 +14,7 @@ def sweep(journal: Journal, workspace: Workspace, *, unused_for: Duration = time
     """Remove the cached outputs and snapshots that nothing has used for so long. Workers may be running.
 
     The snapshot of a step that could yet be resumed or retried stays, however old it is.
+    On an event loop, call this through `asyncio.to_thread`.
     """
     return workspace.sweep(unused_for, keep=set(_snapshots_needed(journal)))
 

@@ -59,6 +59,7 @@ def prune(
 
     `archive` is a new journal file, which holds them durably before any is removed. `compact` then
     gives their space back, and is the only part that keeps other writers waiting for long.
+    On an event loop, call this through `asyncio.to_thread`.
     """
     if not isinstance(before, datetime) and not 0 <= seconds(before) <= timedelta.max.total_seconds():
         raise Refused("invalid_age", f"before is how long ago, from 0, or a datetime, not {before!r}")

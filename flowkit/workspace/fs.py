@@ -15,13 +15,17 @@ from pathlib import Path
 
 from flowkit.workspace.blobs import draft_name
 from flowkit.workspace.guard import Guard, StrPath
+from flowkit.workspace.twins import in_thread
 
 # O_PATH, where there is one, passes through a folder that may be entered but not listed.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class FileSystem:
-    """Files, under `fs:read` and `fs:write`. A relative path starts at the workspace."""
+    """Files, under `fs:read` and `fs:write`. Each method has an `a`-prefixed twin.
+
+    A relative path starts at the workspace.
+    """
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -112,6 +116,16 @@ class FileSystem:
             self._guard.require_file("write", new / each.relative_to(old), folder=_is_folder(each))
         with _inside(old.parent, old) as old_parent, _inside(new.parent, old, make=True) as new_parent:
             os.replace(old.name, new.name, src_dir_fd=old_parent, dst_dir_fd=new_parent)
+
+    aread_bytes = in_thread(read_bytes)
+    aread_text = in_thread(read_text)
+    awrite_bytes = in_thread(write_bytes)
+    awrite_text = in_thread(write_text)
+    aexists = in_thread(exists)
+    alistdir = in_thread(listdir)
+    amkdir = in_thread(mkdir)
+    aremove = in_thread(remove)
+    arename = in_thread(rename)
 
 
 @contextmanager

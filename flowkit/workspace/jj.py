@@ -1,26 +1,11 @@
 """The guarded Jujutsu service."""
 
-import asyncio
-import functools
 import shutil
-from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
 
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.processes import Command
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    # A cancelled task lets the command finish, rather than kill it with the working copy half written.
-    @functools.wraps(method)
-    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(method, *args, **kwargs)
-
-    return twin
+from flowkit.workspace.twins import in_thread
 
 
 class Jj:
@@ -76,16 +61,16 @@ class Jj:
         self._guard.require("jj:workspace-forget", name)
         self._jj("workspace", "forget", "--", name)
 
-    aroot = _in_thread(root)
-    astatus = _in_thread(status)
-    aoperation = _in_thread(operation)
-    adiff = _in_thread(diff)
-    asnapshot = _in_thread(snapshot)
-    arestore = _in_thread(restore)
-    aop_restore = _in_thread(op_restore)
-    arevert = _in_thread(revert)
-    aworkspace_add = _in_thread(workspace_add)
-    aworkspace_forget = _in_thread(workspace_forget)
+    aroot = in_thread(root)
+    astatus = in_thread(status)
+    aoperation = in_thread(operation)
+    adiff = in_thread(diff)
+    asnapshot = in_thread(snapshot)
+    arestore = in_thread(restore)
+    aop_restore = in_thread(op_restore)
+    arevert = in_thread(revert)
+    aworkspace_add = in_thread(workspace_add)
+    aworkspace_forget = in_thread(workspace_forget)
 
     def _run(self, operation: str, *arguments: str) -> str:
         self._guard.require_path(f"jj:{operation}", self._guard.root, folder=True)

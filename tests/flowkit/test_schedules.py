@@ -82,3 +82,11 @@ def test_a_bad_schedule_is_refused_and_records_nothing(options, message):
         with pytest.raises(TypeError, match=message):
             engine.schedule("bad", report("x"), **options)
         assert list(engine.journal.events()) == []
+
+
+def test_a_name_that_is_given_again_replaces_its_schedule_and_no_other():
+    with TestEngine(clock=clock_at(2026, 6, 1)) as engine:
+        for name, day in (("daily", "old"), ("other", "kept"), ("daily", "new")):
+            engine.schedule(name, report(day), cron="0 12 * * *")
+        engine.advance(timedelta(days=1))
+        assert (days_of(engine, "daily"), days_of(engine, "other")) == (["new"], ["kept"])

@@ -84,15 +84,17 @@ def jj_calls(tmp_path, monkeypatch):
     return lambda: [json.loads(line) for line in log.read_text().splitlines()]
 
 
-def test_granted_file_operations_work(granted, root):
+def test_granted_file_operations_work(granted, root, call):
     fs = granted("fs:read:src/**", "fs:*:dist/**").fs
-    fs.write_text("dist/deep/b.txt", fs.read_text("src/a.txt") + "é")
-    fs.rename("dist/deep", "dist/moved")
-    fs.mkdir("dist/empty")
-    assert fs.listdir("dist") == ["empty", "moved"]
-    assert fs.read_bytes(root / "dist/moved/b.txt") == "aé".encode()
-    fs.remove("dist", recursive=True)
-    assert not fs.exists("dist")
+    call(fs, "write_text", "dist/deep/b.txt", call(fs, "read_text", "src/a.txt") + "é")
+    call(fs, "rename", "dist/deep", "dist/moved")
+    call(fs, "mkdir", "dist/empty")
+    assert call(fs, "listdir", "dist") == ["empty", "moved"]
+    assert call(fs, "read_bytes", root / "dist/moved/b.txt") == "aé".encode()
+    call(fs, "remove", "dist", recursive=True)
+    assert not call(fs, "exists", "dist")
+    with pytest.raises(CapabilityDenied):
+        call(fs, "write_bytes", "src/a.txt", b"")
 
 
 def test_text_saved_with_a_bom_and_crlf_reads_like_a_clean_file(granted, root):
