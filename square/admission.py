@@ -16,10 +16,9 @@ from square.roster import require_standing
 _PREVIEWS = 3
 
 
-class Utterance(Struct, frozen=True):
-    """What someone asks to say."""
+class _Manner(Struct, frozen=True, kw_only=True):
+    """An utterance's options. msgspec makes fields keyword-only a class at a time."""
 
-    body: str
     mentions: tuple[str, ...] = ()
     no_mention: bool = False
     """Take no `@` in the body for a mention."""
@@ -29,6 +28,12 @@ class Utterance(Struct, frozen=True):
     """Speak although behind. It overrides nothing else."""
     needs_reach: bool = False
     """Refuse a say that names nobody, unless `no_mention` shows that this is meant."""
+
+
+class Utterance(_Manner, frozen=True):
+    """What someone asks to say. The options are those of `Participant.express`, with `mentions` a tuple."""
+
+    body: str
 
 
 class Floor(Struct, frozen=True):

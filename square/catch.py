@@ -12,7 +12,7 @@ from square.names import activity_id, parse_id
 from square.results import Activity, Caught, activity_of
 
 
-class Wanted(Struct, frozen=True):
+class Wanted(Struct, frozen=True, kw_only=True):
     """Which says to catch: one by its id, or a page of the unseen ones that pass the filters."""
 
     id: str | None = None
@@ -32,7 +32,7 @@ def check(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = False) ->
     viewer = roster.known(tx, name)
     if wanted.limit is not None:
         check_count(wanted.limit, "limit", most=MAX_PAGE)
-    if wanted.id is not None and (waits or wanted != Wanted(wanted.id)):
+    if wanted.id is not None and (waits or wanted != Wanted(id=wanted.id)):
         raise invalid("an id names one activity: leave out idle, from, mention and limit")
     return viewer
 

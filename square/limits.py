@@ -27,7 +27,7 @@ _BLANKS = (
 )
 
 
-class Timings(Struct, frozen=True):
+class Timings(Struct, frozen=True, kw_only=True):
     """The square's intervals, in milliseconds. Each has a variable: `SQUARE_` and its name in capitals."""
 
     throttle_window_ms: int = 60_000

@@ -47,7 +47,10 @@ class Participant:
         `bell` reaches everyone instead. `no_mention` takes no `@` in the body for a mention. `force`
         speaks although older says are unread. `wait` is how long to sit out a hold or the throttle.
         """
-        utterance = Utterance(body, roster.as_names(mentions), no_mention, bell, reply, force)
+        named = roster.as_names(mentions)
+        utterance = Utterance(
+            body, mentions=named, no_mention=no_mention, bell=bell, reply=reply, force=force
+        )
         said = waiting.run(self._journal, self._expressing(utterance, wait))
         return wake_audience(self._journal, said, self._timings)
 
@@ -63,7 +66,10 @@ class Participant:
         wait: Duration = 0,
     ) -> Expressed:
         """Like `express`, without blocking the event loop."""
-        utterance = Utterance(body, roster.as_names(mentions), no_mention, bell, reply, force)
+        named = roster.as_names(mentions)
+        utterance = Utterance(
+            body, mentions=named, no_mention=no_mention, bell=bell, reply=reply, force=force
+        )
         said = await waiting.arun(self._journal, self._expressing(utterance, wait))
         return await awake_audience(self._journal, said, self._timings)
 
@@ -161,6 +167,7 @@ class Participant:
         mention: bool | None,
         limit: int | None,
     ) -> waiting.Script[Caught]:
-        wanted = Wanted(id, None if from_ is None else roster.as_names(from_), mention, limit)
+        senders = None if from_ is None else roster.as_names(from_)
+        wanted = Wanted(id=id, from_=senders, mention=mention, limit=limit)
         idle_ms = None if idle is None else span_ms(idle, "idle")
         return waiting.catching(self._journal, self.name, wanted, idle_ms)

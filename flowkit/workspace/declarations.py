@@ -109,7 +109,7 @@ class Files(Struct, frozen=True):
         return [path for path in paths if isinstance(path, str) and "*" not in path]
 
 
-class CachePolicy(Struct, frozen=True):
+class CachePolicy(Struct, frozen=True, kw_only=True):
     """How long and how widely a sealed step's result is reused.
 
     Two different results under one key are an error, unless the action is `nondeterministic`: then

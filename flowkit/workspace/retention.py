@@ -22,10 +22,10 @@ SHORTEST_RETENTION_SECONDS = 60
 
 
 class Swept(Struct, frozen=True):
-    """How many stored files a sweep removed, and their size in bytes."""
+    """How many stored files a sweep removed, and their size."""
 
     files: int
-    size: int
+    bytes: int
 
 
 class Retention:

@@ -31,8 +31,8 @@ class Workspace:
     def __init__(
         self,
         root: str | os.PathLike[str],
-        store: str | os.PathLike[str] | None = None,
         *,
+        store: str | os.PathLike[str] | None = None,
         ignore: Iterable[str] = (),
     ) -> None:
         self.root = Path(root).resolve()

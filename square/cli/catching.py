@@ -54,7 +54,7 @@ def catch_command(
         raise invalid("--id takes one say that is already there: leave out --idle")
     if replace and idle is None:
         raise invalid("--replace is for a catch that waits: add --idle DUR, or leave it out")
-    wanted = Wanted(id, listed(senders, "--from"), mention or None, limit)
+    wanted = Wanted(id=id, from_=listed(senders, "--from"), mention=mention or None, limit=limit)
     filters = ["--from", ",".join(wanted.from_)] if wanted.from_ else []
     filters += ["--mention"] if mention else []
     filters += [] if limit is None else ["--limit", str(limit)]

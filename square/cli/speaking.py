@@ -67,7 +67,9 @@ def express_command(
     if body is None and not stdin_is_piped():
         raise invalid("there is nothing to say: give the body in quotes, or pipe it in")
     raw = read_stdin("the body") if body is None or body == "-" else body
-    utterance = Utterance(tidy(raw), mentions, no_mention, bell, reply, force)
+    utterance = Utterance(
+        tidy(raw), mentions=mentions, no_mention=no_mention, bell=bell, reply=reply, force=force
+    )
     check_text(utterance.body, "the body")
 
     switches = {"--no-mention": no_mention, "--bell": bell, "--force": force, "--no-wait": no_wait}

@@ -70,9 +70,8 @@ def _ask(codec: ValueCodec[T], name: str, request: Request, to: Sequence[str]) -
         enter(tx, name)
         present, absent = by_presence(tx, to)
         body = _wording(request, absent, facts.header(tx).next_index)
-        said = speak(
-            name, Utterance(body, tuple(present), no_mention=True, force=True), question=question, to=to
-        )
+        utterance = Utterance(body, mentions=tuple(present), no_mention=True, force=True)
+        said = speak(name, utterance, question=question, to=to)
         return {ACTIVITY_LABEL: said.activity.id}
 
     return pose(codec, request, announce)

@@ -59,7 +59,9 @@ def _say(
     enter(tx, name)
     matched, unmatched = ([], []) if no_mention or bell else scanner.scan(body, facts.standing_names(tx))
     present, absent = by_presence(tx, to)
-    utterance = Utterance(body, (*present, *matched), no_mention=True, bell=bell, reply=reply, force=True)
+    utterance = Utterance(
+        body, mentions=(*present, *matched), no_mention=True, bell=bell, reply=reply, force=True
+    )
     said = speak(name, utterance)
     return Said(said.activity, said.reached, tuple(dict.fromkeys((*absent, *unmatched, *said.absent))))
 

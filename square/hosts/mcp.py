@@ -66,7 +66,11 @@ class Express(_Tool):
 
     async def call(self, app: Application) -> object:
         utterance = Utterance(
-            tidy(self.body), self.mentions, False, self.reach == "bell", self.reply, self.force
+            tidy(self.body),
+            mentions=self.mentions,
+            bell=self.reach == "bell",
+            reply=self.reply,
+            force=self.force,
         )
         return await app.aexpress(utterance, wait=not self.no_wait)
 
@@ -81,7 +85,8 @@ class Catch(_Tool):
     limit: _Limit | None = None
 
     async def call(self, app: Application) -> object:
-        return await app.acatch(Wanted(self.id, self.from_, self.mention, self.limit), self.idle)
+        wanted = Wanted(id=self.id, from_=self.from_, mention=self.mention, limit=self.limit)
+        return await app.acatch(wanted, self.idle)
 
 
 class History(_Tool):

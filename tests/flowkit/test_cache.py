@@ -293,6 +293,7 @@ def test_a_sweep_drops_the_outputs_that_no_hit_has_wanted_lately(builder, root):
     builder.run(render())
     swept = sweep(builder.journal, Workspace(root))
     assert (swept.files, "OLD" in stored(root), "REUSED" in stored(root)) == (2, False, True)
+    assert swept.bytes > len("OLD")
     calls.clear()
     for text in ("reused", "old"):
         (root / "page.txt").write_text(text)

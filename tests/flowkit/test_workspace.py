@@ -121,7 +121,7 @@ def test_declarations_flatten_hash_and_survive_encoding():
     for value in (
         files,
         group,
-        CachePolicy(timedelta(hours=1)),
+        CachePolicy(ttl=timedelta(hours=1)),
         CacheEnvironment(["gcc"], {"os": ["linux"]}),
     ):
         assert {msgspec.json.decode(msgspec.json.encode(value), type=type(value))} == {value}
