@@ -1,7 +1,6 @@
 """Steps whose turn is one transaction: waits, transactional actions, and children."""
 
 import contextvars
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -9,7 +8,6 @@ import msgspec
 from flowkit.authoring.action import Action
 from flowkit.authoring.runtime import FailAfterAppending, Suspend, step_in_progress
 from flowkit.engine.context import StepContext
-from flowkit.engine.logs import log
 from flowkit.engine.step import StepRun, result_codec
 from flowkit.errors import Cancelled
 from flowkit.runs import repair
@@ -17,7 +15,7 @@ from flowkit.runs.admission import Request, admit, declared_id, link
 from flowkit.runs.waking import ending_topic, existing
 from flowkit.values.failures import rebuild_error
 from flowkit.values.secret import current_secrets
-from journal import Event, Journal, WriteTransaction
+from journal import Event, WriteTransaction
 from journal.errors import StorageFailed
 from projections.flows import Status, runs
 from projections.flows import events as e
@@ -31,16 +29,12 @@ class TransactionalStep(StepRun):
             self.context.close()
             if self.context.afterwards:
                 # The walk must hear of outcomes in the log's order, so the step does not wait for these.
-                self.drive.worker.spawn(self._call_each(self.context.afterwards))
-
-    async def _call_each(self, functions: Iterable[Callable[[Journal], object]]) -> None:
-        worker = self.drive.worker
-        for function in functions:
-            try:
-                await worker.threads.call(function, worker.journal)
-            except Exception as error:
-                problem = self.drive.secrets.redact(repr(error))
-                log("error", "after_commit failed", execution=self.drive.id, step=self.name, error=problem)
+                self.drive.worker.after_commit(
+                    self.context.afterwards,
+                    self.drive.secrets.redact,
+                    execution=self.drive.id,
+                    step=self.name,
+                )
 
     def perform(self, context: StepContext) -> object:
         assert isinstance(self.target, Action)

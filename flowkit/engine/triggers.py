@@ -1,6 +1,6 @@
 """Triggers: things other than a caller that start runs."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Protocol
 
 from flowkit.authoring.declaration import Declaration
@@ -35,5 +35,8 @@ class Trigger(Protocol):
     def due_at(self, tx: Transaction) -> int | None:
         """Return when it next has something to start: any time up to `tx.now` if it has now."""
 
-    def fire(self, tx: WriteTransaction, start: Starter) -> None:
-        """Start what is due, or a bounded part of it."""
+    def fire(self, tx: WriteTransaction, start: Starter) -> Callable[[Journal], object] | None:
+        """Start what is due, or a bounded part of it.
+
+        A function that it returns is called as one given to `step().after_commit` is.
+        """

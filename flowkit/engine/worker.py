@@ -93,6 +93,20 @@ class Worker:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def after_commit(
+        self, functions: Iterable[Callable[[Journal], object]], redact: Callable[[str], str], **where: str
+    ) -> None:
+        """Call what a commit has left to do, one by one, in a thread. A failure is only logged."""
+
+        async def call_each() -> None:
+            for function in functions:
+                try:
+                    await self.threads.call(function, self.journal)
+                except Exception as error:
+                    log("error", "after_commit failed", **where, error=redact(repr(error)))
+
+        self.spawn(call_each())
+
     async def start(self, request: Request, graph: Graph) -> None:
         """Admit a run, and claim it in the same commit if this worker can drive it."""
         pool = request.target.pool
@@ -301,14 +315,17 @@ class Worker:
             self._replay(run.id, is_rerun=run.status is Status.PENDING and run.reason != "")
 
     async def _fire(self, triggers: list[Trigger]) -> None:
-        def fire(trigger: Trigger, tx: WriteTransaction) -> None:
-            trigger.fire(tx, self._starter(tx))
+        def fire(trigger: Trigger, tx: WriteTransaction) -> Callable[[Journal], object] | None:
+            return trigger.fire(tx, self._starter(tx))
 
         # All are fired before any error is raised, so that a broken one cannot starve the rest.
         writes = [self._writes.submit(partial(fire, trigger)) for trigger in triggers]
-        for error in await asyncio.gather(*writes, return_exceptions=True) if writes else ():
-            if error is not None:
-                raise error
+        outcomes = await asyncio.gather(*writes, return_exceptions=True) if writes else []
+        for afterwards in filter(callable, outcomes):
+            self.after_commit([afterwards], str)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     def _claim_if_ready(self, tx: WriteTransaction, id: str) -> Run | None:
         """Claim a run, and return it as it was."""

@@ -1,5 +1,7 @@
 """A flow as a participant: each say that reaches it starts one run."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +17,7 @@ from square.flows.speaking import DEPTH_LABEL, notify
 from square.limits import check_count
 from square.names import activity_id, check_name
 from square.results import Activity, activity_of
+from square.waking import wake
 
 DEFAULT_MAX_DEPTH = 8
 
@@ -59,12 +62,13 @@ class _Mentions:
         has_mail = known is not None and known.unseen_count > 0 and facts.hold(tx) is None
         return tx.now if known is None or has_mail else None
 
-    def fire(self, tx: WriteTransaction, start: Starter) -> None:
+    def fire(self, tx: WriteTransaction, start: Starter) -> Callable[[Journal], object] | None:
         if self.due_at(tx) is None:
-            return
+            return None
         operations.join(tx, self._name)
         indexes = [head.index for head in facts.directed(tx, self._name, _UNSEEN).items]
         facts.mark_seen(tx, self._name, indexes, tx.now)
+        notified: list[str] = []
         for say in facts.activities(tx, indexes):
             origin = origin_of(tx, say.index)
             depth = origin.depth + 1 if origin else 1
@@ -75,9 +79,10 @@ class _Mentions:
                     "Stopping here: "
                     f"flows have answered each other {self._max_depth} times in a row (max_depth)."
                 )
-                notify(tx, self._name, body, reply=say.index)
+                notified += [one.name for one in notify(tx, self._name, body, reply=say.index).audience]
             else:
                 start(self._flow(_storable(say)), id=self._id_for(tx, say), labels={DEPTH_LABEL: str(depth)})
+        return partial(wake, names=notified) if notified else None
 
     def _id_for(self, tx: Transaction, say: Act) -> str:
         built = facts.header(tx).built

@@ -20,9 +20,9 @@ from msgspec.structs import replace
 from flowkit import Engine, Node, confirm, flow
 from journal import Journal
 from projections import square as facts
-from square import Square, Timings
+from square import Activity, Square, Timings
 from square.delivery import wake
-from square.flows import Said, ask_in_square, say
+from square.flows import Said, ask_in_square, on_mention, say
 from square.hosts import hooks
 from square.results import NOBODY_WOKEN, Delivery
 from square.waking import wake as wake_names
@@ -372,6 +372,21 @@ def test_a_notice_about_a_bad_answer_wakes_those_it_reaches(build, agent, codex)
     assert "it must begin with yes or no" in said.notice.activity.body
     assert (said.delivery, woken(codex)) == (WOKEN, [(kai.id, [said.notice.activity.id])])
     assert rei.express("yes", reply=question.id).notice is None
+
+
+def test_a_notice_that_flows_have_gone_too_deep_wakes_those_it_reaches(build, agent, codex):
+    @flow
+    def ping(activity: Activity) -> Node[Said]:
+        return say("ping", "@pong your turn")
+
+    square, rei = build("rei")
+    kai = agent("codex", "kai")
+    kai.run("listen", "pong")
+    triggers = [on_mention(name, ping, max_depth=1) for name in ("ping", "pong")]
+    with Engine(square.journal, triggers=triggers):
+        rei.express("@ping go")
+        [notice] = eventually(lambda: square.history(from_="pong", fixed="Stopping here"))
+    assert woken(codex) == [(kai.id, [notice.id])]
 
 
 def test_a_square_on_postgresql_delivers_and_its_password_goes_nowhere(
