@@ -15,6 +15,7 @@ from journal.sqlite import bells
 from journal.sqlite.folder import Folder
 from journal.sqlite.lock import WriteQueue
 from journal.sqlite.pool import Pool
+from journal.sqlite.runway import Runway
 from journal.sqlite.session import SqliteSession, explain
 
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
@@ -60,6 +61,7 @@ class FileStore:
         self._folder = Folder(self._path, may_create=not read_only)
         self._pool = Pool(self._path, self._connect)
         self._queue = WriteQueue(self._folder)
+        self._runway = Runway(self._path)
         self._one_thread = threading.Lock()
         self._closed = False
         forks.register(self)
@@ -77,6 +79,7 @@ class FileStore:
         try:
             if not self._queue.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
+            self._runway.before_write()
             connection = self._pool.borrow()
         except BaseException:
             self._leave_queue()
