@@ -1,5 +1,6 @@
 """From the SQL that both stores share to PostgreSQL's, and from its results to the rows that SQLite gives."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -19,9 +20,11 @@ _NULL, _BOOLEAN, _BIGINT, _SMALLINT, _INTEGER, _TEXT = 0, 16, 20, 21, 23, 25
 _REAL, _DOUBLE, _NUMERIC = 700, 701, 1700
 
 _MIN_INTEGER = -MAX_INTEGER - 1
+_MAX_PARAMETERS = 65_535
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
 
+_MARK_OR_HIDING_PLACE = re.compile(r"""\?|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 _PLAIN_INSERT = re.compile(r"(INSERT INTO [^?]+ VALUES )(\([?, ]+\))")
 _COLUMN = re.compile(r'[(,]\s*(?:\w+|"[^"]+")\s+(text|integer|int)\b')
 
@@ -51,10 +54,10 @@ def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) ->
         elif isinstance(value, int) and _MIN_INTEGER <= value <= MAX_INTEGER:
             types.append(_BIGINT)
             values.append(b"%d" % value)
-        elif isinstance(value, float):
+        elif isinstance(value, float) and not math.isnan(value):
             types.append(_DOUBLE)
             values.append(b"%.17g" % value)
-        elif value is None:
+        elif value is None or isinstance(value, float):  # To SQLite, NaN is NULL.
             types.append(_NULL)
             values.append(None)
         else:
@@ -129,10 +132,20 @@ def rows_of(result: PGresult) -> list[Row]:
     ]
 
 
+def size_of(rows: list[Row]) -> int:
+    """Return about how many bytes rows hold."""
+    return sum([len(value) if type(value) is str else 8 for row in rows for value in row])
+
+
 @lru_cache(maxsize=1024)
 def _marks_in(sql: str) -> list[int]:
     _encode(sql)
-    return [found.start() for found in re.finditer(r"\?", code_of(sql))]
+    marks = [found.start() for found in _MARK_OR_HIDING_PLACE.finditer(sql) if found[0] == "?"]
+    if len(marks) > _MAX_PARAMETERS:  # libpq's refusal cannot be told from a dropped connection.
+        raise Unstorable(
+            f"the statement has {len(marks):,} parameters, and the limit is {_MAX_PARAMETERS:,}: split it"
+        )
+    return marks
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from itertools import count
 
 from journal.errors import JournalError
 from journal.postgres.conversation import Conversation
-from journal.postgres.dialect import Statement, bind, bind_many, changes_rows, definition, is_silent
+from journal.postgres.dialect import Statement, bind, bind_many, changes_rows, definition, is_silent, size_of
 from journal.sqlite.session import open_scratch
 from journal.statements import split_schema
 from journal.store import Row, Session, Space
@@ -16,7 +16,7 @@ READING = Statement("SAVEPOINT reading")
 
 _FEW_ROWS = 32
 _MOST_ROWS = 1024
-_FETCH_CHARACTERS = 4 << 20
+_FETCH_BYTES = 4 << 20
 
 _NOTHING = Statement("SELECT")
 _OURS = "relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
@@ -70,10 +70,8 @@ class PostgresSession:
         )
         try:
             while rows:
-                characters = sum([len(value) for row in rows for value in row if type(value) is str])
-                size = max(
-                    1, min(_MOST_ROWS, 8 * len(rows), len(rows) * _FETCH_CHARACTERS // (characters + 1))
-                )
+                fitting = len(rows) * _FETCH_BYTES // (size_of(rows) + 1)
+                size = max(1, min(_MOST_ROWS, 8 * len(rows), fitting))
                 rows = self._ask(Statement(f"FETCH {size} FROM {cursor}", recurs=False))
                 yield from rows
                 if len(rows) < size:
@@ -112,14 +110,14 @@ class PostgresSession:
             for table in old:
                 # A new table looks empty to an older snapshot. Readers lock the head before they take theirs.
                 self._write(Statement("LOCK journal_head IN ACCESS EXCLUSIVE MODE"))
-                self._write(Statement(f"DROP TABLE IF EXISTS {table}", recurs=False))
+                self._write(Statement(f'DROP TABLE IF EXISTS "{table}"', recurs=False))
             for statement in statements:
                 self.create(statement)
             self._conversation.tables_changed()
             for table in split_schema(";".join(statements))[1]:
                 marks = ", ".join("?" * len(scratch.columns(table)[0]))
                 with closing(scratch.scan(f"SELECT * FROM {table}")) as rows:
-                    self.execute_many(f"INSERT INTO {table} VALUES ({marks})", rows)
+                    self.execute_many(f'INSERT INTO "{table}" VALUES ({marks})', rows)
             self._ask(_NOTHING)
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
