@@ -1,5 +1,6 @@
 """What a URL says: which server to ask, and which schema is the journal."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -18,12 +19,12 @@ _SCHEMA = re.compile(r"(?!pg_)[A-Za-z0-9_-]{1,63}")
 # Without these, a server that vanishes is waited for for hours. The URL may say otherwise.
 _DEFAULTS = {
     "fallback_application_name": "flowsquare",
-    "connect_timeout": "10",
     "keepalives_idle": "10",
     "keepalives_interval": "3",
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
+_CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Address:
             has_secret = shown(url.string) != url.string
             why = "check its options, and write % as %25 and & as %26" if has_secret else str(error).strip()
             raise Unavailable(f"the URL cannot be read: {why}") from None
+        given.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_SECONDS)
         conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "UTF8"})
         return cls(shown(url.string), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
 

@@ -40,6 +40,14 @@ def test_a_password_may_come_from_the_environment(guarded, open_journal, monkeyp
     assert deposit(open_journal(shown(guarded)), "a", 1) == 1
 
 
+def test_the_environment_may_set_the_time_to_connect_unless_the_url_does(location, open_journal, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PGCONNECT_TIMEOUT", "soon")
+        with pytest.raises(Unavailable, match="connect_timeout"):
+            open_journal()
+        assert positions(open_journal(f"{location}&connect_timeout=60")) == []
+
+
 @pytest.mark.parametrize(
     ("spoil", "why"),
     [
