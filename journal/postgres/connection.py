@@ -67,6 +67,9 @@ class Connection:
         self.socket = self._pgconn.socket
         self.backend = self._pgconn.backend_pid
         self.usable = True
+        self.has_dropped = False
+        self.leaked = False
+        """Whether a child, forked while it was being made, holds its socket unawares."""
         self._inherited = False
         self._poll = select.poll()
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
@@ -96,13 +99,15 @@ class Connection:
             raise answer
         return answer
 
-    def post(self, statement: Statement) -> None:
-        """Send a statement, and never learn how it went."""
+    def post(self, *statements: Statement) -> None:
+        """Send a batch, and never learn how it went."""
         if self.usable:
             self.usable = False
-            with suppress(OperationalError):
-                self._send([statement])
+            try:
+                self._send(statements)
                 self.usable = True
+            except OperationalError:
+                self.has_dropped = True
 
     def notifications(self) -> Iterator[tuple[str, str]]:
         """Yield the channel and payload of each notification that has arrived."""
@@ -189,7 +194,7 @@ class Connection:
         self._pgconn.consume_input()
 
     def _dropped(self, why: str) -> Dropped:
-        self.usable = False
+        self.usable, self.has_dropped = False, True
         return Dropped(" ".join(why.partition("\n")[0].split()))
 
     def _explain(self, result: PGresult, statement: Statement) -> JournalError:

@@ -16,13 +16,14 @@ from typing import NamedTuple, TypeAlias
 
 from journal.errors import Closed, ConnectionLost, JournalError, OutcomeUnknown
 from journal.postgres.connection import Connection, Dropped
-from journal.postgres.dialect import Statement
+from journal.postgres.dialect import Statement, size_of
 from journal.postgres.pool import ROLLBACK, Pool
 from journal.store import Row
 
 _WAITING_STATEMENTS = 500
 _WAITING_BYTES = 4 << 20
 _REMEMBERED_STATEMENTS = 2000
+_REMEMBERED_BYTES = 8 << 20
 
 _COMMIT = Statement("COMMIT")
 
@@ -34,8 +35,8 @@ class Greeting(NamedTuple):
     server_time: int
 
 
-Begin: TypeAlias = Callable[[Connection, float, int | None], Greeting]
-"""Begins a transaction by a deadline. It is told which server process, if any, lost the last attempt."""
+Begin: TypeAlias = Callable[[Connection, float], Greeting]
+"""Begins a transaction by a deadline."""
 
 
 class Receipt(NamedTuple):
@@ -49,11 +50,11 @@ class Conversation:
     def __init__(self, pool: Pool, begin: Begin, deadline: float) -> None:
         self._pool = pool
         self._begin = begin
-        self._connection, self.greeting = pool.borrow(lambda new: begin(new, deadline, None), deadline)
+        self._connection, self.greeting = pool.borrow(lambda new: begin(new, deadline), deadline)
         self._waiting: list[Statement] = []
         self._waiting_bytes = 0
         self._said: list[tuple[list[Statement], list[Row]]] | None = []
-        self._said_count = 0
+        self._said_count = self._said_bytes = 0
         self._ended: JournalError | None = None
 
     def tell(self, statement: Statement) -> None:
@@ -78,11 +79,7 @@ class Conversation:
                 self.forgo_resuming()
                 raise
             else:
-                self._said_count += len(batch)
-                if self._said is not None and self._said_count <= _REMEMBERED_STATEMENTS:
-                    self._said.append((batch, rows.copy()))
-                else:
-                    self.forgo_resuming()
+                self._remember(batch, rows)
                 return rows
 
     def commit(self, receipt: Receipt, then: Sequence[Statement]) -> None:
@@ -112,8 +109,7 @@ class Conversation:
     def close(self, *, then: Sequence[Statement] = ()) -> None:
         """Roll back unless committed, and post `then`."""
         if self._ended is None:
-            for statement in (ROLLBACK, *then):
-                self._connection.post(statement)
+            self._connection.post(ROLLBACK, *then)  # As one: the server reads no more once it finds us gone.
             self._end(_over())
 
     def _take(self, last: Statement) -> list[Statement]:
@@ -122,13 +118,21 @@ class Conversation:
         batch, self._waiting, self._waiting_bytes = [*self._waiting, last], [], 0
         return batch
 
+    def _remember(self, batch: list[Statement], rows: list[Row]) -> None:
+        if self._said is not None:
+            self._said.append((batch, rows.copy()))
+            self._said_count += len(batch)
+            self._said_bytes += sum(map(Statement.size, batch)) + size_of(rows)
+            if self._said_count > _REMEMBERED_STATEMENTS or self._said_bytes > _REMEMBERED_BYTES:
+                self.forgo_resuming()
+
     def _end(self, error: JournalError) -> None:
         self._ended = error
         self._pool.give_back(self._connection)
 
     def _resume(self, dropped: Dropped, deadline: float, receipt: Receipt | None = None) -> bool:
         """Bring a new transaction to where the lost one was, unless its receipt shows that it committed."""
-        where, lost = self._pool.address.location, self._connection.backend
+        where = self._pool.address.location
         gone = ConnectionLost(
             f"the connection to {where} dropped ({dropped}), and nothing changed: try again"
         )
@@ -136,7 +140,7 @@ class Conversation:
 
         def again(connection: Connection) -> bool:
             nonlocal in_doubt
-            head = self._begin(connection, deadline, lost).head
+            head = self._begin(connection, deadline).head
             if receipt is not None and connection.exchange([receipt.find]):
                 return True
             in_doubt = False
@@ -161,7 +165,8 @@ class Conversation:
             raise
         self._ended = None
         if not committed and time.monotonic() > deadline:  # Or a statement that always drops it never ends.
-            self.close()
+            self._connection.post(ROLLBACK)
+            self._end(gone)
             raise gone
         return committed
 

@@ -1,6 +1,7 @@
 """Opening a schema: tell what it holds before changing anything, then make it a journal if it is new."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -11,6 +12,8 @@ from journal.postgres.connection import Dropped
 from journal.postgres.dialect import Statement
 from journal.postgres.store import RECEIPTS, PostgresStore
 from journal.store import SCHEMA, Session, Store
+
+_COPY_TIMEOUT = 30
 
 
 def open_postgres(url: str, *, mode: str = "create", durability: str = "full", timeout: float = 30) -> Store:
@@ -24,20 +27,20 @@ def new_schema(url: str) -> Iterator[Store]:
     address = Address.of(url)
     draft = replace(address, schema=f"partial_{os.urandom(8).hex()}")
     taken = Unavailable(f"the schema of {address.location} already exists: drop it, or name another")
-    with closing(_connect(address, "full", 30)) as target:
-        with closing(target.begin_read()) as session:
-            if _tables_in(session, address) is not None:
-                raise taken
+    with closing(_connect(address, "full", _COPY_TIMEOUT)) as target:
+        if _exists(target, address):
+            raise taken
         try:
-            with closing(_open(draft, "create", "full", 30)) as store:
+            with closing(_open(draft, "create", "full", _COPY_TIMEOUT)) as store:
                 yield store
             try:
-                _run_alone(target, f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"')
-            except BadStatement:
-                raise taken from None
+                _run_alone(target, f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"', _COPY_TIMEOUT)
+            except BadStatement:  # It may only have been run again, after its answer was lost.
+                if _exists(target, draft):
+                    raise taken from None
         except BaseException:
             with suppress(JournalError):
-                _run_alone(target, f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE")
+                _run_alone(target, f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE", 0)
             raise
 
 
@@ -97,12 +100,17 @@ def _tables_in(session: Session, address: Address) -> set[str] | None:
     return {name for name, _ in rows if name} if rows else None
 
 
+def _exists(store: PostgresStore, address: Address) -> bool:
+    with closing(store.begin_read()) as session:
+        return _tables_in(session, address) is not None
+
+
 def _is_new(tables: set[str] | None, address: Address) -> bool:
     if tables and not tables & {"journal_head", "journal_projections"}:
         raise Foreign(f"{address.location} holds another program's tables: name a schema with `?schema=`")
     return not tables
 
 
-def _run_alone(store: PostgresStore, sql: str) -> None:
-    statement = Statement(sql, recurs=False)
-    store.pool.give_back(store.pool.borrow(lambda connection: connection.exchange([statement]), 0)[0])
+def _run_alone(store: PostgresStore, sql: str, timeout: float) -> None:
+    statement, deadline = Statement(sql, recurs=False), time.monotonic() + timeout
+    store.pool.give_back(store.pool.borrow(lambda connection: connection.exchange([statement]), deadline)[0])

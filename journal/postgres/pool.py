@@ -62,14 +62,16 @@ class Pool:
         self._setup.append(_DURABLE if durability == "full" else bind(_SET, ("synchronous_commit", "off")))
         self._idle: list[Connection] = []
         self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._forks = 0
         self._lock = threading.Lock()
         self._closed = False
         forks.register(self)
 
     def connect(self) -> Connection:
         """Make a connection that is the caller's to close."""
-        connection = Connection(self.address)
+        forks_before, connection = self._forks, Connection(self.address)
         with self._lock:
+            connection.leaked = self._forks != forks_before
             self._all.add(connection)
             self.generation += 1
         try:
@@ -103,7 +105,8 @@ class Pool:
     def give_back(self, connection: Connection) -> None:
         """Keep a connection whose transaction has been ended, if it is of any use."""
         with self._lock:
-            if connection.usable and not self._closed and len(self._idle) < _IDLE_LIMIT:
+            is_sound = connection.usable and not connection.leaked  # Or our lock might outlive us.
+            if is_sound and not self._closed and len(self._idle) < _IDLE_LIMIT:
                 self._idle.append(connection)
             else:
                 connection.close()
@@ -119,6 +122,7 @@ class Pool:
 
     def before_fork(self) -> None:
         self._lock.acquire()
+        self._forks += 1
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:

@@ -18,7 +18,7 @@ from functools import partial
 from psycopg.pq.abc import PGresult
 
 from journal import forks, lifelines
-from journal.errors import BadStatement, Damaged, LockTimeout
+from journal.errors import BadStatement, Damaged, JournalError, LockTimeout
 from journal.postgres.address import Address
 from journal.postgres.bells import Bells, ChannelListener
 from journal.postgres.connection import Connection
@@ -46,11 +46,13 @@ _AWAIT_TURN = (
     "SELECT set_config('lock_timeout', ?, true), pg_advisory_xact_lock(?), "
     "set_config('lock_timeout', ?, true)"
 )
-# The server may not know yet that a connection has dropped, and keep our lock for it.
-_END_OUR_LOST_BACKEND = (
+# The server may not know yet that a connection has dropped, and keep the lock, or a place in its queue,
+# for it. One that is busy is spared: it may be committing, and must not stop waiting for a standby.
+_END_OUR_BACKEND = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
-    "WHERE pid = ? AND usename = current_user AND datname = current_database() AND wait_event = 'ClientRead' "
-    "AND locktype = 'advisory' AND granted AND (classid::bigint << 32 | objid::bigint) = ?"
+    "WHERE pid = ? AND usename = current_user AND datname = current_database() "
+    "AND wait_event IN ('ClientRead', 'advisory') "
+    "AND locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = ?"
 )
 _WRITE_RECEIPT = (
     "INSERT INTO journal_receipts VALUES (?, ?, ?) "
@@ -131,19 +133,20 @@ class PostgresStore:
 
     def _start_afresh(self) -> None:
         self._one_thread = threading.Lock()
+        self._last_to_write: Connection | None = None
         self._bells = Bells(self.pool)
         self._writer = os.urandom(16).hex()
         self._commits = 0
         self._committed_at = 0
 
-    def _open_snapshot(self, connection: Connection, deadline: float, lost: int | None) -> Greeting:
+    def _open_snapshot(self, connection: Connection, deadline: float) -> Greeting:
         return self._greet(connection, [_BEGIN_READ, _KEEP_TABLES] if self.has_head else [_BEGIN_READ])[1]
 
-    def _take_turn(
-        self, timeout: float, connection: Connection, deadline: float, lost: int | None
-    ) -> Greeting:
-        if lost is not None:
-            connection.exchange([bind(_END_OUR_LOST_BACKEND, (lost, self._lock_key), recurs=False)])
+    def _take_turn(self, timeout: float, connection: Connection, deadline: float) -> Greeting:
+        if (last := self._last_to_write) is not None and last.has_dropped:
+            with suppress(JournalError):  # A role may be denied this, and then waits.
+                connection.exchange([bind(_END_OUR_BACKEND, (last.backend, self._lock_key), recurs=False)])
+        self._last_to_write = connection
         if (left := deadline - time.monotonic()) > 0:
             turn = bind(_AWAIT_TURN, (lock_timeout(left), self._lock_key, lock_timeout(self.pool.timeout)))
         else:  # A wait that times out, however short, puts an error in the server's log.

@@ -28,6 +28,7 @@ class Proxy:
         self.reachable = True
         self._server_port = server_port
         self._fault = None
+        self._unwelcome = 0
         self._sockets = []
         self._threads = []
         self._door = socket.create_server(("127.0.0.1", 0))
@@ -48,6 +49,10 @@ class Proxy:
         """
         self._fault = _Fault(pattern, how, skip, meanwhile)
 
+    def turn_away(self, count):
+        """Hang up on the next few who connect."""
+        self._unwelcome = count
+
     def vanish(self):
         self.reachable = False
         for end in self._sockets.copy():
@@ -66,7 +71,8 @@ class Proxy:
     def _accept(self):
         while not self._closing:
             client, _ = self._door.accept()
-            if self._closing or not self.reachable:
+            self._unwelcome -= 1
+            if self._closing or not self.reachable or self._unwelcome >= 0:
                 client.close()
                 continue
             server = socket.create_connection(("127.0.0.1", self._server_port))

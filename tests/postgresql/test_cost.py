@@ -1,6 +1,7 @@
-"""What goes over the wire, counted."""
+"""What goes over the wire, and what stays in memory, counted."""
 
 import asyncio
+import tracemalloc
 from contextlib import closing
 
 import psycopg
@@ -52,6 +53,25 @@ def test_a_statement_is_prepared_once(proxy, journal):
     assert sum(sql.startswith("INSERT INTO events") for sql in proxy.parsed) == 1
 
 
+@pytest.mark.parametrize(
+    ("sql", "parameters"),
+    [
+        ("SELECT length(?)", ["x" * (1 << 20)]),
+        ("SELECT repeat('x', 1 << 20)", []),
+    ],
+    ids=["sent", "received"],
+)
+def test_a_long_transaction_does_not_keep_all_that_has_passed_through_it(open_journal, sql, parameters):
+    with open_journal().write() as tx:
+        tracemalloc.start()
+        try:
+            for _ in range(40):
+                tx.execute(sql, parameters)
+            assert tracemalloc.get_traced_memory()[1] < 20 << 20
+        finally:
+            tracemalloc.stop()
+
+
 @action
 async def add_one(n: int) -> int:
     return n + 1
@@ -83,6 +103,14 @@ def test_a_ring_that_nobody_listens_for_is_not_sent(server, location, open_journ
             tx.ring("heard")
         with closing(spy.notifies(timeout=PATIENCE)) as rings:
             assert next(rings).channel == f"journal_{address.channel('heard')}"
+
+
+def test_the_rings_of_a_write_that_changed_nothing_travel_together(proxy, journal):
+    """A server that is answering a client who has left reads no further batch of theirs."""
+    with journal.write() as tx:
+        tx.ring("one", "two")
+    last = eventually(lambda: [batch for batch in proxy.batches if "pg_notify" in "".join(batch)])[0]
+    assert [sql.split("(")[0] for sql in last] == ["ROLLBACK", "SELECT pg_notify", "SELECT pg_notify"]
 
 
 def test_a_commit_does_not_wait_for_its_rings(proxy, journal, open_journal):

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
 
+import psycopg
 import pytest
 
 from flowkit import Engine, Node, action, flow
 from journal import Journal
+from journal.copying import new_journal
 from journal.errors import ConnectionLost, JournalError, OutcomeUnknown, StorageFailed
 from projections import verify
 from tests.bank import BALANCES, Deposited, Noted, balances, deposit, positions
@@ -110,10 +112,93 @@ class TestCommitting:
         assert verify(direct).clean
 
     @pytest.mark.parametrize("how", ["before", "after"])
+    def test_a_copy_gets_its_name_though_that_statement_is_cut(self, proxy, open_journal, how):
+        proxy.cut(how, "^ALTER SCHEMA")
+        with new_journal(proxy.url) as copy:
+            deposit(copy, "a", 1)
+        assert (proxy.faults_met, positions(open_journal())) == (1, [1])
+
+    def test_a_finished_copy_waits_for_a_server_that_has_gone_away(self, proxy, open_journal):
+        proxy.cut("before", "^ALTER SCHEMA", meanwhile=lambda: proxy.turn_away(2))
+        with new_journal(proxy.url) as copy:
+            deposit(copy, "a", 1)
+        assert (proxy.faults_met, positions(open_journal())) == (1, [1])
+
+    def test_a_lost_transaction_is_not_blamed_on_the_work_that_was_being_undone(self, proxy, open_journal):
+        journal = open_journal(proxy.url, projections=[BALANCES], timeout=0)
+
+        def fail(tx):
+            tx.append("account/a", Deposited("a", 1))
+            raise KeyError
+
+        def write():
+            with journal.write(timeout=60) as tx, pytest.raises(KeyError):
+                tx.isolated(fail)
+
+        proxy.cut("after", "^ROLLBACK TO")
+        with pytest.raises(ConnectionLost):
+            write()
+
+    @pytest.mark.parametrize("how", ["before", "after"])
     def test_a_journal_is_made_once_though_that_commit_is_cut(self, proxy, open_journal, how):
         proxy.cut(how, COMMIT)
         assert deposit(open_journal(proxy.url), "a", 1) == 1
         assert proxy.faults_met == 1
+
+
+class TestALockThatTheServerKeepsForALostConnection:
+    """Here it would keep it for ever, so a writer that merely waited would time out."""
+
+    @pytest.fixture
+    def journal(self, proxy, direct, open_journal):
+        return open_journal(proxy.url, projections=[BALANCES], events=[Noted], timeout=10)
+
+    @pytest.fixture
+    def waiting(self, server):
+        def waiting(event):
+            """Return the server's processes that hold or want a write lock, and wait for this."""
+            sql = "SELECT pid FROM pg_stat_activity JOIN pg_locks USING (pid) WHERE locktype = 'advisory'"
+            return set(spy.execute(f"{sql} AND wait_event = %s", [event]))
+
+        with psycopg.connect(server.url, autocommit=True) as spy:
+            yield waiting
+
+    def test_as_the_transaction_began(self, proxy, journal, waiting):
+        proxy.cut(
+            "unnoticed", "FROM journal_head", meanwhile=lambda: eventually(lambda: waiting("ClientRead"))
+        )
+        assert (deposit(journal, "a", 1), proxy.faults_met) == (1, 1)
+
+    def test_while_it_waited_for_its_turn(self, proxy, journal, direct, waiting):
+        lost = []
+        with ThreadPoolExecutor(1) as pool:
+            with direct.write():
+                proxy.cut(
+                    "unnoticed",
+                    "FROM journal_head",
+                    meanwhile=lambda: lost.extend(eventually(lambda: waiting("advisory"))),
+                )
+                depositing = pool.submit(deposit, journal, "a", 1)
+                eventually(lambda: depositing.done() or (lost and lost[0] not in waiting("advisory")))
+            assert depositing.result() == 1
+
+    def test_as_it_was_rolled_back(self, proxy, journal):
+        with journal.write():
+            proxy.cut("unnoticed", "^ROLLBACK")
+        assert (deposit(journal, "a", 1), proxy.faults_met) == (1, 1)
+
+    def test_when_it_was_too_large_to_repeat(self, proxy, journal, waiting):
+        def write():
+            with journal.write() as tx:
+                tx.append("s", Noted("x" * (5 << 20)))
+
+        proxy.cut(
+            "unnoticed", "^INSERT INTO events", meanwhile=lambda: eventually(lambda: waiting("ClientRead"))
+        )
+        with pytest.raises(ConnectionLost):
+            write()
+        write()
+        assert positions(journal) == [1]
 
 
 class TestReading:

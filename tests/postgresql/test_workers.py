@@ -104,6 +104,32 @@ def test_a_kill_and_a_restart_lose_nothing_and_repeat_no_settled_step(server, lo
     assert sum(name == "render" for _, name in gpu.did) == RUNS
 
 
+def test_a_child_forked_while_its_parent_connected_does_not_keep_the_lock_alive(location, open_journal):
+    source = """
+    import os, sys, psycopg
+    from journal import Journal
+
+    def connect_and_fork(cls, *arguments):
+        connection = connect.__func__(cls, *arguments)
+        psycopg.Connection.connect = connect
+        if os.fork() == 0:
+            sys.stdin.read()
+            os._exit(0)
+        return connection
+
+    connect = vars(psycopg.Connection)["connect"]
+    psycopg.Connection.connect = classmethod(connect_and_fork)
+    with Journal(sys.argv[1]).write():
+        print(psycopg.Connection.connect.__name__)
+        sys.stdin.read()
+    """
+    with python(source, location) as parent:
+        assert parent.stdout.readline() == "connect\n"
+        parent.kill()
+        with open_journal().write(timeout=10) as tx:
+            assert tx.position == 0
+
+
 def test_leases_follow_the_servers_clock_and_not_a_machines(open_journal, monkeypatch):
     journal, real = open_journal(), time.time_ns
     with journal.write() as tx:
