@@ -21,7 +21,7 @@ class ForkAware(Protocol):
 
 _aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 _prepared: list[ForkAware] = []
-_private_descriptors: set[int] = set()
+_private_files: "set[PrivateFile]" = set()
 _forking = threading.RLock()
 
 
@@ -35,18 +35,14 @@ class PrivateFile:
     """An open file that a forked child does not keep."""
 
     def __init__(self, path: str, flags: int, mode: int = 0o600) -> None:
-        self._pid = os.getpid()
         self.descriptor = os.open(path, flags, mode)
-        _private_descriptors.add(self.descriptor)
-
-    @property
-    def is_open(self) -> bool:
-        return self._pid == os.getpid()
+        self.is_open = True
+        _private_files.add(self)
 
     def close(self) -> None:
         if self.is_open:
-            self._pid = 0
-            _private_descriptors.discard(self.descriptor)
+            _private_files.discard(self)
+            self.is_open = False
             os.close(self.descriptor)
 
 
@@ -58,8 +54,8 @@ def _before() -> None:
 
 
 def _after(*, in_child: bool) -> None:
-    while in_child and _private_descriptors:
-        os.close(_private_descriptors.pop())
+    while in_child and _private_files:
+        _private_files.pop().close()
     while _prepared:
         _prepared.pop().after_fork(in_child=in_child)
     _forking.release()

@@ -35,7 +35,7 @@ class Group:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        write: Callable[[float | None], AbstractContextManager[WriteTransaction]],
+        write: Callable[..., AbstractContextManager[WriteTransaction]],
         *,
         remote: bool,
     ) -> None:
@@ -43,7 +43,8 @@ class Group:
         self._write = write
         self._remote = remote
         self._last_took = math.inf
-        self._waiting: list[tuple[Work, Done]] = []
+        self._works: list[Work] = []
+        self._callbacks: list[Done] = []
         self._busy = False
 
     def submit(self, work: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
@@ -54,19 +55,26 @@ class Group:
 
     def post(self, work: Work, done: Done) -> None:
         """Call `work` in the next commit, and then `done`, on the loop, with its result and its error."""
-        self._waiting.append((work, done))
+        self._works.append(work)
+        self._callbacks.append(done)
         if not self._busy:
-            self._busy = True
-            self._loop.call_soon(self._start)
+            self._schedule()
+
+    def _schedule(self) -> None:
+        # A timer that is due runs last in the next turn, so the tasks just made can still join its commit.
+        self._busy = True
+        self._loop.call_at(0, self._start)
 
     def _start(self) -> None:
-        (works, callbacks), self._waiting = zip(*self._waiting, strict=True), []
+        works, callbacks, self._works, self._callbacks = self._works, self._callbacks, [], []
         may_be_slow = self._remote and self._last_took * len(works) > _BRIEF_SECONDS
         outcomes = None if may_be_slow else self._commit(works, timeout=0)
         if outcomes is not None:
             self._finish(callbacks, outcomes)
-            return
+        else:
+            self._start_in_thread(works, callbacks)
 
+    def _start_in_thread(self, works: Sequence[Work], callbacks: Sequence[Done]) -> None:
         def commit_in_thread() -> None:
             outcomes = self._commit(works, timeout=None)
             with suppress(RuntimeError):  # The loop has closed meanwhile.
@@ -84,7 +92,7 @@ class Group:
         """Return each member's outcome, or nothing if the turn must be waited for and there is no time."""
         began = None
         try:
-            with self._write(timeout) as tx:
+            with self._write(timeout=timeout) as tx:
                 began = time.monotonic()
                 return [(works[0](tx), None)] if len(works) == 1 else [_isolated(tx, work) for work in works]
         except BaseException as error:  # Even an interrupt must reach the members, or they wait for ever.
@@ -102,9 +110,9 @@ class Group:
                 done(result, error)
             except Exception as fault:  # The others must still hear of their commit.
                 self._loop.call_exception_handler({"message": f"{done!r} raised", "exception": fault})
-        self._busy = bool(self._waiting)
-        if self._busy:
-            self._loop.call_soon(self._start)
+        self._busy = False
+        if self._works:
+            self._schedule()
 
 
 def resolve(future: "asyncio.Future[T]", result: T, error: BaseException | None) -> None:

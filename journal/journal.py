@@ -162,21 +162,21 @@ class Journal:
             tx._end()
 
     @contextmanager
-    def write(self, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
+    def write(self, *, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
         """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
         tx = self._begin_write(self._timeout if timeout is None else _patience(timeout))
         try:
             tx._catch_up()
             yield tx
-            topics = tx._commit()
+            continuity = tx._commit().continuity
             if len(tx._versions) <= _REMEMBERED_STREAMS:
-                self._last_commit = _LastCommit(tx.session.continuity, tx.position, tx._versions)
+                self._last_commit = _LastCommit(continuity, tx.position, tx._versions)
         finally:
             _thread.writing = False
             tx._end()
         if len(tx._standing.projectors) > len(self._projectors):
             self._projectors = tx._standing.projectors
-        self._watches.ring(topics)
+        self._watches.ring(tx._topics)
 
     def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
         """Call `work` in a write transaction, and give its result once that has committed.
@@ -316,7 +316,7 @@ class Journal:
             finally:
                 _thread.writing = False
                 writer._end()
-        return Transaction(session, self._types, position, *self._times(session))
+        return Transaction(session, self._types, position, self.clock)
 
     def _writable_store(self) -> Store:
         if self._read_only:
@@ -336,12 +336,7 @@ class Journal:
             if last and (last.continuity, last.position) == (session.continuity, position)
             else {}
         )
-        return WriteTransaction(session, self._types, position, *self._times(session), standing, versions)
-
-    def _times(self, session: Session) -> tuple[int, int]:
-        """Return the time, and the time for leases. A clock of the caller's own rules both."""
-        now = self.clock.now()
-        return now, session.lease_time(now) if type(self.clock) is Clock else now
+        return WriteTransaction(session, self._types, position, self.clock, standing, versions)
 
     def _greet(self, session: Session) -> tuple[Session, int, Standing]:
         """Learn the last position, and how our projections stand, at the start of a transaction."""
@@ -363,14 +358,14 @@ class Journal:
             rows = session.head()
         except BadStatement:
             rows = []
-        match rows:
-            case [(int(stored_format), int(position), int(counter))] if stored_format <= FORMAT:
-                return position, counter
-            case [(int(stored_format), _, _)] if stored_format > FORMAT:
-                raise TooNew(
-                    f"{self.location} has journal format {stored_format}, and this version of flowsquare "
-                    f"reads up to {FORMAT}: upgrade flowsquare"
-                )
+        stored_format, position, counter = rows[0] if len(rows) == 1 else (None, None, None)
+        if type(stored_format) is int and stored_format > FORMAT:
+            raise TooNew(
+                f"{self.location} has journal format {stored_format}, and this version of flowsquare "
+                f"reads up to {FORMAT}: upgrade flowsquare"
+            )
+        if type(stored_format) is int and type(position) is int and type(counter) is int:
+            return position, counter
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:

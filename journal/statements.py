@@ -15,6 +15,7 @@ _LITERAL_OR_BLANK = re.compile(r"('[^']*')|(?:--[^\n]*|/\*.*?\*/|\s)+", re.DOTAL
 _WRITE = re.compile(
     r'\b(?:(?:insert(?:\s+or\s+\w+)?|replace)\s+into|delete\s+from|update(?:\s+or\s+\w+)?(?!\s+set\b))\s+"?(\w+)'
 )
+_PLAIN_INSERT = re.compile(r"INSERT INTO [^?]+ VALUES (\([?, ]+\))")
 _CREATE = re.compile(
     r'create\s+(?:(table)\s+(?:if\s+not\s+exists\s+)?|(?:unique\s+)?index\b[^(]*\bon\s+)"?(\w+)'
 )
@@ -43,6 +44,13 @@ def effect_of(sql: str) -> Effect:
     if verb in {"insert", "update", "delete"} and not writes:
         raise BadStatement(f"cannot tell which table this {verb.upper()} changes: write its name plainly")
     return Effect(writes, re.search(r"\bevents\b", code) is not None)
+
+
+@lru_cache(maxsize=256)
+def widened(sql: str, rows: int) -> str | None:
+    """Return an INSERT of one row of parameters as one of so many. No other statement can be widened."""
+    plain = _PLAIN_INSERT.fullmatch(sql)
+    return plain and sql + f", {plain[1]}" * (rows - 1)
 
 
 def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:

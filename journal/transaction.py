@@ -7,12 +7,12 @@ from typing import TypeAlias, TypeVar
 
 from journal import catalog, pruning
 from journal.catalog import Entry, Projector, Standing
+from journal.clock import Clock
 from journal.codec import check_text
 from journal.envelope import Envelope, Record, checksum
 from journal.errors import (
     BadStatement,
     Closed,
-    ConnectionLost,
     Damaged,
     JournalError,
     Unstorable,
@@ -41,14 +41,14 @@ _INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 class Transaction:
     """A snapshot of the log and its projections. It is dead after its `with` block."""
 
-    def __init__(self, session: Session, types: EventTypes, position: int, now: int, lease_now: int) -> None:
+    def __init__(self, session: Session, types: EventTypes, position: int, clock: Clock) -> None:
         self.position = position
         """The position of the last event, or 0."""
-        self.now = now
+        self.now = clock.now()
         """The time at which the transaction began, which is the time of the events it appends."""
         self._open_session: Session | None = session
         self._types = types
-        self._lease_now = lease_now
+        self._clock = clock
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one query, with `?` for each parameter, and return its rows."""
@@ -108,8 +108,7 @@ class Transaction:
 
     def leases(self, kind: str) -> Leases:
         """Return the leases of one kind."""
-        self._ensure_usable()
-        return Leases(kind, self._lease_now, self._run)
+        return Leases(kind, self._lease_time(), self._run)
 
     def catalog(self) -> dict[str, Entry]:
         """Return the projections that the journal holds, by name, with or without their code."""
@@ -119,6 +118,11 @@ class Transaction:
     def session(self) -> Session:
         """The store's own transaction, for tools that check or repair a journal. It guards nothing."""
         return self._unended()
+
+    def _lease_time(self) -> int:
+        """Return the time that holders of leases share, unless a clock of the caller's own rules."""
+        session = self._ensure_usable()
+        return session.lease_time(self.now) if type(self._clock) is Clock else self.now
 
     def _unended(self) -> Session:
         if self._open_session is None:
@@ -167,12 +171,11 @@ class WriteTransaction(Transaction):
         session: Session,
         types: EventTypes,
         position: int,
-        now: int,
-        lease_now: int,
+        clock: Clock,
         standing: Standing,
         versions: dict[str, int],
     ) -> None:
-        super().__init__(session, types, position, now, lease_now)
+        super().__init__(session, types, position, clock)
         self._began_after = position
         self._transaction = position + 1
         self._standing = standing
@@ -291,8 +294,7 @@ class WriteTransaction(Transaction):
         return super().stream(name, after_version)
 
     def leases(self, kind: str) -> WritableLeases:
-        self._ensure_usable()
-        return WritableLeases(kind, self._lease_now, self._run)
+        return WritableLeases(kind, self._lease_time(), self._run)
 
     def attach(self, *, projections: Iterable[Projector] = (), events: Iterable[type[Event]] = ()) -> None:
         """Like `Journal.attach`, for code that finds out only in a transaction what it needs."""
@@ -341,7 +343,8 @@ class WriteTransaction(Transaction):
             try:
                 self._unended().undo(f"isolated_{self._depth}")
             except JournalError as error:  # The store has dropped the whole transaction.
-                self._failure = error if isinstance(error, ConnectionLost) else self._failure or cause
+                is_a_consequence = isinstance(error, BadStatement | Closed)
+                self._failure = (self._failure or cause) if is_a_consequence else error
                 return
         self._failure = None
         self.position = position
@@ -440,12 +443,12 @@ class WriteTransaction(Transaction):
             raise self._failure
         return session
 
-    def _commit(self) -> set[str]:
-        """Commit, and return the topics to ring."""
+    def _commit(self) -> Session:
         session = self._ensure_usable()
+        if self._unsent:
+            session.execute_many(_INSERT, self._unsent)
         if self.position > self._began_after:
-            self._flush()
-            self._run("UPDATE journal_head SET position = ?", (self.position,))
+            session.execute("UPDATE journal_head SET position = ?", (self.position,))
             self._topics.add(APPENDED)
         session.commit(self._topics)
-        return self._topics
+        return session

@@ -13,9 +13,11 @@ from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.nodes import Known, Node
 from flowkit.plan.references import LEAK, MAX_PAYLOAD_DEPTH, Reference, Template, freeze
 from flowkit.plan.scope import caller_site
-from flowkit.values.codec import ValueCodec, check_size
+from flowkit.values.codec import MAX_VALUE_BYTES, ValueCodec, too_large
 
 _Parameter = inspect.Parameter
+_IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
+_LEAK = LEAK.encode()
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -34,6 +36,7 @@ class Contract:
                 f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
             )
         self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
+        self._what = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
 
     @classmethod
     def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
@@ -66,7 +69,7 @@ class Contract:
             raise DeclarationError(f"{what} of {self.name} cannot be stored: {error}") from error
         return codecs
 
-    @property
+    @cached_property
     def result(self) -> ValueCodec[Any]:
         return self._codecs["return"]
 
@@ -86,16 +89,14 @@ class Contract:
 
     def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name: each `Known`, unless it holds a reference."""
-        if not named and len(positional) == len(self._positional) == len(self.signature.parameters):
-            given = dict(zip(self._positional, positional, strict=True))
-        else:
-            try:
-                bound = self.signature.bind(*positional, **named)
-            except TypeError as error:
-                raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
-            bound.apply_defaults()
-            given = bound.arguments
-        return {name: self._take(name, value) for name, value in given.items()}
+        if not named and len(positional) == len(self._positional) == len(self._what):
+            return {name: self._take(name, positional[place]) for place, name in enumerate(self._positional)}
+        try:
+            bound = self.signature.bind(*positional, **named)
+        except TypeError as error:
+            raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
+        bound.apply_defaults()
+        return {name: self._take(name, value) for name, value in bound.arguments.items()}
 
     def store(self, arguments: Mapping[str, Any]) -> dict[str, Known]:
         """Return real arguments as they will be stored and read back."""
@@ -107,7 +108,8 @@ class Contract:
     def encode(self, arguments: Mapping[str, Known]) -> bytes:
         """Return arguments as one JSON object."""
         data = msgspec.json.encode({name: msgspec.Raw(known.data) for name, known in arguments.items()})
-        check_size(len(data), f"the input of {self.name}")
+        if len(data) > MAX_VALUE_BYTES:
+            raise too_large(len(data), f"the input of {self.name}")
         return data
 
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
@@ -126,21 +128,26 @@ class Contract:
         arguments: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in given:
-                arguments[name] = self._codecs[name].decode(given[name], self._what(name))
+                arguments[name] = self._codecs[name].decode(given[name], self._what[name])
             elif parameter.default is not _Parameter.empty:
                 arguments[name] = parameter.default
             else:
-                raise InvalidValue(f"{self._what(name)} is missing")
+                raise InvalidValue(f"{self._what[name]} is missing")
         return self.store(arguments)
 
     def fresh(self, arguments: Mapping[str, Known]) -> dict[str, Any]:
         """Return copies of the arguments that nobody else holds."""
-        return {name: self._codecs[name].decode(known.data, name) for name, known in arguments.items()}
+        return {
+            name: known.value
+            if type(known.value) in _IMMUTABLE
+            else self._codecs[name].decode(known.data, name)
+            for name, known in arguments.items()
+        }
 
     def invoke(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         """Call a function that takes these parameters, by position where it can."""
-        named = dict(values)
-        positional = list(map(named.pop, self._positional))
+        named = {**values}
+        positional = [*map(named.pop, self._positional)]
         return function(*positional, **named)
 
     def check_fit(self, function: Callable[..., Any], what: str) -> None:
@@ -171,15 +178,15 @@ class Contract:
             if isinstance(frozen, Template):
                 return frozen
             raise PlanError("invalid_payload", str(error), caller_site()) from None
-        if LEAK.encode() in known.data or known.data.count(b"[") + known.data.count(b"{") > MAX_PAYLOAD_DEPTH:
+        data = known.data
+        if len(data) > len(_LEAK) and (
+            _LEAK in data or data.count(b"[") + data.count(b"{") > MAX_PAYLOAD_DEPTH
+        ):
             freeze(value)  # It may be too deep, or hold a reference's `repr`.
         return known
 
     def _known(self, name: str, value: object) -> Known:
-        return Known(*self._codecs[name].round_trip(value, self._what(name)))
-
-    def _what(self, name: str) -> str:
-        return f"the argument {name} of {self.name}"
+        return Known(*self._codecs[name].round_trip(value, self._what[name]))
 
 
 def digest_of(arguments: Mapping[str, Known]) -> str:

@@ -145,7 +145,9 @@ class Drive:
 
     def start_steps(self, cells: list[Cell]) -> None:
         """Start the steps of these cells, or hold them back, and empty the list."""
-        ready, cells[:] = sorted(cells, key=_PRIORITY, reverse=True), []
+        ready, cells[:] = cells[:], []
+        if len(ready) > 1:
+            ready.sort(key=_PRIORITY, reverse=True)
         self._start_some(ready, 0)
 
     def _start_some(self, ready: list[Cell], first: int) -> None:
@@ -187,7 +189,7 @@ class Drive:
             self.is_rerun = False
             self._settle(step.cell, record, step)
             self.advance()
-        self.ledger.flush_soon()
+        self.ledger.flush()
 
     def count_busy(self, change: int) -> None:
         self._busy += change

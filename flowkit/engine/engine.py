@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -381,8 +381,8 @@ class Engine:
     def _call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
         return self._open(None).call(function(*arguments))
 
-    async def _acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
-        return await self._open(asyncio.get_running_loop()).acall(function(*arguments))
+    def _acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Awaitable[T]:
+        return self._open(asyncio.get_running_loop()).acall(function(*arguments))
 
     async def _outcome(self, id: str) -> Stop | None:
         return await self._open_worker.outcome(id)

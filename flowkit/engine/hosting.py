@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 from flowkit.errors import Refused
@@ -37,10 +37,11 @@ class Host:
         finally:
             future.cancel()
 
-    async def acall(self, work: Coroutine[Any, Any, T]) -> T:
+    def acall(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Like `call`, for a caller who awaits it at once."""
         if self._is_current():
-            return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
 
     def close(self) -> None:
         if self._thread is not None:

@@ -12,7 +12,6 @@ cannot commit either tries again or is thrown away with its history.
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
@@ -51,36 +50,25 @@ class _Work(Struct):
     result: Any = None
 
 
-class _Reminder:
-    """Calls on ledgers after a delay. They share one timer, since most will have nothing to do by then."""
-
-    def __init__(
-        self, schedule: Callable[[Callable[[], None]], object], call: "Callable[[Ledger], None]"
-    ) -> None:
-        self._schedule = schedule
-        self._call = call
-        self._ledgers: dict[Ledger, None] = {}
-
-    def add(self, ledger: "Ledger") -> None:
-        if not self._ledgers:
-            self._schedule(self._ring)
-        self._ledgers[ledger] = None
-
-    def _ring(self) -> None:
-        ledgers, self._ledgers = self._ledgers, {}
-        for ledger in ledgers:
-            self._call(ledger)
-
-
 class Desk:
     """What the ledgers of one worker share."""
 
     def __init__(self, writes: Group, clock: Clock) -> None:
         self.writes = writes
         self.clock = clock
-        self.loop = loop = asyncio.get_running_loop()
-        self.next_turn = _Reminder(loop.call_soon, Ledger.flush)
-        self.before_long = _Reminder(partial(loop.call_later, _LAZY_SECONDS), Ledger.flush_if_left)
+        self.loop = asyncio.get_running_loop()
+        self._to_remind: dict[Ledger, None] = {}
+
+    def remind(self, ledger: "Ledger") -> None:
+        """Call on a ledger before long. They share one timer, since most will have nothing left by then."""
+        if not self._to_remind:
+            self.loop.call_later(_LAZY_SECONDS, self._ring)
+        self._to_remind[ledger] = None
+
+    def _ring(self) -> None:
+        ledgers, self._to_remind = self._to_remind, {}
+        for ledger in ledgers:
+            ledger.flush_if_left()
 
 
 class Ledger:
@@ -116,7 +104,7 @@ class Ledger:
             for event in events:
                 self._history.apply(event, now)
             self._queue += events
-            self._desk.before_long.add(self)
+            self._desk.remind(self)
 
     def commit(self) -> "asyncio.Future[None]":
         """Make all that has been recorded durable, and learn what others have appended."""
@@ -149,12 +137,8 @@ class Ledger:
         if not self._has_written:
             self.flush()
         elif self._queue:
-            self._desk.before_long.add(self)
+            self._desk.remind(self)
         self._has_written = False
-
-    def flush_soon(self) -> None:
-        """Flush once the tasks that have just been made have had a turn, so that they share the commit."""
-        self._desk.next_turn.add(self)
 
     def fail(self, failure: Exception) -> None:
         """Write nothing more."""

@@ -7,6 +7,7 @@ waits until every recorded step has been asked for again, so changed code cannot
 
 import asyncio
 import threading
+from contextvars import copy_context
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -84,7 +85,7 @@ class Nest:
         if asyncio.get_running_loop() is not loop:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
         if not self._closed:
-            self.concurrent |= asyncio.current_task() is not self.step.task
+            self.concurrent |= asyncio.current_task(loop) is not self.step.task
         return await self._evaluate(node)
 
     def run(self, node: Node[T]) -> T:
@@ -100,9 +101,13 @@ class Nest:
         self.concurrent |= self._caller != threading.get_ident()
         # Lighter than `run_coroutine_threadsafe`, whose second future nobody could cancel.
         ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
-        worker.loop.call_soon_threadsafe(
-            lambda: worker.loop.create_task(self._evaluate_for_thread(node)).add_done_callback(ended.put)
-        )
+        context = copy_context()
+
+        def start() -> None:
+            task = worker.loop.create_task(self._evaluate_for_thread(node), context=context)
+            task.add_done_callback(ended.put)
+
+        worker.threads.mailbox.post(start)
         if (task := ended.get()).cancelled():
             raise Interrupt
         return task.result()
@@ -184,7 +189,7 @@ class Nest:
         root = self._pending[future] = self._builder.vertex_of(node)
         self._awaits += 1
         cell = drive.walk.demand(root, self._frame, lambda cell: self._resolve(future, cell))
-        if not self.unclaimed:
+        if self.held and not self.unclaimed:
             drive.start_steps(self.held)
         drive.advance()
         try:
@@ -236,9 +241,8 @@ class Nest:
         for vertex in steps:
             self._refuse_twin(vertex)
         self._in_flight |= {vertex.base: vertex for vertex in steps}
-        self.unclaimed.difference_update(
-            self._frame.prefix + vertex.key for vertex in vertices if vertex.is_recorded
-        )
+        if self.unclaimed:
+            self.unclaimed -= {self._frame.prefix + vertex.key for vertex in vertices if vertex.is_recorded}
         return vertices
 
     def _refuse_twin(self, vertex: Vertex) -> None:

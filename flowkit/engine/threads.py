@@ -10,9 +10,11 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
+
+from flowkit.engine.mailbox import Mailbox
 
 _Returned: TypeAlias = tuple[Any, BaseException | None]
 _Job: TypeAlias = tuple[contextvars.Context, Callable[[], Any], "asyncio.Future[_Returned]"]
@@ -22,6 +24,7 @@ class Threads:
     """Only the loop's own thread may call these methods."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, slots: int) -> None:
+        self.mailbox = Mailbox(loop)
         self._loop = loop
         self._slots = slots
         self._free = slots
@@ -70,6 +73,7 @@ class Threads:
         return result
 
     def close(self) -> None:
+        self.mailbox.close()
         self._slots = 0
         while self._idle:
             self._idle.pop().put(None)
@@ -81,8 +85,7 @@ class Threads:
                 outcome: _Returned = context.run(function), None
             except BaseException as error:
                 outcome = None, error
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._finish, jobs, future, outcome)
+            self.mailbox.post(partial(self._finish, jobs, future, outcome))
             del job, context, function, future, outcome
             if not self._slots:
                 return

@@ -50,9 +50,11 @@ class Node(Generic[T]):
     __flowkit_node__ = True
 
     kind: ClassVar[str]
+    _own_frames: ClassVar[int] = 0
+    """How many frames of ours are sure to lie between the author and `__init__`. Looking at each is slow."""
 
     def __init__(self, *frozen: object) -> None:
-        self.site = caller_site()
+        self.site = caller_site(skip=self._own_frames)
         self.scope = current_scope.get()
         self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(frozen, {}))
         """The nodes whose outputs it reads."""
@@ -218,6 +220,7 @@ class Call(Node[T]):
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
+    _own_frames = 4
 
     def __init__(self, target: "Declaration[..., Any]", arguments: dict[str, Any], via: Via) -> None:
         super().__init__(*arguments.values())

@@ -2,9 +2,9 @@
 
 The walk is driven by demand from the root, so an arm that is not taken is never looked at. Each node
 that is wanted gets a cell, and a generator that says what the node does: it asks for other cells, and
-is resumed with each of them as it settles. Steps are the leaves. The walk hands them out with
-`take_steps`, and is told their outcomes with `settle`. The cost of each is constant, whatever the
-size of the plan.
+is resumed with each of them as it settles. Steps are the leaves, and only count what they still wait
+for. The walk hands them out with `take_steps`, and is told their outcomes with `settle`. The cost of
+each is constant, whatever the size of the plan.
 """
 
 from collections import deque
@@ -52,6 +52,7 @@ class Cell:
         "frame",
         "held_by",
         "items",
+        "missing",
         "process",
         "readers",
         "settled",
@@ -69,6 +70,8 @@ class Cell:
         self.readers: list[Cell | Callable[[Cell], None]] | None = None
         """Those who wait for it, from when it is first wanted until it has settled."""
         self.process: _Process | None = None
+        self.missing = 0
+        """For a step, how many of the cells that it has asked for have yet to settle."""
         self.held_by: tuple[Cell, ...] = ()
         self.items: dict[Cell, int] | None = None
         self.arguments: Mapping[str, Any] = _NOTHING
@@ -133,7 +136,7 @@ class Walk:
             cell.readers.append(reader)
         else:
             cell.readers = [reader]
-            cell.process = self._step(cell) if vertex.is_step else self._process(cell)
+            cell.process = None if vertex.is_step else self._process(cell)
             self._runnable.append((cell, None))
         return cell
 
@@ -154,7 +157,6 @@ class Walk:
                 if step.held_by or not step.vertex.is_step:
                     self._runnable.append((step, step))
                 else:
-                    step.process = None
                     ready.append(step)
         return ready
 
@@ -173,9 +175,12 @@ class Walk:
             reader, message = self._runnable.popleft()
             if not isinstance(reader, Cell):
                 reader(message)
-            elif reader.process is not None:
+            elif not reader.settled:
                 try:
-                    reader.process.send(message)
+                    if reader.process is None:
+                        self._step(reader, message)
+                    else:
+                        reader.process.send(message)
                 except StopIteration as finished:
                     self.settle(reader, finished.value)
                 except _Failed as failed:
@@ -201,15 +206,32 @@ class Walk:
             (yield).result()
         return [each.value for each in cells]
 
-    def _step(self, cell: Cell) -> _Process:
-        call = cell.vertex.node
-        assert isinstance(call, n.Call)
-        if call.reads:
-            values = yield from self._all(cell, cell.vertex.reads)
-            cell.arguments = _arguments_of(call, _reader_of(call, values))
+    def _step(self, cell: Cell, heard: Cell | None) -> None:
+        """Move a step on. It hears nothing when first wanted, itself when held, or else what it needed."""
+        if heard is None or heard is cell:
+            needed = cell.vertex.reads if heard is None else self._take_holders(cell)
+            cell.missing = len(needed)
+            for vertex in needed:
+                self.demand(vertex, cell.frame, cell)
         else:
-            cell.arguments = call.arguments
-        yield from self._await_barriers(cell)  # A step that passes them is handed out, and never resumed.
+            heard.result()
+            cell.missing -= 1
+        if not cell.missing:
+            if cell.arguments is _NOTHING:
+                cell.arguments = self._arguments(cell)
+            self._steps.append(cell)
+
+    def _arguments(self, step: Cell) -> Mapping[str, Any]:
+        call = step.vertex.node
+        assert isinstance(call, n.Call)
+        if not call.reads:
+            return call.arguments
+        values = [self._cell(read, step.frame).value for read in step.vertex.reads]
+        return _arguments_of(call, _reader_of(call, values))
+
+    def _take_holders(self, cell: Cell) -> list[Vertex]:
+        holders, cell.held_by = cell.held_by, ()
+        return [holder.vertex for holder in holders]
 
     def _process(self, cell: Cell) -> _Process:
         vertex = cell.vertex
@@ -264,10 +286,9 @@ class Walk:
         while True:
             self._steps.append(cell)
             yield
-            holders, cell.held_by = cell.held_by, ()
-            if not holders:
+            if not cell.held_by:
                 return
-            yield from self._all(cell, (holder.vertex for holder in holders))
+            yield from self._all(cell, self._take_holders(cell))
 
     def _join(self, cell: Cell, join: n.Join[Any]) -> _Process:
         parts = cell.vertex.parts

@@ -41,8 +41,8 @@ class ValueCodec(Generic[T]):
     def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
         """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""
         try:
-            if isinstance(value, (str, bytes)):
-                check_size(len(value), what)
+            if isinstance(value, (str, bytes)) and len(value) > MAX_VALUE_BYTES:
+                raise too_large(len(value), what)
             data, copy = self._native.round_trip(value) if self._native else self._through_shape(value)
         except Unstorable as error:
             fix = next((fix for start, fix in _FIXES.items() if str(error).startswith(start)), "")
@@ -51,7 +51,8 @@ class ValueCodec(Generic[T]):
             raise InvalidValue(
                 f"{what} cannot be stored: it contains itself or is nested too deeply"
             ) from None
-        check_size(len(data), what)
+        if len(data) > MAX_VALUE_BYTES:
+            raise too_large(len(data), what)
         return data, copy
 
     def decode(self, data: bytes | msgspec.Raw, what: str, *, kind: str = "") -> T:
@@ -80,12 +81,11 @@ class ValueCodec(Generic[T]):
         return data, copy
 
 
-def check_size(size: int, what: str) -> None:
-    if size > MAX_VALUE_BYTES:
-        raise InvalidValue(
-            f"{what} takes {size:,} bytes, and the limit on one value is {MAX_VALUE_BYTES:,} (64 MiB): "
-            "write it to a file and pass the path"
-        )
+def too_large(size: int, what: str) -> InvalidValue:
+    return InvalidValue(
+        f"{what} takes {size:,} bytes, and the limit on one value is {MAX_VALUE_BYTES:,} (64 MiB): "
+        "write it to a file and pass the path"
+    )
 
 
 @lru_cache(maxsize=256)

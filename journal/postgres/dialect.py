@@ -12,7 +12,7 @@ from psycopg.pq.abc import PGresult
 
 from journal.envelope import MAX_INTEGER
 from journal.errors import BadStatement, Unstorable
-from journal.statements import code_of
+from journal.statements import code_of, widened
 from journal.store import Row
 
 # The server's own numbers for types. NULL has none.
@@ -25,7 +25,6 @@ _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
 
 _MARK_OR_HIDING_PLACE = re.compile(r"""\?|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
-_PLAIN_INSERT = re.compile(r"(INSERT INTO [^?]+ VALUES )(\([?, ]+\))")
 _COLUMN = re.compile(r'[(,]\s*(?:\w+|"[^"]+")\s+(text|integer|int)\b')
 
 
@@ -73,7 +72,7 @@ def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) ->
 def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]:
     """Yield statements that run `sql` for each row. Rows of a plain INSERT share statements."""
     singles = (bind(sql, row) for row in rows)
-    if not _PLAIN_INSERT.fullmatch(sql):
+    if widened(sql, 1) is None:
         yield from singles
         return
     for types, alike in groupby(singles, attrgetter("types")):
@@ -83,7 +82,7 @@ def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]
                 # Only powers of two, so that few statements need preparing.
                 size = 1 if is_large else 1 << (len(batch).bit_length() - 1)
                 values = [value for row in batch[:size] for value in row.values]
-                yield Statement(_insert_of(sql, size), types * size, values)
+                yield Statement(widened(sql, size) or sql, types * size, values)
                 del batch[:size]
 
 
@@ -146,11 +145,6 @@ def _marks_in(sql: str) -> list[int]:
             f"the statement has {len(marks):,} parameters, and the limit is {_MAX_PARAMETERS:,}: split it"
         )
     return marks
-
-
-@lru_cache(maxsize=256)
-def _insert_of(sql: str, rows: int) -> str:
-    return _PLAIN_INSERT.sub(lambda found: found[1] + ", ".join([found[2]] * rows), sql)
 
 
 def _encode(text: str) -> bytes:

@@ -29,6 +29,10 @@ def is_writable(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o222) and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
+def _as_busy_timeout(seconds: float) -> int:
+    return int(min(seconds, 86_400) * 1000) if seconds > 0 else 0
+
+
 class FileStore:
     """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through.
 
@@ -56,7 +60,7 @@ class FileStore:
             else f"PRAGMA synchronous = {_SYNCHRONOUS[durability]}; PRAGMA fullfsync = ON; "
             f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}"
         )
-        self._timeout_ms = int(min(timeout, 86_400) * 1000)
+        self._timeout_ms = _as_busy_timeout(timeout)
         self._vfs = vfs
         self._folder = Folder(self._path, may_create=not read_only)
         self._pool = Pool(self._path, self._connect)
@@ -85,7 +89,7 @@ class FileStore:
             self._leave_queue()
             raise
         session = SqliteSession(connection, self.location, self._end_write, self._pool.check_process)
-        connection.set_busy_timeout(int(max(0, min(deadline - time.monotonic(), 86_400)) * 1000))
+        connection.set_busy_timeout(_as_busy_timeout(deadline - time.monotonic()))
         return session.starting_with(statement)
 
     def compact(self, timeout: float) -> None:

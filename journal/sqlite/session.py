@@ -21,6 +21,7 @@ from journal.errors import (
     Unstorable,
 )
 from journal.sqlite.pool import inherited
+from journal.statements import widened
 from journal.store import Row, Space
 
 _FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
@@ -91,14 +92,17 @@ class SqliteSession:
             raise self._explain(error) from error
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._check()
-        values = sql.partition(" VALUES ")[2]
+        if self._lost_to is not None or inherited:
+            self._check()
         try:
-            if isinstance(rows, list) and len(rows) >= _ROWS_AT_ONCE and values and not values.strip("(?, )"):
+            if (
+                isinstance(rows, list)
+                and len(rows) >= _ROWS_AT_ONCE
+                and (wide := widened(sql, _ROWS_AT_ONCE))
+            ):
                 # One statement for many rows spares SQLite opening the tables for each.
                 whole = len(rows) - len(rows) % _ROWS_AT_ONCE
                 batches = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, whole, _ROWS_AT_ONCE))
-                wide = sql + f", {values}" * (_ROWS_AT_ONCE - 1)
                 self._connection.executemany(wide, (tuple(chain.from_iterable(batch)) for batch in batches))
                 rows = rows[whole:]
             self._connection.executemany(sql, rows)

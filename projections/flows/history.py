@@ -113,36 +113,35 @@ class History:
     def apply(self, event: Event, at: int) -> None:
         """Take in the run's next event."""
         self._order += 1
-        match event:
-            case e.StepStarted():
-                self._start(event, at if event.began_at is None else event.began_at)
-            case e.StepCompleted():
-                self._settle(self.steps[event.step], "completed", at).completion = event
-            case e.StepFailed():
-                self._fail(event, at)
-            case e.JoinDecided():
-                self._settle(self._step(event.step, event.name, at), "completed", at).members = event.members
-            case e.StepWaiting():
-                step = self._step(event.step, event.name, at)
-                step.status, step.wait, step.woken, step.resolution = "waiting", event, False, None
-                step.registered |= event.topic is not None
-            case e.RunStarted() | e.RoundStarted():
-                History.__init__(self)
-                self.flow, self.input, self.ceiling = event.flow, event.input, event.ceiling
-                self.round = event.round if isinstance(event, e.RoundStarted) else 0
-            case e.RunPlanned():
-                self.plan = event
-            case e.UndoArmed():
-                self.undos[event.step] = event
-            case e.RunResumed():
-                self._resume(event)
-            case e.RunUnwinding() | e.RunCompleted() | e.RunFailed() | e.RunCancelled():
-                self.unwinding = event if isinstance(event, e.RunUnwinding) else None
-                for step in self.steps.values():
-                    self._abandon(step)
-            case _:
-                if known := self.steps.get(getattr(event, "step", "")):
-                    self._note(known, event)
+        # Not `match`, in which each class that is tried costs as much as the work that follows.
+        if type(event) is e.StepStarted:
+            self._start(event, at if event.began_at is None else event.began_at)
+        elif type(event) is e.StepCompleted:
+            self._settle(self.steps[event.step], "completed", at).completion = event
+        elif type(event) is e.StepFailed:
+            self._fail(event, at)
+        elif type(event) is e.JoinDecided:
+            self._settle(self._step(event.step, event.name, at), "completed", at).members = event.members
+        elif type(event) is e.StepWaiting:
+            step = self._step(event.step, event.name, at)
+            step.status, step.wait, step.woken, step.resolution = "waiting", event, False, None
+            step.registered |= event.topic is not None
+        elif isinstance(event, (e.RunStarted, e.RoundStarted)):
+            History.__init__(self)
+            self.flow, self.input, self.ceiling = event.flow, event.input, event.ceiling
+            self.round = event.round if isinstance(event, e.RoundStarted) else 0
+        elif type(event) is e.RunPlanned:
+            self.plan = event
+        elif type(event) is e.UndoArmed:
+            self.undos[event.step] = event
+        elif type(event) is e.RunResumed:
+            self._resume(event)
+        elif isinstance(event, (e.RunUnwinding, *e.ENDINGS)):
+            self.unwinding = event if isinstance(event, e.RunUnwinding) else None
+            for step in self.steps.values():
+                self._abandon(step)
+        elif known := self.steps.get(getattr(event, "step", "")):
+            self._note(known, event)
 
     def _step(self, address: str, name: str, at: int) -> StepRecord:
         step = self.steps.get(address)

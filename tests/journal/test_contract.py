@@ -179,7 +179,7 @@ class TestTransactions:
     @pytest.mark.parametrize("timeout", [-1, 0, 0.02])
     def test_a_writer_waits_no_longer_than_its_timeout(self, journal, timeout):
         with ThreadPoolExecutor(1) as pool, journal.write():
-            waiting = pool.submit(lambda: journal.write(timeout).__enter__())
+            waiting = pool.submit(lambda: journal.write(timeout=timeout).__enter__())
             assert isinstance(waiting.exception(), LockTimeout)
 
     def test_a_timeout_may_be_infinite(self, open_any):
