@@ -8,7 +8,8 @@ from journal.journal import Journal
 from journal.leases import Lease
 from journal.locations import Location
 from journal.pruning import Pruned
-from journal.transaction import Tables, Transaction, WriteTransaction
+from journal.tables import Tables
+from journal.transaction import Transaction, WriteTransaction
 
 __all__ = [
     "Clock",

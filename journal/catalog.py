@@ -16,7 +16,7 @@ from journal.events import Event, EventTypes
 from journal.store import Session
 
 if TYPE_CHECKING:
-    from journal.transaction import Tables
+    from journal.tables import Tables
 
 STALE = 0
 """As `missed_from`: the tables hold events that have been pruned, and must be built again."""

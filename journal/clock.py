@@ -42,7 +42,7 @@ class ManualClock(Clock):
     """A clock that moves only when told to, and wakes whatever waits on it when it does."""
 
     def __init__(self, ms: int = 0) -> None:
-        self._now = ms
+        self._now = int(ms)
         self._callbacks: list[Callable[[], object]] = []
 
     def now(self) -> int:
@@ -50,7 +50,7 @@ class ManualClock(Clock):
 
     def set(self, ms: int) -> None:
         """Move to a time, later or earlier."""
-        self._now = ms
+        self._now = int(ms)
         for callback in tuple(self._callbacks):
             callback()
 

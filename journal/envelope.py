@@ -1,5 +1,6 @@
 """An event as it is stored, and as a reader gets it."""
 
+import struct
 from typing import NamedTuple
 from zlib import crc32
 
@@ -8,6 +9,8 @@ import msgspec
 from journal.events import Event
 
 MAX_INTEGER = 2**63 - 1
+
+_pack = struct.Struct("<5q").pack
 
 
 class Envelope(NamedTuple):
@@ -47,5 +50,9 @@ class Record(msgspec.Struct, frozen=True, gc=False):
 def checksum(
     position: int, transaction: int, stream: str, version: int, type: str, shape: int, at: int, data: str
 ) -> int:
-    """Return the CRC-32 of the fields in UTF-8, joined by NUL, which none of them can hold."""
-    return crc32(f"{position}\0{transaction}\0{stream}\0{version}\0{type}\0{shape}\0{at}\0{data}".encode())
+    """Return the CRC-32 of the numbers, then of the texts joined by NUL, which none of them can hold."""
+    try:
+        numbers = _pack(position, transaction, version, shape, at)
+    except struct.error:  # Only damage puts anything else there.
+        return -1
+    return crc32(numbers + f"{stream}\0{type}\0{data}".encode())

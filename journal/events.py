@@ -102,9 +102,8 @@ class EventTypes:
         if kind is None:
             return UnknownEvent(shape, msgspec.json.decode(data))
         try:
-            if shape == kind.__shape__:
-                return self.codec(kind).decode(data)
-            return self.codec(kind).decode(_upcast(kind, position, shape, data))
+            decode = (self._codecs.get(kind) or self.codec(kind)).decode
+            return decode(data if shape == kind.__shape__ else _upcast(kind, position, shape, data))
         except msgspec.ValidationError as error:
             raise Unreadable(
                 f"{tag} at position {position} does not fit {kind.__name__} ({error}): "

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from journal.errors import BadDefinition, BadStatement
 
-_LITERAL_OR_COMMENT = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
-_LITERAL_OR_BLANK = re.compile(r"('[^']*')|(?:--[^\n]*|/\*.*?\*/|\s)+", re.DOTALL)
+_NAME_LITERAL_OR_COMMENT = re.compile(r"""("[^"]*")|'[^']*'|--[^\n]*|/\*.*?\*/""", re.DOTALL)
+_QUOTED_OR_BLANK = re.compile(r"""("[^"]*"|'[^']*')|(?:--[^\n]*|/\*.*?\*/|\s)+""", re.DOTALL)
 _WRITE = re.compile(
     r'\b(?:(?:insert(?:\s+or\s+\w+)?|replace)\s+into|delete\s+from|update(?:\s+or\s+\w+)?(?!\s+set\b))\s+"?(\w+)'
 )
 _PLAIN_INSERT = re.compile(r"INSERT INTO [^?]+ VALUES (\([?, ]+\))")
 _CREATE = re.compile(
-    r'create\s+(?:(table)\s+(?:if\s+not\s+exists\s+)?|(?:unique\s+)?index\b[^(]*\bon\s+)"?(\w+)'
+    r"create\s+(?:(table)\s+(?:if\s+not\s+exists\s+)?|(?:unique\s+)?index\b[^(]*\bon\s+)([^\s(]+)"
 )
 
 
@@ -55,7 +55,7 @@ def widened(sql: str, rows: int) -> str | None:
 
 def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return a schema's statements, without comments or layout, and the tables that they create."""
-    schema = _LITERAL_OR_BLANK.sub(lambda found: found[1] or " ", schema)
+    schema = _QUOTED_OR_BLANK.sub(lambda found: found[1] or " ", schema)
     statements: list[str] = []
     tables: list[str] = []
     start = 0
@@ -73,6 +73,8 @@ def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
                 "use BIGINT, DOUBLE PRECISION or TEXT"
             )
         is_table, table = created.groups()
+        if not table.isidentifier():
+            raise BadDefinition(f"a table's name is one word with no quotes, such as `orders`, not {table}")
         if is_table:
             tables.append(table)
         elif table not in tables:
@@ -82,5 +84,6 @@ def split_schema(schema: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def code_of(sql: str) -> str:
-    """Return the text in lower case, with literals and comments blanked in place."""
-    return _LITERAL_OR_COMMENT.sub(lambda found: " " * len(found[0]), sql).lower()
+    """Return the text with ASCII in lower case, and with literals and comments blanked in place."""
+    blanked = _NAME_LITERAL_OR_COMMENT.sub(lambda found: found[1] or " " * len(found[0]), sql)
+    return re.sub("[A-Z]+", lambda found: found[0].lower(), blanked)

@@ -1,9 +1,9 @@
-"""Transactions: what a reader sees, what a writer may do, and what a projection's handler gets."""
+"""Transactions: what a reader sees, and what a writer may do."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from journal import catalog, pruning
 from journal.catalog import Entry, Projector, Standing
@@ -23,10 +23,9 @@ from journal.leases import Leases, WritableLeases
 from journal.log import COLUMNS, Selection, decode_page, read_envelopes, read_page, read_stream_page, select
 from journal.statements import effect_of
 from journal.store import Row, Session
+from journal.tables import Tables
 
 T = TypeVar("T")
-
-_Execute: TypeAlias = Callable[[str, Sequence[object]], list[Row]]
 
 APPENDED = "journal/appended"
 """The topic that every commit with events rings."""
@@ -44,7 +43,7 @@ class Transaction:
     def __init__(self, session: Session, types: EventTypes, position: int, clock: Clock) -> None:
         self.position = position
         """The position of the last event, or 0."""
-        self.now = clock.now()
+        self.now = int(clock.now())
         """The time at which the transaction began, which is the time of the events it appends."""
         self._open_session: Session | None = session
         self._types = types
@@ -143,26 +142,6 @@ class Transaction:
         return self._unended()
 
 
-class Tables:
-    """What a projection's handler gets: its own tables, and the record that it is applying."""
-
-    __slots__ = ("_projector", "_run", "record")
-
-    def __init__(self, run: _Execute, projector: Projector, record: Record) -> None:
-        self.record = record
-        self._run = run
-        self._projector = projector
-
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        """Run one statement, with `?` for each parameter, and return its rows."""
-        for table in effect_of(sql).writes:
-            if table not in self._projector.tables:
-                raise BadStatement(
-                    f"projection {self._projector.name!r} may write only its own tables, not {table}"
-                )
-        return self._run(sql, parameters)
-
-
 class WriteTransaction(Transaction):
     """The journal's only writer, until its `with` block commits or an exception rolls it back."""
 
@@ -197,18 +176,22 @@ class WriteTransaction(Transaction):
         version = self.version(stream)
         if expected_version is not None and expected_version != version:
             raise VersionConflict(stream, expected_version, version)
-        for data, event in list(map(self._encode, events)):
+        position, transaction, now = self.position, self._transaction, self.now
+        batches: dict[Projector, list[Record]] = {}
+        for data, event in [self._encode(event) for event in events]:
             version += 1
-            self.position += 1
-            tag = event.__tag__
-            fields = (self.position, self._transaction, stream, version, tag, event.__shape__, self.now, data)
-            self._unsent.append((*fields, checksum(*fields)))
+            self.position = position = position + 1
+            tag, shape = event.__tag__, event.__shape__
+            sealed = checksum(position, transaction, stream, version, tag, shape, now, data)
+            self._unsent.append((position, transaction, stream, version, tag, shape, now, data, sealed))
             self._versions[stream] = version
-            if projectors := self._standing.ours.get(tag):
-                record = Record(self.position, self._transaction, stream, version, tag, self.now, event)
-                self._apply(projectors, record, self._run)
+            for projector in self._standing.ours.get(tag, ()):
+                record = Record(position, transaction, stream, version, tag, now, event)
+                batches.setdefault(projector, []).append(record)
             if tag in self._standing.others:
                 self._mark_others(tag)
+        for projector, records in batches.items():
+            self._apply(projector, records)
         return version
 
     def prune(self, streams: Iterable[str], *, tidied: Iterable[Projector] = ()) -> int:
@@ -248,8 +231,8 @@ class WriteTransaction(Transaction):
                 self.position, transaction = envelope.position, envelope.transaction
                 self._unsent.append(envelope)
                 self._versions[envelope.stream] = envelope.version
-                if projectors := self._standing.ours.get(envelope.type):
-                    self._apply(projectors, next(decode_page([envelope], self._types)), self._run)
+                for projector in self._standing.ours.get(envelope.type, ()):
+                    self._apply(projector, decode_page([envelope], self._types))
                 if envelope.type in self._standing.others:
                     self._mark_others(envelope.type)
                 if len(self._unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
@@ -264,9 +247,11 @@ class WriteTransaction(Transaction):
         """Drop a projection's tables, and fill new ones from the log, or from `records` in its place."""
         with self._all_or_nothing() as session:
             with catalog.reset(session, projector, self.catalog()) as building:
-                run = self._run if building is session else building.execute
-                for record in self.events(types=projector.handlers) if records is None else records:
-                    self._apply((projector,), record, run)
+                records = self.events(types=projector.handlers) if records is None else records
+                if building is session:
+                    self._apply(projector, records)
+                else:
+                    Tables(projector, building.execute, building.execute_many)._apply(records)
             catalog.mark_current(session, projector)
 
     def ring(self, *topics: str) -> None:
@@ -357,8 +342,7 @@ class WriteTransaction(Transaction):
         for projector in self._standing.behind:
             entry = self.catalog().get(projector.name)
             if entry and entry.version == projector.version and entry.missed_from:
-                for record in self.events(after=entry.missed_from - 1, types=projector.handlers):
-                    self._apply((projector,), record, self._run)
+                self._apply(projector, self.events(after=entry.missed_from - 1, types=projector.handlers))
                 catalog.mark_current(self.session, projector)
             else:
                 self.rebuild(projector)
@@ -389,16 +373,12 @@ class WriteTransaction(Transaction):
             raise Unstorable(f"{event.__tag__} cannot be stored: {error}") from None
         return data.decode(), copy
 
-    def _apply(self, projectors: Iterable[Projector], record: Record, run: _Execute) -> None:
-        for projector in projectors:
-            tables = Tables(run, projector, record)
-            try:
-                for handler in projector.handlers[type(record.event)]:
-                    handler(tables, record.event)
-            except BaseException as error:
-                error.add_note(f"projection {projector.name!r}, {record.type} at position {record.position}")
-                self._failure = error
-                raise
+    def _apply(self, projector: Projector, records: Iterable[Record]) -> None:
+        try:
+            Tables(projector, self._run, self._run_many)._apply(records)
+        except BaseException as error:
+            self._failure = error
+            raise
 
     def _mark_others(self, tag: str) -> None:
         if tag not in self._marked_tags:
@@ -416,16 +396,14 @@ class WriteTransaction(Transaction):
             self._failure = error
             raise
 
+    def _run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with self._all_or_nothing() as session:
+            session.execute_many(sql, rows)
+
     def _flush(self) -> None:
         if self._unsent:
             rows, self._unsent = self._unsent, []
-            session = self._ensure_usable()
-            try:
-                self._save(session)
-                session.execute_many(_INSERT, rows)
-            except BaseException as error:
-                self._failure = error
-                raise
+            self._run_many(_INSERT, rows)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[Session]:

@@ -12,7 +12,7 @@ from journal.progress import Progress, silently, tracked
 
 
 def rebuild(
-    journal: Journal, projections: Iterable[Projector] | None = None, *, progress: Progress = silently
+    journal: Journal, *, projections: Iterable[Projector] | None = None, progress: Progress = silently
 ) -> None:
     """Drop the tables of these projections, or of the attached ones, and fill them again, atomically.
 

@@ -179,7 +179,7 @@ def _write_archive(
             with journal.read() as tx:
                 copy_streams(tx, cutoff.still_due(tx, found).streams, archive)
         seal(archive, cutoff.position)
-        rebuild(archive, [PROJECTION], progress=progress)
+        rebuild(archive, projections=[PROJECTION], progress=progress)
 
 
 def _remove(journal: Journal, cutoff: _Cutoff, found: _Batch, archive: str) -> _Batch:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from journal import Tables, Transaction
 from journal.errors import Damaged
+from journal.store import Row
 from projections.square.events import STREAM, act_of
 from projections.square.head import header
 from projections.square.model import Act, ActivityFilter, ActivityHead, Header, Page, Time, as_time
@@ -129,14 +130,15 @@ def hold(tx: Transaction) -> Act | None:
     return latest if latest and latest.kind == "hold" else None
 
 
-def insert(tx: Tables, act: Act, ordinal: int | None, totals: Header) -> None:
-    """Index the activity that is being applied."""
+def row_of(act: Act, ordinal: int | None, totals: Header, version: int) -> Row:
+    """Return an activity's row, given the totals that count it, and its event's version."""
     key = None if act.actor is None else stored_key(act.actor)
     own = (act.index, act.at, act.kind, escape(act.actor), act.reach, act.reply)
-    tx.execute(
-        "INSERT INTO square_activities VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*own, ordinal, totals.last_public, tx.record.version, key, totals.peak_at),
-    )
+    return (*own, ordinal, totals.last_public, version, key, totals.peak_at)
+
+
+def insert_all(tx: Tables, rows: Iterable[Row]) -> None:
+    tx.execute_many("INSERT INTO square_activities VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def _heads(tx: Reader, where: str, parameters: list[object]) -> list[ActivityHead]:

@@ -5,9 +5,10 @@ unseen says lie together, however many they have read. The CROSS JOINs keep SQLi
 the other table, where a search could walk a whole history.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from journal import Tables
@@ -15,7 +16,7 @@ from projections.square.activity_index import activity_head
 from projections.square.model import DirectedFilter, DirectedHead, Page, PendingGroup, Recipient, as_time
 from projections.square.participant_index import participant
 from projections.square.queries import PAGE_SIZE, Reader, one_of, page_of, page_sizes, stored_key, upper_bound
-from projections.square.text import escape, unescape
+from projections.square.text import unescape
 
 SCHEMA = """
 CREATE TABLE square_audience (
@@ -29,6 +30,16 @@ CREATE TABLE square_audience (
 """
 
 _FROM = "FROM square_audience d CROSS JOIN square_activities a WHERE a.idx = d.idx"
+
+
+class Entry(Struct):
+    """That a say reached someone: in which place of its audience, and as which of their says."""
+
+    recipient: Recipient
+    index: int
+    place: int
+    ordinal: int
+    seen: bool = False
 
 
 def audience(tx: Reader, index: int) -> list[Recipient]:
@@ -108,35 +119,25 @@ def pending_audience(tx: Reader, after: int, through: int, limit: int) -> Page[P
     return Page(groups, len(waiting) > limit)
 
 
-def insert(tx: Tables, index: int, recipients: Sequence[Recipient]) -> None:
-    """Record whom a say reached, and add it to their counts."""
-    for place, recipient in enumerate(recipients):
-        key = stored_key(recipient.name)
-        tx.execute(
-            "UPDATE square_participants SET directed_count = directed_count + 1, "
-            "unseen_count = unseen_count + 1, pending_count = pending_count + 1 WHERE name_key = ?",
-            (key,),
+def insert_all(tx: Tables, entries: Iterable[Entry]) -> None:
+    rows = (
+        (
+            stored_key(each.recipient.name),
+            int(each.seen),
+            each.index,
+            each.recipient.route,
+            each.place,
+            each.ordinal,
         )
-        tx.execute(
-            "INSERT INTO square_audience VALUES "
-            "(?, 0, ?, ?, ?, (SELECT directed_count FROM square_participants WHERE name_key = ?))",
-            (key, index, recipient.route, place, key),
-        )
+        for each in entries
+    )
+    tx.execute_many("INSERT INTO square_audience VALUES (?, ?, ?, ?, ?, ?)", rows)
 
 
-def settle(tx: Tables, owner: str, index: int) -> None:
-    """Move a say out of a recipient's unseen ones. Only a receipt in the roster's spelling does."""
-    key = stored_key(owner)
-    if tx.execute(
-        "UPDATE square_audience SET seen = 1 WHERE recipient_key = ? AND seen = 0 AND idx = ? "
-        "AND EXISTS (SELECT 1 FROM square_participants WHERE name_key = ? AND name = ?) RETURNING idx",
-        (key, index, key, escape(owner)),
-    ):
-        tx.execute(
-            "UPDATE square_participants SET unseen_count = unseen_count - 1, pending_count = "
-            "pending_count - CASE WHEN last_join_index < ? THEN joined ELSE 0 END WHERE name_key = ?",
-            (index, key),
-        )
+def settle(tx: Tables, recipient: str, index: int) -> bool:
+    """Move a say out of a recipient's unseen ones, and say whether it was among them."""
+    sql = "UPDATE square_audience SET seen = 1 WHERE recipient_key = ? AND seen = 0 AND idx = ? RETURNING idx"
+    return bool(tx.execute(sql, (stored_key(recipient), index)))
 
 
 def _ranges(recipient: str, which: DirectedFilter) -> list[tuple[str, list[object]]]:

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from msgspec.structs import asdict
+
 from journal import Event
 from projections.square.model import Act, Kind, Route, Time
-from projections.square.text import escape, unescape
+from projections.square.text import escape, has_escapes, unescape
 
 STREAM = "square"
 
@@ -111,5 +113,5 @@ def event_of(act: Act) -> Landed:
 
 def act_of(event: Event, ordinal: int | None = None) -> Act:
     """Return the activity that an event records."""
-    fields = {field: unescape(getattr(event, field)) for field in event.__struct_fields__}
+    fields = asdict(unescape(event) if has_escapes(event) else event)
     return Act(_KINDS[type(event)], ordinal=ordinal, **fields)

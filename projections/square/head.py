@@ -25,12 +25,11 @@ CREATE TABLE square_head (
     peak_at DOUBLE PRECISION);
 """
 
-_SELECT = f"SELECT {', '.join(Header.__struct_fields__)} FROM square_head"
-_REVISE = "UPDATE square_head SET revision = revision + CASE WHEN txn = ? THEN 0 ELSE 1 END, txn = ?"
-_ADVANCE = (
-    f"{_REVISE}, next_index = ?, last_index = ?, last_public = ?, last_hold_change = ?, "
-    "activity_count = ?, say_count = ?, peak_at = ?"
-)
+_FIELDS = Header.__struct_fields__
+_SELECT = f"SELECT {', '.join(_FIELDS)} FROM square_head"
+_SELECT_ALL = f"SELECT txn, {', '.join(_FIELDS)} FROM square_head"
+_UPDATE = f"UPDATE square_head SET txn = ?, {', '.join(f'{field} = ?' for field in _FIELDS)}"
+_NO_SQUARE = "this journal holds no square: build one first"
 
 
 class NoSquare(LookupError):
@@ -46,7 +45,7 @@ def header(tx: Reader) -> Header:
     """Return the square's limits and totals."""
     for row in tx.execute(_SELECT):
         return Header(*row)
-    raise NoSquare("this journal holds no square: build one first")
+    raise NoSquare(_NO_SQUARE)
 
 
 def context(tx: Transaction) -> Context:
@@ -66,25 +65,40 @@ def start(tx: Tables, event: Built) -> None:
     )
 
 
-def revise(tx: Tables) -> None:
-    """Raise the revision, unless this transaction has done so."""
-    tx.execute(_REVISE, (tx.record.transaction, tx.record.transaction))
+class Head:
+    """The row, read once, changed by the events of a batch, and written once."""
 
+    def __init__(self, tx: Tables) -> None:
+        self._tx = tx
+        rows = tx.execute(_SELECT_ALL)
+        if not rows:
+            raise NoSquare(_NO_SQUARE)
+        self._transaction: int = rows[0][0]
+        self._totals = Header(*rows[0][1:])
 
-def advance(tx: Tables, act: Act) -> Header:
-    """Count an activity in, raise the revision as `revise` does, and return the new totals."""
-    old = header(tx)
-    new = replace(
-        old,
-        next_index=max(old.next_index, act.index + 1),
-        last_index=act.index,
-        last_public=act.index if act.kind in PUBLIC_KINDS else old.last_public,
-        last_hold_change=act.index if act.kind in ("hold", "resume") else old.last_hold_change,
-        activity_count=old.activity_count + (act.kind != "read"),
-        say_count=old.say_count + (act.kind == "say"),
-        peak_at=act.at if old.peak_at is None else max(old.peak_at, act.at),
-    )
-    marks = (new.next_index, new.last_index, new.last_public, new.last_hold_change)
-    totals = (new.activity_count, new.say_count, new.peak_at)
-    tx.execute(_ADVANCE, (tx.record.transaction, tx.record.transaction, *marks, *totals))
-    return new
+    def revise(self) -> None:
+        """Raise the revision, unless this transaction has done so."""
+        self._totals = replace(self._totals, revision=self._revision())
+
+    def advance(self, act: Act) -> Header:
+        """Count an activity in, raise the revision as `revise` does, and return the new totals."""
+        old, index, kind = self._totals, act.index, act.kind
+        self._totals = replace(
+            old,
+            revision=self._revision(),
+            next_index=index + 1 if index >= old.next_index else old.next_index,
+            last_index=index,
+            last_public=index if kind in PUBLIC_KINDS else old.last_public,
+            last_hold_change=index if kind in ("hold", "resume") else old.last_hold_change,
+            activity_count=old.activity_count + (kind != "read"),
+            say_count=old.say_count + (kind == "say"),
+            peak_at=act.at if old.peak_at is None or act.at > old.peak_at else old.peak_at,
+        )
+        return self._totals
+
+    def write(self) -> None:
+        self._tx.execute(_UPDATE, (self._transaction, *astuple(self._totals)))
+
+    def _revision(self) -> int:
+        before, self._transaction = self._transaction, self._tx.record.transaction
+        return self._totals.revision + (before != self._transaction)

@@ -66,6 +66,8 @@ def derive_landing(act: Act, facts: LandingFacts) -> LandingEffect:
 
 
 def _audience(say: Act, speaker: str, facts: LandingFacts) -> list[Recipient]:
+    if not facts.standing:
+        return []
     reachable = {name_key(name): name for name in facts.standing if name != speaker}
     if say.reach == "bell":
         return [Recipient(name, "bell") for name in reachable.values()]

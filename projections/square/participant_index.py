@@ -1,6 +1,6 @@
 """The roster: a row for everyone who has ever acted."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import astuple
 
@@ -54,16 +54,11 @@ def standing_names(tx: Reader) -> list[str]:
     return [unescape(name) for (name,) in rows]
 
 
-def standing_among(tx: Reader, names: Collection[str]) -> list[str]:
-    """Return at least those of these names that are standing, and only standing ones, in roster order."""
-    if not names or len(names) > _FEW:
-        return standing_names(tx) if names else []
-    rows = tx.execute(
-        f"SELECT name FROM square_participants WHERE {one_of('name_key', names)} AND joined = 1 "
-        "ORDER BY first_index",
-        [stored_key(name) for name in names],
-    )
-    return [unescape(name) for (name,) in rows]
+def standing(tx: Reader, among: Collection[str] = ()) -> list[ParticipantFact]:
+    """Return those who are standing: all of them, or at least those with these names."""
+    keys = [stored_key(name) for name in among] if len(among) <= _FEW else []
+    condition = f"{one_of('name_key', keys)} AND joined = 1" if keys else "joined = 1"
+    return [_fact(row) for row in tx.execute(f"{_SELECT} WHERE {condition}", keys)]
 
 
 def headcount(tx: Reader) -> Headcount:
@@ -80,10 +75,13 @@ def owner_of(tx: Reader, name: str) -> str:
     return name if known is None else known.name
 
 
-def put(tx: Tables, fact: ParticipantFact) -> None:
-    """Write a participant's row."""
+def put_all(tx: Tables, facts: Iterable[ParticipantFact]) -> None:
+    tx.execute_many(_PUT, map(_row, facts))
+
+
+def _row(fact: ParticipantFact) -> Row:
     name, first, last, active_at, joined, done, *rest = astuple(fact)
-    tx.execute(_PUT, (stored_key(name), escape(name), first, last, active_at, int(joined), int(done), *rest))
+    return (stored_key(name), escape(name), first, last, active_at, int(joined), int(done), *rest)
 
 
 def _fact(row: Row) -> ParticipantFact:

@@ -11,9 +11,10 @@ from projections.square import (
     receipt_index,
     route_index,
 )
+from projections.square.batch import Batch
 from projections.square.events import ACTIVITY_EVENTS, Built, Landed, RoutesChanged, Seen, act_of
 from projections.square.landing import LandingFacts, derive_landing
-from projections.square.model import Act
+from projections.square.model import Act, Receipt
 from projections.square.text import unescape
 
 _INDICES = (
@@ -31,6 +32,7 @@ PROJECTION = Projection("square", version=1, schema="".join(index.SCHEMA for ind
 
 @PROJECTION.on(Built)
 def _start_afresh(tx: Tables, event: Built) -> None:
+    tx.buffer(Batch).flush()
     for table in PROJECTION.tables:
         tx.execute(f"DELETE FROM {table}")
     head.start(tx, event)
@@ -38,46 +40,47 @@ def _start_afresh(tx: Tables, event: Built) -> None:
 
 @PROJECTION.on(*ACTIVITY_EVENTS.values())
 def _land(tx: Tables, event: Landed) -> None:
-    act = act_of(event)
-    effect = derive_landing(act, _facts_for(tx, act))
-    activity_index.insert(tx, act, effect.ordinal, head.advance(tx, act))
+    batch, act = tx.buffer(Batch), act_of(event)
+    effect = derive_landing(act, _facts_for(tx, batch, act))
+    batch.add_activity(act, effect.ordinal)
     if effect.participant is not None:
-        participant_index.put(tx, effect.participant)
+        batch.put(effect.participant)
         if effect.stops_listening:
-            attention_index.stop_listening(tx, effect.participant.name)
+            batch.stop_listening(effect.participant.name)
     if effect.attention is not None:
-        attention_index.put(tx, effect.attention)
-    audience_index.insert(tx, act.index, effect.audience)
+        batch.attend(effect.attention)
+    for place, recipient in enumerate(effect.audience):
+        batch.add_recipient(act.index, place, recipient)
 
 
 @PROJECTION.on(Seen)
 def _record_receipts(tx: Tables, event: Seen) -> None:
-    owner = unescape(event.owner)
+    batch, owner = tx.buffer(Batch), unescape(event.owner)
     for index in event.indexes:
-        receipt_index.insert(tx, owner, index, event.at)
-        audience_index.settle(tx, owner, index)
-    head.revise(tx)
+        batch.add_receipt(Receipt(owner, index, event.at))
+    batch.head.revise()
 
 
 @PROJECTION.on(RoutesChanged)
 def _change_routes(tx: Tables, event: RoutesChanged) -> None:
     route_index.change(tx, event)
-    head.revise(tx)
+    tx.buffer(Batch).head.revise()
 
 
-def _facts_for(tx: Tables, act: Act) -> LandingFacts:
+def _facts_for(tx: Tables, batch: Batch, act: Act) -> LandingFacts:
     if act.actor is None:
         return LandingFacts()
-    actor = participant_index.participant(tx, act.actor)
+    actor = batch.participant(act.actor)
     if act.target is not None:
         return LandingFacts(actor, relation=attention_index.relation(tx, act.actor, act.target))
     if act.kind != "say":
         return LandingFacts(actor)
     if act.reach == "bell":
-        return LandingFacts(actor, participant_index.standing_names(tx))
+        return LandingFacts(actor, batch.standing())
 
-    incoming = attention_index.incoming_attention(tx, act.actor)
-    answered = None if act.reply is None else activity_index.activity_head(tx, act.reply)
-    author = None if answered is None else answered.actor
-    concerned = {*(act.mentions or ()), *(fact.listener for fact in incoming), *filter(None, [author])}
-    return LandingFacts(actor, participant_index.standing_among(tx, concerned), incoming, author)
+    incoming = batch.incoming_attention(act.actor)
+    author = None if act.reply is None else batch.actor_of(act.reply)
+    if not (act.mentions or incoming or author):
+        return LandingFacts(actor)
+    concerned = [*(act.mentions or ()), *(fact.listener for fact in incoming), *filter(None, [author])]
+    return LandingFacts(actor, batch.standing_among(concerned), incoming, author)

@@ -4,9 +4,10 @@ An owner is an exact spelling, and need not be on the roster; an index need not 
 migrated square has such receipts, and they come to life if that spelling ever joins.
 """
 
+from collections.abc import Iterable, Mapping
+
 from journal import Tables
-from projections.square.activity_index import activity_head
-from projections.square.model import Receipt, ReceiptFacts, Time, as_time
+from projections.square.model import Receipt, ReceiptFacts, as_time
 from projections.square.participant_index import owner_of
 from projections.square.queries import Reader
 from projections.square.text import escape, unescape
@@ -37,7 +38,7 @@ def receipt_of(tx: Reader, owner: str, index: int) -> Receipt | None:
 
 def receipt_facts(tx: Reader, name: str) -> ReceiptFacts:
     """Return when a participant last saw something new, and the furthest that they have seen."""
-    return _facts_of(tx, owner_of(tx, name))
+    return facts_of(tx, owner_of(tx, name))
 
 
 def receipts(tx: Reader) -> list[Receipt]:
@@ -46,22 +47,20 @@ def receipts(tx: Reader) -> list[Receipt]:
     return [Receipt(unescape(owner), index, as_time(at)) for owner, index, at in rows]
 
 
-def insert(tx: Tables, owner: str, index: int, at: Time) -> None:
-    """Record a receipt."""
-    tx.execute("INSERT INTO square_receipts VALUES (?, ?, ?)", (escape(owner), index, at))
-    old = _facts_of(tx, owner)
-    seen = activity_head(tx, index)
-    tx.execute(
+def insert_all(tx: Tables, new: Iterable[Receipt], readers: Mapping[str, ReceiptFacts]) -> None:
+    """Record receipts, and what their owners have seen with them."""
+    tx.execute_many(
+        "INSERT INTO square_receipts VALUES (?, ?, ?)",
+        ((escape(each.owner), each.index, each.at) for each in new),
+    )
+    tx.execute_many(
         "INSERT INTO square_readers VALUES (?, ?, ?) ON CONFLICT (owner) "
         "DO UPDATE SET latest_at = excluded.latest_at, latest_index = excluded.latest_index",
-        (
-            escape(owner),
-            at if old.latest_at is None else max(old.latest_at, at),
-            max(old.latest_index, index) if seen and seen.actor is not None else old.latest_index,
-        ),
+        ((escape(owner), facts.latest_at, facts.latest_index) for owner, facts in readers.items()),
     )
 
 
-def _facts_of(tx: Reader, owner: str) -> ReceiptFacts:
+def facts_of(tx: Reader, owner: str) -> ReceiptFacts:
+    """Like `receipt_facts`, under exactly this spelling."""
     rows = tx.execute("SELECT latest_at, latest_index FROM square_readers WHERE owner = ?", (escape(owner),))
     return ReceiptFacts(as_time(rows[0][0]), rows[0][1]) if rows else ReceiptFacts()

@@ -5,6 +5,7 @@ import json
 import shutil
 import sqlite3
 import stat
+import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -127,7 +128,8 @@ def test_a_reader_can_be_written_from_the_format_alone(path):
         [(*fields, checksum)] = connection.execute("SELECT * FROM events")
     assert fields[:7] == [1, 1, "account/é", 1, "bank.deposited", 1, 1_700_000_000_000]
     assert json.loads(fields[7]) == {"account": "é", "cents": 5}
-    assert checksum == zlib.crc32("\0".join(map(str, fields)).encode())
+    numbers = b"".join(number.to_bytes(8, "little") for number in (1, 1, 1, 1, 1_700_000_000_000))
+    assert checksum == zlib.crc32(numbers + f"account/é\0bank.deposited\0{fields[7]}".encode())
 
 
 def test_a_writer_who_has_just_finished_cannot_jump_the_queue(path, open_journal):
@@ -260,3 +262,23 @@ def test_a_location_written_for_another_tool_is_explained(location, advice, monk
     with pytest.raises(JournalError, match=advice):
         Journal(location)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_log_is_grown_ahead_of_many_commits_and_its_spare_room_hides_none(path, tmp_path):
+    log, copy = Path(f"{path}-wal"), tmp_path / "copy"
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        assert log.stat().st_size < 100_000
+        sizes = set()
+        for count in range(2, 600):
+            deposit(journal, "a", 1)
+            sizes.add(log.stat().st_size)
+            if count == 40:
+                # Not in this process, where closing the file would drop SQLite's locks.
+                for suffix in ("", "-wal"):
+                    subprocess.run(["cp", f"{path}{suffix}", f"{copy}{suffix}"], check=True)
+    assert len(sizes) < 30
+    assert max(sizes) < 5 << 20
+    assert Path(f"{copy}-wal").read_bytes().endswith(bytes(100_000))
+    with Journal(copy) as recovered:
+        assert deposit(recovered, "a", 1) == 41

@@ -124,6 +124,24 @@ class TestCommitting:
             deposit(copy, "a", 1)
         assert (proxy.faults_met, positions(open_journal())) == (1, [1])
 
+    def test_a_server_that_stays_away_is_not_blamed_on_another_member_of_the_group(self, proxy, open_journal):
+        journal = open_journal(proxy.url, projections=[BALANCES], timeout=0.1)
+
+        def succeed(tx):
+            tx.append("account/a", Deposited("a", 1))
+
+        def fail(tx):
+            succeed(tx)
+            raise KeyError
+
+        async def write():
+            return await asyncio.gather(
+                *map(journal.awrite, [succeed, fail, succeed]), return_exceptions=True
+            )
+
+        proxy.cut("before", "^ROLLBACK TO", meanwhile=proxy.vanish)
+        assert [type(outcome) for outcome in asyncio.run(write())] == [StorageFailed] * 3
+
     def test_a_lost_transaction_is_not_blamed_on_the_work_that_was_being_undone(self, proxy, open_journal):
         journal = open_journal(proxy.url, projections=[BALANCES], timeout=0)
 

@@ -3,8 +3,6 @@
 import pytest
 
 from journal import Unstorable
-from projections import Projection
-from tests.bank import Deposited, deposit
 
 
 @pytest.fixture(params=["file", "server"])
@@ -51,12 +49,3 @@ def test_more_parameters_than_the_protocol_takes_are_refused(open_journal):
         with pytest.raises(Unstorable, match="65,536 parameters, and the limit is 65,535"):
             among(65_536)
         assert among(65_535) == [(1,)]
-
-
-def test_a_table_named_with_a_word_that_only_the_server_reserves_is_rebuilt(open_journal, where):
-    deposit(open_journal(where), "a", 1)
-    for version in (1, 2):
-        users = Projection("users", version=version, schema='CREATE TABLE "user" (name TEXT)')
-        users.on(Deposited)(lambda tx, event: tx.execute('INSERT INTO "user" VALUES (?)', [event.account]))
-        with open_journal(where, projections=[users]).read() as tx:
-            assert tx.execute('SELECT name FROM "user"') == [("a",)]

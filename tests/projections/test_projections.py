@@ -1,5 +1,7 @@
 """Keeping tables current, checking them, and pruning under them."""
 
+from contextlib import suppress
+
 import pytest
 
 from journal import Journal, Pruned
@@ -41,11 +43,60 @@ def test_a_changed_definition_needs_a_new_version(journal, open_any):
 
 
 @pytest.mark.parametrize(
-    "schema", ["CREATE TABLE t (x REAL)", "CREATE TABLE events (x TEXT)", "DROP TABLE t"]
+    "schema",
+    [
+        "CREATE TABLE t (x REAL)",
+        "CREATE TABLE events (x TEXT)",
+        "DROP TABLE t",
+        'CREATE TABLE "order" (x TEXT)',
+        "CREATE TABLE main.t (x TEXT)",
+    ],
 )
 def test_a_schema_outside_the_rules_is_refused(schema):
     with pytest.raises(BadDefinition):
         Projection("bad", version=1, schema=schema)
+
+
+def test_odd_names_of_columns_do_not_move_where_a_schema_is_cut():
+    tables = ['CREATE TABLE a (İİİ TEXT, "it\'s -- b" TEXT)', "CREATE TABLE b (x TEXT)"]
+    assert Projection("odd", version=1, schema="; ".join(tables)).statements == tuple(tables)
+
+
+def buffered_totals(flushed):
+    totals = Projection("totals", version=1, schema="CREATE TABLE totals (position BIGINT PRIMARY KEY)")
+
+    class Positions(list):
+        def __init__(self, tx):
+            self.tx = tx
+
+        def flush(self):
+            flushed.append(len(self))
+            self.tx.execute_many("INSERT INTO totals VALUES (?)", self)
+
+    totals.on(Deposited)(lambda tx, event: tx.buffer(Positions).append((tx.record.position,)))
+    totals.on(Noted)(lambda tx, event: tx.buffer(Positions).append((1,)))
+    return totals
+
+
+def test_a_buffer_is_flushed_for_each_append_and_for_each_batch_of_a_rebuild(open_any):
+    flushed = []
+    journal = open_any(projections=[buffered_totals(flushed)])
+    with journal.write() as tx:
+        for _ in range(700):
+            tx.append("s", *[Deposited("a", 1)] * 3)
+        assert tx.execute("SELECT count(*) FROM totals") == [(2100,)]
+    assert flushed == [3] * 700
+    flushed.clear()
+    rebuild(journal)
+    assert flushed == [1000, 1000, 100]
+    assert verify(journal).clean
+
+
+def test_a_buffer_that_cannot_be_flushed_fails_the_whole_commit(open_any):
+    journal = open_any(projections=[buffered_totals([])])
+    with pytest.raises(BadStatement), journal.write() as tx, suppress(BadStatement):
+        tx.append("s", Deposited("a", 1), Noted())
+    assert positions(journal) == []
 
 
 def test_a_handler_that_writes_anothers_table_fails_the_whole_commit(journal):

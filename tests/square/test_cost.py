@@ -1,14 +1,17 @@
 """What an operation reads does not depend on how long the conversation has been."""
 
+import random
+
 import apsw
 import pytest
 
 from journal import ManualClock
+from projections import rebuild, verify
 from projections import square as facts
 from projections.square.events import STREAM, Ignored, Listened, Said
-from projections.square.model import ActivityFilter
+from projections.square.model import Act, ActivityFilter
 from square import Square
-from tests.counting import Counted
+from tests.counting import Counted, counted_sql
 from tests.processes import output_of
 from tests.square.conftest import NOW
 
@@ -34,12 +37,14 @@ def steps():
 
 def add_unrelated(square, clock, count):
     first = square.history(limit=1)[0].index + 1
+
+    def event(index):
+        if index % 10 < 2:
+            return (Listened, Ignored)[index % 10](index, clock.now(), "x", "nobody")
+        return Said(index, clock.now(), "x", "chatter", ("y",) if index % 10 == 2 else ())
+
     with square.journal.write() as tx:
-        for index in range(first, first + count):
-            if index % 10 < 2:
-                tx.append(STREAM, (Listened, Ignored)[index % 10](index, tx.now, "x", "nobody"))
-            else:
-                tx.append(STREAM, Said(index, tx.now, "x", "chatter", ("y",) if index % 10 == 2 else ()))
+        tx.append(STREAM, *map(event, range(first, first + count)))
     clock.advance(3600)
 
 
@@ -92,3 +97,36 @@ def test_a_short_command_loads_nothing_heavy(build, location, words):
     assert "square.cli.call" in loaded
     assert not {"asyncio", "flowkit", "structlog", "regex", "emoji", "square.legacy"} & set(loaded)
     assert not {f"square.{part}" for part in ("delivery", "guides", "history", "stream")} & set(loaded)
+
+
+def test_a_rebuild_in_batches_gives_the_rows_of_live_writes_for_few_statements():
+    chance = random.Random(7)
+    names = ["rei", "aoi", "Kai", "x"]
+    with counted_sql() as sql, Square.in_memory("Busy.", clock=ManualClock(NOW)) as square:
+        with square.journal.write() as tx:
+            for turn in range(3000):
+                if turn == 300:
+                    facts.reset(tx, facts.context(tx), hard_cap=None, throttle=None)
+                actor, other = chance.sample(names, 2)
+                earlier = chance.randrange(last + 1) if (last := facts.header(tx).last_index) >= 0 else None
+                kind = chance.choices(
+                    ["say", "seen", "join", "done", "listen", "ignore"], [50, 40, 4, 1, 1, 1]
+                )[0]
+                if kind == "seen" and earlier is not None:
+                    facts.mark_seen(tx, actor, [earlier, last], tx.now)
+                elif kind == "say":
+                    reach, reply = chance.choice([None] * 9 + ["bell"]), chance.choice([None, earlier])
+                    facts.land(
+                        tx,
+                        Act(
+                            "say", actor, turn, body="hm", mentions=(other.upper(),), reach=reach, reply=reply
+                        ),
+                    )
+                elif kind != "seen":
+                    facts.land(
+                        tx, Act(kind, actor, turn, target=other if kind in ("listen", "ignore") else None)
+                    )
+        assert verify(square.journal).problems == []
+        with sql.counting() as rebuilding:
+            rebuild(square.journal)
+    assert 100 < len(rebuilding) < 3000

@@ -131,7 +131,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
         found = with_built_in(held, given)
         if held and not found:
             raise BadDefinition(f"there is no code for {', '.join(held)}: name its module with --projections")
-        projections.rebuild(journal, found, progress=bars)
+        projections.rebuild(journal, projections=found, progress=bars)
     rebuilt = [projection.name for projection in found]
     say(f"rebuilt {', '.join(rebuilt)}" if rebuilt else f"{shown(file)} holds no projections")
     for name in held:
@@ -279,7 +279,7 @@ def _make(into: str, given: list[Projection], copy: Callable[[Journal, Bars], Co
 def _build(target: Journal, copied: Copied, given: list[Projection], bars: Bars) -> list[str]:
     found = with_built_in(copied.projections, given)
     if found:
-        projections.rebuild(target, found, progress=bars)
+        projections.rebuild(target, projections=found, progress=bars)
     return [projection.name for projection in found]
 
 
