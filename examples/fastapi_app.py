@@ -100,6 +100,6 @@ def list_questions(engine: Flows) -> Any:
 @app.post("/questions/{token}", status_code=204)
 async def answer_question(token: str, answer: Answer, engine: Flows) -> None:
     """Checking first keeps a bad answer from using up one of the question's attempts."""
-    if fault := engine.question(token).fault(answer.value):
+    if fault := engine.question(token).rejection_reason(answer.value):
         raise HTTPException(422, fault)
     await engine.aanswer(token, answer.value, by=answer.by)

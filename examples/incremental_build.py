@@ -30,7 +30,11 @@ def list_pages() -> list[str]:
 
 
 # An action's source is no part of its key: raise `version` when the HTML should change.
-@action(cache=True, version=1, files=lambda page: Files([f"pages/{page}.txt"], [f"site/pages/{page}.html"]))
+@action(
+    cache=True,
+    version=1,
+    files=lambda page: Files(reads=[f"pages/{page}.txt"], writes=[f"site/pages/{page}.html"]),
+)
 def render(page: str) -> str:
     """Write one page, and return its title."""
     title, *paragraphs = step().fs.read_text(f"pages/{page}.txt").strip().split("\n\n")

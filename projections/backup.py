@@ -21,10 +21,14 @@ _FIX = "so no backup was made: run `journal rebuild` first"
 
 
 def backup(
-    journal: Journal, path: Location, projections: Iterable[Projector] = (), *, progress: Progress = silently
+    journal: Journal,
+    target: Location,
+    *,
+    projections: Iterable[Projector] = (),
+    progress: Progress = silently,
 ) -> Report:
     """Write a new journal file, which appears only once the doctor has found it clean."""
-    with new_journal(path) as copy:
+    with new_journal(target) as copy:
         with journal.read() as reading, copy.write() as writing:
             envelopes = sound(survey(reading.session, reading.position))
             fill(writing, tracked(envelopes, "copying", reading.position, progress))
@@ -34,7 +38,7 @@ def backup(
                 except BadStatement as error:
                     raise Damaged(f"projection {name!r} cannot be copied ({error}), {_FIX}") from None
                 catalog.write_entry(writing.session, name, entry)
-        report = verify(copy, [*journal.projections, *projections], progress=progress)
+        report = verify(copy, projections=[*journal.projections, *projections], progress=progress)
         if not report.clean:
             raise Damaged(f"{report.problems[0]}, {_FIX}")
     return report

@@ -36,7 +36,7 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def verify(
-    journal: Journal, projections: Iterable[Projector] = (), *, progress: Progress = silently
+    journal: Journal, *, projections: Iterable[Projector] = (), progress: Progress = silently
 ) -> Report:
     """Check one snapshot of a journal against its own log, with these projections and the attached ones."""
     given = {projection.name: projection for projection in (*journal.projections, *projections)}

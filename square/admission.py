@@ -26,14 +26,16 @@ class _Manner(Struct, frozen=True, kw_only=True):
     reply: str | None = None
     force: bool = False
     """Speak although behind. It overrides nothing else."""
-    needs_reach: bool = False
-    """Refuse a say that names nobody, unless `no_mention` shows that this is meant."""
 
 
 class Utterance(_Manner, frozen=True):
     """What someone asks to say. The options are those of `Participant.express`, with `mentions` a tuple."""
 
     body: str
+
+
+class PointedUtterance(Utterance, frozen=True):
+    """One that is refused if it names nobody, unless `no_mention` shows that this is meant."""
 
 
 class Floor(Struct, frozen=True):
@@ -73,7 +75,8 @@ def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
             "a bell reaches everyone, so it cannot mention anyone: drop one or the other",
             reason="bell_mention_conflict",
         )
-    if utterance.needs_reach and not (mentioned or utterance.bell or utterance.no_mention or utterance.reply):
+    has_reach = mentioned or utterance.bell or utterance.no_mention or utterance.reply
+    if isinstance(utterance, PointedUtterance) and not has_reach:
         raise invalid(
             "this is addressed to nobody: add an @name, --mention NAME, --reply ID or --bell, "
             "or --no-mention to reach listeners only",

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from journal import JournalError, WriteTransaction
 from projections import square as facts
 from square import catch, operations, presence, waiting
-from square.admission import Utterance
+from square.admission import PointedUtterance, Utterance
 from square.catch import Wanted
 from square.errors import Code, SquareError, invalid
 from square.express import express
@@ -78,7 +78,7 @@ class Application:
         on_wait: Callable[[SquareError], object] | None = None,
     ) -> Expressed:
         """Speak, coming back first if the name had left. `on_wait` hears why a wait begins."""
-        said = self._perform(self._expressing(replace(utterance, needs_reach=True), wait, on_wait))
+        said = self._perform(self._expressing(PointedUtterance(**asdict(utterance)), wait, on_wait))
         self._keep_name()
         return wake_audience(self.square.journal, said, self.square.timings)
 
@@ -150,7 +150,7 @@ class Application:
             has_left = speaker is not None and speaker.done
             if has_left:
                 operations.join(tx, self.name)
-            return replace(express(tx, self.name, utterance, timings), rejoined=has_left)
+            return replace(express(tx, self.name, utterance, timings=timings), rejoined=has_left)
 
         held_ms, throttled_ms = (timings.held_wait_budget_ms, math.inf) if wait else (0, 0)
         return waiting.expressing(

@@ -12,4 +12,4 @@ def doctor(location: Location) -> Report:
         with journal.read() as tx:
             if not facts.is_built(tx):
                 raise no_square(journal.location)
-        return verify(journal, [facts.PROJECTION])
+        return verify(journal, projections=[facts.PROJECTION])

@@ -13,7 +13,7 @@ from square.results import Expressed, activity_of
 
 
 def express(
-    tx: WriteTransaction, name: str, utterance: Utterance, timings: Timings = DEFAULT_TIMINGS
+    tx: WriteTransaction, name: str, utterance: Utterance, *, timings: Timings = DEFAULT_TIMINGS
 ) -> Expressed:
     """Land a say and ring those it reaches. A refusal writes nothing, and has `activity_unsent`."""
     try:

@@ -12,7 +12,7 @@ from square.limits import DEFAULT_TIMINGS, Timings
 from square.results import NOBODY_WOKEN, Delivery, Expressed
 
 
-def wake(journal: Journal, names: Iterable[str], timings: Timings = DEFAULT_TIMINGS) -> Delivery:
+def wake(journal: Journal, names: Iterable[str], *, timings: Timings = DEFAULT_TIMINGS) -> Delivery:
     """Wake these participants for what they have not seen. Call it outside any write transaction.
 
     It waits for the hosts' programs, is harmless to repeat, and counts a failure instead of raising it.
@@ -26,7 +26,7 @@ def wake(journal: Journal, names: Iterable[str], timings: Timings = DEFAULT_TIMI
 
 def wake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
     """Wake those whom a committed say or its notice reached, and return it with how that went."""
-    return replace(said, delivery=wake(journal, _reached(said), timings))
+    return replace(said, delivery=wake(journal, _reached(said), timings=timings))
 
 
 async def awake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:

@@ -1,6 +1,6 @@
 """Capability patterns, and the ceilings made of them.
 
-A request is an action and a resource: `fs:write` on `dist/app.js`. A pattern grants requests:
+A request is an operation and a resource: `fs:write` on `dist/app.js`. A pattern grants requests:
 `fs:write:dist/**`. Each declaration on the way from the engine to a step adds one group of
 patterns to the step's ceiling, and a request needs a match in every group, so authority only narrows.
 
@@ -44,39 +44,39 @@ _ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 
 
 class Pattern(NamedTuple):
-    """One grant. `action` is `namespace:operation`, `namespace:*` or `*`."""
+    """One grant. `operation` is exact, as in `fs:read`, or else `fs:*` or `*`."""
 
-    action: str
+    operation: str
     resource: str
 
     @classmethod
     def parse(cls, text: str) -> "Pattern | None":
         """Read a pattern, or return None if the text is not one."""
         namespace, colon, resource = (_EVERYTHING if text == "*" else text).partition(":")
-        action = namespace
+        operation = namespace
         if namespace != "*":
-            operation, colon, resource = resource.partition(":")
-            if namespace not in OPERATIONS or operation not in (*OPERATIONS[namespace], "*"):
+            verb, colon, resource = resource.partition(":")
+            if namespace not in OPERATIONS or verb not in (*OPERATIONS[namespace], "*"):
                 return None
-            action = f"{namespace}:{operation}"
-        return cls(action, resource) if colon and len(_units(resource)) <= MAX_RESOURCE_LENGTH else None
+            operation = f"{namespace}:{verb}"
+        return cls(operation, resource) if colon and len(_units(resource)) <= MAX_RESOURCE_LENGTH else None
 
-    def matches(self, action: str, resource: str) -> bool:
+    def matches(self, operation: str, resource: str) -> bool:
         """Say whether this pattern grants a request."""
-        readings = _readings(resource) if action.startswith("fs:") else (resource,)
-        return self._selects(action) and bool(readings) and all(map(self._matches_text, readings))
+        readings = _readings(resource) if operation.startswith("fs:") else (resource,)
+        return self._selects(operation) and bool(readings) and all(map(self._matches_text, readings))
 
     def covers(self, inner: "Pattern") -> bool:
         """Say whether this pattern plainly grants all that another does."""
-        is_path = inner.action == "*" or inner.action.startswith("fs:")
+        is_path = inner.operation == "*" or inner.operation.startswith("fs:")
         readings = _readings(inner.resource) if is_path else (inner.resource,)
-        return self._selects(inner.action) and bool(readings) and all(map(self._covers_text, readings))
+        return self._selects(inner.operation) and bool(readings) and all(map(self._covers_text, readings))
 
     def __str__(self) -> str:
-        return f"{self.action}:{self.resource}"
+        return f"{self.operation}:{self.resource}"
 
-    def _selects(self, action: str) -> bool:
-        return self.action in ("*", action, f"{action.partition(':')[0]}:*")
+    def _selects(self, operation: str) -> bool:
+        return self.operation in ("*", operation, f"{operation.partition(':')[0]}:*")
 
     def _matches_text(self, resource: str) -> bool:
         # fnmatch never backtracks across a star, so a pattern cannot make matching exponential.
@@ -130,9 +130,9 @@ class Ceiling(Struct, frozen=True):
         """Return the ceiling that allows what both allow."""
         return Ceiling(self.groups + other.groups) if other.groups else self
 
-    def allows(self, action: str, resource: str) -> bool:
+    def allows(self, operation: str, resource: str) -> bool:
         """Say whether a request is granted."""
-        return self.satisfies(lambda pattern: pattern.matches(action, resource))
+        return self.satisfies(lambda pattern: pattern.matches(operation, resource))
 
     def satisfies(self, grants: Callable[[Pattern], bool]) -> bool:
         """Say whether every group has a pattern that passes a test."""

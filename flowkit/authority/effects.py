@@ -14,7 +14,7 @@ Tier: TypeAlias = Literal["sealed", "compensable", "irreversible"]
 Mode: TypeAlias = Literal["hermetic", "expected"]
 
 
-class Effects(Struct, frozen=True):
+class Effects(Struct, frozen=True, kw_only=True):
     """The paths that a declaration reads and writes. Everything beneath a flow must fit in its envelope.
 
     An entry is a path, or a prefix followed by `*` or `**`. A `hermetic` envelope is complete, and the

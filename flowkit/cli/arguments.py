@@ -88,7 +88,7 @@ def answer_of(question: Question, given: str) -> Any:
         }
         choices = one_line(", ".join(map(repr, options)), 300)
         answer = _one_of(numbered | named, answer, f"one of {choices}, or its number")
-    if fault := question.fault(answer):
+    if fault := question.rejection_reason(answer):
         raise Refused("answer_invalid", fault)
     return answer
 

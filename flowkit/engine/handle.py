@@ -73,7 +73,7 @@ class Handle(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         return self.aresult().__await__()
 
-    def follow(self, after: int = 0) -> Iterator[Record]:
+    def follow(self, *, after: int = 0) -> Iterator[Record]:
         """Yield the run's events after a position, as they commit, until it has ended."""
         if self._ends_by(after):
             return
@@ -82,7 +82,7 @@ class Handle(Generic[T]):
             if isinstance(record.event, e.ENDINGS) and self._ends_by(record.position):
                 return
 
-    async def afollow(self, after: int = 0) -> AsyncIterator[Record]:
+    async def afollow(self, *, after: int = 0) -> AsyncIterator[Record]:
         """Like `follow`, without blocking the event loop."""
         if self._ends_by(after):
             return

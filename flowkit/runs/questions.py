@@ -41,8 +41,8 @@ class Question(msgspec.Struct, frozen=True):
     place: int
     """Its place in the order of questions, for paging."""
 
-    def fault(self, value: object) -> str | None:
-        """Say why an answer would be sent back, without giving it."""
+    def rejection_reason(self, value: object) -> str | None:
+        """Say why an answer would be sent back, or return None if it fits. No attempt is used."""
         return answer_fault(value, kind=self.kind, options=self.options, schema=self.schema)
 
 

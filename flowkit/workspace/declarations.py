@@ -52,7 +52,7 @@ class Filegroup(Struct, frozen=True, tag="filegroup"):
 FileEntry: TypeAlias = str | Glob | Tree | Filegroup
 
 
-class Files(Struct, frozen=True):
+class Files(Struct, frozen=True, kw_only=True):
     """A step's file boundary: what it reads, leaves behind and removes in the workspace.
 
     Departing from a `hard` boundary is a defect. Departing from an `expected` one is only recorded,
@@ -133,7 +133,7 @@ class CachePolicy(Struct, frozen=True, kw_only=True):
         return self.ttl is None or age_ms <= milliseconds(self.ttl)
 
 
-class CacheEnvironment(Struct, frozen=True):
+class CacheEnvironment(Struct, frozen=True, kw_only=True):
     """All else that results depend on, such as a toolchain. The order of `layers` matters."""
 
     layers: Sequence[str] = ()

@@ -85,8 +85,10 @@ class CapabilityDenied(FlowError):
     code = "capability_denied"
     fault = "policy"
 
-    def __init__(self, action: str, resource: str, by: str = "capabilities", fix: str | None = None) -> None:
-        self.capability = one_line(f"{action}:{resource}")
+    def __init__(
+        self, operation: str, resource: str, by: str = "capabilities", fix: str | None = None
+    ) -> None:
+        self.capability = one_line(f"{operation}:{resource}")
         self.by = by
         fix = (
             fix or "add it, or a pattern that matches it, to each capabilities= from the engine to the action"

@@ -22,10 +22,10 @@ class Guard:
         self._effects = effects if effects and effects.mode == "hermetic" else None
         self._files = files if files and files.mode == "hard" else None
 
-    def require(self, action: str, resource: str) -> None:
+    def require(self, operation: str, resource: str) -> None:
         """Raise unless the ceiling grants a request."""
-        if not self.ceiling.allows(action, resource):
-            raise CapabilityDenied(action, resource)
+        if not self.ceiling.allows(operation, resource):
+            raise CapabilityDenied(operation, resource)
 
     def resolve(self, path: StrPath, *, follow_last: bool = True) -> Path:
         """Return where a path leads from the workspace. Without `follow_last`, a link is itself the goal."""
@@ -34,8 +34,8 @@ class Guard:
             return Path(os.path.realpath(full))
         return Path(os.path.realpath(full.parent), full.name)
 
-    def require_path(self, action: str, real: Path, *, folder: bool = False) -> None:
-        """Raise unless the ceiling grants an action on a resolved path.
+    def require_path(self, operation: str, real: Path, *, folder: bool = False) -> None:
+        """Raise unless the ceiling grants an operation on a resolved path.
 
         A pattern that starts with a slash is shown the whole path, and any other the path from the
         workspace, so that the names above the workspace cannot satisfy it.
@@ -43,23 +43,23 @@ class Guard:
 
         def grants(pattern: Pattern) -> bool:
             name = str(real) if pattern.resource.startswith("/") else self.name_of(real)
-            return pattern.matches(action, name) or (folder and pattern.matches(action, f"{name}/"))
+            return pattern.matches(operation, name) or (folder and pattern.matches(operation, f"{name}/"))
 
         if not self.ceiling.satisfies(grants):
-            raise CapabilityDenied(action, self.name_of(real))
+            raise CapabilityDenied(operation, self.name_of(real))
 
     def require_file(self, access: Access, real: Path, *, folder: bool = False, alias: StrPath = "") -> None:
         """Raise unless the ceiling, the effects and the boundary all allow an access.
 
         `alias` is the path as it was given. A boundary measures its reads through links, so it counts there.
         """
-        action, name = f"fs:{access}", self.name_of(real)
-        self.require_path(action, real, folder=folder)
+        operation, name = f"fs:{access}", self.name_of(real)
+        self.require_path(operation, real, folder=folder)
         if self._effects:
             entries = self._effects.reads if access == "read" else self._effects.writes
             spellings = [name, str(real), f"{name}/", f"{real}/"] if folder else [name, str(real)]
             if not any(covered(entries, spelling) for spelling in spellings):
-                raise CapabilityDenied(action, name, "effects", f"add the path to Effects({access}s=)")
+                raise CapabilityDenied(operation, name, "effects", f"add the path to Effects({access}s=)")
         if self._files:
             paths, routes = self._files.change_set, [real]
             if access == "read":
@@ -67,7 +67,7 @@ class Guard:
                 routes += [] if ".." in Path(alias).parts or not alias else [self.root / alias]
             names = [self.name_of(route) for route in routes if route.is_relative_to(self.root)]
             if not any(n in paths or (folder and (n == "." or paths.reaches_into(n))) for n in names):
-                raise CapabilityDenied(action, name, "files", f"add the path to Files({access}s=)")
+                raise CapabilityDenied(operation, name, "files", f"add the path to Files({access}s=)")
 
     def name_of(self, path: Path) -> str:
         """Return a path from the workspace if it lies inside, and whole if not."""

@@ -80,13 +80,13 @@ class Http:
         def grants(pattern: Pattern) -> bool:
             return _grants("net:private", origin, target, pattern) or (
                 pattern.resource.startswith(f"{origin}/")
-                and _grants(_action_of(request), origin, target, pattern)
+                and _grants(_operation_of(request), origin, target, pattern)
             )
 
         return self._guard.ceiling.satisfies(grants)
 
     def _require_grant(self, request: httpx.Request) -> None:
-        action = _action_of(request)
+        operation = _operation_of(request)
         path, mark, query = request.url.raw_path.decode().partition("?")
         paths = [path]
         if ".." in (decoded := unquote(path).replace("\\", "/")).split("/"):
@@ -95,13 +95,13 @@ class Http:
         for host in dict.fromkeys([request.url.netloc.decode(), *request.headers.get_list("host")]):
             origin = f"{request.url.scheme}://{host}"
             for path in paths:
-                grants = functools.partial(_grants, action, origin, path + mark + query)
+                grants = functools.partial(_grants, operation, origin, path + mark + query)
                 if not self._guard.ceiling.satisfies(grants):
                     # A query often holds a key, and errors are recorded.
-                    raise CapabilityDenied(action, origin + path + ("?*" if mark else ""))
+                    raise CapabilityDenied(operation, origin + path + ("?*" if mark else ""))
 
 
-def _action_of(request: httpx.Request) -> str:
+def _operation_of(request: httpx.Request) -> str:
     return "net:get" if request.method in _READING_METHODS else "net:post"
 
 
@@ -118,11 +118,11 @@ def _require_public(url: httpx.URL) -> None:
         raise CapabilityDenied("net:private", f"{_origin_of(url)}/**")
 
 
-def _grants(action: str, origin: str, target: str, pattern: Pattern) -> bool:
+def _grants(operation: str, origin: str, target: str, pattern: Pattern) -> bool:
     # Origins must match by themselves, or `https://*.a.test/**` would grant `https://b.test/.a.test/`.
     site = _ORIGIN.match(pattern.resource)
-    on_site = site is None or Pattern(action, site[0]).matches(action, origin)
-    return on_site and pattern.matches(action, origin + target)
+    on_site = site is None or Pattern(operation, site[0]).matches(operation, origin)
+    return on_site and pattern.matches(operation, origin + target)
 
 
 def _settings() -> dict[str, Any]:

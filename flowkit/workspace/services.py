@@ -31,9 +31,9 @@ class Services:
     ) -> None:
         self._guard = Guard(workspace_root, ceiling, effects, files)
 
-    def require(self, action: str, resource: str) -> None:
+    def require(self, operation: str, resource: str) -> None:
         """Raise `CapabilityDenied` unless a request is granted. For services of your own: `model:call`."""
-        self._guard.require(action, resource)
+        self._guard.require(operation, resource)
 
     @cached_property
     def fs(self) -> "FileSystem":

@@ -21,21 +21,21 @@ from square.opening import LEGACY_APPLICATION_ID, refuse_url
 from square.square import Square
 
 
-def export(square: Square, path: Location) -> Counts:
+def export(square: Square, target: Location) -> Counts:
     """Write one snapshot of a square to a new file, which appears whole or not at all."""
-    refuse_url(path, "an export is a file")
-    target = Path(path)
+    refuse_url(target, "an export is a file")
+    path = Path(target)
     try:
-        if os.path.lexists(target):
+        if os.path.lexists(path):
             raise FileExistsError
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".square-export-") as draft:
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".square-export-") as draft:
             with closing(apsw.Connection(draft.name)) as file, file, square.journal.read() as tx:
                 counts = _write(file, tx)
-            os.link(draft.name, target)  # Unlike a rename, this never replaces a file.
+            os.link(draft.name, path)  # Unlike a rename, this never replaces a file.
     except FileExistsError:
-        raise SquareError("conflict", f"{path} exists already: export to a new path") from None
+        raise SquareError("conflict", f"{target} exists already: export to a new path") from None
     except (OSError, apsw.Error) as error:
-        raise SquareError("io", f"{path} cannot be written: {getattr(error, 'strerror', error)}") from error
+        raise SquareError("io", f"{target} cannot be written: {getattr(error, 'strerror', error)}") from error
     return counts
 
 

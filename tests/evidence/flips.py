@@ -37,7 +37,7 @@ def flip(folder, tally, *, seed, flips, anywhere=False):
 def _is_noticed(path):
     try:
         with Journal(path, mode="read") as journal:
-            report = verify(journal, PROJECTIONS)
+            report = verify(journal, projections=PROJECTIONS)
     except JournalError:
         return True
     return not report.clean or bool(report.unchecked)

@@ -174,8 +174,8 @@ def _capability(text, _):
     # What one pattern plainly covers, it must grant.
     for outer in map(Pattern.parse, ("fs:write:dist/**", "net:*:https://example.com/**")):
         for request in {pattern.resource, re.sub(r"\*+|\?", "x", pattern.resource)}:
-            if outer.covers(pattern) and pattern.matches(pattern.action, request):
-                assert outer.matches(pattern.action, request)
+            if outer.covers(pattern) and pattern.matches(pattern.operation, request):
+                assert outer.matches(pattern.operation, request)
 
 
 def _migrates(path):

@@ -53,7 +53,7 @@ def cut_the_workload(folder, tally, *, seed, syncs=True, finish_every=1):
                 tally.seen["steps left in doubt"] += play(journal, world)
                 yield from audit(journal, world)
             else:
-                yield from verify(journal, PROJECTIONS).problems
+                yield from verify(journal, projections=PROJECTIONS).problems
 
     for number, cut in enumerate(disk.cuts):
         tally.judge(recover(cut, (number + seed) % finish_every == finish_every - 1))
@@ -111,7 +111,7 @@ def cut_a_prune(folder, tally, *, seed, syncs=True):
 
     def recover(cut):
         with Journal(cut.restore(folder), durability="normal") as journal:
-            yield from verify(journal, PROJECTIONS).problems
+            yield from verify(journal, projections=PROJECTIONS).problems
             after = _streams(journal)
             for stream, events in before.items():
                 if after.get(stream, archived.get(stream)) != events:

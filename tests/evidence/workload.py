@@ -217,7 +217,7 @@ def play(journal, world, do=directly):
 
 def audit(journal, world):
     """Return each promise that a journal whose work has finished does not keep."""
-    broken = [str(problem) for problem in verify(journal, PROJECTIONS).problems]
+    broken = [str(problem) for problem in verify(journal, projections=PROJECTIONS).problems]
     with Engine(journal, worker=False) as engine:
         orders = {run.id: run.status for run in engine.runs(flow=purchase, limit=_EVERYTHING)}
     broken += [f"{order} is {status}" for order, status in orders.items() if status is not Status.COMPLETED]

@@ -27,7 +27,7 @@ def open_engine(location):
         engine.close()
     if opened:
         with Engine(location, worker=False) as engine:
-            assert verify(engine.journal, [PROJECTION]).problems == []
+            assert verify(engine.journal, projections=[PROJECTION]).problems == []
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def virtual(private_location):
     """An open engine on virtual time."""
     with TestEngine(private_location) as engine:
         yield engine
-        assert verify(engine.journal, [PROJECTION]).problems == []
+        assert verify(engine.journal, projections=[PROJECTION]).problems == []
 
 
 @pytest.fixture(autouse=True)

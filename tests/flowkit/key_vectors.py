@@ -77,7 +77,10 @@ async def echo(text: str) -> str:
 
 
 @action(
-    version=3, tier="irreversible", capabilities=["net:get:**", "fs:read:**"], effects=Effects(["b", "a"])
+    version=3,
+    tier="irreversible",
+    capabilities=["net:get:**", "fs:read:**"],
+    effects=Effects(reads=["b", "a"]),
 )
 async def typed(
     tags: set[str],
@@ -183,7 +186,9 @@ def vectors():
         name: [graph.digest, *(vertex.key for vertex in graph.nodes if vertex.is_recorded)]
         for name, graph in graphs.items()
     }
-    with TestEngine(ids="derived", cache_environment=CacheEnvironment(["a"], {"b": ["c"]})) as engine:
+    with TestEngine(
+        ids="derived", cache_environment=CacheEnvironment(layers=["a"], capabilities={"b": ["c"]})
+    ) as engine:
         found["a step's own key"] = [engine.run(own_key({"c", "a", "b"}))]
         found["an object key"] = [engine.run(object_key(7), id="named")]
         found["a child's id"] = [engine.run(keyed("é"))]

@@ -120,7 +120,7 @@ def test_reordering_layers_changes_cache_keys_and_never_a_steps_own_key(open_eng
 
     count = counter(cache=True)
     environments = [
-        CacheEnvironment(layers) for layers in (["gcc", "libc"], ["libc", "gcc"], ["gcc", "libc"])
+        CacheEnvironment(layers=layers) for layers in (["gcc", "libc"], ["libc", "gcc"], ["gcc", "libc"])
     ]
     assert [open_engine(cache_environment=each).run(count()) for each in environments] == [1, 2, 1]
     keys = set()
@@ -142,7 +142,7 @@ def test_a_text_key_belongs_to_its_action_and_an_object_key_survives_a_new_name(
 def test_a_key_alone_is_shared_within_a_run_and_across_runs_only_when_all_is_declared(open_engine, root):
     keyed = counter(idempotency_key="k")
     twice = flow(lambda: keyed("a").then(keyed("b")), name="twice")
-    engine = open_engine(workspace=root, cache_environment=CacheEnvironment(["v1"]))
+    engine = open_engine(workspace=root, cache_environment=CacheEnvironment(layers=["v1"]))
     assert [engine.run(twice()), engine.run(twice())] == [1, 2]
     declared = counter(name="declared", idempotency_key="k", files=Files(reads=["page.txt"]))
     assert [engine.run(declared()), engine.run(declared())] == [3, 3]

@@ -43,7 +43,7 @@ def test_a_wrong_answer_is_sent_back_and_the_next_attempt_has_a_token_of_its_own
         virtual.answer(first.token, "green", by="rei")
     second = only_question(virtual)
     assert (second.attempt, second.token) == (2, sent_back.value.token)
-    assert sent_back.value.reason == first.fault("green")
+    assert sent_back.value.reason == first.rejection_reason("green")
     with pytest.raises(Refused, match=second.token):
         virtual.answer(first.token, "red")
     virtual.answer(second.token, "blue")

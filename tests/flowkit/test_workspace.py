@@ -122,7 +122,7 @@ def test_declarations_flatten_hash_and_survive_encoding():
         files,
         group,
         CachePolicy(ttl=timedelta(hours=1)),
-        CacheEnvironment(["gcc"], {"os": ["linux"]}),
+        CacheEnvironment(layers=["gcc"], capabilities={"os": ["linux"]}),
     ):
         assert {msgspec.json.decode(msgspec.json.encode(value), type=type(value))} == {value}
 

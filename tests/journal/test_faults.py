@@ -63,7 +63,9 @@ def losses(folder, logs, *, seed=0, syncs=True, durability="full"):
     def keeps_its_promises(cut):
         done = cut.acknowledged or 0
         with suppress(JournalError), Journal(cut.restore(folder), durability="normal") as recovered:
-            return log_of(recovered) in logs[done : done + 2] and verify(recovered, [BALANCES]).clean
+            return (
+                log_of(recovered) in logs[done : done + 2] and verify(recovered, projections=[BALANCES]).clean
+            )
         return False
 
     return sum(not keeps_its_promises(cut) for cut in disk.cuts), len(disk.cuts)

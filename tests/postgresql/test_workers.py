@@ -95,7 +95,7 @@ def test_a_kill_and_a_restart_lose_nothing_and_repeat_no_settled_step(server, lo
 
         assert [handle.result() for handle in handles] == [(run + 5) * 10 for run in range(RUNS)]
         assert (plain.finish(), gpu.finish()) == (0, 0)
-        assert verify(outside.journal, [PROJECTION]).clean
+        assert verify(outside.journal, projections=[PROJECTION]).clean
 
     names = ("first", "kill", "between", "restart", "last", "render")
     once = Counter((str(run), name) for run in range(RUNS) for name in names)

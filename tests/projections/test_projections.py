@@ -23,7 +23,7 @@ def spoil(journal, sql):
 
 def test_an_open_journal_catches_up_on_what_a_stranger_appended(journal, open_any):
     deposit(open_any(), "a", 10)
-    assert verify(open_any(), [BALANCES]).clean
+    assert verify(open_any(), projections=[BALANCES]).clean
     with pytest.raises(ReadOnly, match="out of date"):
         open_any(mode="read").attach(projections=[BALANCES])
     assert balances(journal) == {"a": 12, "b": 2}
@@ -96,7 +96,7 @@ def test_pruned_positions_are_not_lost_ones_and_are_never_reused(journal, monkey
 def test_a_prune_without_a_projections_code_has_it_rebuilt_later(journal, open_any):
     with open_any().write() as tx:
         tx.prune(["account/a"])
-    assert list(verify(open_any(), [BALANCES]).unchecked) == ["balances"]
+    assert list(verify(open_any(), projections=[BALANCES]).unchecked) == ["balances"]
     assert balances(journal) == {"b": 2}
 
 

@@ -362,7 +362,7 @@ def test_crashing_at_every_commit_with_two_workers_loses_and_doubles_nothing():
                     assert len(mortal.runs()) == 2
             bodies = sorted(each.body.split("\n")[0] for each in says(square) if each.actor == "bot")
             assert bodies == ["Ship it?", "Ship it?", "false", "on it", "on it", "true"]
-            assert verify(journal, [flows.PROJECTION, facts.PROJECTION]).problems == []
+            assert verify(journal, projections=[flows.PROJECTION, facts.PROJECTION]).problems == []
             crashes += mortal.crashed or other.crashed
     assert crashes >= 8
 

@@ -118,7 +118,7 @@ def test_a_forced_build_starts_afresh_and_erases_nothing(open_journal):
     assert (square.history(), state_of(square)["revision"], square.status().hard_cap) == ([], 0, 1)
     assert square.participant("aoi").join().activity.id == "act/0"
     assert {"square.said", "test.noted"} <= {record.type for record in journal.events()}
-    assert verify(journal, [facts.PROJECTION]).clean
+    assert verify(journal, projections=[facts.PROJECTION]).clean
 
 
 def test_opening_a_journal_without_a_square_adds_nothing_to_it(open_journal, location):
@@ -241,7 +241,7 @@ def test_routes_keep_their_order_and_duplicates_and_log_only_the_difference(buil
             assert facts.routes(tx) == routes
         assert state_of(square)["revision"] == before + changed
     assert [len(r.event.added) for r in square.journal.events(types=["square.routes_changed"])] == [3, 1, 1]
-    assert verify(square.journal, [facts.PROJECTION]).clean
+    assert verify(square.journal, projections=[facts.PROJECTION]).clean
 
 
 def test_a_page_of_pending_says_never_splits_a_bell(build):

@@ -113,7 +113,7 @@ class Conversation(RuleBasedStateMachine):
     def teardown(self):
         if self.square is not None:
             with self.square:
-                report = verify(self.square.journal, [PROJECTION])
+                report = verify(self.square.journal, projections=[PROJECTION])
             assert (report.problems, report.checked) == ([], ["square"])
 
 

@@ -113,7 +113,9 @@ def _events(
 def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
     """Check every event, and every table against a replay. The file is only read."""
     with Journal(file, mode="read") as journal, Bars() as bars:
-        report = projections.verify(journal, with_built_in(_held_by(journal), given), progress=bars)
+        report = projections.verify(
+            journal, projections=with_built_in(_held_by(journal), given), progress=bars
+        )
     if as_json:
         say_json(report)
     else:
@@ -222,7 +224,9 @@ def _compact(file: str) -> None:
 def _backup(file: str, into: str, given: list[Projection]) -> None:
     """Copy a journal while it is in use, and check the copy."""
     with Journal(file, mode="read") as journal, Bars() as bars:
-        report = projections.backup(journal, into, with_built_in(_held_by(journal), given), progress=bars)
+        report = projections.backup(
+            journal, into, projections=with_built_in(_held_by(journal), given), progress=bars
+        )
     display.show_unchecked(report)
     say(f"wrote {shown(into)}: checked, to position {report.position}")
 

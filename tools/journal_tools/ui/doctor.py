@@ -59,7 +59,7 @@ class Doctor:
         try:
             with self._journal.read() as tx:
                 projections = with_built_in(tx.catalog(), self._given)
-            outcome = Checkup(at, report=verify(self._journal, projections, progress=progress))
+            outcome = Checkup(at, report=verify(self._journal, projections=projections, progress=progress))
         except (JournalError, OSError) as error:
             outcome = Checkup(at, failure=str(error))
         except _Stopped:

@@ -70,7 +70,7 @@ def answer(visit: Visit) -> Done:
     """Give an answer. One that does not fit is stopped here, where it uses up no attempt."""
     question = visit.engine.question(visit.text("question"))
     value = forms.answer_in(forms.inputs_of(question), visit.text)
-    if fault := question.fault(value):
+    if fault := question.rejection_reason(value):
         raise Mistake(fault)
     by = visit.signature()
     visit.engine.answer(question.token, value, by=by)
