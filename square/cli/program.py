@@ -44,7 +44,7 @@ COMMANDS = {
 }
 """Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
 
-_ALIASES = {"ls": "list"}
+ALIASES = {"ls": "list"}
 _INTERRUPTED = 130
 
 
@@ -53,7 +53,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        name = _ALIASES.get(cmd_name, cmd_name)
+        name = ALIASES.get(cmd_name, cmd_name)
         if name not in COMMANDS:
             return None
         module = import_module(f"square.cli.{COMMANDS[name]}")

@@ -172,7 +172,7 @@ class Participants(_Tool):
         return {"participants": app.square.participants()}
 
 
-_TOOLS = {
+TOOLS = {
     tool.__name__.lower(): tool
     for tool in (
         Join,
@@ -195,7 +195,7 @@ def serve(app: Application, as_json: Callable[[SquareError], object]) -> None:
     """Answer one client on standard input and output, until it goes away."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(name, tool) for name, tool in _TOOLS.items()])
+        return types.ListToolsResult(tools=[_describe(name, tool) for name, tool in TOOLS.items()])
 
     async def call_tool(_: object, request: types.CallToolRequestParams) -> types.CallToolResult:
         try:
@@ -225,10 +225,10 @@ def _describe(name: str, tool: type[_Tool]) -> types.Tool:
 
 
 def _parse(request: types.CallToolRequestParams) -> _Tool:
-    if request.name not in _TOOLS:
-        raise invalid(f"there is no tool {request.name[:60]!r}: use one of {', '.join(_TOOLS)}")
+    if request.name not in TOOLS:
+        raise invalid(f"there is no tool {request.name[:60]!r}: use one of {', '.join(TOOLS)}")
     try:
-        return msgspec.convert(request.arguments or {}, _TOOLS[request.name])
+        return msgspec.convert(request.arguments or {}, TOOLS[request.name])
     except msgspec.ValidationError as error:
         raise invalid(f"the arguments of {request.name} do not fit its schema: {error}") from None
 

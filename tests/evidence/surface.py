@@ -1,4 +1,4 @@
-"""All that people can depend on by name: Python's names and arguments, commands, flags and routes.
+"""All that people can depend on by name, as docs/api.md defines it.
 
 The snapshot has a line for each, with its parts after a colon. `2.id` is an argument's place and name,
 and a `=` marks one that may be left out.
@@ -6,9 +6,9 @@ and a `=` marks one that may be left out.
 
 import enum
 import inspect
+import re
 import types
 import typing
-from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -18,28 +18,17 @@ import msgspec
 from journal import Journal
 from journal_tools.ui.app import application
 from journal_tools.ui.console import Console
+from square import Timings
+from square.cli.program import ALIASES
+from square.delivery.transports import transports
+from square.hosts.mcp import TOOLS
+from tests.evidence.api_pages import PAGES, attributes, fields
+from tests.processes import ROOT
 
 SNAPSHOT = Path(__file__).with_name("pinned") / "names.txt"
 
 _METHODS = (types.FunctionType, classmethod, staticmethod)
 _PACKAGES = ("journal", "projections", "flowkit", "square")
-_WITH_ALL = (
-    *_PACKAGES,
-    *("flowkit.extending", "flowkit.testing", "flowkit.workspace", "square.flows", "square.legacy"),
-    *("flowkit.errors", "flowkit.fault", "flowkit.retry", "flowkit.stall", "flowkit.waits.external_job"),
-    "projections.square",
-)
-_DOCUMENTED = {
-    "journal.errors": None,
-    "journal.salvage": ["salvage", "Salvaged"],
-    "journal.stats": ["stats", "Stats"],
-    "journal.transfer": ["export_log", "import_log"],
-    "square.admission": ["Utterance"],
-    "square.catch": ["catch"],
-    "square.express": ["express"],
-    "square.waking": ["wake"],
-}
-"""Modules without `__all__` that the docs send people to. `None` takes every class."""
 _PROGRAMS = {
     "flowkit": ("flowkit.cli", "main"),
     "journal": ("journal_tools.cli", "main"),
@@ -48,7 +37,7 @@ _PROGRAMS = {
 
 
 def current():
-    return dict(sorted([*_python(), *_commands(), *_routes()]))
+    return dict(sorted([*_python(), *_commands(), *_routes(), *_tools(), *_variables()]))
 
 
 def pinned():
@@ -83,39 +72,41 @@ def _uses(parts):
 
 
 def _python():
-    for where, names in {**dict.fromkeys(_WITH_ALL), **_DOCUMENTED}.items():
-        module = import_module(where)
-        classes = [name for name, value in vars(module).items() if inspect.isclass(value)]
-        for name in names or getattr(module, "__all__", classes):
-            value = getattr(module, name)
-            if inspect.isfunction(value):
-                yield f"{where}.{name}()", _arguments(value)
-            elif inspect.isclass(value) and _is_ours(value):
-                yield from _class(f"{where}.{name}", value)
-            else:
-                yield f"{where}.{name}", []
+    for page in PAGES:
+        for where, names in page.modules.items():
+            module = import_module(where)
+            for name in filter(lambda name: hasattr(module, name), names):
+                value, path = getattr(module, name), f"{where}.{name}"
+                if inspect.isfunction(value):
+                    yield f"{path}()", _arguments(value)
+                elif inspect.isclass(value) and _is_ours(value):
+                    yield from _class(path, value, page.members(value))
+                    if name in page.may_be_called:
+                        yield f"{path}()", _constructor(value, page.members(value))
+                else:
+                    yield path, []
+        for path, kind in page.given.items():
+            yield from _class(path, kind, page.members(kind))
 
 
-def _class(path, kind):
-    members = {
-        name: value for base in kind.__mro__[::-1] if _is_ours(base) for name, value in vars(base).items()
-    }
+def _class(path, kind, listed):
+    """Yield a class with its attributes, and then each of its methods."""
+    members = sorted(listed & attributes(kind))
+    methods = [name for name in members if isinstance(inspect.getattr_static(kind, name, None), _METHODS)]
+    parts = [name for name in members if name not in methods]
     if issubclass(kind, enum.Enum):
-        yield path, list(kind.__members__)
-    elif issubclass(kind, Exception):
-        yield path, [f"code={kind.code}"] if isinstance(members.get("code"), str) else []
-    elif issubclass(kind, msgspec.Struct | tuple):
-        yield path, _arguments(kind)  # Mostly results, which may gain fields.
-    elif "__init__" in members:
-        yield f"{path}()", _arguments(kind)
-    else:
-        yield path, []
-    for name, member in members.items():
-        # A member without a docstring is for the package's other parts.
-        if not name.startswith("_") and isinstance(member, property | cached_property) and member.__doc__:
-            yield f"{path}.{name}", []
-        elif not name.startswith("_") and isinstance(member, _METHODS) and member.__doc__:
-            yield f"{path}.{name}()", _arguments(getattr(kind, name))
+        parts += kind.__members__
+    if issubclass(kind, BaseException) and isinstance(getattr(kind, "code", None), str):
+        parts.append(f"code={kind.code}")
+    yield path, parts
+    yield from ((f"{path}.{name}()", _arguments(getattr(kind, name))) for name in methods)
+
+
+def _constructor(kind, listed):
+    if not fields(kind):
+        return _arguments(kind.__init__ if issubclass(kind, BaseException) else kind)
+    parts = [part.split(".")[-1] if part.endswith("=") else part for part in _arguments(kind)]
+    return [part for part in parts if not part.endswith("=") or part[:-1] in listed]
 
 
 def _arguments(function):
@@ -142,7 +133,7 @@ def _commands():
         yield path, [*arguments, *(flag for each in options for flag in (*each.opts, *each.secondary_opts))]
         if isinstance(command, click.Group):
             context = click.Context(command)
-            for name in command.list_commands(context):
+            for name in (*command.list_commands(context), *(ALIASES if path == "$ square" else ())):
                 yield from walk(f"{path} {name}", command.get_command(context, name))
 
     for program, (module, name) in _PROGRAMS.items():
@@ -157,3 +148,25 @@ def _routes():
     for route in site.routes:
         methods.setdefault(f"console {route.path}", []).extend(sorted(getattr(route, "methods", ["GET"])))
     return methods.items()
+
+
+def _tools():
+    for name, tool in TOOLS.items():
+        arguments = msgspec.structs.fields(tool)
+        yield f"mcp {name}()", [each.encode_name + ("" if each.required else "=") for each in arguments]
+
+
+def _variables():
+    """Find those that the source spells out, and ask for those whose names it puts together."""
+    asked = set()
+
+    class Environment(dict):
+        def get(self, name, default=None):
+            asked.add(name)
+            return default
+
+    Timings.from_environment(Environment())
+    transports(Environment())
+    for path in (path for package in _PACKAGES for path in (ROOT / package).rglob("*.py")):
+        asked.update(re.findall(r'"([A-Z_]+)"', path.read_text()))
+    return [(f"variable {name}", []) for name in asked if name.startswith(("FLOWKIT_", "SQUARE_"))]

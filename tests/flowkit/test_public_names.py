@@ -2,26 +2,15 @@
 
 import inspect
 import pkgutil
-import re
-from collections import defaultdict
 from functools import cached_property
 from importlib import import_module
-
-import pytest
 
 import flowkit
 from flowkit import FlowError
 from flowkit.canonical import Uncanonical
-from tests.processes import ROOT
+from tests.evidence.api_pages import FLOWKIT
 
-MODULES, MEMBERS = (
-    re.findall(r"^\| `([\w.]+)` .*?([^|]*)\|$", section, re.MULTILINE)
-    for section in (ROOT / "docs/flowkit-api.md").read_text().split("## Members")
-)
-LISTED = defaultdict(set)
-for module, names in MODULES:
-    LISTED[module].update(re.findall(r"`(\w+)`", names))
-PUBLIC = {name: getattr(import_module(module), name) for module, names in LISTED.items() for name in names}
+LISTED, PUBLIC = FLOWKIT.modules, FLOWKIT.values
 
 
 def modules():
@@ -35,15 +24,6 @@ def is_ours(value):
 
 def test_the_page_lists_just_what_the_modules_export():
     assert {each.__name__: set(each.__all__) for each in modules() if hasattr(each, "__all__")} == LISTED
-
-
-@pytest.mark.parametrize(("owner", "listed"), MEMBERS, ids=[owner for owner, _ in MEMBERS])
-def test_each_listed_member_exists(owner, listed):
-    kind = PUBLIC[owner]
-    assigned = kind.__init__.__code__.co_names if inspect.isfunction(kind.__init__) else ()
-    members = {*dir(kind), *vars(kind), *inspect.get_annotations(kind), *assigned}
-    twins = [f"a{name}" for name in re.findall(r"`(\w+)`†", listed)]
-    assert {*re.findall(r"`(\w+)`", listed), *twins} - members == set()
 
 
 def test_each_public_name_method_and_property_has_a_docstring():

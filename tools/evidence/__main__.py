@@ -117,7 +117,7 @@ def pin_journal():
 @main.command("pin-names")
 @click.option("--allow-losses", is_flag=True, help="Also forget what has gone, which breaks its users.")
 def pin_names(allow_losses):
-    """Add new public names, arguments, commands, flags and routes to the snapshot."""
+    """Add to the snapshot whatever has become public, by docs/api.md."""
     now = surface.current()
     if not allow_losses and (lost := list(surface.losses(surface.pinned(), now))):
         raise click.ClickException("\n".join(["put these back first:", *lost]))
