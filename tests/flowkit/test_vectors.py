@@ -121,6 +121,11 @@ def stall_observe(policy, observations):
     return {"rounds": rounds}
 
 
+def capability_parse(text):
+    found = Pattern.parse(text)
+    return {"pattern": found and {"action": found.operation, "resource": found.resource}}
+
+
 def effect_narrow(envelope, step):
     violation = narrowing_fault(Effects(**envelope), Effects(**step))
     return {"code": violation and violation.code, "paths": list(violation.paths) if violation else []}
@@ -136,7 +141,7 @@ SECTIONS = {
     "human_validate_schema": lambda schema: {"accepted": schema_fault(schema) is None},
     "fault_respond": fault_respond,
     "stall_observe": stall_observe,
-    "capability_parse": lambda text: {"pattern": (found := Pattern.parse(text)) and found._asdict()},
+    "capability_parse": capability_parse,
     "capability_matches": lambda pattern, action, resource: {
         "matches": Ceiling().narrow([pattern]).allows(action, resource)
     },

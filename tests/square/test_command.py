@@ -260,7 +260,7 @@ def test_the_index_of_commands_cuts_no_summary_short(cli):
 def test_a_say_that_may_have_landed_offers_the_history_and_no_retry(build, cli, monkeypatch):
     build("rei")
 
-    def fail(*_):
+    def fail(*_, **__):
         raise StorageFailed("the disk failed")
 
     monkeypatch.setattr("square.application.express", fail)
