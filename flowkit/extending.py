@@ -2,14 +2,15 @@
 
 A wait is a function that runs in a write transaction, and returns or raises `Suspend`. `wait_action`
 makes it an action, and `wake` has it called again. `pose` makes such a function a question, and
-`answer` takes a reply that arrived by another way than `Engine.answer`.
+`answer` takes a reply that arrived by another way than `Engine.answer`. `find_open` gives it the
+question that a token addresses.
 """
 
 from flowkit.authoring.declaration import Declaration
 from flowkit.authoring.runtime import Suspend
 from flowkit.engine.triggers import Starter, Trigger
 from flowkit.runs.admission import MAX_ID_CHARACTERS, id_for_key
-from flowkit.runs.questions import answer, is_open, plain_answer, send_back
+from flowkit.runs.questions import answer, find_open, is_open, plain_answer, send_back
 from flowkit.runs.waking import wake
 from flowkit.values.codec import ValueCodec
 from flowkit.waits.built_in import wait_action
@@ -24,6 +25,7 @@ __all__ = [
     "Trigger",
     "ValueCodec",
     "answer",
+    "find_open",
     "id_for_key",
     "is_open",
     "plain_answer",

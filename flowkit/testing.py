@@ -255,6 +255,9 @@ class _MortalWrites(Group):
         self._dead = False
         self._reported = False
 
+    def hurry(self) -> None:
+        self._writes.hurry()
+
     def post(self, work: Work, done: Done) -> None:
         def mortal_work(tx: WriteTransaction) -> object:
             if tx is not self._current:

@@ -1,6 +1,7 @@
 """Flows: pure functions that return a plan."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -14,7 +15,7 @@ from flowkit.errors import DeclarationError, PlanError
 from flowkit.numbers import checked_count
 from flowkit.plan.nodes import Call, Known, Node, how_to_make_a_node
 from flowkit.plan.references import explain_misuse, fill
-from flowkit.plan.scope import Scope, current_scope, entered
+from flowkit.plan.scope import Scope, current_scope
 from flowkit.values.secret import secrets_withheld
 from journal import Duration
 
@@ -78,25 +79,24 @@ class Flow(Declaration[P, T]):
 
     def expand(self, call: Call[Any], scope: Scope) -> Node[Any]:
         """Call the body, and return its plan."""
-        known = self.contract.fresh({name: a for name, a in call.arguments.items() if type(a) is Known})
-        planned = {
-            name: fill(a, lambda reference: reference)
-            for name, a in call.arguments.items()
-            if name not in known
-        }
-        token = runtime_in_use.set(None)
+        arguments = self.contract.fresh({name: a for name, a in call.arguments.items() if type(a) is Known})
+        for name in call.arguments.keys() - arguments.keys():
+            arguments[name] = fill(call.arguments[name], lambda reference: reference)
         try:
-            with entered(scope), secrets_withheld():
-                plan = self.contract.invoke(self.body, known | planned)
+            plan = copy_context().run(self._call_body, arguments, scope)
         except Exception as error:
             explain_misuse(error)
             raise
-        finally:
-            runtime_in_use.reset(token)
         if not isinstance(plan, Node):
             message = f"{self.name} returned {plan!r}: {how_to_make_a_node(plan)}"
             raise PlanError("invalid_continuation", message, self.site)
         return plan.use()
+
+    def _call_body(self, arguments: dict[str, Any], scope: Scope) -> object:
+        runtime_in_use.set(None)
+        current_scope.set(scope)
+        secrets_withheld.set(True)
+        return self.contract.invoke(self.body, arguments)
 
     def _call_as_own_run(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:
         """Plan a call of a flow that has rounds: a child, unless it is being given to an engine."""

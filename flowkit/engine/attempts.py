@@ -5,6 +5,7 @@ import inspect
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowkit.authoring.action import Action, is_async
@@ -37,7 +38,7 @@ class AttemptedStep(StepRun):
     holds_thread_slot = False
     nest: Nest | None = None
     running_since: float | None = None
-    """While its code runs and has not been told to stop: since when, in real time."""
+    """While its code runs and has not passed its timeout: since when, in real time."""
     _in_line = False
     _in_thread = False
     _interrupts = 0
@@ -148,14 +149,16 @@ class AttemptedStep(StepRun):
         # From here on a worker that is closing lets an irreversible step finish, or it would be in doubt.
         context = self.context = StepContext(self, number, started_at)
         if must_commit:
-            await ledger.commit()
+            committed = ledger.commit()
+            self.drive.hurry_if_alone(busy=1)
+            await committed
         if self.stopping:
             return
         try:
             if surroundings is None:
                 outcome = e.StepCompleted(self.address, self.store(await self._run(code, context)))
             else:
-                outcome = await surroundings.around(context, lambda: self._run(code, context))
+                outcome = await surroundings.around(context, partial(self._run, code, context))
             events: list[Event] = [outcome]
         except _Discarded:
             return
@@ -198,17 +201,7 @@ class AttemptedStep(StepRun):
         runtime_in_use.set(nest)
         current_scope.set(nest.scope)
         worker, timeout = self.drive.worker, self.target.timeout_ms
-        expired: list[bool] = []
-
-        def expire() -> None:
-            expired.append(True)
-            self.running_since = None
-            context.interrupted = True
-            self.set_busy(True)
-            nest.close()
-            self.task.cancel()
-
-        alarm = None if timeout is None else worker.alarms.set(worker.clock.now() + timeout, expire)
+        alarm = None if timeout is None else worker.alarms.set(worker.clock.now() + timeout, self._expire)
         value, error, self.running_since = None, None, time.monotonic()
         try:
             value = await self._call(code)
@@ -216,7 +209,7 @@ class AttemptedStep(StepRun):
             raise
         except BaseException as raised:
             error = raised
-        self.running_since = None
+        expired, self.running_since = self.running_since is None, None
         if alarm is not None:
             alarm.cancel()
         if self.task.cancelling() and not (expired or self.stopping):
@@ -238,12 +231,21 @@ class AttemptedStep(StepRun):
             raise _Discarded
         return value
 
+    def _expire(self) -> None:
+        assert self.context is not None
+        assert self.nest is not None
+        self.running_since = None
+        self.context.interrupted = True
+        self.set_busy(True)
+        self.nest.close()
+        self.task.cancel()
+
     async def _call(self, code: Callable[..., Any]) -> object:
         contract = self.target.contract
         arguments = contract.fresh(self.arguments)
         if not self._in_thread:
             return await self.interruptibly(contract.invoke(code, arguments))
-        value, error = await self.drive.worker.threads.start(lambda: contract.invoke(code, arguments))
+        value, error = await self.drive.worker.threads.start(partial(contract.invoke, code, arguments))
         if error is not None:
             raise asyncio.CancelledError if isinstance(error, Interrupt | KeyboardInterrupt) else error
         if inspect.iscoroutine(value):  # An async function behind a plain decorator.

@@ -190,6 +190,13 @@ class Drive:
             self._settle(step.cell, record, step)
             self.advance()
         self.ledger.flush()
+        if nest is not None and not nest.live_steps:
+            self.hurry_if_alone(busy=2)  # This step, and the code that now waits only for the commit.
+
+    def hurry_if_alone(self, *, busy: int) -> None:
+        """Spare a commit its turn of the loop, if no more than so many steps of this worker are at work."""
+        if self._busy <= busy and len(self.worker.owned) == 1:
+            self.ledger.hurry()
 
     def count_busy(self, change: int) -> None:
         self._busy += change

@@ -352,7 +352,7 @@ class Engine:
     async def aclose(self, *, drain: Duration = 0) -> None:
         """Like `close`, without blocking the event loop."""
         if self._host is not None and not self._closed:
-            await self._host.acall(self._stop(drain))
+            await self._host.acall(self._stop(drain), asyncio.get_running_loop())
             self._host.close()
         self._close_journal()
 
@@ -382,10 +382,11 @@ class Engine:
         return self._open(None).call(function(*arguments))
 
     def _acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Awaitable[T]:
-        return self._open(asyncio.get_running_loop()).acall(function(*arguments))
+        loop = asyncio.get_running_loop()
+        return self._open(loop).acall(function(*arguments), loop)
 
-    async def _outcome(self, id: str) -> Stop | None:
-        return await self._open_worker.outcome(id)
+    def _outcome(self, id: str) -> Awaitable[Stop | None]:
+        return self._open_worker.outcome(id)
 
     def _write(self, work: Callable[[WriteTransaction], T]) -> T:
         with self.journal.write() as tx:

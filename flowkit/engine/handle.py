@@ -71,7 +71,7 @@ class Handle(Generic[T]):
         return await self._engine._acall(self._result, timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
-        return self.aresult().__await__()
+        return self._engine._acall(self._result, None).__await__()
 
     def follow(self, *, after: int = 0) -> Iterator[Record]:
         """Yield the run's events after a position, as they commit, until it has ended."""

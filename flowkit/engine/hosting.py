@@ -37,9 +37,9 @@ class Host:
         finally:
             future.cancel()
 
-    def acall(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """Like `call`, for a caller who awaits it at once."""
-        if self._is_current():
+    def acall(self, work: Coroutine[Any, Any, T], caller: asyncio.AbstractEventLoop) -> Awaitable[T]:
+        """Like `call`, for a task of the loop `caller` that awaits it at once."""
+        if caller is self.loop:
             return work
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
 

@@ -10,7 +10,6 @@ cannot commit either tries again or is thrown away with its history.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -86,7 +85,7 @@ class Ledger:
         self._version = version
         self._history = history
         self._reader: Reader | None = reader
-        self._queue: deque[Event | _Work] = deque()
+        self._queue: list[Event | _Work] = []
         self._batch: list[Event | _Work] = []
         self._writing = False
         self._urgent = False
@@ -132,6 +131,10 @@ class Ledger:
         elif self._queue:
             self._submit()
 
+    def hurry(self) -> None:
+        """Commit what has been flushed at once, for a caller who knows that nobody else could join it."""
+        self._desk.writes.hurry()
+
     def flush_if_left(self) -> None:
         """Flush, unless commits come often enough by themselves that the next will take what is queued."""
         if not self._has_written:
@@ -170,8 +173,9 @@ class Ledger:
         if self.failure or version < self._version:
             raise Fenced(self._run)
         # The queue is taken as late as this, so that a step's start can still join the last one's settlement.
-        for _ in range(len(self._queue)):
-            self._batch.append(self._queue.popleft())
+        taken = self._queue[:]
+        del self._queue[: len(taken)]  # In a thread, more may have come since.
+        self._batch += taken
         events: list[Event] = []
         for item in self._batch:
             if not isinstance(item, _Work):

@@ -4,7 +4,7 @@ Each pass walks the current round, or the undos, and then makes one concluding w
 again at what others have appended, and if it would be wrong by then, the pass is made anew.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -153,12 +153,14 @@ class Ownership:
         if self.history.unwinding is None:
             self.stop()
 
-    async def _walk(self, graph: Graph, prefix: str, ceiling: e.Groups, *, dispatching: bool = True) -> Cell:
+    def _walk(
+        self, graph: Graph, prefix: str, ceiling: e.Groups, *, dispatching: bool = True
+    ) -> Awaitable[Cell]:
         self.drive = Drive(
             self, dispatching=dispatching and not self._releasing and self.ledger.failure is None
         )
         allowed = Ceiling(ceiling).intersect(self.worker.settings.ceiling)
-        return await self.drive.run(graph.root, Frame(prefix, allowed))
+        return self.drive.run(graph.root, Frame(prefix, allowed))
 
     async def _round(self) -> Conclusion:
         halted = self._cancelling or self._expired

@@ -22,7 +22,7 @@ from flowkit.engine.triggers import Starter, Trigger
 from flowkit.errors import Refused
 from flowkit.plan.graph import Graph
 from flowkit.runs import endings
-from flowkit.runs.admission import Request, admit, first_events, joined, link
+from flowkit.runs.admission import Request, first_events, joined, link, offer
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
 from journal import Journal, JournalError, LockTimeout, WriteTransaction
@@ -269,7 +269,7 @@ class Worker:
             tx.append(stream, *events)
             claim = Claim.of_new(request.id, *events)
         elif known is None:
-            admit(tx, request)
+            offer(tx, request)
         elif mine and _is_parked_under_another_plan(known, graph):
             tx.append(stream, e.RunResumed("check"))  # Or it would not learn so until it was woken.
             tx.ring(pool_topic(known.pool))

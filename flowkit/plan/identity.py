@@ -70,17 +70,18 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
 def _collection(value: Any, other: Callable[[Any], object]) -> object:
     if isinstance(value, list | tuple):
         return ["list", *[material_of(item, other) for item in value]]
-    return _container(value, value, [material_of(part, other) for part in value.values()], other)
+    return ["dict", *_pairs(value, [material_of(part, other) for part in value.values()], other)]
 
 
 def _container(model: object, names: Any, parts: list[object], other: Callable[[Any], object]) -> object:
     if type(model) in (list, tuple):
         return ["list", *parts]
-    pairs = ([material_of(name, other), part] for name, part in zip(names, parts, strict=True))
-    return [
-        "dict" if isinstance(model, Mapping) else type(model).__name__,
-        *sorted(pairs, key=lambda p: _encode(p[0])),
-    ]
+    return ["dict" if isinstance(model, Mapping) else type(model).__name__, *_pairs(names, parts, other)]
+
+
+def _pairs(names: Any, parts: list[object], other: Callable[[Any], object]) -> list[list[object]]:
+    pairs = [[material_of(name, other), part] for name, part in zip(names, parts, strict=True)]
+    return sorted(pairs, key=lambda pair: _encode(pair[0])) if len(pairs) > 1 else pairs
 
 
 def class_name(value: object) -> object:

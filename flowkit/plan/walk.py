@@ -9,6 +9,7 @@ each is constant, whatever the size of the plan.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
+from contextvars import copy_context
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -389,8 +390,9 @@ def _item_result(each: n.Each[Any], member: Cell) -> object:
 
 def _computed(node: n.Compute[Any], value_of: Callable[[Reference], Any]) -> object:
     named = {name: fill(argument, value_of) for name, argument in node.named.items()}
-    with secrets_withheld():
-        value = node.function(*(fill(argument, value_of) for argument in node.arguments), **named)
+    context = copy_context()
+    context.run(secrets_withheld.set, True)
+    value = context.run(node.function, *[fill(argument, value_of) for argument in node.arguments], **named)
     if isinstance(value, n.Node):
         message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
         raise PlanError("node_as_value", message, node.site)

@@ -72,9 +72,14 @@ def admit(tx: WriteTransaction, request: Request) -> Run | None:
     """
     known = joined(tx, request)
     if known is None:
-        tx.append(stream_of(request.id), *first_events(request, tx.now))
-        tx.ring(pool_topic(request.target.pool))
+        offer(tx, request)
     return known
+
+
+def offer(tx: WriteTransaction, request: Request) -> None:
+    """Start a run whose id is free, for any worker of its pool to take."""
+    tx.append(stream_of(request.id), *first_events(request, tx.now))
+    tx.ring(pool_topic(request.target.pool))
 
 
 def joined(tx: WriteTransaction, request: Request) -> Run | None:

@@ -4,9 +4,9 @@ from flowkit.authoring.declaration import MAX_NAME_CHARACTERS
 from flowkit.errors import InvalidValue, Refused
 from flowkit.runs.waking import existing, wake
 from flowkit.values.codec import store_undeclared
-from journal import Transaction, WriteTransaction
+from journal import WriteTransaction
 from journal.terminal import one_line
-from projections.flows import inbox
+from projections.flows import Run, inbox
 from projections.flows.events import MessageSent, Signalled, Typed, stream_of
 
 
@@ -38,10 +38,10 @@ def stored(value: object, what: str, code: str = "invalid_value") -> Typed:
 
 def signal(tx: WriteTransaction, run: str, signalled: Signalled) -> bool:
     """Complete a wait point, whether or not the run has reached it. Return false if it was complete."""
-    existing(tx, run)
+    found = existing(tx, run)
     if inbox.signal(tx, run, checked_label(signalled.name, "a signal's name")) is not None:
         return False
-    _require_open(tx, run)
+    _require_open(found)
     tx.append(stream_of(run), signalled)
     wake(tx, signal_topic(run, signalled.name))
     return True
@@ -49,18 +49,18 @@ def signal(tx: WriteTransaction, run: str, signalled: Signalled) -> bool:
 
 def send(tx: WriteTransaction, run: str, message: MessageSent) -> bool:
     """Queue a message. Return false if one with its key has been sent before."""
-    existing(tx, run)
+    found = existing(tx, run)
     name = checked_label(message.name, "a message's name")
     if message.key is not None and inbox.was_sent(
         tx, run, name, checked_label(message.key, "a message's key")
     ):
         return False
-    _require_open(tx, run)
+    _require_open(found)
     tx.append(stream_of(run), message)
     wake(tx, message_topic(run, name))
     return True
 
 
-def _require_open(tx: Transaction, run: str) -> None:
-    if (status := existing(tx, run).status).ended:
-        raise Refused("not_open", f"run {run!r} is {status}, so nothing would receive this")
+def _require_open(run: Run) -> None:
+    if run.status.ended:
+        raise Refused("not_open", f"run {run.id!r} is {run.status}, so nothing would receive this")

@@ -2,8 +2,6 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
@@ -34,7 +32,7 @@ class Secret(Struct, frozen=True):
 
     def reveal(self) -> str:
         """Return the value. From then on it is masked in the run's errors, progress and logs."""
-        if _withheld.get():
+        if secrets_withheld.get():
             message = (
                 f"a plan's values are recorded: pass the Secret {self.name} to an action, and reveal it there"
             )
@@ -83,14 +81,5 @@ class Revealed:
 
 
 current_secrets: ContextVar[Revealed | None] = ContextVar("flowkit_secrets", default=None)
-_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
-
-
-@contextmanager
-def secrets_withheld() -> Iterator[None]:
-    """Refuse to reveal secrets to the code of a plan, since nothing would mask them there."""
-    token = _withheld.set(True)
-    try:
-        yield
-    finally:
-        _withheld.reset(token)
+secrets_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
+"""Set for the code of a plan, to which no secret is revealed, since nothing would mask it there."""

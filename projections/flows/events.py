@@ -85,7 +85,7 @@ class ErrorRecord(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}: {self.message}" if self.message else self.name
 
 
-class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True):
+class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One node of a plan, as much as it takes to draw it or retry it without its code."""
 
     kind: str

@@ -60,11 +60,9 @@ def _append(tx: WriteTransaction, revision: int, state: State) -> Counts:
     limits = (state.hard_cap, state.throttle_per_minute or None)
     built = Built(*limits, state.preamble, state.warmup, revision, state.runtime.next_act_index)
     tx.append(STREAM, escape(built))
-    for act in state.activities():
-        tx.append(STREAM, event_of(act))
+    tx.append(STREAM, *map(event_of, state.activities()))
     receipts = list(state.receipts())
-    for receipt in receipts:
-        tx.append(STREAM, Seen(escape(receipt.owner), (receipt.index,), receipt.at))
+    tx.append(STREAM, *(Seen(escape(each.owner), (each.index,), each.at) for each in receipts))
     if routes := state.route_list():
         tx.append(STREAM, RoutesChanged(added=escape(tuple(routes))))
     for owner, lease in state.leases():
