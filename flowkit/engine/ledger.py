@@ -10,7 +10,7 @@ cannot commit either tries again or is thrown away with its history.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
@@ -72,7 +72,7 @@ class Desk:
 
 class Ledger:
     def __init__(self, desk: Desk, run: str, version: int, history: History, reader: Reader) -> None:
-        self.unread: list[Event] = []
+        self.unread: Sequence[Event] = ()
         """During a write, what others have appended since the last one."""
         self.stirred = False
         """During a write, whether the stream holds anything that the history has not taken in."""

@@ -82,7 +82,7 @@ class Nest:
 
     async def arun(self, node: Node[T]) -> T:
         loop = self._drive.worker.loop
-        if asyncio.get_running_loop() is not loop:
+        if threading.get_ident() != self._drive.worker.thread:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
         if not self._closed:
             self.concurrent |= asyncio.current_task(loop) is not self.step.task

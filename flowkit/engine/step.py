@@ -75,7 +75,7 @@ class StepRun:
         self.abandoned = False
         self.waiting = False
         self.live_error: BaseException | None = None
-        self.value: list[Any] = []
+        self.value: tuple[Any, ...] = ()
         """The result as a replay would see it, if it is at hand."""
         self._given = cell.arguments
         self._input = b"{}"
@@ -160,7 +160,7 @@ class StepRun:
         data, copy = result_codec(self.call).round_trip(value, f"the result of {self.name}")
         if self.drive.secrets and (secret := self.drive.secrets.found_in(data)):
             raise InvalidValue(f"the result of {self.name} holds the secret {secret}, so it was not stored")
-        self.value = [copy]
+        self.value = (copy,)
         return msgspec.Raw(data)
 
     def failure(

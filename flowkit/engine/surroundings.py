@@ -154,7 +154,7 @@ class Surroundings:
         if entry.policy.nondeterministic:
             return await self._adopt(first) or value
         theirs = self._action.contract.result.decode(first.value, "the cached result")
-        if [theirs] != step.value or first.evidence != ours.evidence:
+        if (theirs,) != step.value or first.evidence != ours.evidence:
             raise CacheConflict(step.name)
         return value
 

@@ -158,13 +158,18 @@ class Builder:
             context = replace(context, scope=self._scope_of(node, context.scope))
         vertex = Vertex(node, context.scope.ceiling, context.guard, context.priority)
         if isinstance(node, n.Undo):
-            vertex.parts = [(yield node.body, context)]
-        for read in node.reads:
-            vertex.reads.append((yield read, context.upstream()))
+            vertex.parts = ((yield node.body, context),)
+        if node.reads:
+            reads, upstream = [], context.upstream()
+            for read in node.reads:
+                reads.append((yield read, upstream))
+            vertex.reads = tuple(reads)
         if isinstance(node, n.Call) and vertex.kind != "inline":
             material = self._leaf(vertex, node, context.scope)
         else:
-            material = yield from self._parts(vertex, context)
+            parts = list(vertex.parts)
+            material = yield from self._parts(vertex, parts, context)
+            vertex.parts = tuple(parts)
         vertex.item = self._item_of(node)
         self._finish(vertex, digest(node.kind, context.guard_key, material))
         return vertex
@@ -182,10 +187,10 @@ class Builder:
         return [call.via, call.target.key, inner.ceiling.groups, arguments]
 
     def _parts(
-        self, vertex: Vertex, context: _Context
+        self, vertex: Vertex, parts: list[Vertex], context: _Context
     ) -> Generator[tuple[n.Node[Any], _Context], Vertex, object]:
-        """Visit the nodes that a node is made of, and return the material of its key."""
-        node, parts = vertex.node, vertex.parts
+        """Visit the nodes that a node is made of, add them to `parts`, and return the material of its key."""
+        node = vertex.node
         match node:
             case n.Call():
                 inner = self._authorize(node, context.scope)
@@ -270,7 +275,7 @@ class Builder:
     def _authorize(self, call: n.Call[Any], scope: Scope) -> Scope:
         """Check a call against what encloses it, and return the scope within it."""
         target = call.target
-        if target.capabilities is None and target.effects is None and call.via != "inline":
+        if target.capabilities is None and target.effects is None:
             return scope
         for pattern in scope.ceiling.outside(target.capabilities or ()):
             message = (

@@ -205,7 +205,7 @@ def checked_callback(function: object) -> Callable[..., Any]:
     return function
 
 
-class Known(Struct, frozen=True):
+class Known(Struct, frozen=True, gc=False):
     """An argument that holds no reference: its JSON, and the value read back from that."""
 
     data: bytes

@@ -52,8 +52,8 @@ class Vertex:
         self.priority = priority
         self.guard = guard
         """What must have settled before this is wanted."""
-        self.reads: list[Vertex] = []
-        self.parts: list[Vertex] = []
+        self.reads: tuple[Vertex, ...] = ()
+        self.parts: tuple[Vertex, ...] = ()
         self.item: Vertex | None = None
         """For a node that runs once per item, its fan-out's `item` vertex."""
         self.holds: tuple[Vertex, ...] = ()
@@ -71,7 +71,7 @@ class Vertex:
     def name(self) -> str:
         return self.node.name
 
-    def sources(self) -> list["Vertex"]:
+    def sources(self) -> tuple["Vertex", ...]:
         return self.reads + self.parts
 
     def edges(self) -> Iterator[Edge]:
@@ -93,7 +93,7 @@ class Vertex:
                 pending += vertex.reads if vertex.kind == "compute" else ()
 
     def outline(self) -> OutlineNode:
-        before = self.sources() if self.guard is None else [*self.sources(), self.guard]
+        before = self.reads + self.parts + ((self.guard,) if self.guard else ())
         name = "each" if self.kind == "item" else self.node.name
         return OutlineNode(
             self.kind,

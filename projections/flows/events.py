@@ -106,8 +106,8 @@ class StoredCall(Struct, frozen=True, array_like=True):
     ceiling: Groups = ()
 
 
-class _Fact(Event, omit_defaults=True):
-    pass
+class _Fact(Event, omit_defaults=True, gc=False):
+    """Plain data can be in no cycle, so the garbage collector is spared these."""
 
 
 # A run's life

@@ -13,7 +13,7 @@ from projections.flows.runs import Run, events_after
 StepStatus = Literal["running", "waiting", "completed", "failed", "abandoned", "reopened"]
 
 
-class Attempt(Struct):
+class Attempt(Struct, gc=False):
     """One start of a step's code. A start after a crash repeats the number."""
 
     number: int
@@ -22,7 +22,7 @@ class Attempt(Struct):
     error: ErrorRecord | None = None
 
 
-class StepRecord(Struct):
+class StepRecord(Struct, gc=False):
     """All that is known of one step."""
 
     address: str

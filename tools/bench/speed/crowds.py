@@ -8,7 +8,7 @@ from flowkit import Engine, Status
 from journal import Journal
 from projections import flows, rebuild, verify
 from projections import square as facts
-from projections.square.events import STREAM, Said
+from projections.square.events import STREAM, Said, Seen
 from square import Square
 from tools.bench.speed.flowkit_flows import signalled, three_steps
 from tools.bench.speed.subject import main
@@ -32,15 +32,30 @@ async def fill_with_runs(location, count):
 
 def fill_with_talk(location, count):
     """Add that many says between two others, of which one in ten is a mention."""
+    return _fill_square(
+        location, count, lambda i, at: [Said(i, at, "x", "chatter", () if i % 10 else ("y",))]
+    )
+
+
+def fill_with_exchanges(location, count):
+    """Add that many mentions, to and fro, each of which is then seen."""
+
+    def exchange(index, at):
+        speaker, hearer = ("x", "y") if index % 2 else ("y", "x")
+        return [Said(index, at, speaker, "chatter", (hearer,)), Seen(hearer, (index,), at)]
+
+    return _fill_square(location, count, exchange)
+
+
+def _fill_square(location, count, events_at):
     with Square.build(location, "A busy square.") as square:
         for name in ("rei", "aoi", "x", "y"):
             square.join(name)
         first = square.history(limit=1)[0].index + 1
         for start in range(first, first + int(count), 1000):
             with square.journal.write() as tx:
-                indexes = range(start, start + 1000)
                 tx.append(
-                    STREAM, *(Said(i, tx.now, "x", "chatter", () if i % 10 else ("y",)) for i in indexes)
+                    STREAM, *(each for i in range(start, start + 1000) for each in events_at(i, tx.now))
                 )
     return count
 

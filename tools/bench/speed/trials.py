@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -16,6 +15,13 @@ ROOT = Path(__file__).parents[3]
 class Measured(NamedTuple):
     figure: float
     megabytes: float
+
+
+class Series(NamedTuple):
+    """What one trial measured, round by round."""
+
+    figures: tuple[float, ...]
+    megabytes: tuple[float, ...]
 
 
 class Bench:
@@ -33,13 +39,13 @@ class Bench:
         self._files += 1
         return str(self.folder / f"{self._files}.db")
 
-    def medians(self, *trials, rounds=None):
+    def in_turn(self, *trials, rounds=None):
         """Call the trials in turn, round after round, so that a slow spell of the machine hits all."""
         results = [[trial() for trial in trials] for _ in range(rounds or self.rounds)]
-        return [
-            Measured(*map(statistics.median, zip(*column, strict=True)))
-            for column in zip(*results, strict=True)
-        ]
+        return [Series(*zip(*column, strict=True)) for column in zip(*results, strict=True)]
+
+    def once(self, trial):
+        return self.in_turn(trial, rounds=1)[0]
 
     def figure(self, subject, name, *arguments, location=None):
         """Return a trial that gives the figure which its process prints."""
