@@ -70,6 +70,8 @@ class EventTypes:
     def __init__(self) -> None:
         self._classes: dict[str, type[Event]] = {}
         self._codecs: dict[type[Event], Codec[Event]] = {}
+        self._readers: dict[str, tuple[type[Event], int, Callable[[str | bytes], Event]]] = {}
+        """By tag, all that decoding needs: the class, its shape and its decoder."""
 
     def add(self, classes: Iterable[type[Event]]) -> None:
         """Learn event classes, and refuse two with one tag."""
@@ -98,12 +100,14 @@ class EventTypes:
 
     def decode(self, position: int, tag: str, shape: int, data: str) -> Event:
         """Return a stored event in its newest shape."""
-        kind = self._classes.get(tag)
-        if kind is None:
-            return UnknownEvent(shape, msgspec.json.decode(data))
+        reader = self._readers.get(tag)
+        if reader is None:
+            if (kind := self._classes.get(tag)) is None:
+                return UnknownEvent(shape, msgspec.json.decode(data))
+            reader = self._readers[tag] = kind, kind.__shape__, self.codec(kind).decode
+        kind, newest, decode = reader
         try:
-            decode = (self._codecs.get(kind) or self.codec(kind)).decode
-            return decode(data if shape == kind.__shape__ else _upcast(kind, position, shape, data))
+            return decode(data if shape == newest else _upcast(kind, position, shape, data))
         except msgspec.ValidationError as error:
             raise Unreadable(
                 f"{tag} at position {position} does not fit {kind.__name__} ({error}): "

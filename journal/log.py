@@ -104,13 +104,16 @@ def read_stream_page(session: Session, stream: str, after_version: int) -> tuple
 
 def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tuple[list[Row], bool]:
     page: list[Row] = []
-    characters = 0
+    room = PAGE_CHARACTERS
     try:
         with closing(session.scan(sql, parameters)) as rows:
             for row in rows:
                 page.append(row)
-                if type(data := row[7]) is str and (characters := characters + len(data)) > PAGE_CHARACTERS:
+                room -= len(row[7])
+                if room < 0:
                     return page, True
+    except TypeError:  # Damage has left no text there, as its checksum will say.
+        return page, True
     except Damaged:
         if not page:  # Otherwise the reader gets these first, and the next page raises.
             raise
@@ -120,11 +123,10 @@ def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tupl
 
 def decode_page(page: list[Row], types: EventTypes) -> Iterator[Record]:
     """Check and decode rows one by one, so that a reader gets every event before a bad one."""
+    decode = types.decode
     for position, transaction, stream, version, tag, shape, at, data, stored in page:
         if checksum(position, transaction, stream, version, tag, shape, at, data) != stored:
             raise Damaged(
                 f"the event at position {position} was changed after it was written: run `journal doctor`"
             )
-        yield Record(
-            position, transaction, stream, version, tag, at, types.decode(position, tag, shape, data)
-        )
+        yield Record(position, transaction, stream, version, tag, at, decode(position, tag, shape, data))

@@ -200,11 +200,12 @@ class AttemptedStep(StepRun):
         step_in_progress.set(context)
         runtime_in_use.set(nest)
         current_scope.set(nest.scope)
-        worker, timeout = self.drive.worker, self.target.timeout_ms
+        worker, contract, timeout = self.drive.worker, self.target.contract, self.target.timeout_ms
         alarm = None if timeout is None else worker.alarms.set(worker.clock.now() + timeout, self._expire)
         value, error, self.running_since = None, None, time.monotonic()
         try:
-            value = await self._call(code)
+            call = partial(contract.invoke, code, contract.fresh(self.arguments))
+            value = await (self._call_in_thread(call) if self._in_thread else self.interruptibly(call()))
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as raised:
@@ -240,12 +241,8 @@ class AttemptedStep(StepRun):
         self.nest.close()
         self.task.cancel()
 
-    async def _call(self, code: Callable[..., Any]) -> object:
-        contract = self.target.contract
-        arguments = contract.fresh(self.arguments)
-        if not self._in_thread:
-            return await self.interruptibly(contract.invoke(code, arguments))
-        value, error = await self.drive.worker.threads.start(partial(contract.invoke, code, arguments))
+    async def _call_in_thread(self, call: Callable[[], object]) -> object:
+        value, error = await self.drive.worker.threads.start(call)
         if error is not None:
             raise asyncio.CancelledError if isinstance(error, Interrupt | KeyboardInterrupt) else error
         if inspect.iscoroutine(value):  # An async function behind a plain decorator.

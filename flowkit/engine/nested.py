@@ -8,7 +8,7 @@ waits until every recorded step has been asked for again, so changed code cannot
 import asyncio
 import threading
 from contextvars import copy_context
-from functools import cached_property
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -40,34 +40,28 @@ class Interrupt(BaseException):
 class Nest:
     """The runtime of one attempt."""
 
+    # Every attempt has one, and few run any node. So all that can start out shared does.
+    defect: Defect | None = None
+    """A defect that was raised into the code. Catching it does not make it go away."""
+    cut_short = False
+    """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
+    concurrent = False
+    """Whether the code has awaited nodes from several tasks or threads."""
+    live_steps = 0
+    """How many of its steps have started and not ended. The drive keeps the count."""
+    _closed = False
+    _caller: int | None = None
+    _awaits = 0
+
     def __init__(self, step: "AttemptedStep") -> None:
         self.scope = Scope(owners=(step.target,), effects=step.cell.vertex.effects)
-        self.defect: Defect | None = None
-        """A defect that was raised into the code. Catching it does not make it go away."""
-        self.cut_short = False
-        """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
         self.held: list[Cell] = []
         """New steps that wait for the recorded ones to be claimed."""
-        self.concurrent = False
-        """Whether the code has awaited nodes from several tasks or threads."""
-        self.live_steps = 0
-        """How many of its steps have started and not ended. The drive keeps the count."""
         self.step = step
         self._drive = step.drive
-        self._closed = False
         self._pending: dict[asyncio.Future[Cell], Vertex] = {}
         self._in_flight: dict[str, Vertex] = {}
-        self._caller: object = None
-        self._awaits = 0
-        history = self._drive.history
-        self.unclaimed = {
-            address
-            for address in history.enclosed_by(step.address)
-            if any(
-                inner.status not in ("abandoned", "reopened") and not inner.excused
-                for inner in history.subtree(address)
-            )
-        }
+        self.unclaimed = step.drive.history.owed_by(step.address)
         """The recorded steps that the code has not yet asked for again."""
 
     @cached_property
@@ -186,9 +180,9 @@ class Nest:
             self.defect = defect
             raise
         drive, future = self._drive, self._drive.worker.loop.create_future()
-        root = self._pending[future] = self._builder.vertex_of(node)
+        root = self._pending[future] = vertices[-1] if vertices else self._builder.vertex_of(node)
         self._awaits += 1
-        cell = drive.walk.demand(root, self._frame, lambda cell: self._resolve(future, cell))
+        cell = drive.walk.demand(root, self._frame, partial(self._resolve, future))
         if self.held and not self.unclaimed:
             drive.start_steps(self.held)
         drive.advance()
@@ -201,8 +195,7 @@ class Nest:
             if not drive.ledger.clean:
                 await drive.ledger.commit()
         except asyncio.CancelledError:
-            wanted = any(vertex is root and not other.done() for other, vertex in self._pending.items())
-            if not (self._closed or cell.settled or wanted):  # The code itself has lost interest.
+            if not (self._closed or cell.settled or self._is_awaited(root)):  # The code has lost interest.
                 drive.walk.drop(cell)
                 drive.advance()
             raise
@@ -218,6 +211,9 @@ class Nest:
             raise cell.error
         value: T = cell.value
         return value
+
+    def _is_awaited(self, root: Vertex) -> bool:
+        return any(vertex is root and not future.done() for future, vertex in self._pending.items())
 
     def _resolve(self, future: "asyncio.Future[Cell]", cell: Cell) -> None:
         if not future.done():

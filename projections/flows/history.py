@@ -101,6 +101,17 @@ class History:
         """Return the addresses directly within an action or a fan-out."""
         return list(self._enclosed.get(address, ()))
 
+    def owed_by(self, address: str) -> set[str]:
+        """Return the addresses directly within an action that its code must ask for again."""
+        owed = set()
+        for inner in self._enclosed.get(address, ()):
+            if any(
+                step.status not in ("abandoned", "reopened") and not step.excused
+                for step in self.subtree(inner)
+            ):
+                owed.add(inner)
+        return owed
+
     def subtree(self, address: str) -> Iterator[StepRecord]:
         """Yield the step at an address, and every step within it."""
         pending = [address]
