@@ -68,7 +68,7 @@ def postgres() -> ModuleType:
 
 def _patience(timeout: Duration) -> float:
     # To a lock, a negative timeout means for ever and an infinite one is an error.
-    return max(0.0, min(seconds(timeout), _LONGEST_WAIT))
+    return min(length, _LONGEST_WAIT) if (length := seconds(timeout)) > 0 else 0.0
 
 
 class _LastCommit(Struct):

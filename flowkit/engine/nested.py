@@ -52,6 +52,7 @@ class Nest:
     _closed = False
     _caller: int | None = None
     _awaits = 0
+    _passed: frozenset[object] = frozenset()
 
     def __init__(self, step: "AttemptedStep") -> None:
         self.scope = Scope(owners=(step.target,), effects=step.cell.vertex.effects)
@@ -230,16 +231,26 @@ class Nest:
             raise PlanError("nested_in_unsealed", message, node.site)
         vertices = self._builder.add(node)
         diagnostics, self._builder.diagnostics = self._builder.diagnostics, []
-        for diagnostic in (*diagnostics, *structural_faults(vertices, may_hand_off=False)):
+        for diagnostic in diagnostics:
             diagnostic.raise_if_fatal()
-        self._drive.worker.catalog.preflight(vertices, self._drive.pool)
+        self._check(node, vertices)
         steps = [vertex for vertex in vertices if vertex.is_step and vertex.item is None]
-        for vertex in steps:
+        for vertex in steps if self._in_flight else ():
             self._refuse_twin(vertex)
-        self._in_flight |= {vertex.base: vertex for vertex in steps}
+        for vertex in steps:
+            self._in_flight[vertex.base] = vertex
         if self.unclaimed:
             self.unclaimed -= {self._frame.prefix + vertex.key for vertex in vertices if vertex.is_recorded}
         return vertices
+
+    def _check(self, node: Node[Any], vertices: list[Vertex]) -> None:
+        """Refuse what could not run. A loop mostly awaits lone calls of actions that have passed before."""
+        action = node.target if len(vertices) == 1 and isinstance(node, Call) and node.via == "step" else None
+        if action not in self._passed:
+            for diagnostic in structural_faults(vertices, may_hand_off=False):
+                diagnostic.raise_if_fatal()
+            self._drive.worker.catalog.preflight(vertices, self._drive.pool)
+            self._passed |= {action} if action else set()
 
     def _refuse_twin(self, vertex: Vertex) -> None:
         assert isinstance(vertex.node, Call)
