@@ -62,7 +62,10 @@ class Group:
             self._schedule()
 
     def hurry(self) -> None:
-        """Commit what is waiting now, and not in the next turn, unless a commit is under way."""
+        """Commit what is waiting now, and not in the next turn, unless a commit is under way.
+
+        The members hear of it within this call, so awaiting it afterwards may not let the loop turn.
+        """
         if self._scheduled is not None:
             self._scheduled.cancel()
             self._start()

@@ -168,9 +168,9 @@ class Journal:
         try:
             tx._catch_up()
             yield tx
-            continuity = tx._commit().continuity
+            tx._commit()
             if len(tx._versions) <= _REMEMBERED_STREAMS:
-                self._last_commit = _LastCommit(continuity, tx.position, tx._versions)
+                self._last_commit = _LastCommit(tx._unended().continuity, tx.position, tx._versions)
         finally:
             _thread.writing = False
             tx._end()

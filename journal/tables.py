@@ -43,7 +43,7 @@ class Tables:
         return self._run(sql, parameters)
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        """Run one statement that returns nothing, once for each row of parameters."""
+        """Run one statement for each row of parameters, and ignore what it returns."""
         self._refuse_others(sql)
         if listed := list(rows):
             self._run_many(sql, listed)

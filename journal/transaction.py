@@ -421,12 +421,11 @@ class WriteTransaction(Transaction):
             raise self._failure
         return session
 
-    def _commit(self) -> Session:
+    def _commit(self) -> None:
         session = self._ensure_usable()
-        if self._unsent:
+        if self._unsent:  # Not by `_flush`, whose care for a caught failure each commit would pay for.
             session.execute_many(_INSERT, self._unsent)
         if self.position > self._began_after:
             session.execute("UPDATE journal_head SET position = ?", (self.position,))
             self._topics.add(APPENDED)
         session.commit(self._topics)
-        return session

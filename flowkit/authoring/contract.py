@@ -36,6 +36,7 @@ class Contract:
                 f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
             )
         self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
+        self._all_positional = len(self._positional) == len(kinds)
         self._what = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
 
     @classmethod
@@ -89,7 +90,7 @@ class Contract:
 
     def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name: each `Known`, unless it holds a reference."""
-        if not named and len(positional) == len(self._positional) == len(self._what):
+        if not named and self._all_positional and len(positional) == len(self._positional):
             return {name: self._take(name, positional[place]) for place, name in enumerate(self._positional)}
         try:
             bound = self.signature.bind(*positional, **named)

@@ -1,7 +1,6 @@
 """Flows: pure functions that return a plan."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -16,7 +15,7 @@ from flowkit.numbers import checked_count
 from flowkit.plan.nodes import Call, Known, Node, how_to_make_a_node
 from flowkit.plan.references import explain_misuse, fill
 from flowkit.plan.scope import Scope, current_scope
-from flowkit.values.secret import secrets_withheld
+from flowkit.values.secret import without_secrets
 from journal import Duration
 
 P = ParamSpec("P")
@@ -80,10 +79,11 @@ class Flow(Declaration[P, T]):
     def expand(self, call: Call[Any], scope: Scope) -> Node[Any]:
         """Call the body, and return its plan."""
         arguments = self.contract.fresh({name: a for name, a in call.arguments.items() if type(a) is Known})
-        for name in call.arguments.keys() - arguments.keys():
-            arguments[name] = fill(call.arguments[name], lambda reference: reference)
+        for name, argument in call.arguments.items():
+            if name not in arguments:
+                arguments[name] = fill(argument, lambda reference: reference)
         try:
-            plan = copy_context().run(self._call_body, arguments, scope)
+            plan = without_secrets(self._call_body, arguments, scope)
         except Exception as error:
             explain_misuse(error)
             raise
@@ -95,7 +95,6 @@ class Flow(Declaration[P, T]):
     def _call_body(self, arguments: dict[str, Any], scope: Scope) -> object:
         runtime_in_use.set(None)
         current_scope.set(scope)
-        secrets_withheld.set(True)
         return self.contract.invoke(self.body, arguments)
 
     def _call_as_own_run(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:

@@ -39,6 +39,7 @@ class AttemptedStep(StepRun):
     nest: Nest | None = None
     running_since: float | None = None
     """While its code runs and has not passed its timeout: since when, in real time."""
+    _expired = False
     _in_line = False
     _in_thread = False
     _interrupts = 0
@@ -150,7 +151,8 @@ class AttemptedStep(StepRun):
         context = self.context = StepContext(self, number, started_at)
         if must_commit:
             committed = ledger.commit()
-            self.drive.hurry_if_alone(busy=1)
+            if record is None:  # Retries with no delay would otherwise never let the loop turn.
+                self.drive.hurry_if_alone(self)
             await committed
         if self.stopping:
             return
@@ -210,7 +212,7 @@ class AttemptedStep(StepRun):
             raise
         except BaseException as raised:
             error = raised
-        expired, self.running_since = self.running_since is None, None
+        expired, self._expired, self.running_since = self._expired, False, None
         if alarm is not None:
             alarm.cancel()
         if self.task.cancelling() and not (expired or self.stopping):
@@ -235,7 +237,7 @@ class AttemptedStep(StepRun):
     def _expire(self) -> None:
         assert self.context is not None
         assert self.nest is not None
-        self.running_since = None
+        self._expired, self.running_since = True, None
         self.context.interrupted = True
         self.set_busy(True)
         self.nest.close()

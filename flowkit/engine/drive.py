@@ -191,11 +191,11 @@ class Drive:
             self.advance()
         self.ledger.flush()
         if nest is not None and not nest.live_steps:
-            self.hurry_if_alone(busy=2)  # This step, and the code that now waits only for the commit.
+            self.hurry_if_alone(step, nest.step)
 
-    def hurry_if_alone(self, *, busy: int) -> None:
-        """Spare a commit its turn of the loop, if no more than so many steps of this worker are at work."""
-        if self._busy <= busy and len(self.worker.owned) == 1:
+    def hurry_if_alone(self, *waiting: StepRun) -> None:
+        """Spare a commit its turn of the loop, if only the steps that are waiting for it are at work."""
+        if self._busy <= len(waiting) and len(self.worker.owned) == 1:
             self.ledger.hurry()
 
     def count_busy(self, change: int) -> None:

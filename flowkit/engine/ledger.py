@@ -93,7 +93,7 @@ class Ledger:
 
     @property
     def clean(self) -> bool:
-        """Whether all that has been recorded is durable."""
+        """Whether nothing is left to write: all that has been recorded is durable, unless it has failed."""
         return not (self._queue or self._writing)
 
     def record(self, *events: Event) -> None:

@@ -77,7 +77,7 @@ class Nest:
 
     async def arun(self, node: Node[T]) -> T:
         loop = self._drive.worker.loop
-        if threading.get_ident() != self._drive.worker.thread:
+        if asyncio.get_running_loop() is not loop:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
         if not self._closed:
             self.concurrent |= asyncio.current_task(loop) is not self.step.task
@@ -193,7 +193,7 @@ class Nest:
             elif self._awaits % _REPLAYS_PER_TURN == 0:
                 await asyncio.sleep(0)  # A long replay must not starve the heartbeat.
             await future
-            if not drive.ledger.clean:
+            if drive.ledger.failure or not drive.ledger.clean:
                 await drive.ledger.commit()
         except asyncio.CancelledError:
             if not (self._closed or cell.settled or self._is_awaited(root)):  # The code has lost interest.
@@ -235,7 +235,7 @@ class Nest:
             diagnostic.raise_if_fatal()
         self._check(node, vertices)
         steps = [vertex for vertex in vertices if vertex.is_step and vertex.item is None]
-        for vertex in steps if self._in_flight else ():
+        for vertex in steps:
             self._refuse_twin(vertex)
         for vertex in steps:
             self._in_flight[vertex.base] = vertex
@@ -245,12 +245,14 @@ class Nest:
 
     def _check(self, node: Node[Any], vertices: list[Vertex]) -> None:
         """Refuse what could not run. A loop mostly awaits lone calls of actions that have passed before."""
-        action = node.target if len(vertices) == 1 and isinstance(node, Call) and node.via == "step" else None
-        if action not in self._passed:
-            for diagnostic in structural_faults(vertices, may_hand_off=False):
-                diagnostic.raise_if_fatal()
-            self._drive.worker.catalog.preflight(vertices, self._drive.pool)
-            self._passed |= {action} if action else set()
+        lone = node.target if len(vertices) == 1 and isinstance(node, Call) and node.via == "step" else None
+        if lone is not None and lone in self._passed:
+            return
+        for diagnostic in structural_faults(vertices, may_hand_off=False):
+            diagnostic.raise_if_fatal()
+        self._drive.worker.catalog.preflight(vertices, self._drive.pool)
+        if lone is not None:
+            self._passed |= {lone}
 
     def _refuse_twin(self, vertex: Vertex) -> None:
         assert isinstance(vertex.node, Call)

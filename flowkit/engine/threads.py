@@ -10,6 +10,7 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
@@ -85,7 +86,8 @@ class Threads:
                 outcome: _Returned = context.run(function), None
             except BaseException as error:
                 outcome = None, error
-            self.mailbox.post(partial(self._finish, jobs, future, outcome))
+            with suppress(RuntimeError):  # The loop has closed.
+                self.mailbox.post(partial(self._finish, jobs, future, outcome))
             del job, context, function, future, outcome
             if not self._slots:
                 return

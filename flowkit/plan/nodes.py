@@ -220,7 +220,7 @@ class Call(Node[T]):
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
-    _own_frames = 4
+    _own_frames = 4  # Two of `__init__`, then `Declaration._call` or `build`, and whatever called that.
 
     def __init__(self, target: "Declaration[..., Any]", arguments: dict[str, Any], via: Via) -> None:
         super().__init__(*arguments.values())

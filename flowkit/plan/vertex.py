@@ -93,7 +93,7 @@ class Vertex:
                 pending += vertex.reads if vertex.kind == "compute" else ()
 
     def outline(self) -> OutlineNode:
-        before = self.reads + self.parts + ((self.guard,) if self.guard else ())
+        before = self.sources() if self.guard is None else (*self.sources(), self.guard)
         name = "each" if self.kind == "item" else self.node.name
         return OutlineNode(
             self.kind,

@@ -9,7 +9,6 @@ each is constant, whatever the size of the plan.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextvars import copy_context
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -19,7 +18,7 @@ from flowkit.plan import nodes as n
 from flowkit.plan.combinators import listed
 from flowkit.plan.references import Reference, fill, follow
 from flowkit.plan.vertex import Vertex
-from flowkit.values.secret import secrets_withheld
+from flowkit.values.secret import without_secrets
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -82,6 +81,10 @@ class Cell:
     def ceiling(self) -> Ceiling:
         outer, inner = self.frame.ceiling, self.vertex.ceiling
         return outer.intersect(inner) if outer.groups else inner
+
+    def take_holders(self) -> list[Vertex]:
+        holders, self.held_by = self.held_by, ()
+        return [holder.vertex for holder in holders]
 
     def result(self) -> Any:
         if self.error is not None:
@@ -183,7 +186,13 @@ class Walk:
                     else:
                         reader.process.send(message)
                 except StopIteration as finished:
-                    self.settle(reader, finished.value)
+                    if reader.process is None:  # No generator has ended: a property of a value has raised.
+                        self.settle(
+                            reader,
+                            error=RuntimeError(f"an argument of {reader.vertex.name} raised StopIteration"),
+                        )
+                    else:
+                        self.settle(reader, finished.value)
                 except _Failed as failed:
                     self.settle(reader, error=failed.error)
                 except Exception as error:
@@ -210,7 +219,7 @@ class Walk:
     def _step(self, cell: Cell, heard: Cell | None) -> None:
         """Move a step on. It hears nothing when first wanted, itself when held, or else what it needed."""
         if heard is None or heard is cell:
-            needed = cell.vertex.reads if heard is None else self._take_holders(cell)
+            needed = cell.vertex.reads if heard is None else cell.take_holders()
             cell.missing = len(needed)
             for vertex in needed:
                 self.demand(vertex, cell.frame, cell)
@@ -229,10 +238,6 @@ class Walk:
             return call.arguments
         values = [self._cell(read, step.frame).value for read in step.vertex.reads]
         return _arguments_of(call, _reader_of(call, values))
-
-    def _take_holders(self, cell: Cell) -> list[Vertex]:
-        holders, cell.held_by = cell.held_by, ()
-        return [holder.vertex for holder in holders]
 
     def _process(self, cell: Cell) -> _Process:
         vertex = cell.vertex
@@ -259,7 +264,8 @@ class Walk:
             case n.Done():
                 return fill(node.value, value_of)
             case n.Branch():
-                taken = 1 if node.predicate((yield from self._one(cell, parts[0])).result()) else 2
+                tested = (yield from self._one(cell, parts[0])).result()
+                taken = 1 if without_secrets(node.predicate, tested) else 2
                 return (yield from self._one(cell, parts[taken])).result()
             case n.Catch():
                 body = yield from self._one(cell, parts[0])
@@ -289,7 +295,7 @@ class Walk:
             yield
             if not cell.held_by:
                 return
-            yield from self._all(cell, self._take_holders(cell))
+            yield from self._all(cell, cell.take_holders())
 
     def _join(self, cell: Cell, join: n.Join[Any]) -> _Process:
         parts = cell.vertex.parts
@@ -376,7 +382,12 @@ def _is_last_reader(vertex: Vertex, frame: Frame) -> bool:
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:
     """Return what resolves a node's references, given the results of the nodes that it reads."""
     results = dict(zip(node.reads, values, strict=True))
-    return lambda reference: follow(reference, results[reference.__node__])
+
+    def value_of(reference: Reference) -> Any:
+        result = results[reference.__node__]  # A field of it may be a property, which is the author's code.
+        return without_secrets(follow, reference, result) if reference.__steps__ else result
+
+    return value_of
 
 
 def _arguments_of(call: n.Call[Any], value_of: Callable[[Reference], Any]) -> dict[str, Any]:
@@ -390,9 +401,9 @@ def _item_result(each: n.Each[Any], member: Cell) -> object:
 
 def _computed(node: n.Compute[Any], value_of: Callable[[Reference], Any]) -> object:
     named = {name: fill(argument, value_of) for name, argument in node.named.items()}
-    context = copy_context()
-    context.run(secrets_withheld.set, True)
-    value = context.run(node.function, *[fill(argument, value_of) for argument in node.arguments], **named)
+    value = without_secrets(
+        node.function, *[fill(argument, value_of) for argument in node.arguments], **named
+    )
     if isinstance(value, n.Node):
         message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
         raise PlanError("node_as_value", message, node.site)

@@ -2,13 +2,16 @@
 
 import os
 import threading
-from contextvars import ContextVar
-from typing import Self
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import Self, TypeVar
 
 from msgspec import Struct
 
 from flowkit.errors import InvalidValue, MissingSecret, PlanError
 from flowkit.plan.scope import caller_site
+
+T = TypeVar("T")
 
 MIN_SECRET_CHARACTERS = 6
 """A shorter value occurs by chance in ordinary text, so it is not looked for there."""
@@ -32,7 +35,7 @@ class Secret(Struct, frozen=True):
 
     def reveal(self) -> str:
         """Return the value. From then on it is masked in the run's errors, progress and logs."""
-        if secrets_withheld.get():
+        if _withheld.get():
             message = (
                 f"a plan's values are recorded: pass the Secret {self.name} to an action, and reveal it there"
             )
@@ -81,5 +84,11 @@ class Revealed:
 
 
 current_secrets: ContextVar[Revealed | None] = ContextVar("flowkit_secrets", default=None)
-secrets_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
-"""Set for the code of a plan, to which no secret is revealed, since nothing would mask it there."""
+_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
+
+
+def without_secrets(function: Callable[..., T], /, *arguments: object, **named: object) -> T:
+    """Call code of a plan, in a context of its own. It can reveal no secret, since nothing would mask it."""
+    context = copy_context()
+    context.run(_withheld.set, True)
+    return context.run(function, *arguments, **named)

@@ -95,17 +95,9 @@ class SqliteSession:
         if self._lost_to is not None or inherited:
             self._check()
         try:
-            if (
-                isinstance(rows, list)
-                and len(rows) >= _ROWS_AT_ONCE
-                and (wide := widened(sql, _ROWS_AT_ONCE))
-            ):
-                # One statement for many rows spares SQLite opening the tables for each.
-                whole = len(rows) - len(rows) % _ROWS_AT_ONCE
-                batches = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, whole, _ROWS_AT_ONCE))
-                self._connection.executemany(wide, (tuple(chain.from_iterable(batch)) for batch in batches))
-                rows = rows[whole:]
-            self._connection.executemany(sql, rows)
+            if isinstance(rows, list) and len(rows) >= _ROWS_AT_ONCE:
+                rows = self._insert_most(sql, rows)
+            self._connection.executemany(sql, rows).fetchall()  # It stops at a statement's first row.
         except _FAILURES as error:
             raise self._explain(error) from error
 
@@ -167,6 +159,16 @@ class SqliteSession:
 
     def close(self) -> None:
         self._finish(self._connection, self._topics)
+
+    def _insert_most(self, sql: str, rows: list[Sequence[Any]]) -> list[Sequence[Any]]:
+        """Insert many rows with each statement, which spares opening the tables for each. Return the rest."""
+        wide = widened(sql, _ROWS_AT_ONCE)
+        if wide is None or set(map(len, rows)) != {sql.count("?")}:
+            return rows
+        whole = len(rows) - len(rows) % _ROWS_AT_ONCE
+        batches = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, whole, _ROWS_AT_ONCE))
+        self._connection.executemany(wide, (tuple(chain.from_iterable(batch)) for batch in batches))
+        return rows[whole:]
 
     def _check(self) -> None:
         self._check_process()

@@ -19,8 +19,6 @@ _ESCAPE = f"{_MARK}([0-9a-f]{{4}})"
 
 def escape(value: T) -> T:
     """Return a string, or anything made of strings, in its stored form."""
-    if isinstance(value, str) and value.isascii() and "\0" not in value:
-        return value
     return _convert(value, escaping=True)  # type: ignore[no-any-return]
 
 
@@ -38,6 +36,8 @@ def _convert(value: Any, *, escaping: bool) -> Any:
     if isinstance(value, str):
         if not escaping:
             return re.sub(_ESCAPE, lambda found: chr(int(found[1], 16)), value) if _MARK in value else value
+        if value.isascii() and "\0" not in value:
+            return value
         return re.sub(_UNSTORABLE, lambda found: f"{_MARK}{ord(found[0]):04x}", value)
     if isinstance(value, tuple | list):
         return type(value)([_convert(item, escaping=escaping) for item in value])

@@ -1,6 +1,7 @@
 """What each combinator does, in an engine."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Never
 
 import pytest
@@ -10,6 +11,7 @@ from flowkit import (
     Graph,
     Node,
     PlanError,
+    Secret,
     action,
     compute,
     done,
@@ -324,3 +326,41 @@ def test_a_plan_can_be_interpreted_with_no_engine():
     assert [vertex.name for vertex in walk.settled] == ["broken", "note", "note"]
     assert [vertex.name for vertex in walk.skipped] == ["endless"]
     assert [error.args for error in walk.recovered] == [("x",)]
+
+
+@dataclass
+class Account:
+    names: list[str]
+    key: Secret
+
+    @property
+    def first_name(self) -> str:
+        return next(iter(self.names))
+
+    @property
+    def header(self) -> str:
+        return self.key.reveal()
+
+
+@action
+async def account() -> Account:
+    return Account([], Secret.env("PATH"))
+
+
+def test_a_step_whose_argument_raises_stop_iteration_fails_the_run(run):
+    with pytest.raises(RuntimeError, match="an argument of note raised StopIteration"):
+        run(lambda: note(account().output.first_name).then(note("after")))
+    assert calls == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda: note(account().output.header),
+        lambda: compute(str.upper, account().output.header),
+        lambda: account().branch(lambda it: it.header, then=done(), otherwise=done()),
+    ],
+)
+def test_no_code_that_a_plan_calls_can_reveal_a_secret(run, body):
+    with pytest.raises(PlanError, match="reveal it there"):
+        run(body)

@@ -99,6 +99,21 @@ def test_a_buffer_that_cannot_be_flushed_fails_the_whole_commit(open_any):
     assert positions(journal) == []
 
 
+@pytest.mark.parametrize("count", [5, 70])
+def test_execute_many_stores_every_row_or_refuses_them_all(open_any, count):
+    rows = [(n, n) for n in range(count)]
+    pairs = Projection("pairs", version=1, schema="CREATE TABLE pairs (a BIGINT, b BIGINT)")
+    insert = "INSERT INTO pairs VALUES (?, ?)"
+    pairs.on(Deposited)(lambda tx, event: tx.execute_many(f"{insert} RETURNING a", rows))
+    pairs.on(Noted)(lambda tx, event: tx.execute_many(insert, [(1,), (2, 3, 4), *rows]))
+    journal = open_any(projections=[pairs])
+    deposit(journal, "a", 1)
+    with pytest.raises(BadStatement), journal.write() as tx:
+        tx.append("s", Noted())
+    with journal.read() as tx:
+        assert tx.execute("SELECT a, b FROM pairs ORDER BY a") == rows
+
+
 def test_a_handler_that_writes_anothers_table_fails_the_whole_commit(journal):
     thief = Projection("thief", version=1, schema="CREATE TABLE loot (x TEXT)")
     thief.on(Noted)(lambda tx, event: tx.execute("DELETE FROM balances"))
