@@ -14,21 +14,22 @@ LARGE_PLAN = 100_000
 CROWD_OF_RUNS = 100_000
 CROWD_OF_SAYS = 1_000_000
 CROWD_OF_EXCHANGES = 200_000
+MORE_OF_BRIEF_TRIALS = 5
+"""A trial of under a second is at the mercy of the machine's other users, so it is made more often."""
 
 
 def flows(folder, rounds):
     bench = Bench(folder, rounds)
     for kind, of_floor, of_dbos in (("async", 0.5, 3.5), ("sync", 0.33, None)):
-        plan, floor, code, dbos = bench.in_turn(
-            bench.figure(OURS, f"{kind}_plan"),
-            bench.figure("floor", "commits"),
-            bench.figure(OURS, f"{kind}_code"),
-            bench.figure(DBOS, f"{kind}_code"),
-        )
-        for form, our in (("a plan", plan), ("plain code", code)):
-            work = f"Chain of 1,000 {kind} steps, as {form}"
-            yield Row(work, "steps/s", our.figures, "floor", floor.figures, of_floor)
-            yield Row(work, "steps/s", our.figures, "DBOS", dbos.figures, of_dbos)
+        plan, code = (bench.figure(OURS, f"{kind}_{form}") for form in ("plan", "code"))
+        for whose, theirs, target, count in (
+            ("floor", bench.figure("floor", "commits"), of_floor, rounds * MORE_OF_BRIEF_TRIALS),
+            ("DBOS", bench.figure(DBOS, f"{kind}_code"), of_dbos, rounds),
+        ):
+            planned, their, coded = bench.in_turn(plan, theirs, code, rounds=count)
+            for form, our in (("a plan", planned), ("plain code", coded)):
+                work = f"Chain of 1,000 {kind} steps, as {form}"
+                yield Row(work, "steps/s", our.figures, whose, their.figures, target)
     yield _against_dbos(bench, "concurrent", "500 concurrent three-step flows", "flows/s", at_least=25)
     yield _against_dbos(bench, "parallel", "One flow with 1,000 parallel steps", "steps/s", at_least=20)
     ours, dbos, floor = bench.in_turn(*(bench.figure(each, "signal") for each in (OURS, DBOS, "floor")))
@@ -77,7 +78,8 @@ def growth(folder, rounds):
         ("run_flow", "Run a flow"),
         ("list_page", "List 100"),
     ):
-        large, small = bench.in_turn(*(bench.figure("crowds", name, location=file) for file in files))
+        trials = (bench.figure("crowds", name, location=file) for file in files)
+        large, small = bench.in_turn(*trials, rounds=rounds * MORE_OF_BRIEF_TRIALS)
         yield Row(f"{work}, among 200,000 runs", "ms", large.figures, "200 runs", small.figures, at_most=1.2)
     rebuilt = bench.once(bench.figure("crowds", "rebuild_flows", location=files[0]))
     yield Row("Rebuild the flows projection", "events/s", rebuilt.figures, at_least=50_000)
@@ -101,7 +103,7 @@ def square(folder, rounds):
     baseline, *times = bench.in_turn(
         bench.time_of_command(sys.executable, "-c", "import apsw, msgspec, click"),
         *(command for file in files for command in commands(file)),
-        rounds=rounds * 5,
+        rounds=rounds * MORE_OF_BRIEF_TRIALS,
     )
     for work, small, large in zip(
         ("`square express`", "`square catch --now`"), times, times[2:], strict=False

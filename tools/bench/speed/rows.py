@@ -1,7 +1,7 @@
 """A line of the published tables."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 
@@ -34,8 +34,10 @@ class Row(NamedTuple):
         return f"| {self.work} | {_short(self.ours)} {self.unit} | {compared} | {target}{verdict} |"
 
     def _ratio(self):
-        middle, least, most = (f"{pick(self.scores):.2f}" for pick in (median, min, max))
-        return middle if least == most else f"{middle} ({least} to {most})"
+        """Return the median, and the range of the middle half."""
+        scores = self.scores if len(self.scores) > 1 else self.scores * 2
+        lower, middle, upper = (f"{each:.2f}" for each in quantiles(scores, method="inclusive"))
+        return middle if lower == upper else f"{middle} ({lower} to {upper})"
 
 
 def _short(numbers):
