@@ -21,7 +21,7 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(prog="python -m tools.bench.speed", description=__doc__)
 parser.add_argument("--only", action="append", choices=SECTIONS, help="run this section; may be repeated")
-parser.add_argument("--rounds", type=int, default=7, help="how many trials each median is taken over")
+parser.add_argument("--rounds", type=int, default=5, help="how many trials each median is taken over")
 parser.add_argument("--folder", help="where to write, to measure another disk than the temporary folder's")
 options = parser.parse_args()
 

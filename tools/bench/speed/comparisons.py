@@ -3,7 +3,7 @@
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean
 
 from tools.bench.speed.rows import Row
 from tools.bench.speed.subject import CHAIN_STEPS, FATAL_STEP
@@ -66,9 +66,12 @@ def log(folder, rounds):
 def growth(folder, rounds):
     bench = Bench(folder, rounds)
     for name, work in (("async_plan", "Chain"), ("async_code", "Plain-code chain"), ("parallel", "Fan-out")):
-        [small] = bench.in_turn(bench.figure(OURS, name))
+        [before] = bench.in_turn(bench.figure(OURS, name))
         large = bench.once(bench.figure(OURS, name, LARGE_PLAN))
-        usual = [median(small.figures)]
+        [after] = bench.in_turn(bench.figure(OURS, name))
+        usual = [
+            harmonic_mean(before.figures + after.figures)
+        ]  # A long run has its share of slow spells too.
         yield Row(f"{work} of 100,000 steps", "steps/s", large.figures, "1,000 steps", usual, 0.8)
         yield Row("Memory of that process", "MB", large.megabytes, at_most=500)
 
@@ -104,6 +107,7 @@ def square(folder, rounds):
         bench.time_of_command(sys.executable, "-c", "import apsw, msgspec, click"),
         *(command for file in files for command in commands(file)),
         rounds=rounds * MORE_OF_BRIEF_TRIALS,
+        shuffled=False,  # Each catch takes the say before it.
     )
     for work, small, large in zip(
         ("`square express`", "`square catch --now`"), times, times[2:], strict=False

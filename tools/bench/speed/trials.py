@@ -1,6 +1,7 @@
 """Running trials, each in a process of its own."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -34,15 +35,24 @@ class Bench:
         self.environment = {"PATH": os.defpath, "HOME": str(folder)}
         self._locate = locate or (lambda subject: self.new_file())
         self._files = 0
+        self._chance = random.Random(0)
 
     def new_file(self):
         self._files += 1
         return str(self.folder / f"{self._files}.db")
 
-    def in_turn(self, *trials, rounds=None):
-        """Call the trials in turn, round after round, so that a slow spell of the machine hits all."""
-        results = [[trial() for trial in trials] for _ in range(rounds or self.rounds)]
-        return [Series(*zip(*column, strict=True)) for column in zip(*results, strict=True)]
+    def in_turn(self, *trials, rounds=None, shuffled=True):
+        """Call the trials round after round, so that a slow spell of the machine hits all.
+
+        The order is shuffled, or a spell that comes at regular times would keep hitting the same one.
+        """
+        order, results = list(range(len(trials))), [[] for _ in trials]
+        for _ in range(rounds or self.rounds):
+            if shuffled:
+                self._chance.shuffle(order)
+            for index in order:
+                results[index].append(trials[index]())
+        return [Series(*zip(*column, strict=True)) for column in results]
 
     def once(self, trial):
         return self.in_turn(trial, rounds=1)[0]
