@@ -13,6 +13,7 @@ from tools.bench.speed import comparisons
 
 SECTIONS = {
     "flows": comparisons.flows,
+    "processes": comparisons.processes,
     "log": comparisons.log,
     "growth": comparisons.growth,
     "square": comparisons.square,

@@ -39,7 +39,11 @@ def flows(folder, rounds):
         "The same with bare APSW: a commit, a wake, a commit", "ms", floor.figures, "DBOS", dbos.figures
     )
 
-    ours, dbos = bench.in_turn(*(bench.time_to_line(each, "first_result", "1") for each in (OURS, DBOS)))
+
+def processes(folder, rounds):
+    bench = Bench(folder, rounds)
+    starts = (bench.time_to_line(each, "first_result", "1") for each in (OURS, DBOS))
+    ours, dbos = bench.in_turn(*starts, rounds=rounds * MORE_OF_BRIEF_TRIALS)
     yield Row("Process start to first result", "ms", ours.figures, "DBOS", dbos.figures, at_most=0.4)
     yield Row("Memory of that process", "MB", ours.megabytes, "DBOS", dbos.megabytes, at_most=0.7)
     ours, dbos = bench.in_turn(
@@ -51,7 +55,7 @@ def flows(folder, rounds):
 
 
 def log(folder, rounds):
-    bench = Bench(folder, rounds)
+    bench = Bench(folder, rounds * MORE_OF_BRIEF_TRIALS)
     for name, work, target in (
         ("append_singly", "Append, 1 a transaction", 1),
         ("append_in_batches", "Append, 1,000 a transaction", 3),
