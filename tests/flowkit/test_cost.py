@@ -24,6 +24,14 @@ def chain(steps: int) -> Node[int]:
     return node
 
 
+@action
+async def coded_chain(steps: int) -> int:
+    n = 0
+    for _ in range(steps):
+        n = await add_one(n)
+    return n
+
+
 @flow
 def fan_out(steps: int) -> Node[list[int]]:
     return each(list(range(steps)), add_one)
@@ -55,6 +63,19 @@ def test_a_step_costs_its_two_events_and_a_share_of_one_commit(location):
     # In a chain: BEGIN, read the head, two inserts, move the head, COMMIT. A heartbeat may add a little.
     assert (long - short) / 200 == pytest.approx(6, abs=0.1)
     assert 0 < (wide - narrow) / 200 <= 2.5
+
+
+def test_a_step_of_plain_code_costs_one_commit(location, monkeypatch):
+    # On a slow machine, a start that has waited for some milliseconds would get a commit of its own.
+    monkeypatch.setattr("flowkit.engine.ledger._LAZY_SECONDS", 3600)
+
+    async def main():
+        with counted_sql() as sql:
+            async with Engine(location) as engine:
+                return [await writes_of(engine, sql, coded_chain(steps)) for steps in (50, 250)]
+
+    short, long = asyncio.run(main())
+    assert (long - short) / 200 == pytest.approx(6, abs=0.1)
 
 
 def test_looking_for_work_and_listing_read_the_same_among_few_runs_and_many(location):
