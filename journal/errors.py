@@ -33,6 +33,13 @@ class Closed(Unavailable):
     """A journal was used after `close`, or a transaction after its block."""
 
 
+class Displaced(JournalError):
+    """One of an open journal's files was deleted, moved, replaced or overwritten. It must be opened again.
+
+    A commit that raises this is not acknowledged, though it may be found, whole, in the file that was moved.
+    """
+
+
 class Damaged(JournalError):
     """What is stored is not what was written."""
 

@@ -22,12 +22,13 @@ class ForkAware(Protocol):
 _aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 _prepared: list[ForkAware] = []
 _private_files: "set[PrivateFile]" = set()
-_forking = threading.RLock()
+not_forking = threading.RLock()
+"""Hold this to change what a child must not inherit half changed."""
 
 
 def register(aware: ForkAware) -> None:
     """Have it told of every fork, for as long as it lives."""
-    with _forking:
+    with not_forking:
         _aware.add(aware)
 
 
@@ -47,7 +48,7 @@ class PrivateFile:
 
 
 def _before() -> None:
-    _forking.acquire()
+    not_forking.acquire()
     _prepared[:] = _aware
     for aware in _prepared:
         aware.before_fork()
@@ -58,7 +59,7 @@ def _after(*, in_child: bool) -> None:
         _private_files.pop().close()
     while _prepared:
         _prepared.pop().after_fork(in_child=in_child)
-    _forking.release()
+    not_forking.release()
 
 
 os.register_at_fork(

@@ -10,9 +10,8 @@ from journal import Clock, Journal, JournalError, Location
 from journal.errors import Damaged, Foreign, Missing, TooNew
 from journal.journal import Mode
 from journal.locations import is_url, shown
+from journal.sqlite.layout import LEGACY_SQUARE_ID
 from square.errors import SquareError, invalid
-
-LEGACY_APPLICATION_ID = int.from_bytes(b"SQRE")
 
 
 def is_file(location: str) -> bool:
@@ -55,7 +54,7 @@ def explained(location: Location) -> Iterator[None]:
     try:
         yield
     except Foreign as error:
-        if error.application_id != LEGACY_APPLICATION_ID:
+        if error.application_id != LEGACY_SQUARE_ID:
             raise invalid(str(error), reason="not_a_square") from error
         command = shlex.join(["square", "--location", os.fspath(location), "migrate"])
         raise invalid(

@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from typing import Any, cast
 
 from journal.sqlite.file import FileStore
+from journal.sqlite.file_session import FileSession
 from journal.sqlite.opening import create_tables
-from journal.sqlite.session import SqliteSession
 from journal.store import Session, Store
 
 
@@ -67,10 +67,10 @@ class _LentSession:
 class _LentStore(FileStore):
     def __init__(self, location: str, session: Session) -> None:
         super().__init__(location, read_only=True, durability="full", timeout=0)
-        self._lent = cast(SqliteSession, _LentSession(session))
+        self._lent = cast(FileSession, _LentSession(session))
 
-    def begin_read(self) -> SqliteSession:
+    def begin_read(self) -> FileSession:
         return self._lent
 
-    def begin_write(self, timeout: float, *, statement: str = "") -> SqliteSession:
+    def begin_write(self, timeout: float, *, statement: str = "") -> FileSession:
         return self._lent

@@ -1,32 +1,31 @@
 """The store for a journal in a file."""
 
-import os
 import threading
 import time
+import weakref
 from collections.abc import Collection
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import apsw
 
 from journal import forks, lifelines
-from journal.errors import JournalError, LockTimeout
+from journal.errors import Displaced, LockTimeout, Unavailable
 from journal.sqlite import bells
+from journal.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.sqlite.folder import Folder
 from journal.sqlite.lock import WriteQueue
-from journal.sqlite.pool import Pool
+from journal.sqlite.open_files import OpenFiles, open_files
+from journal.sqlite.pool import Pool, roll_back
 from journal.sqlite.runway import Runway
 from journal.sqlite.session import SqliteSession, explain
 
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
 _KEPT_LOG_BYTES = 32 << 20
-_CHECKPOINT_PATIENCE_MS = 2000
-
-
-def is_writable(path: Path) -> bool:
-    """Whether we may write a file and its folder. Even root respects a file that nobody may write."""
-    return bool(path.stat().st_mode & 0o222) and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+_NAMES_CHECKED_SECONDS = 1
+"""How often reads look for a displaced file, so that nobody waits for ever on one. Each commit looks."""
 
 
 def _as_busy_timeout(seconds: float) -> int:
@@ -53,17 +52,27 @@ class FileStore:
     ) -> None:
         self.location = location
         self._path = Path(location).resolve()
-        self._read_only = read_only
-        self._settings = (
+        settings = (
             f"PRAGMA writable_schema = {int(lenient)}; PRAGMA query_only = ON"
             if read_only
             else f"PRAGMA synchronous = {_SYNCHRONOUS[durability]}; PRAGMA fullfsync = ON; "
-            f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}"
+            f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}; "
+            "PRAGMA wal_autocheckpoint = 0"  # `OpenFiles` decides when.
         )
-        self._timeout_ms = _as_busy_timeout(timeout)
-        self._vfs = vfs
+        self._timeout = timeout
+        try:
+            self._files = open_files(self._path)
+        except OSError as error:
+            raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None
         self._folder = Folder(self._path, may_create=not read_only)
-        self._pool = Pool(self._path, self._connect)
+        self._pool = Pool(
+            self._path,
+            self._files,
+            partial(_connect, self._files, location, settings, timeout, vfs, read_only),
+        )
+        # Our locks would keep the log from being folded in, if a journal that nobody closes just vanished.
+        weakref.finalize(self, self._pool.close)
+        self._check_names_at = 0.0
         self._queue = WriteQueue(self._folder)
         self._runway = Runway(self._path)
         self._one_thread = threading.Lock()
@@ -71,33 +80,48 @@ class FileStore:
         forks.register(self)
 
     def begin_read(self) -> SqliteSession:
-        session = SqliteSession(self._pool.borrow(), self.location, self._end_read, self._pool.check_process)
-        return session.starting_with("BEGIN")
+        if (now := time.monotonic()) >= self._check_names_at:
+            try:
+                self._files.check_names()
+            except Displaced as error:
+                self._pool.give_up(error)
+                raise
+            self._check_names_at = now + _NAMES_CHECKED_SECONDS
+        connection = self._pool.borrow()
+        try:
+            self._files.begin_read(self._timeout)
+        except BaseException:
+            self._pool.give_back(connection)
+            raise
+        kind = SessionWithoutLog if self._files.reads_without_log(connection) else FileSession
+        return kind(connection, self.location, self._end_read, self._pool, self._files).starting_with("BEGIN")
 
-    def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> SqliteSession:
+    def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> FileSession:
         """Wait for our turn, and run `statement` in it."""
         deadline = time.monotonic() + timeout
         self._pool.check_process()
         if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout.held_by("another thread of this process", self.location, timeout)
+        connection = None
         try:
             if not self._queue.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
             self._runway.before_write()
             connection = self._pool.borrow()
+            if not self._files.begin_write(deadline - time.monotonic()):
+                raise LockTimeout.held_by("another writer", self.location, timeout)
         except BaseException:
+            if connection is not None:
+                self._pool.give_back(connection)
             self._leave_queue()
             raise
-        session = SqliteSession(connection, self.location, self._end_write, self._pool.check_process)
+        session = FileSession(connection, self.location, self._end_write, self._pool, self._files)
         connection.set_busy_timeout(_as_busy_timeout(deadline - time.monotonic()))
         return session.starting_with(statement)
 
     def compact(self, timeout: float) -> None:
         with closing(self.begin_write(timeout, statement="VACUUM")) as session:
-            # The file shrinks once the log is folded into it. A reader on an older snapshot can
-            # prevent that for now, and is not worth keeping writers waiting: a later checkpoint does it.
-            session.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_PATIENCE_MS}")
-            session.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            session.empty_log()  # Only then does the file shrink.
 
     def listen(self, topics: Collection[str]) -> bells.FifoListener:
         return bells.FifoListener(self._folder, topics)
@@ -124,48 +148,18 @@ class FileStore:
         if in_child:
             self._one_thread = threading.Lock()
 
-    def _connect(self) -> apsw.Connection:
-        try:
-            connection = apsw.Connection(
-                self._uri(), apsw.SQLITE_OPEN_URI | apsw.SQLITE_OPEN_READWRITE, self._vfs, 400
-            )
-        except apsw.Error as error:
-            raise explain(error, self.location) from error
-        try:
-            connection.set_busy_timeout(self._timeout_ms)
-            connection.execute(self._settings).fetchall()
-        except apsw.Error as error:
-            connection.close(True)
-            raise explain(error, self.location) from error
-        return connection
-
-    def _uri(self) -> str:
-        """Choose how to open the file so that a reader leaves it, and its folder, as they were."""
-        uri = self._path.as_uri()
-        if not self._read_only:
-            return uri
-        if Path(f"{self._path}-wal").exists():
-            return f"{uri}?mode=ro"  # Otherwise closing would fold the write-ahead log into the file.
-        # SQLite makes `-wal` and `-shm` even to read, and only a connection that may write removes them.
-        return uri if self._may_write() else f"{uri}?mode=ro&immutable=1"
-
-    def _may_write(self) -> bool:
-        try:
-            return is_writable(self._path)
-        except OSError:
-            return False
-
     def _end_read(self, connection: apsw.Connection, topics: Collection[str]) -> None:
-        # An immutable connection would never notice a writer who came later.
-        self._pool.give_back(connection, reusable=not self._read_only or self._may_write())
+        if self._pool.has_lent(connection):  # Or else it is the parent process's.
+            self._files.end_read()
+            self._pool.give_back(connection)
 
     def _end_write(self, connection: apsw.Connection, topics: Collection[str]) -> None:
-        try:
-            self._pool.check_process()
-        except JournalError:
+        if not self._pool.has_lent(connection):
             return  # The transaction and its locks are the parent process's.
         try:
-            connection.set_busy_timeout(self._timeout_ms)
+            connection.set_busy_timeout(_as_busy_timeout(self._timeout))
+            roll_back(connection)
+            self._files.end_write()
             self._pool.give_back(connection)
         finally:
             self._leave_queue()
@@ -176,3 +170,19 @@ class FileStore:
         if self._closed:
             self._queue.close()
         self._one_thread.release()
+
+
+def _connect(
+    files: OpenFiles, location: str, settings: str, timeout: float, vfs: str | None, read_only: bool
+) -> apsw.Connection:
+    def open(uri: str) -> apsw.Connection:
+        connection = apsw.Connection(uri, apsw.SQLITE_OPEN_URI | apsw.SQLITE_OPEN_READWRITE, vfs, 400)
+        connection.set_busy_timeout(_as_busy_timeout(timeout))
+        return connection
+
+    try:
+        return files.connect(open, settings, timeout, read_only=read_only)
+    except apsw.Error as error:
+        raise explain(error, location) from error
+    except OSError as error:
+        raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None

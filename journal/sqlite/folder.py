@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from journal.forks import PrivateFile
+from journal.gitignore import ignore_in
 
 
 class Folder:
@@ -45,6 +46,7 @@ class Folder:
             with suppress(FileExistsError):
                 path.parent.mkdir(0o700)
                 path.parent.chmod(path.parent.stat().st_mode & 0o2000 | mode | (mode & 0o444) >> 2)
+                ignore_in(path.parent, ["*"]).chmod(mode)
         with suppress(FileExistsError, FileNotFoundError):
             make(path)
             path.chmod(mode)

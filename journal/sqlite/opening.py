@@ -1,15 +1,18 @@
 """Opening a file: tell what it is before changing anything, then make it a journal if it is new."""
 
+import os
+import re
 import stat
 from contextlib import closing, suppress
 from pathlib import Path
 
 from journal.errors import Damaged, Foreign, LockTimeout, Missing, ReadOnly, TooNew, Unavailable
-from journal.sqlite.file import FileStore, is_writable
+from journal.gitignore import exclude, literal
+from journal.sqlite.file import FileStore
+from journal.sqlite.layout import APPLICATION_ID, SIDE_FILES
 from journal.sqlite.memory import MemoryStore
+from journal.sqlite.open_files import is_writable
 from journal.store import FORMAT, SCHEMA, Session, Store
-
-APPLICATION_ID = int.from_bytes(b"FSQJ")
 
 
 def open_sqlite(
@@ -51,6 +54,10 @@ def open_sqlite(
                     session.commit(())
         if mode != "read" and not in_wal:
             _try_wal(store, timeout)
+        if mode != "read":
+            path = Path(location).resolve()
+            name = f"*{literal(path.suffix)}" if path.suffix else literal(path.name)
+            exclude(path.parent, [name + side for side in SIDE_FILES])
     except BaseException:
         store.close()
         raise
@@ -79,14 +86,12 @@ def _open_for_salvage(location: str, timeout: float, vfs: str | None) -> Store:
 
 
 def _check_path(location: str, mode: str) -> None:
-    # The file is never opened here to be read: closing any descriptor on it would drop the locks
-    # that this process's other connections hold.
     path = Path(location)
     try:
         if mode == "create" and not path.exists():
             with suppress(FileExistsError):
                 path.resolve().touch(0o600, exist_ok=False)
-        kind = path.stat().st_mode
+        status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
         if location.startswith("~"):
             raise Missing(
@@ -97,10 +102,36 @@ def _check_path(location: str, mode: str) -> None:
         raise Missing(f"{location} does not exist: check the path") from None
     except (OSError, ValueError) as error:
         raise Unavailable(f"{location} cannot be opened: {getattr(error, 'strerror', error)}") from None
-    if not stat.S_ISREG(kind):
+    if not stat.S_ISREG(status.st_mode):
         raise Foreign(f"{location or '.'} is not a file: give the path of a journal")
+    if mode != "salvage":
+        _refuse_second_name(location, status.st_nlink)
     if mode in ("create", "write") and not is_writable(path.resolve()):
         raise ReadOnly(f"{location} or its folder is read-only: make them writable, or use a copy")
+
+
+def _refuse_second_name(location: str, links: int) -> None:
+    """The write-ahead log is found by the file's name, so under two names a journal would have two."""
+    if links > 1:
+        raise Unavailable(
+            f"{location} has another hard link, and commits made under one name would be lost under the "
+            "other: remove the other link, or work on a copy"
+        )
+    if _is_mount_point(Path(location).resolve()):
+        raise Unavailable(
+            f"{location} is mounted by itself, apart from the -wal file that holds its latest commits: "
+            "mount its folder instead"
+        )
+
+
+def _is_mount_point(path: Path) -> bool:
+    # `Path.is_mount` compares devices, and so misses a bind mount within one file system.
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), os.fsencode(path))
+    with suppress(OSError):  # Only Linux has this list.
+        return any(
+            line.split(b" ")[4] == escaped for line in Path("/proc/self/mountinfo").read_bytes().splitlines()
+        )
+    return False
 
 
 def _is_new(session: Session, location: str) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 import apsw
 
 from journal import forks
-from journal.errors import Unavailable
+from journal.errors import Displaced, Unavailable
+from journal.sqlite.open_files import OpenFiles
 
 _IDLE_LIMIT = 8
 _FORK_PATIENCE_SECONDS = 5
@@ -17,9 +18,16 @@ _FORK_PATIENCE_SECONDS = 5
 inherited: set[Path] = set()
 
 
+def roll_back(connection: apsw.Connection) -> None:
+    if connection.in_transaction:
+        with suppress(apsw.Error):
+            connection.execute("ROLLBACK")
+
+
 class Pool:
-    def __init__(self, path: Path, connect: Callable[[], apsw.Connection]) -> None:
+    def __init__(self, path: Path, files: OpenFiles, connect: Callable[[], apsw.Connection]) -> None:
         self._path = path
+        self._files = files
         self._connect = connect
         self._idle: list[apsw.Connection] = []
         self._lent: dict[apsw.Connection, int] = {}
@@ -27,6 +35,7 @@ class Pool:
         self._returned: threading.Condition | None = None
         """Made by the first fork, which waits for the lent connections."""
         self._keeps_idle = True
+        self._displaced: str | None = None
         forks.register(self)
 
     def check_process(self) -> None:
@@ -38,28 +47,30 @@ class Pool:
 
     def borrow(self) -> apsw.Connection:
         self.check_process()
+        if self._displaced is not None:
+            raise Displaced(self._displaced)
         with self._lock:
             connection = self._idle.pop() if self._idle else self._connect()
             self._lent[connection] = threading.get_ident()
         return connection
 
-    def give_back(self, connection: apsw.Connection, *, reusable: bool = True) -> None:
-        if connection not in self._lent:
-            return  # It is the parent process's.
-        if connection.in_transaction:
-            with suppress(apsw.Error):
-                connection.execute("ROLLBACK")
+    def has_lent(self, connection: apsw.Connection) -> bool:
+        """Return false for a connection that a forked child has inherited."""
+        return connection in self._lent
+
+    def give_back(self, connection: apsw.Connection) -> None:
+        roll_back(connection)
         with self._lock:
             del self._lent[connection]
             if (
-                reusable
+                self._files.may_reuse_connections
                 and self._keeps_idle
                 and not connection.in_transaction
                 and len(self._idle) < _IDLE_LIMIT
             ):
                 self._idle.append(connection)
             else:
-                connection.close(True)
+                self._files.disconnect(connection)
             if self._returned is not None:
                 self._returned.notify()
 
@@ -68,6 +79,11 @@ class Pool:
         with self._lock:
             self._keeps_idle = False
             self._close_idle()
+
+    def give_up(self, error: Displaced) -> None:
+        """Lend no more. Closing saves what the log holds, and lets others open the journal afresh."""
+        self._displaced = str(error)
+        self.close()
 
     def before_fork(self) -> None:
         self._lock.acquire()
@@ -89,4 +105,4 @@ class Pool:
 
     def _close_idle(self) -> None:
         while self._idle:
-            self._idle.pop().close(True)
+            self._files.disconnect(self._idle.pop())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import apsw
 
@@ -71,7 +71,7 @@ class SqliteSession:
         self._topics: Collection[str] = ()
         self._lost_to: JournalError | None = None
 
-    def starting_with(self, statement: str) -> "SqliteSession":
+    def starting_with(self, statement: str) -> Self:
         """Run the first statement, and end the session if that fails."""
         try:
             self.execute(statement)

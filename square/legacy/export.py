@@ -12,12 +12,13 @@ import apsw
 import msgspec
 
 from journal import Location, Transaction
+from journal.sqlite.layout import LEGACY_SQUARE_ID
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
 from square.errors import SquareError
 from square.legacy.formats import V2
 from square.legacy.state import Counts
-from square.opening import LEGACY_APPLICATION_ID, refuse_url
+from square.opening import refuse_url
 from square.square import Square
 
 
@@ -40,7 +41,7 @@ def export(square: Square, target: Location) -> Counts:
 
 
 def _write(file: apsw.Connection, tx: Transaction) -> Counts:
-    file.execute(f"PRAGMA application_id = {LEGACY_APPLICATION_ID}; PRAGMA user_version = 2; {V2}")
+    file.execute(f"PRAGMA application_id = {LEGACY_SQUARE_ID}; PRAGMA user_version = 2; {V2}")
     for table, *row in _rows(tx):
         file.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
     tables = ("activities", "receipts", "catch_leases", "routes")

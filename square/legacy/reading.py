@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
+from journal.sqlite.layout import LEGACY_SQUARE_ID
 from journal.store import Session
 from journal.terminal import one_line
 from square.errors import SquareError, invalid
 from square.legacy.formats import SCHEMAS
 from square.legacy.state import ROUTE_KEYS, Index, State, parse_json
-from square.opening import LEGACY_APPLICATION_ID
 
 
 def check_format(session: Session, location: str) -> int:
     """Return the version of an older square file, and refuse a file that is not exactly one."""
     [(application_id,)] = session.execute("PRAGMA application_id")
     [(version,)] = session.execute("PRAGMA user_version")
-    if application_id != LEGACY_APPLICATION_ID or version not in SCHEMAS:
+    if application_id != LEGACY_SQUARE_ID or version not in SCHEMAS:
         raise _refusal(location, f"it has format {version}, and only formats 1 and 2 are known")
     found = session.execute("SELECT sql FROM sqlite_schema WHERE name NOT GLOB 'sqlite_*'")
     if _shapes(sql for (sql,) in found) != _shapes(SCHEMAS[version].split(";")):
