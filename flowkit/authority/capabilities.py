@@ -6,6 +6,10 @@ patterns to the step's ceiling, and a request needs a match in every group, so a
 
 Two questions are asked of a pattern. Whether it *matches* a request is exact, and guards the
 services. Whether it *covers* another pattern is judged from their text alone, and errs towards no.
+
+Where the resource is a path, a pattern that does not start with a slash grants nothing outside the
+workspace. The one exception is `*`, which grants everything. It is spelled `*:**` in recorded
+ceilings and in keys, so the two spellings are one pattern.
 """
 
 import posixpath
@@ -39,6 +43,7 @@ OPERATIONS = {
 }
 
 _EVERYTHING = "*:**"
+_WHOLE_DISK = "/**"
 _ANCHORED = re.compile(r"[/~]|[A-Za-z]:")
 _ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 
@@ -62,21 +67,45 @@ class Pattern(NamedTuple):
         return cls(operation, resource) if colon and len(_units(resource)) <= MAX_RESOURCE_LENGTH else None
 
     def matches(self, operation: str, resource: str) -> bool:
-        """Say whether this pattern grants a request."""
+        """Say whether this pattern grants a request. A whole path is taken to be outside the workspace."""
         readings = _readings(resource) if operation.startswith("fs:") else (resource,)
-        return self._selects(operation) and bool(readings) and all(map(self._matches_text, readings))
+        if not self._selects(operation) or not readings:
+            return False
+        if takes_path(operation):
+            if self.resource == _WHOLE_DISK:
+                return True
+            if resource.startswith("/") and self._keeps_to_workspace():
+                return False
+        return all(map(self._matches_text, readings))
 
     def covers(self, inner: "Pattern") -> bool:
-        """Say whether this pattern plainly grants all that another does."""
+        """Say whether this pattern plainly grants all that another does, wherever the workspace is."""
+        names_paths = takes_path(inner.operation) or inner.operation in ("*", "jj:*")
+        if names_paths and inner.resource.startswith("/") and self._keeps_to_workspace():
+            return False
+        return self.may_cover(inner)
+
+    def may_cover(self, inner: "Pattern") -> bool:
+        """Like `covers`, but suppose that a path that the other spells from the root is in the workspace."""
         is_path = inner.operation == "*" or inner.operation.startswith("fs:")
         readings = _readings(inner.resource) if is_path else (inner.resource,)
-        return self._selects(inner.operation) and bool(readings) and all(map(self._covers_text, readings))
+        if not self._selects(inner.operation) or not readings:
+            return False
+        if takes_path(inner.operation):
+            if self.resource == _WHOLE_DISK:
+                return True
+            if inner.resource.startswith("/*") and self._keeps_to_workspace():
+                return False
+        return all(map(self._covers_text, readings))
 
     def __str__(self) -> str:
         return f"{self.operation}:{self.resource}"
 
     def _selects(self, operation: str) -> bool:
         return self.operation in ("*", operation, f"{operation.partition(':')[0]}:*")
+
+    def _keeps_to_workspace(self) -> bool:
+        return not self.resource.startswith("/") and str(self) != _EVERYTHING
 
     def _matches_text(self, resource: str) -> bool:
         # fnmatch never backtracks across a star, so a pattern cannot make matching exponential.
@@ -87,6 +116,11 @@ class Pattern(NamedTuple):
         if self.resource in ("**", resource):
             return True
         return self.resource.endswith("/**") and resource.startswith(self.resource[:-2])
+
+
+def takes_path(operation: str) -> bool:
+    """Say whether an operation's resource is always a path."""
+    return operation.startswith(("fs:", "jj:")) and operation not in ("jj:workspace-forget", "jj:*")
 
 
 def pattern_fault(text: str) -> str | None:
@@ -142,16 +176,21 @@ class Ceiling(Struct, frozen=True):
         """Say whether this ceiling plainly allows all that another does."""
         candidates = other.groups or ((_EVERYTHING,),)
         return all(
-            group in candidates or any(_group_covers(group, inner) for inner in candidates)
+            group in candidates or any(_group_covers(group, inner, Pattern.covers) for inner in candidates)
             for group in self.groups
         )
 
     def outside(self, patterns: Iterable[str]) -> list[str]:
-        """Return those of the patterns that this ceiling does not plainly hold."""
+        """Return those of the patterns that this ceiling does not plainly hold.
+
+        This is advice for a plan, which does not know where the workspace is. So a path that is spelled
+        from the root is not reported under `**`, although the services refuse it if it lies outside.
+        """
         return [
             text
             for text in patterns
-            if not Pattern.parse(text) or not all(_group_covers(group, [text]) for group in self.groups)
+            if not Pattern.parse(text)
+            or not all(_group_covers(group, [text], Pattern.may_cover) for group in self.groups)
         ]
 
 
@@ -162,9 +201,11 @@ def _parsed(group: Iterable[str]) -> list[Pattern]:
     return [pattern for text in group if (pattern := Pattern.parse(text))]
 
 
-def _group_covers(outer: Iterable[str], inner: Iterable[str]) -> bool:
+def _group_covers(
+    outer: Iterable[str], inner: Iterable[str], covers: Callable[[Pattern, Pattern], bool]
+) -> bool:
     grants = _parsed(outer)
-    return all(any(grant.covers(pattern) for grant in grants) for pattern in _parsed(inner))
+    return all(any(covers(grant, pattern) for grant in grants) for pattern in _parsed(inner))
 
 
 def _readings(path: str) -> tuple[str, ...]:

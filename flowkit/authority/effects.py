@@ -17,8 +17,9 @@ Mode: TypeAlias = Literal["hermetic", "expected"]
 class Effects(Struct, frozen=True, kw_only=True):
     """The paths that a declaration reads and writes. Everything beneath a flow must fit in its envelope.
 
-    An entry is a path, or a prefix followed by `*` or `**`. A `hermetic` envelope is complete, and the
-    file service holds a step to it; an `expected` one is a forecast. No `tier` means `sealed`.
+    An entry is a path, or a prefix followed by `*` or `**`. It reaches outside the workspace only if it
+    starts with a slash. A `hermetic` envelope is complete, and the file service holds a step to it; an
+    `expected` one is a forecast. No `tier` means `sealed`.
     """
 
     reads: Sequence[str] = ()
@@ -46,9 +47,11 @@ class Violation(Struct, frozen=True):
 
 
 def covered(entries: Iterable[str], path: str) -> bool:
-    """Say whether one of an envelope's entries covers a path."""
+    """Say whether one of an envelope's entries covers a path. A relative entry covers no whole path."""
     if not {".", ".."}.isdisjoint(path.split("/")):
         return False
+    if path.startswith("/"):
+        entries = [entry for entry in entries if entry.startswith("/")]
     return any(
         entry == path or (entry.endswith("*") and path.startswith(_prefix(entry))) for entry in entries
     )
@@ -65,6 +68,8 @@ def as_capabilities(effects: Effects | None) -> list[str] | None:
     if effects is None or effects.mode != "hermetic":
         return None
     grants = [f"{namespace}:*:**" for namespace in OPERATIONS if namespace != "fs"]
+    if any(entry.startswith("/") for entry in effects.writes):
+        grants.append("jj:workspace-add:/**")  # `jj:*:**` would keep a new working copy in the workspace.
     for access, entries in (("read", effects.reads), ("write", effects.writes)):
         for entry in entries:
             literal, rest = (_prefix(entry), "**") if entry.endswith("*") else (entry, "")

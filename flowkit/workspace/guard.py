@@ -4,13 +4,18 @@ import os
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from flowkit.authority.capabilities import Ceiling, Pattern
+from flowkit.authority.capabilities import Ceiling, Pattern, takes_path
 from flowkit.authority.effects import Effects, covered
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CapabilityDenied
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Access: TypeAlias = Literal["read", "write"]
+
+_OUTSIDE_FIX = (
+    "the path is not in the workspace, so add it, or a pattern that starts with / and matches it, "
+    "to each capabilities= from the engine to the action"
+)
 
 
 class Guard:
@@ -24,7 +29,9 @@ class Guard:
 
     def require(self, operation: str, resource: str) -> None:
         """Raise unless the ceiling grants a request."""
-        if not self.ceiling.allows(operation, resource):
+        if takes_path(operation):
+            self.require_path(operation, self.resolve(resource), folder=resource.endswith("/"))
+        elif not self.ceiling.allows(operation, resource):
             raise CapabilityDenied(operation, resource)
 
     def resolve(self, path: StrPath, *, follow_last: bool = True) -> Path:
@@ -38,7 +45,8 @@ class Guard:
         """Raise unless the ceiling grants an operation on a resolved path.
 
         A pattern that starts with a slash is shown the whole path, and any other the path from the
-        workspace, so that the names above the workspace cannot satisfy it.
+        workspace, so that the names above the workspace cannot satisfy it. A path outside the workspace
+        has only its whole name, which a relative pattern does not match.
         """
 
         def grants(pattern: Pattern) -> bool:
@@ -46,7 +54,8 @@ class Guard:
             return pattern.matches(operation, name) or (folder and pattern.matches(operation, f"{name}/"))
 
         if not self.ceiling.satisfies(grants):
-            raise CapabilityDenied(operation, self.name_of(real))
+            fix = None if real.is_relative_to(self.root) else _OUTSIDE_FIX
+            raise CapabilityDenied(operation, self.name_of(real), fix=fix)
 
     def require_file(self, access: Access, real: Path, *, folder: bool = False, alias: StrPath = "") -> None:
         """Raise unless the ceiling, the effects and the boundary all allow an access.
@@ -58,6 +67,8 @@ class Guard:
         if self._effects:
             entries = self._effects.reads if access == "read" else self._effects.writes
             spellings = [name, str(real), f"{name}/", f"{real}/"] if folder else [name, str(real)]
+            if real == self.root:
+                spellings.append("")  # No entry covers a dot, and `**` must cover the workspace itself.
             if not any(covered(entries, spelling) for spelling in spellings):
                 raise CapabilityDenied(operation, name, "effects", f"add the path to Effects({access}s=)")
         if self._files:

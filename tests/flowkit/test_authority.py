@@ -8,12 +8,12 @@ from flowkit.authority.effects import Effects
 patterns = st.builds(
     "{}:{}".format,
     st.sampled_from(["*", "fs:*", "fs:read", "net:get"]),
-    st.sampled_from(["**", "*", "a/**", "a/*", "a/b", "a/../b", "../b", "b?"]),
+    st.sampled_from(["**", "*", "a/**", "a/*", "a/b", "a/../b", "../b", "b?", "/**", "/a/**"]),
 )
 groups = st.lists(patterns, max_size=3)
 ceilings = st.lists(groups, max_size=3).map(Ceiling)
 requests = st.tuples(
-    st.sampled_from(["fs:read", "fs:write", "net:get"]), st.sampled_from(["a/b", "a/c/d", "bc", "z"])
+    st.sampled_from(["fs:read", "fs:write", "net:get"]), st.sampled_from(["a/b", "a/c/d", "bc", "z", "/a/b"])
 )
 
 

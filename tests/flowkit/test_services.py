@@ -311,5 +311,5 @@ def test_jj_operations_are_granted_one_by_one_and_arguments_stay_values(granted,
     with pytest.raises(CapabilityDenied, match="jj:revert"):
         call(jj, "revert", "abc")
     with pytest.raises(CapabilityDenied, match="fs:write"):
-        call(jj, "workspace_add", "lane", "../lane")
+        call(jj, "workspace_add", "lane", "lane")
     assert jj_calls()[1:] == [["restore", "--from=--help"]]
