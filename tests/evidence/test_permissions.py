@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import stat
 import subprocess
 import tempfile
@@ -87,10 +88,21 @@ def test_once_a_journal_is_shared_all_beside_it_is_too_whatever_the_umask(tmp_pa
     assert modes_in_use(path) == beside("app.journal", 0o660, 0o770)
 
 
-def as_user(user, groups, path, work):
-    """Start a process that loads all that it needs, and then gives up root."""
+@pytest.fixture
+def public_code():
+    """A copy of the square's code and guides that every user can read, as the checkout may be private."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # TMPDIR may be private too.
+        for package in ("journal", "projections", "square"):
+            shutil.copytree(ROOT / package, Path(folder, package))
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        yield folder
+
+
+def as_user(user, groups, code, path, work):
+    """Start a process that loads the libraries that it needs, and then gives up root."""
     source = f"""
         import os, sys
+        sys.path.insert(0, {code!r})
         from square import Square, SquareError
         with Square.in_memory("Loads the code.") as square:
             rei = square.join("rei")
@@ -107,24 +119,26 @@ def as_user(user, groups, path, work):
 
 if os.geteuid() == 0:  # Nobody else can act as several users, and a skip would fail CI.
 
-    def test_two_users_of_a_group_talk_in_a_shared_square_and_a_stranger_cannot():
+    def test_two_users_of_a_group_talk_in_a_shared_square_and_a_stranger_cannot(public_code):
         def says(user, groups, work):
-            with as_user(user, groups, path, work) as process:
-                return process.communicate()[0]
+            with as_user(user, groups, public_code, path, work) as process:
+                output, _ = process.communicate()
+            assert process.returncode == 0
+            return output
 
         read = "print(len(Square.open(sys.argv[1], read_only=True).history()))"
         wait = (
             "aoi = Square.open(sys.argv[1]).join('aoi'); print(); "
             "print(aoi.catch(idle=50).activities[0].body)"
         )
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
             os.chown(folder, OWNER, OWNER)
             Path(folder).chmod(0o755)
             path = Path(folder, "app.journal")
             says(OWNER, [TEAM], "s = Square.build(sys.argv[1], 'Ours.'); s.join('rei'); s.close()")
             assert "permissions" in says(COLLEAGUE, [TEAM], read)
             share(folder, TEAM)
-            with as_user(COLLEAGUE, [TEAM], path, wait) as colleague:
+            with as_user(COLLEAGUE, [TEAM], public_code, path, wait) as colleague:
                 assert colleague.stdout.readline() == "\n"
                 assert "permissions" in says(STRANGER, [], read)
                 assert not says(OWNER, [TEAM], "Square.open(sys.argv[1]).join('rei').express('@aoi welcome')")
