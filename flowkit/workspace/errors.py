@@ -120,6 +120,32 @@ class CommandTimedOut(FlowError):
         super().__init__(f"{self.program} was killed after {seconds:g} s")
 
 
+class ResponseTooLarge(FlowError):
+    """The body of an HTTP response was larger than the request allowed."""
+
+    code = "response_too_large"
+    fault = "dependency"
+
+    def __init__(self, origin: str, limit: int) -> None:
+        super().__init__(
+            f"the response from {one_line(origin)} is larger than the limit of {limit:,} bytes: "
+            "pass a larger max_bytes=, or ask for it in parts with a Range header"
+        )
+
+
+class RedirectRefused(FlowError):
+    """A redirect would have sent a body that may hold a secret to another origin."""
+
+    code = "redirect_refused"
+    fault = "policy"
+
+    def __init__(self, origin: str, reason: str) -> None:
+        super().__init__(
+            f"the request's body was not redirected to {one_line(origin)}, because {reason}: "
+            "if you trust that site, pass follow_redirects=False and send the request there yourself"
+        )
+
+
 class CacheConflict(Defect):
     """Two steps got different results under one cache key."""
 
