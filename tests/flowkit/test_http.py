@@ -511,8 +511,8 @@ def test_the_options_and_the_response_are_those_of_httpx(serve, fetch, form, tim
     options = {"params": {"q": "é"}, "json": [1], "timeout": timeout, "extensions": {"trace": trace}}
     response = fetch(f"{site.url}/page", "POST", **options).raise_for_status()
     assert (site.seen[0].path, site.seen[0].body) == ("/page?q=%C3%A9", b"[1]")
-    assert (response.json(), response.cookies["c"], response.http_version) == ({"a": 1}, "d", "HTTP/1.1")
     assert pickle.loads(pickle.dumps(response)).json() == {"a": 1}
+    assert (response.json(), response.cookies["c"], response.http_version) == ({"a": 1}, "d", "HTTP/1.1")
     assert response.elapsed.total_seconds() > 0
     assert "connection.connect_tcp.complete" in events
 

@@ -8,8 +8,6 @@ of the response's `body`.
 from journal.extras import needs_extra
 
 try:
-    from flowkit.workspace.http.service import Http
+    from flowkit.workspace.http.service import Http as Http
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(needs_extra("step().http", "http"), name=error.name) from error
-
-__all__ = ["Http"]
