@@ -207,7 +207,6 @@ class _File(apsw.VFSFile):
             key = Path(filename).name
             with disk._lock:
                 if key not in disk._files:
-                    # Read through SQLite: closing a descriptor of our own would drop the process's locks.
                     size = self.xFileSize()
                     disk._files[key] = _Content(self.xRead(size, 0) if size else b"")
                 self._content = disk._files[key]

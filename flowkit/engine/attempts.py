@@ -59,10 +59,10 @@ class AttemptedStep(StepRun):
         assert code is not None
         self._in_thread = not is_async(code)
         surroundings = self._surroundings()
-        if surroundings and await surroundings.reuse():
-            self._give_up_limits()
-            return
         try:
+            if surroundings and await surroundings.enter_and_reuse():
+                self._give_up_limits()
+                return
             # The slot comes before the start is recorded: a step that only queued is never in doubt.
             if self._in_thread:
                 await self.take_thread_slot()
@@ -71,6 +71,8 @@ class AttemptedStep(StepRun):
                 await self._attempt(code, surroundings)
         finally:
             self.give_up_thread_slot()
+            if surroundings:
+                surroundings.leave()
 
     async def take_thread_slot(self) -> None:
         if not self.stopping:
@@ -89,9 +91,8 @@ class AttemptedStep(StepRun):
     def _surroundings(self) -> "Surroundings | None":
         action = self.target
         keyed = action.tier == "sealed" and self.declared_key is not None
-        if not (
-            keyed or action.cache or action.files or self.cell.vertex.effects or action.tier == "compensable"
-        ):
+        declares = action.cache or action.files or action.tier == "compensable"
+        if not (keyed or declares or self.drive.worker.settings.workspace):
             return None
         from flowkit.engine.surroundings import Surroundings
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from structlog.typing import EventDict, FilteringBoundLogger
 
     from flowkit.engine.step import StepRun
+    from flowkit.engine.workspace_turn import WorkspaceTurn
     from flowkit.workspace import Files
     from flowkit.workspace.fs import FileSystem
     from flowkit.workspace.http import Http
@@ -44,6 +45,7 @@ class StepContext:
         self.waited = False
         self.woken = False
         self.files: Files | None = None
+        self.turn: WorkspaceTurn | None = None
         self.afterwards: tuple[Callable[[Journal], object], ...] = ()
         self._step = step
         self._tx = tx

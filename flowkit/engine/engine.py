@@ -162,8 +162,6 @@ class Engine:
         except BaseException:
             self._close_journal()
             raise
-        if self._settings.workspace is not None:
-            self._settings.workspace.hide_journal(self.journal.location)
 
     # Starting runs
 

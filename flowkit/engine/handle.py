@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
+from flowkit.authoring.runtime import step_in_progress
+from flowkit.engine.context import StepContext
 from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, plan_of, planned
 from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
@@ -157,7 +159,10 @@ class Handle(Generic[T]):
         return f"Handle({self.id!r})"
 
     async def _result(self, timeout: Duration | None) -> T:
-        outcome = await (self._ending() if timeout is None else self._ending_within(timeout))
+        wait = self._ending if timeout is None else partial(self._ending_within, timeout)
+        caller = step_in_progress.get()
+        turn = caller.turn if isinstance(caller, StepContext) else None
+        outcome = await (wait() if turn is None else turn.lend_while(wait))
         if outcome.error is not None:
             if outcome.status is Status.FAILED:
                 outcome.error.add_note(

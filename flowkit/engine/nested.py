@@ -7,6 +7,7 @@ waits until every recorded step has been asked for again, so changed code cannot
 
 import asyncio
 import threading
+from collections.abc import Awaitable
 from contextvars import copy_context
 from functools import cached_property, partial
 from queue import SimpleQueue
@@ -170,7 +171,13 @@ class Nest:
                 else:
                     self.step.holds_thread_slot = True
 
-    async def _evaluate(self, node: Node[T]) -> T:
+    def _evaluate(self, node: Node[T]) -> Awaitable[T]:
+        turn = None if self._closed or self.step.context is None else self.step.context.turn
+        return (
+            self._evaluate_now(node) if turn is None else turn.lend_while(partial(self._evaluate_now, node))
+        )
+
+    async def _evaluate_now(self, node: Node[T]) -> T:
         if self._closed:
             self.cut_short = True
             await asyncio.sleep(0)  # Code that catches this and asks again must not block the loop.

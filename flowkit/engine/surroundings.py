@@ -1,7 +1,7 @@
 """What is done around an attempt: the cache before it, the workspace's snapshot and boundary about it.
 
-Each turn of a step goes `reuse`, `prepare`, `around`. What goes wrong in the first two is kept and
-raised by the last, so that it is recorded as the attempt's failure and the action's code never runs.
+Each turn of a step goes `enter_and_reuse`, `prepare`, `around`, `leave`. What goes wrong in the first two
+is raised by the third, so that it is recorded as the attempt's failure and the action's code never runs.
 """
 
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,9 @@ import msgspec
 from flowkit.engine.cache import CacheEntry
 from flowkit.engine.context import StepContext
 from flowkit.engine.logs import log
+from flowkit.engine.workspace_turn import WorkspaceTurn
 from flowkit.errors import DeclarationError, Defect, InvalidValue
+from flowkit.plan.identity import digest
 from flowkit.workspace import (
     CacheConflict,
     CacheCorruptionDetected,
@@ -41,14 +43,18 @@ class Surroundings:
         self._in_thread = self._worker.threads.call
         self._files: Files | None = None
         self._snapshot: str | None = None
+        self._turn: WorkspaceTurn | None = None
         self._entry: CacheEntry | None = None
         self._obstacle: Exception | None = None
 
-    async def reuse(self) -> bool:
-        """Settle the step from the cache, and say whether that was possible."""
+    async def enter_and_reuse(self) -> bool:
+        """Wait for the workspace. Then settle the step from the cache, and say whether that was possible."""
         step = self._step
         try:
             self._files = self._declared_files()
+            await self._take_turn()
+            if step.stopping:
+                return False
             cached = await self._look_up()
             value = None if cached is None else await self._adopt(cached)
         except Exception as error:
@@ -59,15 +65,14 @@ class Surroundings:
         return value is not None
 
     async def prepare(self) -> str | None:
-        """Put a compensable step's files as they were before its first attempt, and return that snapshot."""
+        """Undo what a compensable step's earlier attempts changed, and return its first snapshot."""
         if self._action.tier == "compensable" and self._obstacle is None:
-            record = self._step.record
+            step, record = self._step, self._step.record
             try:
-                if record and record.snapshot:
-                    await self._in_thread(self._workspace.restore, record.snapshot)
-                    self._snapshot = record.snapshot
-                else:
-                    self._snapshot = await self._in_thread(self._workspace.snapshot, self._files)
+                if self._turn is None:
+                    raise SnapshotBoundaryRequired(self._action.name)
+                key = digest(step.drive.id, step.drive.history.round, step.address, size=16)
+                self._snapshot = await self._turn.begin_attempt(key, record.snapshot if record else None)
             except Exception as error:
                 self._obstacle = _as_defect(error, "snapshot or restore")
         return self._snapshot
@@ -76,7 +81,19 @@ class Surroundings:
         """Run the attempt inside its boundary, and return its completion."""
         if self._obstacle is not None:
             raise self._obstacle
-        context.files = self._files
+        context.files, context.turn = self._files, self._turn
+        try:
+            completed = await self._within_boundary(run)
+        finally:
+            await self._finish_turn()
+        changed = self._turn.changed[:MAX_CHANGES_RECORDED] if self._turn else ()
+        return msgspec.structs.replace(completed, changed=tuple(changed))
+
+    def leave(self) -> None:
+        if self._turn is not None:
+            self._turn.abandon()
+
+    async def _within_boundary(self, run: Callable[[], Awaitable[object]]) -> StepCompleted:
         effects = self._step.cell.vertex.effects
         with ExitStack() as held:
             boundary = None
@@ -84,10 +101,7 @@ class Surroundings:
                 boundary = held.enter_context(await self._in_thread(self._workspace.boundary, self._files))
             elif self._snapshot or (self._worker.settings.workspace and effects and effects.writes):
                 held.enter_context(await self._in_thread(self._workspace.claim, effects))
-            try:
-                value = self._step.store(await run())
-            finally:
-                changed = await self._changes()
+            value = self._step.store(await run())
             evidence: Evidence | None = boundary and await self._in_thread(boundary.finish)
         if (entry := self._entry) and (
             evidence is None or (evidence.uncacheable is None and evidence.reads == entry.reads)
@@ -95,7 +109,7 @@ class Surroundings:
             value = await self._share(entry, value, evidence)
         deviations = evidence.deviations if evidence else ()
         described = tuple(f"{each.code}: {', '.join(each.paths)}" for each in deviations)
-        return StepCompleted(self._step.address, value, changed=changed, deviations=described)
+        return StepCompleted(self._step.address, value, deviations=described)
 
     @property
     def _workspace(self) -> Workspace:
@@ -110,11 +124,30 @@ class Surroundings:
             raise DeclarationError(f"the files of {self._action.name} must be a Files(...), not {declared!r}")
         return declared
 
-    async def _changes(self) -> tuple[str, ...]:
-        if self._snapshot is None:
-            return ()
+    async def _take_turn(self) -> None:
+        step, worker = self._step, self._worker
+        if worker.settings.workspace is None:
+            return
+        self._turn = WorkspaceTurn(
+            worker.settings.workspace,
+            self._files,
+            undoable=self._action.tier == "compensable",
+            threads=worker.threads,
+            lines=worker.workspace_lines,
+            is_interrupted=lambda: (
+                step.stopping or bool(step.nest and step.context and step.context.interrupted)
+            ),
+            where={"execution": step.drive.id, "step": step.name},
+        )
         try:
-            return tuple((await self._in_thread(self._workspace.diff, self._snapshot))[:MAX_CHANGES_RECORDED])
+            await step.interruptibly(self._turn.take())
+        except Exception as error:
+            raise _as_defect(error, "take a turn in") from error
+
+    async def _finish_turn(self) -> None:
+        try:
+            if self._turn is not None:
+                await self._turn.finish()
         except Exception as error:
             raise _as_defect(error, "compare") from error
 

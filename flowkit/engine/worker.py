@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 from flowkit.engine.agenda import Agenda, Due
 from flowkit.engine.alarms import Alarms
@@ -58,6 +59,7 @@ class Worker:
         self.thread = threading.get_ident()
         self.alarms = Alarms(self.loop, self.clock)
         self.threads = Threads(self.loop, settings.threads)
+        self.workspace_lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
         self.progress_lock = threading.Lock()
         self.agenda = Agenda(catalog, settings, triggers)
         self.owned: dict[str, Ownership] = {}

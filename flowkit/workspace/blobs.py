@@ -128,6 +128,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def write_durably(data: bytes, path: Path) -> None:
+    """Make a new private file, and sync it."""
+    _write(BytesIO(data), path, 0o600)
+
+
 def _write(source: BinaryIO, path: Path, mode: int) -> str:
     digest = hashlib.sha256()
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

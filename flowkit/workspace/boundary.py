@@ -25,6 +25,7 @@ from flowkit.workspace.folder import Folder, Manifest
 from flowkit.workspace.patterns import EVERYTHING
 from flowkit.workspace.retention import Retention
 from flowkit.workspace.snapshots import Snapshot, fingerprint
+from journal.sqlite.recognizing import is_journal
 from journal.terminal import one_line
 
 _CLOCK_TICK = 0.01
@@ -75,7 +76,7 @@ class Boundary:
         with self._retention.holding():
             outputs = self._folder.manifest(files.write_set, keep=True)
             stored = self._retention.note_use(Snapshot(files.write_set, outputs).save(self._folder.blobs))
-        present = {unicodedata.normalize("NFC", path) for path in outputs}
+        present = {unicodedata.normalize("NFC", path) for path in outputs} | self._declared_journals()
         findings: dict[type[BoundaryDefect], list[str]] = {
             UndeclaredWrite: self._undeclared_changes(),
             MissingDeclaredOutput: [path for path in files.required_outputs if path not in present],
@@ -105,6 +106,10 @@ class Boundary:
         found = self._folder.scan(EVERYTHING)
         return {path: status for path, status in found.items() if not stat.S_ISDIR(status.st_mode)}
 
+    def _declared_journals(self) -> set[str]:
+        named = (entry for entry in (*self._files.reads, *self._files.writes) if isinstance(entry, str))
+        return {path for path in named if is_journal((self._folder.root / path).resolve())}
+
     def _undeclared_changes(self) -> list[str]:
         before, after = self._before, self._scan()
         neighbours = self._claim.neighbours()  # After the scan, so as to know everyone whom it saw.
@@ -133,6 +138,8 @@ class Boundary:
     def _doubt(self, outputs: Manifest) -> str | None:
         if self._files.mode != "hard":
             return "its boundary is not hard"
+        if journals := self._declared_journals():
+            return one_line(f"{min(journals)} is a journal, which is neither measured nor kept")
         reads, own = self._folder.digests(self._files.read_set), self._files.change_set
         for path in sorted(reads | self._reads):
             if reads.get(path) != self._reads.get(path) and path not in own:

@@ -79,7 +79,7 @@ class CapabilityDenied(FlowError):
     """A guarded service refused a request, and did nothing.
 
     `capability` is the pattern that grants the request, and `by` the declaration that refused it:
-    `capabilities`, `effects` or `files`.
+    `capabilities`, `effects` or `files`. It is `journal` for a journal's files, which nothing grants.
     """
 
     code = "capability_denied"
@@ -93,7 +93,8 @@ class CapabilityDenied(FlowError):
         fix = (
             fix or "add it, or a pattern that matches it, to each capabilities= from the engine to the action"
         )
-        super().__init__(f"{self.capability} is outside this step's {by}: {fix}")
+        verdict = "is refused" if by == "journal" else f"is outside this step's {by}"
+        super().__init__(f"{self.capability} {verdict}: {fix}")
 
 
 class CommandFailed(FlowError):

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from flowkit.workspace.blobs import DRAFT_PREFIX, Blobs, sync_folder
 from flowkit.workspace.errors import RestoreFailed
 from flowkit.workspace.patterns import EVERYTHING, PathSet, matches
+from journal.sqlite.recognizing import belongs_to_journal, lies_in_journal, may_belong_to_journal
 from journal.terminal import one_line
 
 
@@ -25,20 +26,13 @@ Manifest: TypeAlias = Mapping[str, Entry]
 
 
 class Folder:
-    """The files under `root`, less those that are ignored or hidden. Paths are relative to `root`."""
+    """The files under `root`, less the store, journals and what is ignored. Paths are relative to `root`."""
 
-    def __init__(self, root: Path, blobs: Blobs, ignore: Iterable[str]) -> None:
+    def __init__(self, root: Path, blobs: Blobs, ignore: Iterable[str], store: Path) -> None:
         self.root = root
         self.blobs = blobs
         self._ignore = tuple(ignore)
-        self._hidden: set[str] = set()
-        self._hidden_prefixes: tuple[str, ...] = ()
-
-    def hide(self, path: Path, *, with_companions: bool = False) -> None:
-        """Leave a path out of every scan, and with it any whose name continues with a hyphen."""
-        if path.is_relative_to(self.root):
-            self._hidden.add(relative := str(path.relative_to(self.root)))
-            self._hidden_prefixes += (f"{relative}-",) if with_companions else ()
+        self._store = str(store.relative_to(root)) if store.is_relative_to(root) else None
 
     def scan(self, scope: PathSet, *, follow_links: bool = False) -> dict[str, os.stat_result]:
         """Return the status of every file, link and folder in a scope. Others may be writing meanwhile."""
@@ -52,7 +46,7 @@ class Folder:
                 wanted, passable = everything or path in scope, everything or scope.reaches_into(path)
                 if not (wanted or passable) or self._is_hidden(path, child.name, scope):
                     continue
-                if (status := _status(child, follow_links)) is None:
+                if (status := _status(child, follow_links)) is None or self._is_journal(child, status):
                     continue
                 if wanted:
                     found[path] = status
@@ -93,9 +87,9 @@ class Folder:
 
         All the bytes are checked before anything changes. After a crash, it can simply be done again.
         """
-        changed = sorted(
-            path for path in current.keys() | wanted.keys() if current.get(path) != wanted.get(path)
-        )
+        differing = (path for path in current.keys() | wanted.keys() if current.get(path) != wanted.get(path))
+        # An older snapshot may hold a file that is now a journal, or one of its side files.
+        changed = sorted(path for path in differing if not lies_in_journal(self.root / path))
         for path in changed:
             if entry := wanted.get(path):
                 self._check_way(path, current)
@@ -121,10 +115,16 @@ class Folder:
                 (self.root / path).chmod(mode)
 
     def _is_hidden(self, path: str, name: str, scope: PathSet) -> bool:
-        if name.startswith(DRAFT_PREFIX) or path in self._hidden or path.startswith(self._hidden_prefixes):
+        if name.startswith(DRAFT_PREFIX) or path == self._store:
             return True
         ignored = any(matches(pattern, path if "/" in pattern else name) for pattern in self._ignore)
         return ignored and not scope.spells_out(path)
+
+    def _is_journal(self, child: os.DirEntry[str], status: os.stat_result) -> bool:
+        is_followed = child.is_symlink() and not stat.S_ISLNK(status.st_mode)
+        if is_followed:
+            return belongs_to_journal(Path(child.path).resolve())
+        return may_belong_to_journal(child.name, status) and belongs_to_journal(Path(child.path))
 
     def _is_folder(self, path: str) -> bool:
         """Say whether a path is a folder that is reached through no link."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from flowkit.workspace.blobs import draft_name
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.twins import in_thread
+from journal.sqlite.recognizing import belongs_to_journal
 
 # O_PATH, where there is one, passes through a folder that may be entered but not listed.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -77,15 +78,16 @@ class FileSystem:
         return real.exists()
 
     def listdir(self, path: StrPath = ".") -> list[str]:
-        """Return the names in a folder, sorted."""
+        """Return the names in a folder, sorted, but for a journal's."""
         real = self._guard.resolve(path)
         self._guard.require_file("read", real, folder=True, alias=path)
         with _inside(real, real) as folder:
             descriptor = os.open(".", os.O_RDONLY, dir_fd=folder)
             try:
-                return sorted(os.listdir(descriptor))  # noqa: PTH208 (a descriptor is no path)
+                names = os.listdir(descriptor)  # noqa: PTH208 (a descriptor is no path)
             finally:
                 os.close(descriptor)
+        return sorted(name for name in names if not belongs_to_journal(real / name))
 
     def mkdir(self, path: StrPath) -> None:
         """Make a folder, and those above it, if they are missing."""

@@ -8,6 +8,7 @@ from flowkit.authority.capabilities import Ceiling, Pattern, takes_path
 from flowkit.authority.effects import Effects, covered
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CapabilityDenied
+from journal.sqlite.recognizing import lies_in_journal
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Access: TypeAlias = Literal["read", "write"]
@@ -64,6 +65,9 @@ class Guard:
         """
         operation, name = f"fs:{access}", self.name_of(real)
         self.require_path(operation, real, folder=folder)
+        if lies_in_journal(real):
+            fix = "it belongs to a journal: open that with `Journal`, or copy it with `journal backup`"
+            raise CapabilityDenied(operation, name, "journal", fix)
         if self._effects:
             entries = self._effects.reads if access == "read" else self._effects.writes
             spellings = [name, str(real), f"{name}/", f"{real}/"] if folder else [name, str(real)]

@@ -1,11 +1,18 @@
 """The guarded Jujutsu service."""
 
+import json
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+from flowkit.workspace.errors import CapabilityDenied
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.processes import Command
 from flowkit.workspace.twins import in_thread
+from journal.sqlite.layout import SIDE_FILES
+from journal.sqlite.recognizing import is_journal
+from journal.terminal import one_line
 
 
 class Jj:
@@ -39,27 +46,34 @@ class Jj:
 
     def restore(self, revision: str) -> None:
         """Make the working copy's files those of a revision."""
-        self._run("restore", "restore", f"--from={revision}")
+        jj = self._prepared("restore")
+        jj.run("restore", f"--from={revision}", *([f"~({jj.journals})"] if jj.journals else []))
 
     def op_restore(self, operation: str) -> None:
         """Take the whole repository back to an operation."""
-        self._run("op-restore", "operation", "restore", "--", operation)
+        jj = self._prepared("op-restore")
+        jj.refuse_journals("jj:op-restore", f"--at-operation={operation}", "file", "list")
+        jj.run("operation", "restore", "--", operation)
 
     def revert(self, revision: str) -> None:
         """Undo a revision, with a new commit beneath the working copy."""
-        self._run("revert", "revert", f"--revisions={revision}", "--insert-before=@")
+        jj = self._prepared("revert")
+        jj.refuse_journals(
+            "jj:revert", "log", f"--revisions={revision}", "--no-graph", "--template=''", "--name-only"
+        )
+        jj.run("revert", f"--revisions={revision}", "--insert-before=@")
 
     def workspace_add(self, name: str, path: StrPath) -> None:
         """Make another working copy. The resource is its path, which also needs `fs:write`."""
         real = self._guard.resolve(path)
-        self._guard.require_path("jj:workspace-add", real)
         self._guard.require_file("write", real, folder=True)
-        self._jj("workspace", "add", f"--name={name}", "--", str(real))
+        self._guard.require_path("jj:workspace-add", real)
+        _Repository(self._guard.root).run("workspace", "add", f"--name={name}", "--", str(real))
 
     def workspace_forget(self, name: str) -> None:
         """Stop tracking a working copy, and leave its files. The resource is its name."""
         self._guard.require("jj:workspace-forget", name)
-        self._jj("workspace", "forget", "--", name)
+        _Repository(self._guard.root).run("workspace", "forget", "--", name)
 
     aroot = in_thread(root)
     astatus = in_thread(status)
@@ -73,10 +87,51 @@ class Jj:
     aworkspace_forget = in_thread(workspace_forget)
 
     def _run(self, operation: str, *arguments: str) -> str:
-        self._guard.require_path(f"jj:{operation}", self._guard.root, folder=True)
-        return self._jj(*arguments)
+        return self._prepared(operation).run(*arguments)
 
-    def _jj(self, *arguments: str) -> str:
+    def _prepared(self, operation: str) -> "_Repository":
+        self._guard.require_path(f"jj:{operation}", self._guard.root, folder=True)
+        return _Repository(self._guard.root)
+
+
+class _Repository:
+    """Runs jj so that it records files of any size, and no journal."""
+
+    def __init__(self, folder: Path) -> None:
         if not shutil.which("jj"):
             raise FileNotFoundError("jj is not on PATH: install Jujutsu to use step().jj")
-        return Command(["jj", "--no-pager", "--color=never", *arguments], self._guard.root).run().text
+        self.journals = ""
+        """A fileset of the working copy's journals and their side files. It is empty if there are none."""
+        self._folder = folder
+        self._options = ["--no-pager", "--color=never"]
+        if root := next((each for each in (folder, *folder.parents) if (each / ".jj").is_dir()), None):
+            self._options.append("--config=snapshot.max-new-file-size=0")  # Zero means no limit.
+            names = (
+                f"{path.relative_to(root)}{side}" for path in _journals_in(root) for side in ("", *SIDE_FILES)
+            )
+            self.journals = " | ".join(f"root:{_quoted(name)}" for name in names)
+        if self.journals:
+            tracked = f"({self.run('config', 'get', 'snapshot.auto-track').strip()}) ~ ({self.journals})"
+            self._options.append(f"--config=snapshot.auto-track={_quoted(tracked)}")
+            if self.run("--ignore-working-copy", "file", "list", self.journals):
+                self.run("file", "untrack", self.journals)
+
+    def run(self, *arguments: str) -> str:
+        return Command(["jj", *self._options, *arguments], self._folder).run().text
+
+    def refuse_journals(self, operation: str, *listing: str) -> None:
+        """Raise if a command that lists files finds a journal's among them."""
+        if self.journals and (found := self.run(*listing, self.journals).strip()):
+            fix = f"that would roll back {found.splitlines()[0]}: use `restore`, which leaves journals alone"
+            raise CapabilityDenied(operation, ".", "journal", one_line(fix))
+
+
+def _journals_in(root: Path) -> Iterator[Path]:
+    for folder, folders, files in os.walk(root):
+        folders[:] = [name for name in folders if name not in (".git", ".jj")]
+        yield from filter(is_journal, (Path(folder, name) for name in files))
+
+
+def _quoted(text: str) -> str:
+    """Return text as a string of both jj's filesets and TOML."""
+    return json.dumps(text, ensure_ascii=False)

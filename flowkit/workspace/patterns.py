@@ -75,6 +75,14 @@ class PathSet(Struct, frozen=True):
                 return True
         return False
 
+    @property
+    def is_everything(self) -> bool:
+        return any("**" in rule.include and not rule.exclude for rule in self.rules)
+
+    def may_overlap(self, other: "PathSet") -> bool:
+        """Say whether a path could be in both sets. It errs towards yes."""
+        return any(_may_overlap(ours, theirs) for ours in self._patterns() for theirs in other._patterns())
+
     def spells_out(self, path: str) -> bool:
         """Say whether a pattern starts with this very path, rather than reaching it by a star."""
         return any(f"{pattern}/".startswith(f"{_composed(path)}/") for pattern in self._patterns())
@@ -88,6 +96,27 @@ EVERYTHING = PathSet.of(["**"])
 
 def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
+
+
+def _may_overlap(one: str, other: str) -> bool:
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    ones, others = one.split("/"), other.split("/")
+    for direction in (1, -1):
+        for ours, theirs in zip(ones[::direction], others[::direction], strict=False):
+            if "**" in (ours, theirs):
+                break
+            if not _names_may_overlap(ours, theirs):
+                return False
+    return "**" in ones + others or len(ones) == len(others)
+
+
+def _names_may_overlap(one: str, other: str) -> bool:
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    starts = sorted((one.partition("*")[0], other.partition("*")[0]), key=len)
+    ends = sorted((one.rpartition("*")[2], other.rpartition("*")[2]), key=len)
+    return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])
 
 
 def _segments(pattern: str) -> list[str]:

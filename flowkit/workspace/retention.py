@@ -4,6 +4,8 @@ Each snapshot has an empty file whose time says when it was last taken or reused
 or copies them out shares a lock, which a sweep holds alone: so it never sees half a snapshot.
 """
 
+import os
+import shutil
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
@@ -12,6 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from flowkit.workspace.blobs import Blobs
+from flowkit.workspace.changes import Changes
 from flowkit.workspace.errors import CacheCorruptionDetected
 from flowkit.workspace.locks import locked
 from flowkit.workspace.snapshots import Snapshot
@@ -29,9 +32,11 @@ class Swept(Struct, frozen=True):
 
 
 class Retention:
-    def __init__(self, folder: Path, blobs: Blobs) -> None:
-        self._folder = folder
+    def __init__(self, store: Path, blobs: Blobs, changes: Changes) -> None:
+        self._folder = store / "used"
+        self._replaced = store / "replaced"
         self._blobs = blobs
+        self._changes = changes
 
     def holding(self) -> AbstractContextManager[None]:
         """Keep any sweep waiting until the block ends."""
@@ -41,6 +46,17 @@ class Retention:
     def note_use(self, snapshot_id: str) -> str:
         (self._folder / snapshot_id).touch()
         return snapshot_id
+
+    def set_aside(self, root: Path, paths: Iterable[str]) -> Path:
+        """Copy files that are about to be lost into a new folder, which is kept as long as a snapshot."""
+        self._replaced.mkdir(0o700, exist_ok=True)
+        now = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
+        folder = self._replaced / f"{now}-{os.urandom(4).hex()}"
+        for path in paths:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                shutil.copy2(root / path, folder / path, follow_symlinks=False)
+        return folder
 
     def sweep(self, unused_for: Duration, keep: Iterable[str]) -> Swept:
         if not seconds(unused_for) >= SHORTEST_RETENTION_SECONDS:
@@ -56,10 +72,13 @@ class Retention:
                     kept.add(mark.name)
                 elif mark.name not in kept:
                     mark.unlink()
-            needed = set(kept)
+            needed = {*kept, *self._changes.keep_only(kept)}
             for snapshot_id in kept:
                 with suppress(FileNotFoundError, CacheCorruptionDetected):  # It is of no more use.
                     entries = Snapshot.load(self._blobs, snapshot_id).entries.values()
                     needed.update(entry.content for entry in entries if entry.kind == "file")
             sizes = self._blobs.remove_all_but(needed)
+            for folder in [each for each in self._replaced.glob("*") if each.stat().st_mtime < since]:
+                sizes += [path.lstat().st_size for path in folder.rglob("*") if not path.is_dir()]
+                shutil.rmtree(folder)
         return Swept(len(sizes), sum(sizes))

@@ -8,13 +8,15 @@ from pathlib import Path
 from flowkit.authority.effects import Effects, as_globs
 from flowkit.workspace.blobs import Blobs
 from flowkit.workspace.boundary import Boundary, Evidence
+from flowkit.workspace.changes import Changes, differences, files_among, undone
 from flowkit.workspace.claims import Claim
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CacheCorruptionDetected, RestoreFailed
-from flowkit.workspace.folder import Folder
+from flowkit.workspace.folder import Folder, Manifest
 from flowkit.workspace.patterns import EVERYTHING, PathSet, normal_pattern
 from flowkit.workspace.retention import Retention, Swept
 from flowkit.workspace.snapshots import Snapshot, fingerprint
+from flowkit.workspace.turns import Turn, Turns
 from journal.clock import Duration
 
 IGNORED = (".git", ".jj", ".venv", ".flowkit", "__pycache__", "*.journal", "*.journal-*")
@@ -23,9 +25,9 @@ IGNORED = (".git", ".jj", ".venv", ".flowkit", "__pycache__", "*.journal", "*.jo
 class Workspace:
     """A folder of files, and a store (by default `.flowkit` inside it) of their past contents.
 
-    Scans pass over what `ignore` or `IGNORED` matches, unless a boundary spells it out. A pattern
-    without a slash matches a name at any depth. Every method blocks on the disk, and may be called
-    from many threads and processes at once.
+    Scans pass over journals, and over what `ignore` or `IGNORED` matches unless a boundary spells it
+    out. A pattern without a slash matches a name at any depth. Every method blocks on the disk, and
+    may be called from many threads and processes at once.
     """
 
     def __init__(
@@ -44,13 +46,10 @@ class Workspace:
         if isinstance(ignore, str):
             raise TypeError(f"ignore must be a list: write [{ignore!r}]")
         ignored = (*IGNORED, *map(normal_pattern, ignore))
-        self._folder = Folder(self.root, Blobs(self.store / "blobs"), ignored)
-        self._folder.hide(self.store)
-        self._retention = Retention(self.store / "used", self._folder.blobs)
-
-    def hide_journal(self, path: str | os.PathLike[str]) -> None:
-        """Keep every scan and restore away from a journal, and from `<journal>-*` beside it."""
-        self._folder.hide(Path(path).resolve(), with_companions=True)
+        self._folder = Folder(self.root, Blobs(self.store / "blobs"), ignored, self.store)
+        self._changes = Changes(self.store / "changes", self._folder)
+        self._turns = Turns(self.root, self.store / "turns", self._changes, self._prepare_store)
+        self._retention = Retention(self.store, self._folder.blobs, self._changes)
 
     def snapshot(self, files: Files | None = None) -> str:
         """Durably record the workspace, or only what `files` may change, and return an id."""
@@ -63,13 +62,27 @@ class Workspace:
     def diff(self, snapshot_id: str) -> list[str]:
         """Return the files and links within a snapshot's scope that differ from it, sorted."""
         with self._reading(snapshot_id) as snapshot:
-            differing = snapshot.entries.items() ^ self._folder.manifest(snapshot.scope).items()
-        return sorted({path for path, entry in differing if entry.kind != "folder"})
+            return files_among(differences(snapshot.entries, self._folder.manifest(snapshot.scope)))
 
-    def restore(self, snapshot_id: str) -> None:
-        """Put everything within a snapshot's scope back as it was, removing what has been added."""
+    def restore(self, snapshot_id: str) -> Path | None:
+        """Put everything within a snapshot's scope back as it was, removing what has been added.
+
+        Return the folder in the store that keeps the files that this replaced or removed, if any.
+        """
         with self._reading(snapshot_id) as snapshot, self._claim(snapshot.scope):
-            self._folder.rewrite(self._folder.manifest(snapshot.scope), snapshot.entries)
+            return self._rewrite(self._folder.manifest(snapshot.scope), snapshot.entries)
+
+    def undo(self, record: str, first_snapshot: str) -> Path | None:
+        """Like `restore`, for just what one step has changed and nobody has changed since."""
+        with self._reading(first_snapshot) as snapshot, self._claim(snapshot.scope):
+            current = self._folder.manifest(snapshot.scope)
+            changes = self._changes.read(record)
+            return self._rewrite(current, snapshot.entries if changes is None else undone(current, changes))
+
+    def turn(self, files: Files | None, *, undoable: bool) -> Turn:
+        """Return a step's turn, not yet taken."""
+        paths = PathSet() if files is None and not undoable else _changeable(files)
+        return Turn(self._turns, paths, undoable=undoable)
 
     def measure(self, files: Files) -> dict[str, str]:
         """Return the SHA-256 of each file that `files` reads, by path. A missing file is left out."""
@@ -108,6 +121,14 @@ class Workspace:
     def sweep(self, unused_for: Duration, *, keep: Iterable[str] = ()) -> Swept:
         """Drop the snapshots and cached outputs unused for so long, but for those in `keep`."""
         return self._retention.sweep(unused_for, keep)
+
+    def _rewrite(self, current: Manifest, wanted: Manifest) -> Path | None:
+        lost = [
+            path for path, entry in current.items() if entry.kind != "folder" and entry != wanted.get(path)
+        ]
+        kept = self._retention.set_aside(self.root, lost) if lost else None
+        self._folder.rewrite(current, wanted)
+        return kept
 
     def _claim(self, paths: PathSet) -> Claim:
         self._prepare_store()

@@ -184,5 +184,7 @@ def _connect(
         return files.connect(open, settings, timeout, read_only=read_only)
     except apsw.Error as error:
         raise explain(error, location) from error
+    except PermissionError:
+        raise explain(apsw.PermissionsError(), location) from None
     except OSError as error:
         raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None

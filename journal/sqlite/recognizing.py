@@ -10,6 +10,18 @@ from journal.sqlite.open_files import is_open_here
 _SMALLEST_PAGE = 512
 
 
+def may_belong_to_journal(name: str, status: os.stat_result) -> bool:
+    """Rule out most files at no cost, for one who lists many."""
+    return name.endswith(layout.SIDE_FILES) or _could_be_database(status)
+
+
+def lies_in_journal(path: Path) -> bool:
+    """Like `belongs_to_journal`, and also for what is in a journal's folder of locks."""
+    return belongs_to_journal(path) or (
+        path.parent.name.endswith("-locks") and belongs_to_journal(path.parent)
+    )
+
+
 def belongs_to_journal(path: Path) -> bool:
     """Return whether a path is a journal or a square, or the place of one of its side files."""
     owners = (
@@ -22,7 +34,7 @@ def is_journal(path: Path) -> bool:
     """Return whether a path is the main file of a journal, or of a square in the older format."""
     try:
         status = path.lstat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size % _SMALLEST_PAGE:
+        if not _could_be_database(status):
             return False
         # Where locks belong to the process, even opening the file would drop them.
         if is_open_here(status.st_dev, status.st_ino):
@@ -34,6 +46,10 @@ def is_journal(path: Path) -> bool:
     except OSError:
         return False
     return header.application_id in (layout.APPLICATION_ID, layout.LEGACY_SQUARE_ID)
+
+
+def _could_be_database(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_size % _SMALLEST_PAGE == 0
 
 
 def _has_side(path: Path, side: str) -> bool:

@@ -1,5 +1,7 @@
 """SIGKILL: two workers and two speakers share a journal, and one of them is killed again and again.
 
+The speakers open and close the journal for each thing that they do, as commands would.
+
 Victims are forked, so that their lives are spent on work and not on imports. So call this only in a
 process without threads.
 """
@@ -25,9 +27,9 @@ _AT_ONCE = 4
 """The speakers add work only while fewer runs than this are under way."""
 
 
-def massacre(folder, *, kills, seed):
+def massacre(folder, *, kills, seed, url=None):
     """Return what happened, counted by kind, and the promises that were broken."""
-    chance, path, notes = random.Random(seed), folder / "shop.journal", folder / "world"
+    chance, path, notes = random.Random(seed), url or folder / "shop.journal", folder / "world"
     with Journal(path) as journal:
         furnish(journal)
     notes.touch()
@@ -67,19 +69,20 @@ def massacre(folder, *, kills, seed):
         return counts, audit(journal, world)
 
 
-def _work(journal, world, life):
-    worker(journal, world).serve()
+def _work(path, notes, life):
+    with Journal(path) as journal:
+        worker(journal, World(notes, journal)).serve()
 
 
-def _speak(journal, world, life):
-    square = Square.open(journal)
-    with Engine(journal, worker=False) as engine:
-        for turn in count():
+def _speak(path, notes, life):
+    for turn in count():
+        with Journal(path) as journal, Engine(journal, worker=False) as engine:
+            square, world = Square.open(journal), World(notes, journal)
             if sum(run.status is not Status.IN_DOUBT for run in unfinished(engine)) < _AT_ONCE:
                 start(engine, world, f"order-{life}-{turn}")
                 speak(square, world, f"hello-{life}-{turn}")
             attend(engine, square, world)
-            time.sleep(0.005)
+        time.sleep(0.005)
 
 
 def _fork(role, path, notes, life):
@@ -87,8 +90,7 @@ def _fork(role, path, notes, life):
         return child
     try:
         signal.alarm(600)  # Nobody outlives a supervisor that was itself killed.
-        with Journal(path) as journal:
-            role(journal, World(notes, journal), life)
+        role(path, notes, life)
     finally:
         traceback.print_exc(file=sys.stderr)
         os._exit(1)

@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections import Counter
+from contextlib import suppress
 
 from flowkit import (
     Engine,
@@ -100,7 +101,10 @@ async def wire(order: str) -> str:
 
 @action
 def pack(order: str) -> str:
-    """A thread that runs nested steps."""
+    """A thread that reads every file in its folder, the journal's too, and runs nested steps."""
+    for path in step().resource(World).path.parent.iterdir():
+        with suppress(IsADirectoryError, FileNotFoundError):
+            path.read_bytes()
     work(f"{order}/wrap").run()
     work(f"{order}/label").run()
     return "packed"

@@ -264,19 +264,28 @@ def test_a_compensable_step_needs_a_workspace(virtual, root):
     assert calls == []
 
 
-@pytest.mark.parametrize(("broken", "attempts"), [("snapshot", 0), ("diff", 1)])
-def test_a_failing_snapshot_stops_the_code_and_a_failing_diff_ends_its_retries(root, broken, attempts):
-    def refuse(*_):
-        raise OSError("disk full")
-
-    workspace = type("Failing", (Workspace,), {broken: refuse})(root)
-    with TestEngine(workspace=workspace) as engine, pytest.raises(WorkspaceFailed, match="disk full"):
+def test_a_failing_snapshot_stops_the_code(root):
+    (root / ".flowkit").mkdir()
+    (root / ".flowkit/blobs").touch()
+    with TestEngine(workspace=root) as engine, pytest.raises(WorkspaceFailed, match="could not snapshot"):
         engine.run(appender(root, failures=1, retry=RetryPolicy())())
-    assert len(calls) == attempts
+    assert calls == []
+
+
+def test_a_failing_comparison_ends_the_retries(builder, root):
+    @action(tier="compensable", retry=RetryPolicy())
+    def spoil_the_store() -> None:
+        calls.append("spoil")
+        shutil.rmtree(root / ".flowkit/blobs")
+        raise ConnectionError
+
+    with pytest.raises(WorkspaceFailed, match="could not compare"):
+        builder.run(spoil_the_store())
+    assert calls == ["spoil"]
 
 
 def age(root, days):
-    for mark in (root / ".flowkit/used").iterdir():
+    for mark in [*root.glob(".flowkit/used/*"), *root.glob(".flowkit/replaced/*")]:
         os.utime(mark, (mark.stat().st_mtime - days * 86400,) * 2)
 
 
@@ -310,8 +319,10 @@ def test_a_sweep_keeps_a_snapshot_for_as_long_as_its_step_could_be_retried(build
     handle.retry()
     handle.result()
     assert (root / "page.txt").read_text() == "hello!"
+    age(root, 31)
     sweep(builder.journal, Workspace(root))
     assert stored(root) == set()
+    assert [*root.glob(".flowkit/changes/*"), *root.glob(".flowkit/replaced/*")] == []
 
 
 def test_a_sweep_refuses_an_age_at_which_a_starting_step_could_lose_its_snapshot(builder, root):

@@ -186,13 +186,10 @@ def test_a_damaged_snapshot_changes_nothing(workspace, root):
     assert contents(root) == before
 
 
-def test_the_journal_and_ignored_files_are_neither_blamed_nor_restored(root):
+def test_ignored_files_are_neither_blamed_nor_restored(root):
     workspace = Workspace(root, ignore=["*.log"])
-    workspace.hide_journal(root / "state.db")
     snapshot = workspace.snapshot()
-    unseen = dict.fromkeys(
-        ["state.db", "state.db-wal", "src/run.log", ".git/index", "src/__pycache__/a.pyc"], "x"
-    )
+    unseen = dict.fromkeys(["src/run.log", ".git/index", "src/__pycache__/a.pyc"], "x")
     attempt(workspace, Files(), unseen)
     workspace.restore(snapshot)
     assert all((root / name).exists() for name in unseen)

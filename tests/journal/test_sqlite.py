@@ -5,7 +5,6 @@ import json
 import shutil
 import sqlite3
 import stat
-import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -207,7 +206,7 @@ def test_a_ring_leaves_no_fifo_behind(path, open_journal):
     journal.watch("topic").close()
     with journal.write() as tx:
         tx.ring("topic")
-    assert {entry.name for entry in Path(f"{path}-locks").iterdir()} == {"gate", "write"}
+    assert {entry.name for entry in Path(f"{path}-locks").iterdir()} == {".gitignore", "gate", "write"}
 
 
 def test_a_link_to_the_file_shares_its_locks(path, open_journal):
@@ -274,9 +273,8 @@ def test_the_log_is_grown_ahead_of_many_commits_and_its_spare_room_hides_none(pa
             deposit(journal, "a", 1)
             sizes.add(log.stat().st_size)
             if count == 40:
-                # Not in this process, where closing the file would drop SQLite's locks.
                 for suffix in ("", "-wal"):
-                    subprocess.run(["cp", f"{path}{suffix}", f"{copy}{suffix}"], check=True)
+                    shutil.copy(f"{path}{suffix}", f"{copy}{suffix}")
     assert len(sizes) < 30
     assert max(sizes) < 5 << 20
     assert Path(f"{copy}-wal").read_bytes().endswith(bytes(100_000))

@@ -1,0 +1,153 @@
+"""Waiting for a step's turn in the workspace, without holding a thread or the loop."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from flowkit.engine.logs import log
+from flowkit.engine.threads import Threads
+from flowkit.workspace import Files, Workspace
+from flowkit.workspace.changes import record_name
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.001
+_LONGEST_PAUSE_SECONDS = 0.02
+_FIRST_PATIENCE_SECONDS = 1.0
+_STEP_ASIDE_SECONDS = 0.1
+_SILENT_SECONDS = 8
+
+
+class WorkspaceTurn:
+    """Held while one attempt's own code runs, and lent out while that code waits for other steps.
+
+    `lines` is shared by a worker's steps: of those that wait for the same kind of turn, only the first
+    keeps asking. `where` names the step in the log.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        files: Files | None,
+        *,
+        undoable: bool,
+        threads: Threads,
+        lines: MutableMapping[object, asyncio.Lock],
+        is_interrupted: Callable[[], bool],
+        where: dict[str, str],
+    ) -> None:
+        self.changed: list[str] = []
+        """What a compensable step had changed when it last gave up its turn."""
+        self._workspace = workspace
+        self._files = files
+        self._turn = workspace.turn(files, undoable=undoable)
+        self._threads = threads
+        self._lines = lines
+        self._is_interrupted = is_interrupted
+        self._where = where
+        self._record: str | None = None
+        self._loop = asyncio.get_running_loop()
+        self._changing_hands = asyncio.Lock()
+        self._loans = 0
+        self._is_over = False
+
+    async def take(self) -> None:
+        """Wait for the turn, unless the step is interrupted first."""
+        turn = self._turn
+        if turn.try_take_at_once():
+            return
+        async with self._lines.setdefault(turn.kind, asyncio.Lock()):
+            began, patience, pause = time.monotonic(), _FIRST_PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+            while not (turn.try_take_at_once() or await self._in_thread(turn.try_take)):
+                if self._is_over or self._is_interrupted():
+                    return
+                if time.monotonic() - began > patience:
+                    if patience >= _SILENT_SECONDS:
+                        log("warning", "a step waits for others to leave the workspace", **self._where)
+                    # The step in its way may be waiting for one of those behind it.
+                    await self._in_thread(turn.give_up)
+                    await asyncio.sleep(_STEP_ASIDE_SECONDS)
+                    patience *= 2
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def begin_attempt(self, step: str, first_snapshot: str | None) -> str:
+        """Undo a compensable step's changes so far, track its next ones, and return its first snapshot.
+
+        `step` is a key that all of its attempts share.
+        """
+        return await self._in_thread(partial(self._begin_attempt, step, first_snapshot))
+
+    async def finish(self) -> None:
+        """Give up the turn for good."""
+        self._is_over = True
+        await self._hold_if_wanted()
+
+    def abandon(self) -> None:
+        """Let go of whatever `finish` has not, without waiting."""
+        self._is_over = True
+        if not self._changing_hands.locked():  # Or else whoever has that lock does so next.
+            self._turn.abandon()
+
+    async def lend_while(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Let other steps have the workspace while the step's code waits for them, on any loop."""
+        try:
+            await self._change_loans(+1)
+            return await wait()
+        finally:
+            await self._change_loans(-1)
+
+    async def _change_loans(self, change: int) -> None:
+        if asyncio.get_running_loop() is self._loop:
+            self._loans += change
+            await self._hold_if_wanted()
+        elif not self._is_over:
+            changing = asyncio.run_coroutine_threadsafe(self._change_loans(change), self._loop)
+            await asyncio.shield(asyncio.wrap_future(changing))
+
+    async def _hold_if_wanted(self) -> None:
+        try:
+            async with self._changing_hands:
+                if self._loans or self._is_over:
+                    await self._give_up()
+                elif not (self._turn.is_held or self._is_interrupted()):
+                    await self.take()
+                    if self._record is not None and self._turn.is_held:
+                        await self._in_thread(partial(self._track_from_now, self._record))
+        finally:
+            if self._is_over:
+                self.abandon()
+
+    async def _give_up(self) -> None:
+        if not self._turn.has_notice:
+            self._turn.give_up()
+        elif (changed := await self._in_thread(self._turn.give_up)) is not None:
+            self.changed = changed
+
+    def _begin_attempt(self, step: str, first_snapshot: str | None) -> str:
+        if first_snapshot and (
+            kept := self._workspace.undo(record_name(first_snapshot, step), first_snapshot)
+        ):
+            log("info", "a step's files were restored", **self._where, replaced=str(kept))
+        snapshot = self._workspace.snapshot(self._files)
+        self._record = record_name(first_snapshot or snapshot, step)
+        self._turn.track(self._record, snapshot, afresh=True)
+        return first_snapshot or snapshot
+
+    def _track_from_now(self, record: str) -> None:
+        self._turn.track(record, self._workspace.snapshot(self._files), afresh=False)
+
+    async def _in_thread(self, function: Callable[[], T]) -> T:
+        """A cancellation waits for the thread, since only one at a time may use the turn."""
+        working = asyncio.ensure_future(self._threads.call(function))
+        try:
+            result: T = await asyncio.shield(working)
+        except asyncio.CancelledError:
+            while not working.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([working])
+            raise
+        return result

@@ -1,0 +1,228 @@
+"""Taking turns in a workspace, so that it is known whose a changed file is.
+
+A file system does not say who changed a file. So a compensable step, whose changes may have to be
+undone, has the paths that it declares to itself, and the whole workspace if it declares none. That
+holds across threads and processes, in the order in which steps began to wait.
+
+Every step that runs shares a lock on the workspace's folder, which one that needs it all takes alone.
+A step that declares files, is compensable or has to wait also posts a notice in the store. A notice
+is a file that its owner keeps locked, so one that can be locked is a dead worker's. Whoever finds it
+records what that worker's step had changed, before anyone changes more.
+"""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from flowkit.workspace.blobs import sync_folder
+from flowkit.workspace.changes import Changes
+from flowkit.workspace.locks import locked
+from flowkit.workspace.patterns import PathSet
+from journal.forks import PrivateFile
+
+
+class _Notice(msgspec.Struct, frozen=True):
+    """The last line of a notice's file is the one that stands."""
+
+    paths: PathSet
+    undoable: bool
+    waiting_since: int = 0
+    is_running: bool = False
+    changes: str = ""
+    """The record to which its changes since `snapshot` belong."""
+    snapshot: str = ""
+
+    @property
+    def needs_everything(self) -> bool:
+        return self.undoable and self.paths.is_everything
+
+    def must_wait_for(self, other: "_Notice") -> bool:
+        if not other.is_running and other.waiting_since >= self.waiting_since:
+            return False
+        if self.needs_everything or other.needs_everything:
+            return True
+        return (self.undoable or other.undoable) and self.paths.may_overlap(other.paths)
+
+
+class Turns:
+    """What the turns in one workspace share."""
+
+    def __init__(
+        self, root: Path, notices: Path, changes: Changes, prepare_store: Callable[[], None]
+    ) -> None:
+        self.notices = notices
+        self.changes = changes
+        self.prepare_store = prepare_store
+        self._root = root
+        self._mutex = threading.Lock()
+        self._file: PrivateFile | None = None
+        self._holders = 0
+        self._is_exclusive = False
+
+    def try_lock(self, *, exclusive: bool) -> bool:
+        """Lock the workspace's folder. Any number of steps share one descriptor."""
+        with self._mutex:
+            if self._holders and (exclusive or self._is_exclusive):
+                return False
+            if not self._holders:
+                try:
+                    self._file = PrivateFile(str(self._root), os.O_RDONLY)
+                    fcntl.flock(
+                        self._file.descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB
+                    )
+                except BlockingIOError:
+                    self._close()
+                    return False
+                except OSError:  # Where nobody can lock it, a step that needs no files must still run.
+                    self._close()
+                    if exclusive:
+                        raise
+            self._holders += 1
+            self._is_exclusive = exclusive
+            return True
+
+    def unlock(self) -> None:
+        with self._mutex:
+            self._holders -= 1
+            if not self._holders:
+                self._close()
+
+    def has_notices(self) -> bool:
+        with suppress(OSError):
+            return bool(os.listdir(self.notices))  # noqa: PTH208 (each step pays for this)
+        return False
+
+    def live_notices(self, *, other_than: Path | None) -> Iterator[_Notice]:
+        """Yield the living's notices, and settle those of the dead. The caller has locked their folder."""
+        for path in [path for path in self.notices.iterdir() if path != other_than]:
+            with closing(PrivateFile(str(path), os.O_RDONLY)) as file:
+                notice = _last_line(path)
+                try:
+                    fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    yield from filter(None, [notice])
+                    continue
+            if notice and notice.changes:
+                self.changes.add_abandoned(notice.changes, notice.snapshot)
+            path.unlink()
+
+    def _close(self) -> None:
+        _release(self._file)
+        self._file = None
+
+
+class Turn:
+    """One step's turn, which it may take and give up many times. One thread at a time may use it.
+
+    `paths` are those that it declares that it changes. Every method may block on the disk but
+    `try_take_at_once` and `abandon`, and none waits for another step.
+    """
+
+    def __init__(self, turns: Turns, paths: PathSet, *, undoable: bool) -> None:
+        self.is_held = False
+        self._turns = turns
+        self._notice = _Notice(paths, undoable)
+        self._needs_notice = undoable or bool(paths.rules)
+        self._path: Path | None = None
+        self._posted: PrivateFile | None = None
+
+    @property
+    def kind(self) -> object:
+        """Equal for turns that wait for the same others."""
+        return self._notice.paths, self._notice.undoable
+
+    @property
+    def has_notice(self) -> bool:
+        return self._posted is not None
+
+    def try_take_at_once(self) -> bool:
+        """Take the turn if the step declares nothing and no step that does is about."""
+        self._notice = replace(self._notice, waiting_since=self._notice.waiting_since or time.time_ns())
+        if not self._needs_notice and self._turns.try_lock(exclusive=False):
+            self.is_held = not self._turns.has_notices()
+            if not self.is_held:
+                self._turns.unlock()
+        return self.is_held
+
+    def try_take(self) -> bool:
+        """Take the turn, or else keep a place in line until the next try or `give_up`."""
+        turns, notice = self._turns, self._notice
+        turns.prepare_store()
+        turns.notices.mkdir(exist_ok=True)
+        with locked(turns.notices):
+            others = list(turns.live_notices(other_than=self._path))
+            self.is_held = not any(map(notice.must_wait_for, others)) and turns.try_lock(
+                exclusive=notice.needs_everything
+            )
+            if self.is_held and not self._needs_notice:
+                self._withdraw()
+            elif self.is_held or self._posted is None:
+                self._post(replace(notice, is_running=self.is_held))
+        return self.is_held
+
+    def track(self, changes: str, snapshot: str, *, afresh: bool) -> None:
+        """Have whatever differs from a snapshot, when the turn ends in any way, added to a record."""
+        if afresh:
+            self._turns.changes.write(changes, {})
+        with locked(self._turns.notices):
+            file = self._post(replace(self._notice, changes=changes, snapshot=snapshot))
+        os.fsync(file.descriptor)
+        sync_folder(self._turns.notices)
+
+    def give_up(self) -> list[str] | None:
+        """Let others in, or leave the line. Return the files that the step has changed, if it is tracked."""
+        notice, changed = self._notice, None
+        try:
+            if notice.changes:
+                changed = self._turns.changes.add(notice.changes, notice.snapshot)
+            if self._posted is not None:
+                with locked(self._turns.notices):
+                    self._withdraw()
+        finally:
+            self.abandon()
+        return changed
+
+    def abandon(self) -> None:
+        """End the turn as a death would. Whoever comes next records the changes."""
+        _release(self._posted)
+        self._posted = self._path = None
+        self._notice = _Notice(self._notice.paths, self._notice.undoable)
+        if self.is_held:
+            self.is_held = False
+            self._turns.unlock()
+
+    def _post(self, notice: _Notice) -> PrivateFile:
+        if self._posted is None:
+            self._path = self._turns.notices / os.urandom(12).hex()
+            self._posted = PrivateFile(str(self._path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            fcntl.flock(self._posted.descriptor, fcntl.LOCK_EX)
+        os.write(self._posted.descriptor, msgspec.json.encode(notice) + b"\n")
+        self._notice = notice
+        return self._posted
+
+    def _withdraw(self) -> None:
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+        _release(self._posted)
+        self._posted = self._path = None
+
+
+def _last_line(path: Path) -> _Notice | None:
+    """A line that a crash cut short is not one."""
+    with suppress(IndexError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes().split(b"\n")[-2], type=_Notice)
+    return None
+
+
+def _release(file: PrivateFile | None) -> None:
+    if file is not None and file.is_open:
+        with suppress(OSError):  # Closing is not enough while a child that is starting shares the file.
+            fcntl.flock(file.descriptor, fcntl.LOCK_UN)
+        file.close()
