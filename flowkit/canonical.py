@@ -6,7 +6,10 @@ from typing import Any
 import rfc8785
 
 from flowkit.errors import FlowError
+from journal import Unstorable
+from journal.sizes import TOO_DEEP, SizeLimit, check_size
 
+_LIMIT = SizeLimit(64 << 20, "use a digest of the data in its place")
 _MAX_PATH_SHOWN = 200
 
 
@@ -24,33 +27,31 @@ class Uncanonical(FlowError):
 def canonical_json(value: Any) -> bytes:
     """Serialise None, bools, text, finite floats, integers within ±(2**53 - 1), lists and dicts."""
     try:
+        check_size(value, _LIMIT)
         return rfc8785.dumps(value)
+    except Unstorable as error:
+        raise Uncanonical("$", str(error)) from None
     except RecursionError:
-        raise next(_faults(value), Uncanonical("$", "it is nested too deeply")) from None
+        raise Uncanonical("$", TOO_DEEP) from None
     except ValueError as error:
         raise next(_faults(value), Uncanonical("$", str(error))) from None
 
 
 def _faults(root: object) -> Iterator[Uncanonical]:
     """Find the parts that the serialiser refuses, which it does not locate itself."""
-    pending: list[tuple[Any, str, int]] = [(root, "$", 0)]
-    ancestors: list[int] = []
+    pending: list[tuple[Any, str]] = [(root, "$")]
     while pending:
-        value, path, depth = pending.pop()
+        value, path = pending.pop()
         path = path if len(path) <= _MAX_PATH_SHOWN else path[:_MAX_PATH_SHOWN] + "…"
-        del ancestors[depth:]
-        if id(value) in ancestors:
-            yield Uncanonical(path, "it contains itself")
-        elif isinstance(value, list | tuple):
-            pending += reversed([(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)])
+        if isinstance(value, list | tuple):
+            pending += reversed([(item, f"{path}[{i}]") for i, item in enumerate(value)])
         elif isinstance(value, dict):
             for key in value:
                 if not isinstance(key, str) or _refusal(key):
                     yield Uncanonical(path, f"the key {key!r} is not valid text")
-            pending += reversed([(item, f"{path}.{key}", depth + 1) for key, item in value.items()])
+            pending += reversed([(item, f"{path}.{key}") for key, item in value.items()])
         elif reason := _refusal(value):
             yield Uncanonical(path, reason)
-        ancestors.append(id(value))
 
 
 def _refusal(leaf: Any) -> str | None:

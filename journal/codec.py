@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from journal.errors import BadDefinition, Unstorable
+from journal.sizes import MAX_DEPTH, TOO_DEEP, SizeLimit, check_size
 
 T = TypeVar("T")
 
@@ -20,9 +21,10 @@ _ABSENT = object()
 
 
 class Codec(Generic[T]):
-    """Encodes and decodes the values of one type."""
+    """Encodes and decodes the values of one type. Without a `limit`, measuring them is left to the caller."""
 
-    def __init__(self, declared: type[T]) -> None:
+    def __init__(self, declared: type[T], limit: SizeLimit | None = None) -> None:
+        self._limit = limit
         try:
             self.decode = msgspec.json.Decoder(declared).decode
         except (TypeError, NameError) as error:
@@ -30,11 +32,13 @@ class Codec(Generic[T]):
 
     def round_trip(self, value: T) -> tuple[bytes, T]:
         """Return the value's JSON, and the value as a reader of that JSON will see it."""
+        if self._limit is not None:
+            check_size(value, self._limit, MAX_DEPTH + 1)  # An event is a level around its fields.
         try:
             data = _encode(value)
             copy = self.decode(data)
         except RecursionError:
-            raise Unstorable("it contains itself or is nested too deeply") from None
+            raise Unstorable(TOO_DEEP) from None
         except (msgspec.MsgspecError, TypeError, ValueError, OverflowError) as error:
             raise Unstorable(_find_unencodable(value, "$") or str(error)) from None
         if copy != value:

@@ -7,8 +7,11 @@ import msgspec
 
 from journal.codec import Codec, check_text
 from journal.errors import BadDefinition, TooNew, Unreadable
+from journal.sizes import SizeLimit
 
 Upcaster: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+EVENT_LIMIT = SizeLimit(256 << 20, "split it into several events, or keep the data in a file")
 
 
 class _EventMeta(msgspec.StructMeta):
@@ -96,7 +99,7 @@ class EventTypes:
             if not issubclass(kind, Event):
                 raise BadDefinition(f"{kind.__name__} is not an event: subclass journal.Event") from None
             self.add([kind])
-            return self._codecs.setdefault(kind, Codec(kind))
+            return self._codecs.setdefault(kind, Codec(kind, EVENT_LIMIT))
 
     def decode(self, position: int, tag: str, shape: int, data: str) -> Event:
         """Return a stored event in its newest shape."""

@@ -11,9 +11,11 @@ import msgspec
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.plan.identity import class_name, digest, material_of
 from flowkit.plan.nodes import Known, Node
-from flowkit.plan.references import LEAK, MAX_PAYLOAD_DEPTH, Reference, Template, freeze
+from flowkit.plan.references import LEAK, Reference, Template, freeze
 from flowkit.plan.scope import caller_site
-from flowkit.values.codec import MAX_VALUE_BYTES, ValueCodec, too_large
+from flowkit.values.codec import RECORDED_DEPTH, VALUE_LIMIT, ValueCodec, round_trip
+from journal import Unstorable
+from journal.sizes import MAX_DEPTH, TooLarge, check_size
 
 _Parameter = inspect.Parameter
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
@@ -99,19 +101,22 @@ class Contract:
         bound.apply_defaults()
         return {name: self._take(name, value) for name, value in bound.arguments.items()}
 
-    def store(self, arguments: Mapping[str, Any]) -> dict[str, Known]:
+    def store(self, arguments: Mapping[str, Any], max_depth: int = MAX_DEPTH) -> dict[str, Known]:
         """Return real arguments as they will be stored and read back."""
         return {
-            name: value if type(value) is Known else self._known(name, value)
+            name: value if type(value) is Known else self._known(name, value, max_depth)
             for name, value in arguments.items()
         }
 
     def encode(self, arguments: Mapping[str, Known]) -> bytes:
         """Return arguments as one JSON object."""
-        data = msgspec.json.encode({name: msgspec.Raw(known.data) for name, known in arguments.items()})
-        if len(data) > MAX_VALUE_BYTES:
-            raise too_large(len(data), f"the input of {self.name}")
-        return data
+        members = {name: msgspec.Raw(known.data) for name, known in arguments.items()}
+        size = sum(map(len, members.values()))
+        if size <= VALUE_LIMIT.most:
+            data = msgspec.json.encode(members)
+            if (size := len(data)) <= VALUE_LIMIT.most:
+                return data
+        raise InvalidValue(f"the input of {self.name} {VALUE_LIMIT.excess(size)}")
 
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
         """Return the arguments in a JSON object, with defaults for those that it leaves out."""
@@ -134,7 +139,7 @@ class Contract:
                 arguments[name] = parameter.default
             else:
                 raise InvalidValue(f"{self._what[name]} is missing")
-        return self.store(arguments)
+        return self.store(arguments, RECORDED_DEPTH)
 
     def fresh(self, arguments: Mapping[str, Known]) -> dict[str, Any]:
         """Return copies of the arguments that nobody else holds."""
@@ -175,19 +180,23 @@ class Contract:
         try:
             known = self._known(name, value)
         except InvalidValue as error:
-            frozen = freeze(value)
-            if isinstance(frozen, Template):
+            if not _is_too_large(value) and isinstance(frozen := freeze(value), Template):
                 return frozen
             raise PlanError("invalid_payload", str(error), caller_site()) from None
-        data = known.data
-        if len(data) > len(_LEAK) and (
-            _LEAK in data or data.count(b"[") + data.count(b"{") > MAX_PAYLOAD_DEPTH
-        ):
-            freeze(value)  # It may be too deep, or hold a reference's `repr`.
+        if _LEAK in known.data:
+            freeze(value)  # It may hold a reference's `repr`.
         return known
 
-    def _known(self, name: str, value: object) -> Known:
-        return Known(*self._codecs[name].round_trip(value, self._what[name]))
+    def _known(self, name: str, value: object, max_depth: int = MAX_DEPTH) -> Known:
+        return Known(*round_trip(self._codecs[name], value, self._what[name], max_depth))
+
+
+def _is_too_large(value: object) -> bool:
+    try:
+        check_size(value, VALUE_LIMIT)
+    except Unstorable as error:
+        return isinstance(error, TooLarge)
+    return False
 
 
 def digest_of(arguments: Mapping[str, Known]) -> str:

@@ -10,8 +10,9 @@ import msgspec
 
 from flowkit.errors import Refused
 from flowkit.runs.questions import Question
-from flowkit.values.codec import MAX_VALUE_BYTES
+from flowkit.values.codec import MAX_VALUE_BYTES, is_too_deep
 from journal.commands import repeated_key
+from journal.sizes import MAX_DEPTH, TOO_DEEP
 from journal.terminal import one_line
 
 SOURCES = "inline, @FILE, or - for standard input"
@@ -31,15 +32,16 @@ def _text_of(given: str, what: str) -> str:
         raise _bad(f"{what} is not UTF-8: save it in that encoding") from None
 
 
-def json_of(given: str, what: str) -> bytes:
+def json_of(given: str, what: str, max_depth: int = MAX_DEPTH) -> bytes:
     """Return the JSON that an argument holds or points to, unparsed, so that no number is rounded."""
     text = _text_of(given, what)
     if not text.strip():
         raise _bad(f"{what} is empty: give JSON, {SOURCES}")
     try:
-        msgspec.json.decode(text)
+        if is_too_deep(text, max_depth):
+            raise _bad(f"{what} is not JSON that can be stored: {TOO_DEEP}")
         repeated = repeated_key(text)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise _bad(f"{what} is not JSON{_diagnosis(given, text.encode(), error)}") from None
     if repeated is not None:
         raise _bad(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")

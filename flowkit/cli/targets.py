@@ -18,6 +18,7 @@ from flowkit.plan.nodes import Call as Planned
 from flowkit.runs.changes import some
 from journal import JournalError
 from journal.commands import import_source
+from journal.sizes import MAX_DEPTH
 from projections.flows.events import RunStarted
 
 _Declaration = Declaration[..., Any]
@@ -30,7 +31,8 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
         names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
         raise _bad(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
     contract = found.contract
-    what, data = "--input", b"{}" if given is None else json_of(given, "--input")
+    depth = MAX_DEPTH + 1  # The object that names the arguments is a level.
+    what, data = "--input", b"{}" if given is None else json_of(given, "--input", depth)
     if started and started.flow == found.name:
         what, data = "the run's recorded input", bytes(started.input)
     try:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from flowkit.errors import DeclarationError, Defect, InvalidValue
+from flowkit.errors import DeclarationError, Defect
 from flowkit.values.codec import store_undeclared
+from flowkit.values.masking import masked_entry, masked_json
 from journal import Journal, WriteTransaction
+from journal.sizes import SizeLimit
 from projections.flows.events import StepProgressed
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from flowkit.workspace.spawn import Spawner
 
 MAX_PROGRESS_BYTES = 1 << 16
+_PROGRESS_LIMIT = SizeLimit(MAX_PROGRESS_BYTES, "report a summary, and return the rest as the result")
 _PROGRESS_SECONDS = 0.05
 
 
@@ -66,15 +69,10 @@ class StepContext:
     def log(self) -> "FilteringBoundLogger":
         import structlog
 
-        redact = self._step.drive.secrets.redact
-
         def without_secrets(
             logger: object, method: str, entry: "EventDict"
         ) -> tuple[tuple[()], dict[str, Any]]:
-            texts = {key: value if isinstance(value, str) else repr(value) for key, value in entry.items()}
-            return (), {
-                key: entry[key] if redact(text) == text else redact(text) for key, text in texts.items()
-            }
+            return (), masked_entry(dict(entry))
 
         logger: FilteringBoundLogger = structlog.wrap_logger(
             structlog.get_logger(),
@@ -115,11 +113,8 @@ class StepContext:
         self.afterwards += (function,)
 
     def emit(self, progress: object) -> None:
-        data = self._step.drive.secrets.redact(
-            bytes(store_undeclared(progress, "progress").data).decode()
-        ).encode()
-        if len(data) > MAX_PROGRESS_BYTES:
-            raise InvalidValue(f"progress takes {len(data):,} bytes, and the limit is {MAX_PROGRESS_BYTES:,}")
+        stored = store_undeclared(progress, "progress", _PROGRESS_LIMIT)
+        data = masked_json(bytes(stored.data), url_passwords=False)
         with self._step.drive.worker.progress_lock:
             first, self._progress = self._progress is None, msgspec.Raw(data)
         if first and not self._over:

@@ -8,7 +8,6 @@ itself. `Ownership` decides what that means for the run.
 """
 
 import asyncio
-import contextvars
 import heapq
 from collections.abc import Iterator
 from functools import partial
@@ -32,7 +31,8 @@ from flowkit.runs.endings import cancel_unwanted
 from flowkit.runs.inbox import message_topic
 from flowkit.runs.waking import grant_slots, wake
 from flowkit.values.failures import rebuild_error
-from flowkit.values.secret import current_secrets
+from flowkit.values.masking import refuse_secret
+from flowkit.values.recorded import recorded_values, store_derived
 from journal import WriteTransaction
 from projections.flows import History, Labels, StepRecord
 from projections.flows import events as e
@@ -58,10 +58,6 @@ class Drive:
         self.worker = ownership.worker
         self.history: History = ownership.history
         self.ledger: Ledger = ownership.ledger
-        self.secrets = ownership.secrets
-        self.context: contextvars.Context = contextvars.Context()
-        """What each step's own begins as."""
-        self.context.run(current_secrets.set, self.secrets)
         self.is_being_cancelled = ownership.is_being_cancelled
         self.troubled = ownership.troubled
         self.walk = Walk(self)
@@ -232,8 +228,8 @@ class Drive:
             stored = []
             for call, arguments in calls:
                 contract = call.target.contract
-                data = contract.encode(contract.store(arguments))
-                self.secrets.refuse_in(data, f"the undo {call.name}")
+                data = contract.encode(store_derived(partial(contract.store, arguments), self.history))
+                refuse_secret(data, f"the undo {call.name}", recorded=recorded_values(self.history))
                 stored.append(e.StoredCall(call.name, msgspec.Raw(data), cell.ceiling.groups))
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
             self.ledger.record(e.UndoArmed(cell.address, tuple(stored), covers))

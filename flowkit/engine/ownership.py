@@ -26,8 +26,10 @@ from flowkit.runs import endings
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.rewinding import undo_address
 from flowkit.runs.waking import SETTLED, grant_slots, pool_topic
+from flowkit.values.codec import round_trip
 from flowkit.values.failures import record_error
-from flowkit.values.secret import Revealed
+from flowkit.values.masking import masked, refuse_secret
+from flowkit.values.recorded import recorded_values, store_derived
 from journal import Event, LockTimeout, Transaction, WriteTransaction
 from journal.errors import StorageFailed
 from projections.flows import History, Run, Status, links, runs
@@ -80,7 +82,6 @@ class Ownership:
         self.claim = claim
         self.worker = worker
         self.history = claim.history
-        self.secrets = Revealed()
         self.ledger = Ledger(worker.desk, claim.id, claim.version, claim.history, self)
         self.drive: Drive | None = None
         self.declined = False
@@ -134,7 +135,7 @@ class Ownership:
         return self._cancelling or any(isinstance(event, e.CancelRequested) for event in self.ledger.unread)
 
     def _recorded(self, error: Exception) -> e.ErrorRecord:
-        return record_error(error, redact=self.secrets.redact, faults=self.worker.settings.faults)
+        return record_error(error, faults=self.worker.settings.faults)
 
     def noticed(self, event: Event) -> None:
         if isinstance(event, e.CancelRequested):
@@ -187,7 +188,11 @@ class Ownership:
             if isinstance(cell.value, Handoff):
                 return self._hand_off(cell.value)
             target = self._target()
-            data, _ = target.contract.result.round_trip(cell.value, f"the result of {target.name}")
+            what = f"the result of {target.name}"
+            data, _ = store_derived(
+                partial(round_trip, target.contract.result, cell.value, what), self.history
+            )
+            refuse_secret(data, what, recorded=recorded_values(self.history))
         except Exception as error:
             return partial(self._fail, cell.error or error)
         return partial(self._end, e.RunCompleted(msgspec.Raw(data)))
@@ -210,7 +215,9 @@ class Ownership:
 
     def _hand_off(self, handoff: Handoff) -> Conclusion:
         target, following = handoff.call.target, self.history.round + 1
-        data = target.contract.encode(target.contract.store(handoff.arguments))
+        arguments = store_derived(partial(target.contract.store, handoff.arguments), self.history)
+        data = target.contract.encode(arguments)
+        refuse_secret(data, f"the input of {target.name}", recorded=recorded_values(self.history))
         if target.pool not in ("", self.claim.pool):
             raise Defect(
                 f"{target.name} runs in the pool {target.pool!r}, and a run stays in its own: "
@@ -318,7 +325,9 @@ class Ownership:
     def _decline(self, detail: str, steps: tuple[str, ...], tx: WriteTransaction) -> bool:
         self.declined = True
         source = source_of(self.worker.catalog, self.history.flow)
-        parked = e.RunParked(Status.PLAN_CHANGED, "plan_changed", detail=detail, steps=steps, source=source)
+        parked = e.RunParked(
+            Status.PLAN_CHANGED, "plan_changed", detail=masked(detail), steps=steps, source=source
+        )
         return self._park(parked, tx)
 
     def _stuck(self, reason: str, error: e.ErrorRecord, step: str, tx: WriteTransaction) -> bool:

@@ -11,7 +11,8 @@ from cronsim import CronSim, CronSimError
 from flowkit.authoring.declaration import Declaration
 from flowkit.engine.triggers import Starter
 from flowkit.errors import DeclarationError
-from flowkit.plan.nodes import Call, Node
+from flowkit.plan.nodes import Call, Known, Node
+from flowkit.values.masking import refuse_secret
 from journal import Journal, Transaction, WriteTransaction
 from projections.flows.events import ScheduleAdvanced
 
@@ -61,6 +62,9 @@ class Schedule:
             raise DeclarationError(
                 f"a schedule starts one call of a flow or an action, as in `report()`, not {node!r}"
             )
+        for argument in sample.arguments.values():
+            if isinstance(argument, Known):
+                refuse_secret(argument.data, f"the schedule {name}")
         self.flows = (sample.target,)
 
     def prepare(self, journal: Journal) -> None:

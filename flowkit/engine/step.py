@@ -9,8 +9,10 @@ its own asynchronous code runs. Anywhere else it finishes what it is doing, and 
 """
 
 import asyncio
+import contextvars
+import reprlib
 from collections.abc import Awaitable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -22,7 +24,6 @@ from flowkit.engine.logs import log
 from flowkit.engine.nested import FAILED_STEP
 from flowkit.errors import (
     Defect,
-    InvalidValue,
     IrreversibleRetryRequiresIdempotencyKey,
     PlanError,
     UncanonicalIdempotencyKey,
@@ -31,8 +32,10 @@ from flowkit.plan.identity import digest
 from flowkit.plan.nodes import Call, Known, Node
 from flowkit.plan.walk import Cell
 from flowkit.retry import GiveUp, RetryAfter, RetryPolicy
-from flowkit.values.codec import ValueCodec
+from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
 from flowkit.values.failures import record_error
+from flowkit.values.masking import any_revealed, masked, refuse_secret
+from flowkit.values.recorded import recorded_values, store_derived
 from journal import Event
 from projections.flows import StepRecord
 from projections.flows import events as e
@@ -83,7 +86,7 @@ class StepRun:
         self._cancellable = False
         self._wake: asyncio.Future[None] | None = None
         self.set_busy(True)
-        self.task = drive.worker.loop.create_task(self._main(), context=drive.context.copy())
+        self.task = drive.worker.loop.create_task(self._main(), context=contextvars.Context())
 
     @property
     def record(self) -> StepRecord | None:
@@ -136,9 +139,11 @@ class StepRun:
     def started(
         self, attempt: int, snapshot: str | None = None, began_at: int | None = None
     ) -> e.StepStarted:
-        data, secrets = self._input, self.drive.secrets
-        # Masked before it is cut, or the start of a long secret would not be recognised.
-        shown = secrets.redact(data.decode()) if secrets else data[:PREVIEW_BYTES].decode(errors="ignore")
+        data = self._input
+        if any_revealed():
+            shown = masked(data.decode(), keep=PREVIEW_BYTES, url_passwords=False)
+        else:
+            shown = data[:PREVIEW_BYTES].decode(errors="ignore")
         whole = len(data) <= PREVIEW_BYTES
         return e.StepStarted(
             step=self.address,
@@ -157,9 +162,12 @@ class StepRun:
         if isinstance(value, Node):
             message = f"{self.name} returned {value!r}, which would never run: await it, or call `.run()`"
             raise PlanError("node_as_value", message, value.site)
-        data, copy = result_codec(self.call).round_trip(value, f"the result of {self.name}")
-        if self.drive.secrets and (secret := self.drive.secrets.found_in(data)):
-            raise InvalidValue(f"the result of {self.name} holds the secret {secret}, so it was not stored")
+        codec, what = result_codec(self.call), f"the result of {self.name}"
+        if self.is_child or self.target.built_in:  # It has been read from the journal.
+            data, copy = round_trip(codec, value, what, RECORDED_DEPTH)
+        else:
+            data, copy = codec.round_trip(value, what)
+            refuse_secret(data, what, recorded=recorded_values(self.drive.history))
         self.value = (copy,)
         return msgspec.Raw(data)
 
@@ -175,9 +183,7 @@ class StepRun:
             refusal.__cause__ = refusal.__cause__ or error
             error, delay = refusal, None
         self.live_error = error
-        recorded = record_error(
-            error, redact=self.drive.secrets.redact, faults=self.drive.worker.settings.faults
-        )
+        recorded = record_error(error, faults=self.drive.worker.settings.faults)
         log(
             "warning",
             "step failed",
@@ -251,7 +257,9 @@ class StepRun:
     def _prepare(self) -> None:
         """Work out the step's input and key. If it has none that can be stored, that is how it fails."""
         try:
-            self.arguments = self.target.contract.store(self._given)
+            self.arguments = store_derived(
+                partial(self.target.contract.store, self._given), self.drive.history
+            )
             self._input = self.target.contract.encode(self.arguments)
             self.declared_key = self._declared_key()
             self._refuse_stored_secret()
@@ -275,7 +283,9 @@ class StepRun:
         except Exception as error:
             raise UncanonicalIdempotencyKey(f"the key of {self.name} raised {error!r}") from error
         if not isinstance(key, str | Mapping) or key == "":
-            raise UncanonicalIdempotencyKey(f"the key of {self.name} must be text or a dict, not {key!r}")
+            raise UncanonicalIdempotencyKey(
+                f"the key of {self.name} must be text or a dict, not {reprlib.repr(key)}"
+            )
         self.key_is_object = isinstance(key, Mapping)
         try:
             text = canonical_json(key if isinstance(key, str) else dict(key)).decode()
@@ -285,9 +295,10 @@ class StepRun:
 
     def _refuse_stored_secret(self) -> None:
         """A key is recorded whole, and so is the input of a child or a question."""
-        if secrets := self.drive.secrets:
+        if any_revealed() and self.record is None:  # A step that has begun has recorded them already.
             whole = self._input if self.is_child or self.target.built_in else b""
-            secrets.refuse_in(whole + (self.declared_key or "").encode(), self.name)
+            data = whole + (self.declared_key or "").encode()
+            refuse_secret(data, self.name, recorded=recorded_values(self.drive.history))
 
     def _may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
         return record.woken or (wait.until is not None and wait.until <= self.drive.worker.clock.now())

@@ -14,7 +14,8 @@ from flowkit.runs import repair
 from flowkit.runs.admission import Request, admit, declared_id, link
 from flowkit.runs.waking import ending_topic, existing
 from flowkit.values.failures import rebuild_error
-from flowkit.values.secret import current_secrets
+from flowkit.values.masking import any_revealed, masked, refuse_secret
+from flowkit.values.recorded import recorded_values
 from journal import Event, WriteTransaction
 from journal.errors import StorageFailed
 from projections.flows import Status, runs
@@ -30,10 +31,7 @@ class TransactionalStep(StepRun):
             if self.context.afterwards:
                 # The walk must hear of outcomes in the log's order, so the step does not wait for these.
                 self.drive.worker.after_commit(
-                    self.context.afterwards,
-                    self.drive.secrets.redact,
-                    execution=self.drive.id,
-                    step=self.name,
+                    self.context.afterwards, execution=self.drive.id, step=self.name
                 )
 
     def perform(self, context: StepContext) -> object:
@@ -41,7 +39,6 @@ class TransactionalStep(StepRun):
         code = self.drive.worker.catalog.code_of(self.target)
         assert code is not None
         step_in_progress.set(context)
-        current_secrets.set(self.drive.secrets)
         return self.target.contract.invoke(code, self.target.contract.fresh(self.arguments))
 
     def _check(self, tx: WriteTransaction) -> bool:
@@ -66,7 +63,12 @@ class TransactionalStep(StepRun):
         if isinstance(outcome, Suspend):
             events = [
                 e.StepWaiting(
-                    self.address, self.name, outcome.reason, outcome.until, outcome.topic, outcome.detail
+                    self.address,
+                    self.name,
+                    outcome.reason,
+                    outcome.until,
+                    outcome.topic,
+                    masked(outcome.detail, url_passwords=False),
                 )
             ]
         elif isinstance(outcome, Exception):
@@ -80,12 +82,20 @@ class TransactionalStep(StepRun):
 
     def _call(self, context: StepContext) -> msgspec.Raw | Exception:
         """Return the result, or an exception that must not undo what was appended."""
+        position = context.tx.position
+        outcome: msgspec.Raw | Exception
         try:
-            return self.store(self.perform(context))
+            outcome = self.store(self.perform(context))
         except Suspend as suspension:
-            return suspension
+            outcome = suspension
         except FailAfterAppending as failure:
-            return failure.error
+            outcome = failure.error
+        # What a wait or a child appends comes from its input, which has been checked.
+        if any_revealed() and not (self.is_child or self.target.built_in):
+            for envelope in context.tx.envelopes(after=position):
+                what, recorded = f"an event of {self.name}", recorded_values(self.drive.history)
+                refuse_secret(f"{envelope.stream} {envelope.data}", what, recorded=recorded)
+        return outcome
 
 
 class ChildStep(TransactionalStep):

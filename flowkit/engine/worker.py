@@ -93,9 +93,7 @@ class Worker:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def after_commit(
-        self, functions: Iterable[Callable[[Journal], object]], redact: Callable[[str], str], **where: str
-    ) -> None:
+    def after_commit(self, functions: Iterable[Callable[[Journal], object]], **where: str) -> None:
         """Call what a commit has left to do, one by one, in a thread. A failure is only logged."""
 
         async def call_each() -> None:
@@ -103,7 +101,7 @@ class Worker:
                 try:
                     await self.threads.call(function, self.journal)
                 except Exception as error:
-                    log("error", "after_commit failed", **where, error=redact(repr(error)))
+                    log("error", "after_commit failed", **where, error=repr(error))
 
         self.spawn(call_each())
 
@@ -322,7 +320,7 @@ class Worker:
         writes = [self._writes.submit(partial(fire, trigger)) for trigger in triggers]
         outcomes = await asyncio.gather(*writes, return_exceptions=True) if writes else []
         for afterwards in filter(callable, outcomes):
-            self.after_commit([afterwards], str)
+            self.after_commit([afterwards])
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome

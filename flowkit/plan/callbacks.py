@@ -17,9 +17,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from flowkit.errors import PlanError
 from flowkit.plan import sources
 from flowkit.plan.identity import class_name, digest, material_of
-from flowkit.plan.references import Reference, describe, freeze
+from flowkit.plan.references import Reference, check_constant, describe, freeze
 from flowkit.plan.scope import STANDARD_LIBRARY, Site, caller_site
 from flowkit.values.forms import field_names
+from journal.sizes import Cyclic, TooDeep, TooLarge
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -124,9 +125,14 @@ class _Describer:
 
     def _data(self, value: object) -> object:
         try:
+            with suppress(Cyclic, TooDeep):  # Those end in the RecursionError below.
+                check_constant(value, sys.getrecursionlimit())
             return material_of(value, self.describe)
         except RecursionError:
             return class_name(value)
+        except TooLarge as error:
+            message = f"this function reads a value that cannot be part of its key: {error}, or use `capture`"
+            raise PlanError("invalid_payload", message, self._site) from None
 
     def _function(self, function: FunctionType) -> object:
         if function in self._seen:

@@ -11,11 +11,14 @@ from flowkit.errors import PlanError
 from flowkit.plan.scope import Site, caller_site, raising_site
 from flowkit.values.failures import attributes_of, bare_error
 from flowkit.values.forms import field_names
+from journal.sizes import MAX_DEPTH, Cyclic, Outline, SizeLimit, TooDeep, TooLarge, check_size, outline_of
 
 if TYPE_CHECKING:
     from flowkit.plan.nodes import Node
 
-MAX_PAYLOAD_DEPTH = 200
+MAX_CONSTANT_BYTES = 256 << 20
+
+_CONSTANT_LIMIT = SizeLimit(MAX_CONSTANT_BYTES, "write it to a file, and read that in an action")
 
 LEAK = "<flowkit reference"
 """How a reference prints. Text that holds this was made from one by `repr`, which is not trapped."""
@@ -113,8 +116,35 @@ class Template:
         self.parts = parts
 
 
-def freeze(value: object, enclosing: tuple[int, ...] = ()) -> Any:
+def check_constant(value: object, max_depth: int = MAX_DEPTH) -> None:
+    """Measure a value that a plan will copy and make a key of, whether or not it is ever stored."""
+    check_size(value, _CONSTANT_LIMIT, max_depth, _outline_in_plan)
+
+
+def _outline_in_plan(value: object) -> Outline:
+    if isinstance(value, BaseException):
+        return 1, list((_take_apart(value) or {}).values())
+    return (1, None) if isinstance(value, bytes | bytearray) else outline_of(value)  # Bytes are only hashed.
+
+
+def freeze(value: object) -> Any:
     """Return a reference as it is, a container that holds any as a `Template`, and a copy of other data."""
+    try:
+        check_constant(value)
+    except Cyclic:
+        message = "this value contains itself, so it cannot be stored"
+        raise PlanError("cyclic_payload", message, caller_site()) from None
+    except TooDeep:
+        message = f"this value is nested more than {MAX_DEPTH} deep: flatten it"
+        raise PlanError("payload_too_deep", message, caller_site()) from None
+    except TooLarge as error:
+        raise PlanError(
+            "invalid_payload", f"this value cannot be in a plan: {error}", caller_site()
+        ) from None
+    return _freeze(value)
+
+
+def _freeze(value: object) -> Any:
     if value is None or type(value) in (bool, int, float, bytes, Reference):
         return value
     if isinstance(value, str):
@@ -127,13 +157,7 @@ def freeze(value: object, enclosing: tuple[int, ...] = ()) -> Any:
     pieces = _take_apart(value)
     if not pieces:
         return _assemble(value, [], []) if type(value) in (list, dict) else value
-    if id(value) in enclosing:
-        raise PlanError("cyclic_payload", "this value contains itself, so it cannot be stored", caller_site())
-    if len(enclosing) >= MAX_PAYLOAD_DEPTH:
-        message = f"this value is nested more than {MAX_PAYLOAD_DEPTH} deep: flatten it"
-        raise PlanError("payload_too_deep", message, caller_site())
-    within = (*enclosing, id(value))
-    parts = [freeze(part, within) for part in pieces.values()]
+    parts = [_freeze(part) for part in pieces.values()]
     if any(isinstance(part, Reference | Template) for part in parts):
         return Template(value, list(pieces), parts)
     return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)

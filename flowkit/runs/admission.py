@@ -1,5 +1,6 @@
 """Starting a run, or joining the one that already has its id."""
 
+import reprlib
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
@@ -14,6 +15,7 @@ from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Re
 from flowkit.plan.nodes import Known
 from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.waking import existing, pool_topic
+from flowkit.values.masking import refuse_secret
 from journal import Transaction, WriteTransaction
 from journal.terminal import one_line
 from projections.flows import Run, links, runs
@@ -43,7 +45,9 @@ class Request(msgspec.Struct, frozen=True):
 def id_for_key(flow: str, key: str) -> str:
     """Return the id of the one run of a flow that has a key."""
     if not isinstance(key, str) or not key.isprintable():
-        raise Refused("invalid_key", f"the key of a run of {flow} must be printable text, not {key!r}")
+        raise Refused(
+            "invalid_key", f"the key of a run of {flow} must be printable text, not {reprlib.repr(key)}"
+        )
     return sha256(msgspec.json.encode([flow, key])).hexdigest()
 
 
@@ -112,7 +116,13 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
     )
-    return (started,) if request.planned is None else (started, request.planned)
+    if (
+        request.planned is None
+    ):  # A child, or the run of a trigger or a schedule, which has no caller to tell.
+        return (started,)
+    refuse_secret(started.input, f"the input of {target.name}")
+    refuse_secret(request.id, "the run's id")
+    return started, request.planned
 
 
 def link(tx: WriteTransaction, parent: str, child: str, *, awaited: bool, step: str = "") -> None:

@@ -4,6 +4,7 @@ from flowkit.authoring.declaration import MAX_NAME_CHARACTERS
 from flowkit.errors import InvalidValue, Refused
 from flowkit.runs.waking import existing, wake
 from flowkit.values.codec import store_undeclared
+from flowkit.values.masking import masked, refuse_secret
 from journal import WriteTransaction
 from journal.terminal import one_line
 from projections.flows import Run, inbox
@@ -31,9 +32,11 @@ def checked_label(text: str, what: str) -> str:
 def stored(value: object, what: str, code: str = "invalid_value") -> Typed:
     """Return a value from outside in its stored form, or refuse it."""
     try:
-        return store_undeclared(value, what)
+        typed = store_undeclared(value, what)
+        refuse_secret(typed.data, what)
     except InvalidValue as error:
-        raise Refused(code, str(error)) from None
+        raise Refused(code, masked(str(error))) from None
+    return typed
 
 
 def signal(tx: WriteTransaction, run: str, signalled: Signalled) -> bool:
@@ -56,6 +59,7 @@ def send(tx: WriteTransaction, run: str, message: MessageSent) -> bool:
     ):
         return False
     _require_open(found)
+    refuse_secret(message.key or "", "the message's key")
     tx.append(stream_of(run), message)
     wake(tx, message_topic(run, name))
     return True

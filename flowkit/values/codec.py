@@ -1,6 +1,7 @@
 """Values pass through here before anyone sees them, so a first run sees what a replay will."""
 
 import pathlib
+import sys
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -11,11 +12,16 @@ from flowkit.values.forms import form_of, holds_errors, is_model, signature_of
 from flowkit.values.shapes import Shape, Union, is_native, shape_of
 from journal import Unstorable
 from journal.codec import Codec, describe_change
+from journal.sizes import MAX_DEPTH, TOO_DEEP, SizeLimit, TooDeep, TooLarge, check_size
 from projections.flows.events import Typed
 
 T = TypeVar("T")
 
 MAX_VALUE_BYTES = 64 << 20
+VALUE_LIMIT = SizeLimit(MAX_VALUE_BYTES, "write it to a file and pass the path")
+
+RECORDED_DEPTH = 10_000
+"""The nesting allowed to a value that comes from the journal, which is more than Python can decode."""
 
 _FIXES = {
     "Expected `": ": make the value and its annotation agree",
@@ -40,20 +46,7 @@ class ValueCodec(Generic[T]):
 
     def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
         """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""
-        try:
-            if isinstance(value, (str, bytes)) and len(value) > MAX_VALUE_BYTES:
-                raise too_large(len(value), what)
-            data, copy = self._native.round_trip(value) if self._native else self._through_shape(value)
-        except Unstorable as error:
-            fix = next((fix for start, fix in _FIXES.items() if str(error).startswith(start)), "")
-            raise InvalidValue(f"{what} cannot be stored: {error}{fix}") from None
-        except RecursionError:
-            raise InvalidValue(
-                f"{what} cannot be stored: it contains itself or is nested too deeply"
-            ) from None
-        if len(data) > MAX_VALUE_BYTES:
-            raise too_large(len(data), what)
-        return data, copy
+        return round_trip(self, value, what)
 
     def decode(self, data: bytes | msgspec.Raw, what: str, *, kind: str = "") -> T:
         """Return the value of some JSON. `kind` is the name of its class, if that is known."""
@@ -81,11 +74,35 @@ class ValueCodec(Generic[T]):
         return data, copy
 
 
-def too_large(size: int, what: str) -> InvalidValue:
-    return InvalidValue(
-        f"{what} takes {size:,} bytes, and the limit on one value is {MAX_VALUE_BYTES:,} (64 MiB): "
-        "write it to a file and pass the path"
-    )
+def round_trip(
+    codec: ValueCodec[T], value: T, what: str, max_depth: int = MAX_DEPTH, limit: SizeLimit = VALUE_LIMIT
+) -> tuple[bytes, T]:
+    """Like `ValueCodec.round_trip`, for a value that has limits of its own."""
+    try:
+        check_size(value, limit, max_depth)
+        data, copy = codec._native.round_trip(value) if codec._native else codec._through_shape(value)
+    except (Unstorable, RecursionError) as error:
+        raise _refusal(error, what) from None
+    if len(data) > limit.most:
+        raise InvalidValue(f"{what} {limit.excess(len(data))}")
+    return data, copy
+
+
+def _refusal(error: Exception, what: str) -> InvalidValue:
+    if isinstance(error, TooLarge):
+        return InvalidValue(f"{what} {error.excess}")
+    reason = TOO_DEEP if isinstance(error, RecursionError) else str(error)
+    fix = next((fix for start, fix in _FIXES.items() if reason.startswith(start)), "")
+    return InvalidValue(f"{what} cannot be stored: {reason}{fix}")
+
+
+def is_too_deep(data: bytes | str | msgspec.Raw, max_depth: int) -> bool:
+    """Return whether some JSON is nested past a depth. Raises `msgspec.DecodeError` if it is not JSON."""
+    try:
+        check_size(msgspec.json.decode(data), SizeLimit(sys.maxsize, ""), max_depth)
+    except (TooDeep, RecursionError):
+        return True
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -93,16 +110,18 @@ def _codec_of_class(kind: Any) -> ValueCodec[Any]:
     return ValueCodec(kind)
 
 
-def store_undeclared(value: object, what: str) -> Typed:
+def store_undeclared(value: object, what: str, limit: SizeLimit = VALUE_LIMIT) -> Typed:
     """Encode a value for a reader who knows its type, when the writer does not."""
     kind: Any = type(value)
     try:
         if form_of(kind).kind in ("record", "model") and not isinstance(value, tuple):
-            return Typed(msgspec.Raw(_codec_of_class(kind).round_trip(value, what)[0]), type(value).__name__)
-        plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True)
-    except (TypeError, NameError, RecursionError) as error:
-        raise InvalidValue(f"{what} cannot be stored: {error}") from None
-    return Typed(msgspec.Raw(_codec_of_class(object).round_trip(_without_tuples(plain), what)[0]))
+            data, _ = round_trip(_codec_of_class(kind), value, what, limit=limit)
+            return Typed(msgspec.Raw(data), kind.__name__)
+        check_size(value, limit)
+        plain = _without_tuples(msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True))
+    except (TypeError, NameError, Unstorable, RecursionError) as error:
+        raise _refusal(error, what) from None
+    return Typed(msgspec.Raw(round_trip(_codec_of_class(object), plain, what, limit=limit)[0]))
 
 
 def _to_plain(value: Any) -> object:

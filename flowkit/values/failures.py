@@ -7,7 +7,7 @@ the process has already loaded it; otherwise its nearest loaded base stands in.
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,7 +15,10 @@ import msgspec
 
 from flowkit.errors import InvalidValue
 from flowkit.fault import Fault
-from flowkit.values.codec import ValueCodec
+from flowkit.values.codec import VALUE_LIMIT, ValueCodec, round_trip
+from flowkit.values.masking import masked, masked_json
+from journal import Unstorable
+from journal.sizes import SizeLimit, TooLarge, check_size
 from projections.flows.events import ErrorRecord, Typed
 
 T = TypeVar("T")
@@ -25,15 +28,16 @@ MAX_MEMBERS = 100
 MAX_TEXT_CHARACTERS = 1 << 16
 MAX_ATTRIBUTE_BYTES = 1 << 18
 
+_ATTRIBUTE_LIMIT = SizeLimit(MAX_ATTRIBUTE_BYTES, "keep less in an error")
 _RECORD = "__flowkit_record__"
 _ANY: ValueCodec[Any] = ValueCodec(Any)
 
 
 def record_error(
-    error: BaseException, *, redact: Callable[[str], str] = str, faults: Mapping[Any, Any] | None = None
+    error: BaseException, *, faults: Mapping[Any, Any] | None = None, masking: bool = True
 ) -> ErrorRecord:
-    """Describe an exception as data. Every text in it goes through `redact`."""
-    record = _Recorder(redact).record(error, depth=1)
+    """Describe an exception as data, with secrets and the passwords in URLs masked."""
+    record = _Recorder(masking).record(error, depth=1)
     return record if record.fault else msgspec.structs.replace(record, fault=Fault.of(error, faults).kind)
 
 
@@ -70,21 +74,25 @@ def bare_error(kind: Any, args: tuple[Any, ...]) -> Exception:
 
 
 class _Recorder:
-    def __init__(self, redact: Callable[[str], str]) -> None:
-        self._redact = redact
+    def __init__(self, masking: bool) -> None:
+        self._masking = masking
 
     def record(self, error: BaseException, depth: int) -> ErrorRecord:
         earlier: ErrorRecord | None = vars(error).get(_RECORD)
-        if earlier is not None:
-            return earlier  # It is passing through, and its traceback here is only the engine's.
+        if earlier is not None:  # It is passing through, and its traceback here is only the engine's.
+            return _masked_record(earlier) if self._masking else earlier
+        printable = _is_printable(error)
         attributes, dropped = self._attributes(error)
         members = error.exceptions[:MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
         context = None if error.__suppress_context__ else error.__context__
         deeper = depth < MAX_CHAIN
         return ErrorRecord(
             lineage=tuple(map(_name_of, _lineage_of(type(error)))),
-            message=self._text(_message_of(error)),
-            args=tuple(self._argument(arg) for arg in _arguments_of(error)),
+            message=self._text(_message_of(error)) if printable else "(its message is too large to make)",
+            args=tuple(
+                self._argument(arg)
+                for arg in (_arguments_of(error, self._masking) if printable else error.args)
+            ),
             attributes=attributes,
             dropped=dropped,
             notes=tuple(self._text(str(note)) for note in getattr(error, "__notes__", ())),
@@ -115,22 +123,61 @@ class _Recorder:
     def _store(self, value: object) -> Typed:
         kind = type(value)
         if kind is str:
-            value = self._text(str(value))
+            return Typed(msgspec.Raw(msgspec.json.encode(self._text(str(value)))))
         try:
-            plain = kind in (str, int, float, bool, types.NoneType, list, dict)
-            data, _ = (_ANY if plain else ValueCodec(kind)).round_trip(value, "it")
+            plain = kind in (int, float, bool, types.NoneType, list, dict)
+            data, _ = round_trip(_ANY if plain else ValueCodec(kind), value, "it", limit=_ATTRIBUTE_LIMIT)
         except (TypeError, NameError):
             raise InvalidValue(f"its type, {kind.__name__}, has no stored form") from None
-        if len(data) > MAX_ATTRIBUTE_BYTES and kind is not str:
-            raise InvalidValue(f"it takes more than {MAX_ATTRIBUTE_BYTES:,} bytes")
-        shown = repr(value)
-        if self._redact(shown) != shown:
+        stored = Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
+        if not self._masking:
+            return stored
+        safe = _masked_value(stored)
+        # The JSON of bytes is Base64, in which no URL can be seen or masked.
+        shown = repr(value if safe == stored else _load(safe))
+        if masked(shown) != shown or masked_json(data, url_passwords=False) != data:
             raise InvalidValue("it holds a secret")
-        return Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
+        return safe
 
     def _text(self, text: str) -> str:
-        text = self._redact(text).encode(errors="backslashreplace").decode()
-        return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:MAX_TEXT_CHARACTERS]}… (cut)"
+        kept = masked(text, keep=MAX_TEXT_CHARACTERS) if self._masking else text
+        kept = kept[: MAX_TEXT_CHARACTERS + 1].encode(errors="backslashreplace").decode()
+        is_cut = max(len(text), len(kept)) > MAX_TEXT_CHARACTERS
+        return f"{kept[:MAX_TEXT_CHARACTERS]}… (cut)" if is_cut else kept
+
+
+def _masked_record(record: ErrorRecord) -> ErrorRecord:
+    """Mask a record that was made without masking, or before a secret was revealed."""
+    return msgspec.structs.replace(
+        record,
+        message=masked(record.message),
+        args=tuple(map(_masked_value, record.args)),
+        attributes={name: _masked_value(value) for name, value in record.attributes.items()},
+        dropped={name: masked(reason) for name, reason in record.dropped.items()},
+        notes=tuple(map(masked, record.notes)),
+        cause=record.cause and _masked_record(record.cause),
+        context=record.context and _masked_record(record.context),
+        members=tuple(map(_masked_record, record.members)),
+        traceback=masked(record.traceback),
+    )
+
+
+def _masked_value(value: Typed) -> Typed:
+    return Typed(msgspec.Raw(masked_json(bytes(value.data))), value.kind)
+
+
+def _is_printable(error: Any) -> bool:
+    """Return whether an error's message can be made, which spells out the values that the error holds."""
+    held = [fault["input"] for fault in error.errors()] if _is_validation_error(type(error)) else error.args
+    if len(held) == 1 and isinstance(held[0], str):  # The message exists already, and will be cut.
+        return True
+    try:
+        check_size(held, VALUE_LIMIT)
+    except TooLarge:
+        return False
+    except Unstorable:  # Python prints a cycle briefly, and gives up on great depth.
+        pass
+    return True
 
 
 def _message_of(error: BaseException) -> str:
@@ -147,9 +194,10 @@ def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | Non
     return frames
 
 
-def _arguments_of(error: Any) -> tuple[object, ...]:
+def _arguments_of(error: Any, masking: bool) -> tuple[object, ...]:
     if _is_validation_error(type(error)):
-        return error.title, error.json(include_url=False, include_context=False)
+        details = error.json(include_url=False, include_context=False)
+        return error.title, masked_json(details.encode()).decode() if masking else details
     return tuple(error.args[: 1 if isinstance(error, BaseExceptionGroup) else None])
 
 

@@ -313,7 +313,8 @@ class _Error:
         from flowkit.values.failures import record_error
 
         _expect(value, BaseException, path)
-        return record_error(value)
+        # Like any value, it is kept as it is or refused. A mask would change the key of a call that takes it.
+        return record_error(value, masking=False)
 
     def lift(self, data: object, path: str) -> object:
         from flowkit.values.failures import rebuild_error

@@ -12,8 +12,9 @@ from flowkit.plan.nodes import Node
 from flowkit.runs import inbox
 from flowkit.runs.tokens import Token
 from flowkit.runs.waking import existing
-from flowkit.values.codec import ValueCodec
+from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
 from flowkit.values.failures import record_error
+from flowkit.values.masking import refuse_secret
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.signals import wait_for
 from journal import Duration, Transaction, WriteTransaction
@@ -81,7 +82,9 @@ class Deferred(Generic[T]):
         return await engine.journal.awrite(partial(self._complete, token, self._failure(error)))
 
     def _success(self, value: T) -> Signalled:
-        return Signalled(self.name, Typed(msgspec.Raw(_encode(self._codec, value))))
+        data, _ = self._codec.round_trip(value, "the deferred's value")
+        refuse_secret(data, "the deferred's value")
+        return Signalled(self.name, Typed(msgspec.Raw(data)))
 
     def _failure(self, error: Exception | None) -> Signalled:
         given = DeferredInterrupted(f"{self.name} will never be completed") if error is None else error
@@ -107,7 +110,7 @@ def _require_own(_: object, name: str, token: str) -> None:
 
 
 def _encode(codec: ValueCodec[T], value: T) -> bytes:
-    return codec.round_trip(value, "the deferred's value")[0]
+    return round_trip(codec, value, "the deferred's value", RECORDED_DEPTH)[0]
 
 
 def _token(_: object, name: str) -> str:

@@ -77,6 +77,11 @@ def give(size: int) -> str:
 
 
 @action
+def give_nested(depth: int) -> object:
+    return _deep(depth)
+
+
+@action
 def report(size: int) -> None:
     step().emit(_text_of(size))
 
@@ -148,6 +153,7 @@ LIMITS = {
     "An event": Limit(
         lambda size: _append("s", Noted("x" * (size - len('{"value":""}')))), 257 * MIB, 2048 * MIB
     ),
+    "The nesting of an event's field": Limit(lambda size: _append("s", Noted(_deep(size))), 20_000),
     "The first line of an export": Limit(lambda size: _import(_HEADER, size - len(_HEADER)), 1 << 50),
     "Any other line of an export": Limit(lambda size: _import(_HEADER + b"\n", size), 1 << 50, 1280 * MIB),
     "A run's id": Limit(_with_engine(lambda engine, size: engine.start(take(0), id="i" * size))),
@@ -162,6 +168,12 @@ LIMITS = {
     "A value": Limit(_with_engine(lambda engine, size: engine.run(give(size))), 100 * MIB, 1024 * MIB),
     "The nesting of an argument": Limit(
         _with_engine(lambda engine, size: engine.start(take(_deep(size)))), 20_000
+    ),
+    "The nesting of a result": Limit(
+        _with_engine(lambda engine, size: engine.run(give_nested(size))), 20_000
+    ),
+    "The nesting of a signal or a message": Limit(
+        _with_engine(lambda engine, size: engine.signal(engine.start(waiting()).id, "n", _deep(size))), 20_000
     ),
     "The nesting of a plan": Limit(lambda size: Graph.build(nested(size)), 5000),
     "A report of progress": Limit(_with_engine(lambda engine, size: engine.run(report(size)))),
