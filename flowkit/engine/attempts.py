@@ -72,7 +72,7 @@ class AttemptedStep(StepRun):
         finally:
             self.give_up_thread_slot()
             if surroundings:
-                surroundings.leave()
+                await surroundings.leave(will_retry=self.record is not None and not self.record.settled)
 
     async def take_thread_slot(self) -> None:
         if not self.stopping:

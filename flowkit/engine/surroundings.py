@@ -5,7 +5,7 @@ is raised by the third, so that it is recorded as the attempt's failure and the 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -85,13 +85,17 @@ class Surroundings:
         try:
             completed = await self._within_boundary(run)
         finally:
-            await self._finish_turn()
-        changed = self._turn.changed[:MAX_CHANGES_RECORDED] if self._turn else ()
-        return msgspec.structs.replace(completed, changed=tuple(changed))
+            changed = await self._changes()
+        return msgspec.structs.replace(completed, changed=changed)
 
-    def leave(self) -> None:
+    async def leave(self, *, will_retry: bool) -> None:
+        """Let other steps have the workspace."""
         if self._turn is not None:
-            self._turn.abandon()
+            try:
+                with suppress(OSError):  # Whoever comes next clears up.
+                    await self._turn.finish(will_retry=will_retry)
+            finally:
+                self._turn.abandon()
 
     async def _within_boundary(self, run: Callable[[], Awaitable[object]]) -> StepCompleted:
         effects = self._step.cell.vertex.effects
@@ -144,10 +148,9 @@ class Surroundings:
         except Exception as error:
             raise _as_defect(error, "take a turn in") from error
 
-    async def _finish_turn(self) -> None:
+    async def _changes(self) -> tuple[str, ...]:
         try:
-            if self._turn is not None:
-                await self._turn.finish()
+            return tuple((await self._turn.end_attempt())[:MAX_CHANGES_RECORDED]) if self._turn else ()
         except Exception as error:
             raise _as_defect(error, "compare") from error
 

@@ -39,8 +39,6 @@ class WorkspaceTurn:
         is_interrupted: Callable[[], bool],
         where: dict[str, str],
     ) -> None:
-        self.changed: list[str] = []
-        """What a compensable step had changed when it last gave up its turn."""
         self._workspace = workspace
         self._files = files
         self._turn = workspace.turn(files, undoable=undoable)
@@ -49,6 +47,7 @@ class WorkspaceTurn:
         self._is_interrupted = is_interrupted
         self._where = where
         self._record: str | None = None
+        self._first_snapshot = ""
         self._loop = asyncio.get_running_loop()
         self._changing_hands = asyncio.Lock()
         self._loans = 0
@@ -81,8 +80,20 @@ class WorkspaceTurn:
         """
         return await self._in_thread(partial(self._begin_attempt, step, first_snapshot))
 
-    async def finish(self) -> None:
-        """Give up the turn for good."""
+    async def end_attempt(self) -> list[str]:
+        """Record what a compensable step has changed, and return the files."""
+        if self._record is None:
+            return []
+        async with self._changing_hands:
+            return await self._in_thread(self._turn.stop_tracking) or []
+
+    async def finish(self, *, will_retry: bool) -> None:
+        """Give up the turn for good. Work that must be done again is undone first, so nobody builds on it."""
+        if will_retry and self._record is not None:
+            async with self._changing_hands:
+                with suppress(Exception):  # The next attempt tries again, and reports it.
+                    if self._turn.is_held:
+                        await self._in_thread(partial(self._undo, self._record, self._first_snapshot))
         self._is_over = True
         await self._hold_if_wanted()
 
@@ -122,20 +133,23 @@ class WorkspaceTurn:
                 self.abandon()
 
     async def _give_up(self) -> None:
-        if not self._turn.has_notice:
+        if self._turn.has_notice:
+            await self._in_thread(self._turn.give_up)
+        else:
             self._turn.give_up()
-        elif (changed := await self._in_thread(self._turn.give_up)) is not None:
-            self.changed = changed
 
     def _begin_attempt(self, step: str, first_snapshot: str | None) -> str:
-        if first_snapshot and (
-            kept := self._workspace.undo(record_name(first_snapshot, step), first_snapshot)
-        ):
-            log("info", "a step's files were restored", **self._where, replaced=str(kept))
+        if first_snapshot:
+            self._undo(record_name(first_snapshot, step), first_snapshot)
         snapshot = self._workspace.snapshot(self._files)
-        self._record = record_name(first_snapshot or snapshot, step)
+        self._first_snapshot = first_snapshot or snapshot
+        self._record = record_name(self._first_snapshot, step)
         self._turn.track(self._record, snapshot, afresh=True)
-        return first_snapshot or snapshot
+        return self._first_snapshot
+
+    def _undo(self, record: str, first_snapshot: str) -> None:
+        if kept := self._workspace.undo(record, first_snapshot):
+            log("info", "a step's files were restored", **self._where, replaced=str(kept))
 
     def _track_from_now(self, record: str) -> None:
         self._turn.track(record, self._workspace.snapshot(self._files), afresh=False)

@@ -116,9 +116,7 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
     )
-    if (
-        request.planned is None
-    ):  # A child, or the run of a trigger or a schedule, which has no caller to tell.
+    if request.planned is None:  # A child, or a trigger's run, which has no caller to tell.
         return (started,)
     refuse_secret(started.input, f"the input of {target.name}")
     refuse_secret(request.id, "the run's id")

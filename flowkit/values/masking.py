@@ -153,6 +153,11 @@ def refuse_secret(
         raise InvalidValue(f"{what} would record the secret {name}: pass the Secret, and not its value")
 
 
+def secret_in(text: str) -> str | None:
+    """Return the name of a revealed secret that a text holds."""
+    return next(iter(_secrets_in(text).values()), None)
+
+
 def _secrets_in(text: str) -> dict[str, str]:
     """Return the secrets that a text holds, whole or shortened around an ellipsis, each with its name.
 

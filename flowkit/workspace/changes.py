@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from flowkit.workspace.blobs import draft_in, sync_folder, write_durably
-from flowkit.workspace.errors import CacheCorruptionDetected
 from flowkit.workspace.folder import Entry, Folder, Manifest
 from flowkit.workspace.snapshots import Snapshot
 
@@ -43,11 +41,6 @@ class Changes:
             changes[path] = Change(earlier.before, change.after) if earlier and is_a_sequel else change
         self.write(name, changes)
         return files_among(changes)
-
-    def add_abandoned(self, name: str, since: str) -> None:
-        """Like `add`, for another's step. If its snapshot is gone, that step will say so itself."""
-        with suppress(FileNotFoundError, CacheCorruptionDetected):
-            self.add(name, since)
 
     def write(self, name: str, changes: dict[str, Change]) -> None:
         self._records.mkdir(exist_ok=True)

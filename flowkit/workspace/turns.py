@@ -7,7 +7,7 @@ holds across threads and processes, in the order in which steps began to wait.
 Every step that runs shares a lock on the workspace's folder, which one that needs it all takes alone.
 A step that declares files, is compensable or has to wait also posts a notice in the store. A notice
 is a file that its owner keeps locked, so one that can be locked is a dead worker's. Whoever finds it
-records what that worker's step had changed, before anyone changes more.
+undoes what that worker's step had half done, before anyone builds on it.
 """
 
 import fcntl
@@ -55,11 +55,15 @@ class Turns:
     """What the turns in one workspace share."""
 
     def __init__(
-        self, root: Path, notices: Path, changes: Changes, prepare_store: Callable[[], None]
+        self,
+        root: Path,
+        notices: Path,
+        prepare_store: Callable[[], None],
+        undo_abandoned: Callable[[str, str], None],
     ) -> None:
         self.notices = notices
-        self.changes = changes
         self.prepare_store = prepare_store
+        self._undo_abandoned = undo_abandoned
         self._root = root
         self._mutex = threading.Lock()
         self._file: PrivateFile | None = None
@@ -110,7 +114,7 @@ class Turns:
                     yield from filter(None, [notice])
                     continue
             if notice and notice.changes:
-                self.changes.add_abandoned(notice.changes, notice.snapshot)
+                self._undo_abandoned(notice.changes, notice.snapshot)
             path.unlink()
 
     def _close(self) -> None:
@@ -125,9 +129,10 @@ class Turn:
     `try_take_at_once` and `abandon`, and none waits for another step.
     """
 
-    def __init__(self, turns: Turns, paths: PathSet, *, undoable: bool) -> None:
+    def __init__(self, turns: Turns, changes: Changes, paths: PathSet, *, undoable: bool) -> None:
         self.is_held = False
         self._turns = turns
+        self._changes = changes
         self._notice = _Notice(paths, undoable)
         self._needs_notice = undoable or bool(paths.rules)
         self._path: Path | None = None
@@ -170,27 +175,34 @@ class Turn:
     def track(self, changes: str, snapshot: str, *, afresh: bool) -> None:
         """Have whatever differs from a snapshot, when the turn ends in any way, added to a record."""
         if afresh:
-            self._turns.changes.write(changes, {})
+            self._changes.write(changes, {})
         with locked(self._turns.notices):
             file = self._post(replace(self._notice, changes=changes, snapshot=snapshot))
         os.fsync(file.descriptor)
         sync_folder(self._turns.notices)
 
-    def give_up(self) -> list[str] | None:
-        """Let others in, or leave the line. Return the files that the step has changed, if it is tracked."""
-        notice, changed = self._notice, None
+    def stop_tracking(self) -> list[str] | None:
+        """Add to the record now, and return all the files that the step has changed, if it is tracked."""
+        if not (notice := self._notice).changes:
+            return None
+        changed = self._changes.add(notice.changes, notice.snapshot)
+        with locked(self._turns.notices):
+            file = self._post(replace(notice, changes="", snapshot=""))
+        os.fsync(file.descriptor)  # Or a power cut could have a finished step's work undone.
+        return changed
+
+    def give_up(self) -> None:
+        """Let others in, or leave the line."""
         try:
-            if notice.changes:
-                changed = self._turns.changes.add(notice.changes, notice.snapshot)
+            self.stop_tracking()
             if self._posted is not None:
                 with locked(self._turns.notices):
                     self._withdraw()
         finally:
             self.abandon()
-        return changed
 
     def abandon(self) -> None:
-        """End the turn as a death would. Whoever comes next records the changes."""
+        """End the turn as a death would. Whoever comes next undoes any changes that are tracked."""
         _release(self._posted)
         self._posted = self._path = None
         self._notice = _Notice(self._notice.paths, self._notice.undoable)

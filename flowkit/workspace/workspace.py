@@ -48,7 +48,7 @@ class Workspace:
         ignored = (*IGNORED, *map(normal_pattern, ignore))
         self._folder = Folder(self.root, Blobs(self.store / "blobs"), ignored, self.store)
         self._changes = Changes(self.store / "changes", self._folder)
-        self._turns = Turns(self.root, self.store / "turns", self._changes, self._prepare_store)
+        self._turns = Turns(self.root, self.store / "turns", self._prepare_store, self._undo_abandoned)
         self._retention = Retention(self.store, self._folder.blobs, self._changes)
 
     def snapshot(self, files: Files | None = None) -> str:
@@ -72,17 +72,22 @@ class Workspace:
         with self._reading(snapshot_id) as snapshot, self._claim(snapshot.scope):
             return self._rewrite(self._folder.manifest(snapshot.scope), snapshot.entries)
 
-    def undo(self, record: str, first_snapshot: str) -> Path | None:
-        """Like `restore`, for just what one step has changed and nobody has changed since."""
-        with self._reading(first_snapshot) as snapshot, self._claim(snapshot.scope):
+    def undo(self, record: str, snapshot_id: str) -> Path | None:
+        """Like `restore`, for just what one step has changed and nobody has changed since.
+
+        A step of the first release has no record, so all that differs from its snapshot counts as its own.
+        """
+        with self._reading(snapshot_id) as snapshot, self._claim(snapshot.scope):
             current = self._folder.manifest(snapshot.scope)
             changes = self._changes.read(record)
-            return self._rewrite(current, snapshot.entries if changes is None else undone(current, changes))
+            kept = self._rewrite(current, snapshot.entries if changes is None else undone(current, changes))
+            self._changes.write(record, {})
+            return kept
 
     def turn(self, files: Files | None, *, undoable: bool) -> Turn:
         """Return a step's turn, not yet taken."""
         paths = PathSet() if files is None and not undoable else _changeable(files)
-        return Turn(self._turns, paths, undoable=undoable)
+        return Turn(self._turns, self._changes, paths, undoable=undoable)
 
     def measure(self, files: Files) -> dict[str, str]:
         """Return the SHA-256 of each file that `files` reads, by path. A missing file is left out."""
@@ -121,6 +126,12 @@ class Workspace:
     def sweep(self, unused_for: Duration, *, keep: Iterable[str] = ()) -> Swept:
         """Drop the snapshots and cached outputs unused for so long, but for those in `keep`."""
         return self._retention.sweep(unused_for, keep)
+
+    def _undo_abandoned(self, record: str, snapshot_id: str) -> None:
+        # What stops this is no fault of the step that came next. The dead one will say so when it is rerun.
+        with suppress(OSError, CacheCorruptionDetected, RestoreFailed):
+            self._changes.add(record, snapshot_id)
+            self.undo(record, snapshot_id)
 
     def _rewrite(self, current: Manifest, wanted: Manifest) -> Path | None:
         lost = [

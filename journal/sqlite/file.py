@@ -11,7 +11,7 @@ from pathlib import Path
 import apsw
 
 from journal import forks, lifelines
-from journal.errors import Displaced, LockTimeout, Unavailable
+from journal.errors import Displaced, LockTimeout, ReadOnly, Unavailable
 from journal.sqlite import bells
 from journal.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.sqlite.folder import Folder
@@ -24,6 +24,7 @@ from journal.sqlite.session import SqliteSession, explain
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
 _KEPT_LOG_BYTES = 32 << 20
+_INDEX_REBUILT_SECONDS = 5
 _NAMES_CHECKED_SECONDS = 1
 """How often reads look for a displaced file, so that nobody waits for ever on one. Each commit looks."""
 
@@ -60,6 +61,7 @@ class FileStore:
             "PRAGMA wal_autocheckpoint = 0"  # `OpenFiles` decides when.
         )
         self._timeout = timeout
+        self._lenient = lenient
         try:
             self._files = open_files(self._path)
         except OSError as error:
@@ -87,6 +89,22 @@ class FileStore:
                 self._pool.give_up(error)
                 raise
             self._check_names_at = now + _NAMES_CHECKED_SECONDS
+        if self._files.is_writable or self._lenient:
+            return self._open_snapshot("BEGIN")
+        return self._begin_unwritable_read()
+
+    def _begin_unwritable_read(self) -> SqliteSession:
+        """A writer who has just come is rebuilding the log's index, and SQLite has no such reader wait."""
+        deadline = time.monotonic() + _INDEX_REBUILT_SECONDS
+        while True:
+            try:
+                return self._open_snapshot("BEGIN; PRAGMA schema_version")
+            except ReadOnly:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001)
+
+    def _open_snapshot(self, statement: str) -> SqliteSession:
         connection = self._pool.borrow()
         try:
             self._files.begin_read(self._timeout)
@@ -94,7 +112,9 @@ class FileStore:
             self._pool.give_back(connection)
             raise
         kind = SessionWithoutLog if self._files.reads_without_log(connection) else FileSession
-        return kind(connection, self.location, self._end_read, self._pool, self._files).starting_with("BEGIN")
+        return kind(connection, self.location, self._end_read, self._pool, self._files).starting_with(
+            statement
+        )
 
     def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> FileSession:
         """Wait for our turn, and run `statement` in it."""

@@ -64,7 +64,7 @@ class OpenFiles:
     def __init__(self, path: Path, inode: int, writable: bool) -> None:
         self._path = path
         self._inode = inode
-        self._writable = writable
+        self.is_writable = writable
         self._start_afresh()
         forks.register(self)
 
@@ -92,7 +92,7 @@ class OpenFiles:
     @property
     def may_reuse_connections(self) -> bool:
         """If not, each transaction needs a new connection, which may find that there is now a log."""
-        return self._writable and self._wal is not None
+        return self.is_writable and self._wal is not None
 
     def connect(
         self, open: Callable[[str], apsw.Connection], settings: str, timeout: float, *, read_only: bool
@@ -101,13 +101,13 @@ class OpenFiles:
         with self._mutex:
             self.check_names()
             if not self.connections:
-                flags = os.O_RDWR | os.O_APPEND if self._writable else os.O_RDONLY
+                flags = os.O_RDWR | os.O_APPEND if self.is_writable else os.O_RDONLY
                 self._database = PrivateFile(str(self._path), flags)
             self.connections += 1
             connection = None
             try:
                 self._wait_for(lambda: ranges.lock(self._database, layout.IN_USE), timeout)
-                if not self._writable and (status := self._freeze_database(timeout)):
+                if not self.is_writable and (status := self._freeze_database(timeout)):
                     connection = open(f"{self._path.as_uri()}?mode=ro&immutable=1")
                     self._without_log[connection] = status
                 else:
@@ -122,7 +122,7 @@ class OpenFiles:
         """Close a connection. The last one of the last process folds the log into the database file."""
         with self._mutex:
             try:
-                if (wal := self._wal) and self._writable:
+                if (wal := self._wal) and self.is_writable:
                     self._leave_log(wal, connection)
             finally:
                 self._close(connection)
@@ -130,7 +130,7 @@ class OpenFiles:
     def _uri(self, read_only: bool) -> str:
         # SQLite makes `-wal` and `-shm` even to read, and only a connection that may write removes them.
         # But a reader leaves a log that is already there, which such a connection would fold into the file.
-        leaves_log = read_only and (not self._writable or Path(f"{self._path}-wal").exists())
+        leaves_log = read_only and (not self.is_writable or Path(f"{self._path}-wal").exists())
         return f"{self._path.as_uri()}?mode=ro" if leaves_log else self._path.as_uri()
 
     def _freeze_database(self, timeout: float) -> os.stat_result | None:

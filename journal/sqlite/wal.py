@@ -95,11 +95,12 @@ class Wal:
     def keep_snapshots(self) -> bool:
         """Keep checkpoints from spoiling any snapshot that opens from now on. False means: try again."""
         # A mark is never later than the last commit, so it protects every later snapshot too.
-        if not ranges.lock(self._index, layout.READ_MARK_1):
-            return False
-        if self.index().has_read_mark:
-            return True
-        ranges.unlock(self._index, layout.READ_MARK_1)
+        # As SQLite does, prefer the first when the log holds nothing new: it lets the log start again.
+        index = self.index()
+        if index.frames > index.copied and ranges.lock(self._index, layout.READ_MARK_1):
+            if self.index().has_read_mark:
+                return True
+            ranges.unlock(self._index, layout.READ_MARK_1)
         return ranges.lock(self._index, layout.READ_MARK_0)
 
     def release_snapshots(self) -> None:

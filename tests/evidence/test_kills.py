@@ -3,18 +3,19 @@ import json
 import pytest
 
 from journal import Journal
+from journal.locations import is_url
 from square import Square
 from tests.evidence.workload import Booked, World, audit, play
 from tests.processes import output_of
 
 
-def test_no_kill_of_a_worker_or_a_speaker_breaks_a_promise(tmp_path):
+def test_no_kill_of_a_worker_or_a_speaker_breaks_a_promise(tmp_path, location):
     source = """
         import json, pathlib, sys
         from tests.evidence.kills import massacre
-        print(json.dumps(massacre(pathlib.Path(sys.argv[1]), kills=25, seed=0)))
+        print(json.dumps(massacre(pathlib.Path(sys.argv[1]), kills=25, seed=0, url=sys.argv[2] or None)))
     """
-    counts, broken = json.loads(output_of(source, tmp_path))
+    counts, broken = json.loads(output_of(source, tmp_path, location if is_url(location) else ""))
     assert broken == []
     assert counts["runs taken over"] > 0
 

@@ -41,7 +41,16 @@ def modes(folder):
 
 def beside(name, file, folder):
     """Return the permissions that a journal in use must have, with all that is beside it."""
-    files = ("", "-wal", "-shm", "-locks/gate", "-locks/write", "-locks/bell", "-locks/life")
+    files = (
+        "",
+        "-wal",
+        "-shm",
+        "-locks/gate",
+        "-locks/write",
+        "-locks/bell",
+        "-locks/life",
+        "-locks/.gitignore",
+    )
     return {f"{name}{suffix}": file for suffix in files} | {f"{name}-locks": folder}
 
 

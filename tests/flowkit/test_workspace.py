@@ -4,9 +4,12 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import product
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from flowkit.authority.effects import Effects
 from flowkit.workspace import (
@@ -324,3 +327,14 @@ def test_an_attempt_whose_files_another_step_touched_is_not_cached(workspace):
         attempt(workspace, Files(writes=["src/a.c", "o"]), {"src/a.c": "new", "o": ""})
         assert "src/a.c changed" in reader.finish().uncacheable
         assert "also have written o" in writer.finish().uncacheable
+
+
+names = st.text("ab*", min_size=1, max_size=3)
+patterns = st.lists(names | st.just("**"), min_size=1, max_size=3).map("/".join)
+PATHS = ["/".join(parts) for depth in (1, 2, 3) for parts in product(["a", "b", "ab", "ba"], repeat=depth)]
+
+
+@given(patterns, patterns)
+def test_sets_that_share_a_path_are_said_to_overlap(one, other):
+    ones, others = (Files(writes=[pattern]).write_set for pattern in (one, other))
+    assert ones.may_overlap(others) or not any(path in ones and path in others for path in PATHS)

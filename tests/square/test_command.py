@@ -235,7 +235,7 @@ def test_a_say_that_is_behind_becomes_a_draft_whose_printed_retry_works_in_a_she
         ran = cli(*arguments)
         assert (ran.code, ran.err, "read this first" in ran.out) == (1, "", True)
         stem = f"2030-03-17T17-48-11Z-team-aoi-{hashlib.sha256(b'mine').hexdigest()[:8]}"
-        assert {one.name for one in (path.parent / "drafts").iterdir()} == {f"{stem}.md", f"{stem}-2.md"}
+        assert {one.name for one in path.parent.glob("drafts/*.md")} == {f"{stem}.md", f"{stem}-2.md"}
 
         environment = {**os.environ, "PATH": f"{SQUARE.parent}:{os.environ['PATH']}"}
         subprocess.run(ran.out.splitlines()[-1], shell=True, env=environment, check=True, capture_output=True)

@@ -1,7 +1,7 @@
 """The long forms of the tests in tests/evidence. Run `python -m tools.evidence` from the repository."""
 
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -55,12 +55,18 @@ def cuts(rounds, seed):
 
 @main.command()
 @click.option("--kills", default=1000, show_default=True)
+@click.option("--postgres", is_flag=True, help="Keep the journal on a PostgreSQL server of the trial's own.")
 @_seed
-def kills(kills, seed):
+def kills(kills, postgres, seed):
     """Send SIGKILL to workers and speakers."""
-    with _reporting("kills") as tally, _scratch() as folder:
+    with _reporting("kills") as tally, _scratch() as folder, ExitStack() as stack:
+        url = None
+        if postgres:
+            from tests.postgres import Server  # Needs the extra.
+
+            url = stack.enter_context(closing(Server(durable=True))).url
         tally.faults = kills
-        tally.seen, tally.broken = massacre(folder, kills=kills, seed=seed)
+        tally.seen, tally.broken = massacre(folder, kills=kills, seed=seed, url=url)
 
 
 @main.command()

@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 
-from flowkit.values.secret import current_secrets
+from flowkit.values.masking import any_revealed, secret_in
 from flowkit.workspace.errors import RedirectRefused
 from flowkit.workspace.http.grants import origin_of
 
@@ -92,20 +92,19 @@ def _drop_credentials(request: httpx.Request) -> None:
 
 
 def _refuse_secret_in_body(request: httpx.Request) -> None:
-    if not current_secrets.get():
+    if not any_revealed():
         return
     origin = origin_of(request.url)
     if not isinstance(request.stream, httpx.ByteStream):
-        raise RedirectRefused(origin, "it is a stream or a file, and may hold a secret that the run revealed")
+        raise RedirectRefused(origin, "it is a stream or a file, and may hold a revealed secret")
     if secret := _secret_in(request.read()):
         raise RedirectRefused(origin, f"it holds the secret {secret}")
 
 
 def _secret_in(data: bytes) -> str | None:
     """Return the name of a revealed secret that is in some text, JSON or form."""
-    revealed = current_secrets.get()
-    if not revealed:
+    if not any_revealed():
         return None
     as_form = unquote_to_bytes(data.replace(b"+", b" "))
     as_json = _JSON_ESCAPES.sub(lambda found: json.loads(b'"%b"' % found[0]).encode(errors="replace"), data)
-    return revealed.found_in(data) or revealed.found_in(as_form) or revealed.found_in(as_json)
+    return secret_in(b"\n".join((data, as_form, as_json)).decode(errors="replace"))

@@ -199,7 +199,7 @@ def test_a_ledger_that_cannot_be_made_is_explained_and_the_words_are_kept(build,
     (home / ".square").write_text("in the way")
     ran = agent("codex").run("--as", "aoi", "express", "@rei hello")
     assert "SQUARE_HOST_LEDGER_ROOT" in ran.err
-    assert [draft.read_text() for draft in (home / "drafts").iterdir()] == ["@rei hello"]
+    assert [draft.read_text() for draft in home.glob("drafts/*.md")] == ["@rei hello"]
 
 
 BINDING = Binding(Seat("/a.square", "aoi", "stay"), "one", "codex", 1, 0, 0)
