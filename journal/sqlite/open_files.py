@@ -278,10 +278,11 @@ class OpenFiles:
 
     def check_names(self) -> None:
         """Raise unless each file that we have open is still where others will look for it."""
-        if (wal := self._wal) is not None:
-            name = wal.displaced_file()
-        else:
-            name = None if inode_at(str(self._path)) == self._inode else str(self._path)
+        with self._mutex:  # Or the last connection might be closing, and rightly removing the log.
+            if self._wal is not None:
+                name = self._wal.displaced_file()
+            else:
+                name = None if inode_at(str(self._path)) == self._inode else str(self._path)
         if name is not None:
             raise Displaced(
                 f"{name} was deleted, moved or replaced while the journal was open: open it again, "

@@ -41,7 +41,7 @@ def path(tmp_path):
 
 def read_every_file(path):
     for file in path.parent.iterdir():
-        with suppress(IsADirectoryError):
+        with suppress(IsADirectoryError, FileNotFoundError):
             file.read_bytes()
 
 
@@ -137,6 +137,27 @@ def test_a_journal_that_nobody_closes_is_still_folded_into_one_file(path):
     )
     assert not Path(f"{path}-wal").exists()
     assert count_events(path) == 1
+
+
+def test_threads_and_processes_that_come_and_go_lose_nothing(path):
+    source = f"""
+        import concurrent.futures, pathlib, sys, journal
+        from tests.bank import deposit
+        from {__name__} import read_every_file
+
+        def visit(number):
+            with journal.Journal(path := pathlib.Path(sys.argv[1])) as opened:
+                deposit(opened, "a", 1)
+            if sys.platform == "linux":
+                read_every_file(path)
+
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            list(pool.map(visit, range(100)))
+    """
+    Journal(path).close()
+    with python(source, path) as one, python(source, path) as other:
+        assert (one.wait(PATIENCE), other.wait(PATIENCE)) == (0, 0)
+    assert count_events(path) == 200
 
 
 def test_the_log_stays_short_while_others_read(path, open_journal):
