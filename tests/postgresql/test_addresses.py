@@ -77,6 +77,39 @@ def test_a_bad_url_is_explained_without_its_password(spoil, why, guarded, tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"host=127.0.0.1 dbname=journals user=guarded password={PASSWORD}",
+        f"\ufeff password = '{PASSWORD} x' host = 127.0.0.1\n",
+        f"application_name=app host=/no/such/folder password={PASSWORD}://x",
+        f'"host=127.0.0.1 sslpassword={PASSWORD}"',
+        f"Host=127.0.0.1;Username=guarded;Password={PASSWORD}",
+        f"postgresql://guarded@127.0.0.1/journals password={PASSWORD}",
+        f"password={PASSWORD}",
+        "host=127.0.0.1 dbname=journals",
+        "dbname=journals",
+        "service=production",
+    ],
+)
+def test_keywords_are_not_taken_for_a_file_and_their_password_is_never_shown(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for opener in (Journal, Engine, Square.open, lambda where: Square.build(where, "A project.")):
+        with pytest.raises((JournalError, SquareError), match="named by a URL") as refused:
+            opener(text)
+        assert PASSWORD not in "".join(traceback.format_exception(refused.value))
+    assert PASSWORD not in shown(text) + without_passwords(f"No such command {text!r}.")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["user=7", "host=a.journal", "host=a/log", "a=1 b=2", "./host=a port=1"])
+def test_a_file_may_have_an_equals_sign_in_its_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "host=a").mkdir()
+    Journal(name).close()
+    assert (tmp_path / name).is_file()
+
+
 def test_a_server_that_does_not_answer_is_reported_at_once(proxy):
     proxy.vanish()
     with pytest.raises(Unavailable, match=r"cannot be opened .* check the URL and the server"):

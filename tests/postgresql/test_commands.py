@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import flowkit.cli
 import journal_tools.cli
 from flowkit import Engine, Node, confirm, flow
+from journal import Journal
 from square import Square
 from square.cli.program import run as run_square
 from tests.flowkit.running import parked
@@ -141,6 +142,32 @@ def test_square(guarded, tmp_path, monkeypatch, capsys):
             code = run_square(words)
         output = safe("".join(capsys.readouterr()))
         assert code == expected, (line, output)
+
+
+def test_no_command_takes_keywords_for_a_file(location, tmp_path, monkeypatch, capsys):
+    keywords = f"host=127.0.0.1 user=guarded password={PASSWORD}"
+    Journal("source.journal").close()
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "context").write_text("We ship today.")
+    for program, line in [
+        (journal_tools.cli.main, "doctor URL"),
+        (journal_tools.cli.main, "replay source.journal --into URL"),
+        (journal_tools.cli.main, "backup source.journal --into URL"),
+        (journal_tools.cli.main, "export source.journal --into URL"),
+        (journal_tools.cli.main, "salvage URL --into new.journal"),
+        (journal_tools.cli.main, "import URL --into new.journal"),
+        (journal_tools.cli.main, "URL"),
+        (flowkit.cli.main, "list -j URL"),
+        (flowkit.cli.main, "list URL"),
+    ]:
+        assert invoke(program, line, keywords)[0] == 2, line
+    ran = command("flowkit", "run", "app.py:release", "--no-wait", "--journal", keywords)
+    assert (ran.returncode, "named by a URL" in safe(ran.stdout + ran.stderr)) == (2, True)
+    for words in (["build"], ["status"], ["doctor"], ["migrate"], ["status", keywords]):
+        with (tmp_path / "context").open() as piped:
+            monkeypatch.setattr(sys, "stdin", piped)
+            assert run_square(["--location", keywords, *words]) == 2
+        safe("".join(capsys.readouterr()))
 
 
 def test_the_console(project, guarded):
