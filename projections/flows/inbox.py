@@ -1,9 +1,14 @@
 """Signals and messages that have reached a run. Rows point into its stream, where the values are."""
 
+from hashlib import sha256
+
 from journal import Tables, Transaction
 from projections.flows import events as e
 from projections.flows.events import run_of, stream_of
 from projections.flows.projection import PROJECTION
+
+_INDEXED_BYTES = 2670
+"""How much text PostgreSQL is certain to fit in an index entry of three columns."""
 
 
 def signal(tx: Transaction, run: str, name: str) -> e.Signalled | None:
@@ -26,8 +31,15 @@ def next_message(tx: Transaction, run: str, name: str) -> tuple[int, e.MessageSe
 
 def was_sent(tx: Transaction, run: str, name: str, key: str) -> bool:
     """Return whether a message with this key has been sent before."""
-    sql = "SELECT 1 FROM flow_message_keys WHERE run = ? AND name = ? AND message_key = ?"
-    return bool(tx.execute(sql, (run, name, key)))
+    sql = "SELECT 1 FROM flow_message_keys WHERE run = ? AND name = ? AND message_key IN (?, ?)"
+    # Format 1 allows a file to hold even the longest key as it is.
+    return bool(tx.execute(sql, (run, name, key, _indexed(run, name, key))))
+
+
+def _indexed(run: str, name: str, key: str) -> str:
+    """Return a key, or its digest if it is too long to index. No key starts with a tab."""
+    fits = len(f"{run}{name}{key}".encode()) <= _INDEXED_BYTES
+    return key if fits else f"\t{sha256(key.encode()).hexdigest()}"
 
 
 @PROJECTION.on(e.Signalled)
@@ -47,7 +59,8 @@ def _send(tx: Tables, event: e.MessageSent) -> None:
     run = run_of(tx.record.stream)
     tx.execute("INSERT INTO flow_messages VALUES (?, ?, ?)", (run, event.name, tx.record.version))
     if event.key is not None:
-        tx.execute("INSERT INTO flow_message_keys VALUES (?, ?, ?)", (run, event.name, event.key))
+        key = _indexed(run, event.name, event.key)
+        tx.execute("INSERT INTO flow_message_keys VALUES (?, ?, ?)", (run, event.name, key))
 
 
 @PROJECTION.on(e.MessageTaken)
