@@ -6,7 +6,7 @@ else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is wr
 
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 Row: TypeAlias = tuple[Any, ...]
 
@@ -107,6 +107,14 @@ class Session(Protocol):
 
     def close(self) -> None:
         """Roll back unless committed, and let the next writer in."""
+
+
+@runtime_checkable
+class ServerSession(Protocol):
+    """A session on a server, where the same SQL may give other rows than it does in SQLite."""
+
+    def scratch(self) -> AbstractContextManager[Session | None]:
+        """Give a session on the same server whose tables are private and temporary, if it allows one."""
 
 
 class Listener(Protocol):

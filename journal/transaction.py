@@ -37,6 +37,11 @@ _UNSENT_LIMIT = 256
 _INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
+def apply_records(session: Session, projector: Projector, records: Iterable[Record]) -> None:
+    """Run a projection's handlers on the tables that a session holds."""
+    Tables(projector, session.execute, session.execute_many)._apply(records)
+
+
 class Transaction:
     """A snapshot of the log and its projections. It is dead after its `with` block."""
 
@@ -248,10 +253,7 @@ class WriteTransaction(Transaction):
         with self._all_or_nothing() as session:
             with catalog.reset(session, projector, self.catalog()) as building:
                 records = self.events(types=projector.handlers) if records is None else records
-                if building is session:
-                    self._apply(projector, records)
-                else:
-                    Tables(projector, building.execute, building.execute_many)._apply(records)
+                apply_records(building, projector, records)
             catalog.mark_current(session, projector)
 
     def ring(self, *topics: str) -> None:

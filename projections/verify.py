@@ -1,9 +1,8 @@
-"""The doctor: checks the log, replays it into a scratch journal, and compares every table."""
+"""The doctor: checks the log, replays it into scratch tables, and compares every table."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import islice
-from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
@@ -14,10 +13,17 @@ from journal.catalog import STALE, Definition, Entry, Projector
 from journal.checking import Problem, check_log
 from journal.errors import BadStatement, Damaged, NestedTransaction, StorageFailed, TooNew
 from journal.progress import Progress, silently, tracked
-from journal.store import Row
+from journal.sqlite.session import open_scratch
+from journal.store import Row, ServerSession, Session
+from journal.transaction import apply_records
 
 MAX_PROBLEMS = 100
 """How many problems are listed for the log, and for each table."""
+
+_NO_SCRATCH = (
+    "it must be checked on the primary server, by a role that may make temporary tables. "
+    "A replay in SQLite, whose SQL differs, disagrees with it"
+)
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -50,8 +56,16 @@ def verify(
             obstacle = _obstacle(given.get(name), entry) if log_is_sound else "the log is damaged"
             if obstacle:
                 unchecked[name] = obstacle
+                continue
+            with ExitStack() as stack:
+                server = tx.session if isinstance(tx.session, ServerSession) else None
+                on_server = stack.enter_context(server.scratch()) if server else None
+                scratch = on_server or stack.enter_context(closing(open_scratch()))
+                found = _check_projection(tx, scratch, given[name], entry, progress)
+            if found and server and not on_server:
+                unchecked[name] = f"{_NO_SCRATCH}: {found[0]}"
             else:
-                problems += _check_projection(tx, given[name], entry, progress)
+                problems += found
                 checked.append(name)
         return Report(tx.position, checked, unchecked, problems)
 
@@ -82,36 +96,31 @@ def _obstacle(projection: Projector | None, entry: Entry) -> str | None:
 
 
 def _check_projection(
-    tx: Transaction, projection: Projector, entry: Entry, progress: Progress
+    tx: Transaction, scratch: Session, projection: Projector, entry: Entry, progress: Progress
 ) -> list[Problem]:
-    import tempfile  # Slow to import, and only the doctor needs it.
-
     last = tx.position if entry.missed_from is None else entry.missed_from - 1
     records = tx.events(through=last, types=projection.handlers)
-    with (
-        tempfile.TemporaryDirectory(prefix="journal-doctor-") as folder,
-        Journal(Path(folder, "scratch"), durability="normal") as scratch,
-    ):
-        try:
-            with scratch.write() as writing:
-                writing.rebuild(projection, tracked(records, f"checking {projection.name}", last, progress))
-        except (NestedTransaction, StorageFailed, TooNew):
-            raise  # These say nothing against the journal.
-        except Exception as error:
-            where = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
-            return [Problem(f"projection {projection.name!r} cannot be replayed: {error!r}{where}")]
-        with scratch.read() as replayed:
-            return [
-                problem
-                for table in projection.tables
-                for problem in _listed(_compare_table(table, tx, replayed), f"table {table}", table)
-            ]
+    try:
+        for statement in projection.statements:
+            scratch.create(statement)
+        apply_records(scratch, projection, tracked(records, f"checking {projection.name}", last, progress))
+        scratch.execute("SELECT 1")  # A server reports a write that failed only with the next query.
+    except (NestedTransaction, StorageFailed, TooNew):
+        raise  # These say nothing against the journal.
+    except Exception as error:
+        where = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+        return [Problem(f"projection {projection.name!r} cannot be replayed: {error!r}{where}")]
+    return [
+        problem
+        for table in projection.tables
+        for problem in _listed(_compare_table(table, tx.session, scratch), f"table {table}", table)
+    ]
 
 
-def _compare_table(table: str, live: Transaction, replayed: Transaction) -> Iterator[Problem]:
+def _compare_table(table: str, live: Session, replayed: Session) -> Iterator[Problem]:
     """Merge both sides in key order, so that memory stays flat."""
-    columns, key_columns = replayed.session.columns(table)
-    if live.session.columns(table)[0] != columns:
+    columns, key_columns = replayed.columns(table)
+    if live.columns(table)[0] != columns:
         yield Problem(f"table {table} is missing or has other columns than its schema", table=table)
         return
     key_columns = key_columns or columns
@@ -127,7 +136,7 @@ def _compare_table(table: str, live: Transaction, replayed: Transaction) -> Iter
         shown = ", ".join(f"{column}={brief(value)}" for column, value in key.items())
         return Problem(f"table {table}, row {shown}: {fault}", table=table, key=key)
 
-    with closing(live.session.scan(query)) as found_rows, closing(replayed.session.scan(query)) as right_rows:
+    with closing(live.scan(query)) as found_rows, closing(replayed.scan(query)) as right_rows:
         found, right = next(found_rows, None), next(right_rows, None)
         while found is not None or right is not None:
             if found is not None and (right is None or (found != right and rank(found) < rank(right))):

@@ -1,4 +1,4 @@
-"""A real PostgreSQL server of our own, on loopback, from the programs that the machine has."""
+"""Real PostgreSQL servers and poolers of our own, on loopback, from the programs that the machine has."""
 
 import os
 import pwd
@@ -11,17 +11,23 @@ from pathlib import Path
 
 import psycopg
 
+from tests.processes import eventually
+
 PASSWORD = "hunter2-secret"
 """That of the role `guarded`, which then acts as `tests`. That role has none, and is no superuser."""
 
 _ACCESS = """
 host journals tests 127.0.0.1/32 trust
 host journals guarded 127.0.0.1/32 scram-sha-256
+host all admin,reporter 127.0.0.1/32 trust
+host replication admin 127.0.0.1/32 trust
 """
 _FIRST_STATEMENTS = f"""
 CREATE ROLE tests LOGIN
 CREATE ROLE guarded LOGIN PASSWORD '{PASSWORD}' IN ROLE tests
 ALTER ROLE guarded SET role tests
+CREATE ROLE admin LOGIN SUPERUSER
+CREATE ROLE reporter LOGIN
 CREATE DATABASE journals OWNER tests
 """
 
@@ -33,28 +39,50 @@ def programs():
     return Path(on_path).resolve().parent if on_path else debian[-1].parent if debian else None
 
 
-class Server:
-    """A running server, whose files go when it is closed. Only a power cut needs it to be `durable`."""
+def pgbouncer():
+    """Return the pooler's program, if there is one."""
+    return shutil.which("pgbouncer", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
 
-    def __init__(self, *, durable=False):
-        self._folder = Path(tempfile.mkdtemp(prefix="flowsquare-postgres-"))
+
+def _private_folder():
+    """Return a new folder, and the options that start a program as its owner. Neither will run as root."""
+    folder = Path(tempfile.mkdtemp(prefix="flowsquare-postgres-"))
+    if os.geteuid() != 0:
+        return folder, {}
+    user = pwd.getpwnam("nobody")
+    os.chown(folder, user.pw_uid, user.pw_gid)
+    return folder, {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+class Server:
+    """A running server, whose files go when it is closed. Only a power cut needs it to be `durable`.
+
+    With `standby_of`, it streams from that server until it is promoted.
+    """
+
+    def __init__(self, *, durable=False, standby_of=None):
+        self._folder, self._as_user = _private_folder()
         self._data = self._folder / "data"
-        self._as_user = {}
-        if os.geteuid() == 0:  # It refuses to run as root.
-            user = pwd.getpwnam("nobody")
-            os.chown(self._folder, user.pw_uid, user.pw_gid)
-            self._as_user = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = _free_port()
         self.url = f"postgresql://tests@127.0.0.1:{self.port}/journals"
+        self.admin_url = self.url.replace("tests@", "admin@")
         try:
-            self._run("initdb", "--no-sync", "--encoding=UTF8", "--locale=C", "--auth=reject")
-            self._run("postgres", "--single", "-F", "postgres", input=_FIRST_STATEMENTS)
+            if standby_of is None:
+                self._run("initdb", "--no-sync", "--encoding=UTF8", "--locale=C", "--auth=reject")
+                self._run("postgres", "--single", "-F", "postgres", input=_FIRST_STATEMENTS)
+            else:
+                source = f"--dbname={standby_of.admin_url}"
+                self._run("pg_basebackup", source, "-D", self._data, "-R", "--no-sync", "--checkpoint=fast")
             (self._data / "pg_hba.conf").write_text(_ACCESS)
             with (self._data / "postgresql.conf").open("a") as settings:
                 settings.write(
                     f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n"
-                    f"max_connections = 300\nfsync = {durable}\n"
+                    f"max_connections = 300\nfsync = {durable}\nwal_level = logical\n"
                 )
             self.start()
         except BaseException:
@@ -71,6 +99,12 @@ class Server:
     def restart(self, mode="fast"):
         self.stop(mode)
         self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait")
+
+    def log(self):
+        return (self._folder / "log").read_text()
 
     def close(self):
         if (self._data / "postmaster.pid").exists():
@@ -90,6 +124,38 @@ class Server:
         assert done.returncode == 0, f"{program} failed: {done.stdout}{done.stderr}"
 
 
+class Pooler:
+    """PgBouncer in transaction mode. It takes its `size` connections in turn, so no client keeps one."""
+
+    def __init__(self, server, *, size=3):
+        self._folder, as_user = _private_folder()
+        self.port = _free_port()
+        self.url = f"postgresql://tests@127.0.0.1:{self.port}/journals"
+        (self._folder / "users").write_text('"tests" ""\n')
+        (self._folder / "settings").write_text(
+            f"[databases]\njournals = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = users\npool_mode = transaction\ndefault_pool_size = {size}\n"
+            "server_round_robin = 1\nserver_login_retry = 0.1\nmax_client_conn = 500\n"
+        )
+        self._process = subprocess.Popen([pgbouncer(), "--quiet", "settings"], cwd=self._folder, **as_user)
+        try:
+            eventually(self._is_listening)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)
+
+    def _is_listening(self):
+        assert self._process.poll() is None, "pgbouncer has ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
 @contextmanager
 def own_schema(url):
     """Give a new journal's URL. At the end its schema is dropped, with any whose name starts the same."""
@@ -97,9 +163,9 @@ def own_schema(url):
     try:
         yield f"{url}{'&' if '?' in url else '?'}schema={name}"
     finally:
-        with psycopg.connect(url, autocommit=True, options="-c lock_timeout=20s") as connection:
+        with psycopg.connect(url, autocommit=True, prepare_threshold=None) as connection:
             ours = connection.execute(
                 "SELECT nspname FROM pg_namespace WHERE starts_with(nspname, %s)", [name]
             )
             for (schema,) in ours.fetchall():
-                connection.execute(f'DROP SCHEMA "{schema}" CASCADE')
+                connection.execute(f"""SET LOCAL lock_timeout = '20s'; DROP SCHEMA "{schema}" CASCADE""")

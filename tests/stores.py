@@ -2,6 +2,7 @@
 
 A test that takes `location` runs on a SQLite file, and one that takes `open_any` on every store. Those
 in `ALSO_ON_POSTGRES` run on PostgreSQL as well. With `--postgres`, all the rest run there instead.
+With `--pooled`, whatever runs on PostgreSQL goes through a transaction pooler.
 """
 
 import os
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run on PostgreSQL the tests that otherwise run on a file alone",
     )
+    parser.addoption("--pooled", action="store_true", help="reach PostgreSQL through PgBouncer")
 
 
 def pytest_configure(config):
@@ -107,7 +109,7 @@ def _is_moved(test):
 
 
 def _server_url(config):
-    from tests.postgres import Server, programs
+    from tests.postgres import Pooler, Server, programs
 
     if hasattr(config, "workerinput"):
         return config.workerinput["postgres"]
@@ -117,5 +119,9 @@ def _server_url(config):
             server = Server()
             config.add_cleanup(server.close)
             url = server.url
+            if config.option.pooled:
+                pooler = Pooler(server, size=20)
+                config.add_cleanup(pooler.close)
+                url = pooler.url
         config.stash[_SERVER_URL] = url
     return config.stash[_SERVER_URL]

@@ -36,7 +36,7 @@ class Address:
     conninfo: str = field(repr=False)
 
     @classmethod
-    def of(cls, text: str) -> "Address":
+    def of(cls, text: str, *, writes: bool = True) -> "Address":
         """Read a URL. No refusal repeats any part of it that might be a password."""
         url = parsed_url(text)
 
@@ -55,6 +55,9 @@ class Address:
             why = "check its options, and write % as %25 and & as %26" if has_secret else str(error).strip()
             raise Unavailable(f"the URL cannot be read: {why}") from None
         given.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_SECONDS)
+        if writes and "," in str(given.get("host") or given.get("hostaddr") or os.environ.get("PGHOST")):
+            # Otherwise libpq takes the first host that answers, even if it is a standby.
+            given.setdefault("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS") or "primary")
         conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "UTF8"})
         return cls(shown(url.string), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
 
@@ -62,6 +65,10 @@ class Address:
     def lock_key(self) -> int:
         """The advisory lock that the journal's writer holds."""
         return _number_for(self.schema)
+
+    def table(self, name: str) -> str:
+        """Return a table's name in a form that does not depend on the search path."""
+        return f'"{self.schema}"."{name}"'
 
     def channel(self, topic: str) -> int:
         """Return the channel on which a topic is rung, which is also the lock that its listeners share."""

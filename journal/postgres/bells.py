@@ -5,6 +5,9 @@ ring on through a pipe. Whoever may have missed a ring, while that connection wa
 
 A NOTIFY wakes the server process of every listener in the database, whatever its channels. So whoever
 listens to a channel shares an advisory lock of that number, and a ring that finds it free is not sent.
+
+Through a pooler or on a standby nobody can listen. There the thread polls the journal's head row, which
+every commit that rings also updates, and rings all watches when the row has changed.
 """
 
 import os
@@ -20,6 +23,7 @@ from journal.postgres.pool import Pool
 
 _PATIENCE_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 
 _CHANNEL = "journal_"
 _RING = f"SELECT pg_notify('{_CHANNEL}' || ?, ?) WHERE NOT pg_try_advisory_xact_lock(?)"
@@ -105,7 +109,7 @@ class Bells:
             while not self._closed:
                 try:
                     with closing(self._pool.connect()) as connection:
-                        self._relay(connection, changed)
+                        (self._relay if connection.can_listen else self._poll)(connection, changed)
                 except (Dropped, JournalError):
                     for listener in self._listeners.copy():
                         listener.handed_over.set()
@@ -122,10 +126,7 @@ class Bells:
                 wanted = {channel for listener in listeners for channel in listener.channels}
                 if wanted != heard:
                     connection.exchange(_changes(heard, wanted))
-                for listener in listeners - served:
-                    if listener.handed_over.is_set():
-                        listener.ring()
-                    listener.handed_over.set()
+                _welcome(listeners - served)
                 served, heard = listeners, wanted
             rung = {
                 int(name.removeprefix(_CHANNEL))
@@ -136,6 +137,31 @@ class Bells:
                 if not rung.isdisjoint(listener.channels):
                     listener.ring()
             _wait_for(descriptors, None)
+
+    def _poll(self, connection: Connection, changed: _Pipe) -> None:
+        query = Statement(f"SELECT xmin, position FROM {self._pool.address.table('journal_head')}")
+        served: set[ChannelListener] = set()
+        seen = None
+        while True:
+            descriptors = changed.arm()
+            if self._closed:
+                return
+            listeners = self._listeners.copy()
+            if listeners and (head := connection.exchange([query])) != seen:
+                seen = head
+                for listener in served:
+                    listener.ring()
+            _welcome(listeners - served)
+            served = listeners
+            _wait_for(descriptors, _POLL_SECONDS if listeners else None)
+
+
+def _welcome(listeners: set[ChannelListener]) -> None:
+    """Let new listeners go on. One that has gone on already may have missed a ring."""
+    for listener in listeners:
+        if listener.handed_over.is_set():
+            listener.ring()
+        listener.handed_over.set()
 
 
 def _changes(heard: set[int], wanted: set[int]) -> Iterator[Statement]:

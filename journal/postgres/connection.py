@@ -4,12 +4,16 @@ It stays in libpq's pipeline mode. Statements go out in batches, and the server 
 after an error it skips the rest of that batch. A batch may also be posted, and its answers are then
 passed over on the way to the next ones. psycopg's cursors are not used: they would cost more than the
 server does for statements as small as a journal's.
+
+A pooler may run each transaction in another server process, which it shares with other clients. So
+through a pooler no statement is prepared under a name, and only one batch is in flight at a time.
 """
 
 import os
 import select
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from typing import TypeAlias
@@ -33,6 +37,7 @@ from journal.postgres.dialect import Statement, rows_of, translate
 from journal.store import Row
 
 _PREPARED_LIMIT = 400
+_GRACE_SECONDS = 3.0
 
 _FAILED, _SKIPPED = int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPELINE_ABORTED)
 _BROKEN = int(pq.ConnStatus.BAD)
@@ -40,6 +45,14 @@ _BROKEN = int(pq.ConnStatus.BAD)
 
 class Dropped(Exception):
     """The connection could not be made, or has ended. Nobody outside the store sees this."""
+
+
+class Standby(Dropped):
+    """The server is a standby. The next connection may reach the primary, or find this server promoted."""
+
+
+class NotInSchema(BadStatement):
+    """A statement names a schema, a table or a column that does not exist."""
 
 
 _Request: TypeAlias = tuple[Statement, bool]
@@ -65,7 +78,9 @@ class Connection:
         self._pgconn.nonblocking = 1
         self._pgconn.enter_pipeline_mode()
         self.socket = self._pgconn.socket
-        self.backend = self._pgconn.backend_pid
+        self.is_pooled = True
+        """Whether the server process may change between transactions. Assumed until `probe` has run."""
+        self.can_listen = False
         self.usable = True
         self.has_dropped = False
         self.leaked = False
@@ -76,21 +91,27 @@ class Connection:
         self._names = count()
         self._catalog: int | None = None
         self._unanswered: deque[list[_Request]] = deque()
+        self._deadline: float | None = None
 
-    def exchange(self, statements: Iterable[Statement], *, then: Sequence[Statement] = ()) -> list[Row]:
-        """Run statements and return the last one's rows. `then` is posted behind them."""
-        return rows_of(self.results(statements, then=then)[-1])
+    def probe(self, patience: float) -> None:
+        """Find out what is at the other end. A pooler makes up the process id that it gives a client."""
+        query = Statement("SELECT pg_backend_pid(), pg_is_in_recovery()")
+        [(backend, is_standby)] = self.exchange([query], patience)
+        self.is_pooled = backend != self._pgconn.backend_pid
+        self.can_listen = not self.is_pooled and not is_standby
 
-    def results(self, statements: Iterable[Statement], *, then: Sequence[Statement] = ()) -> list[PGresult]:
-        """Like `exchange`, and return the result of each statement."""
+    def exchange(self, statements: Iterable[Statement], patience: float | None = None) -> list[Row]:
+        """Run statements and return the last one's rows."""
+        return rows_of(self.results(statements, patience)[-1])
+
+    def results(self, statements: Iterable[Statement], patience: float | None = None) -> list[PGresult]:
+        """Run statements and return each one's result. Give up soon after `patience` seconds, if given."""
         self._check()
         self.usable = False  # Until the answers are in: an interrupt must not leave them for the next user.
+        self._deadline = None if patience is None else time.monotonic() + patience + _GRACE_SECONDS
         try:
             self._send(statements)
-            awaited = len(self._unanswered)
-            if then:
-                self._send(then)
-            for _ in range(awaited):
+            while self._unanswered:
                 answer = self._receive()
         except OperationalError as error:
             raise self._dropped(str(error)) from None
@@ -102,11 +123,11 @@ class Connection:
     def post(self, *statements: Statement) -> None:
         """Send a batch, and never learn how it went."""
         if self.usable:
-            self.usable = False
+            self.usable, self._deadline = False, time.monotonic() + _GRACE_SECONDS
             try:
                 self._send(statements)
                 self.usable = True
-            except OperationalError:
+            except (OperationalError, Dropped):
                 self.has_dropped = True
 
     def notifications(self) -> Iterator[tuple[str, str]]:
@@ -120,12 +141,17 @@ class Connection:
 
     def tables_are_as_of(self, catalog: int | None) -> None:
         """Forget what was prepared for other tables, whose columns may differ. `None` matches nothing."""
-        if catalog is None or catalog != self._catalog or len(self._prepared) >= _PREPARED_LIMIT:
+        is_stale = catalog is None or catalog != self._catalog or len(self._prepared) >= _PREPARED_LIMIT
+        if is_stale and not self.is_pooled:
             self._catalog = catalog
             self._prepared.clear()
             self.post(Statement("DEALLOCATE ALL", recurs=False))
 
     def close(self) -> None:
+        if self.usable and self.is_pooled and self._unanswered:
+            self._deadline = time.monotonic() + _GRACE_SECONDS
+            with suppress(OperationalError, Dropped):
+                self._receive()  # A pooler abandons the last batch of a client who has left.
         self.usable = False
         if not self._inherited:
             self._pgconn.finish()
@@ -147,11 +173,13 @@ class Connection:
 
     def _send(self, statements: Iterable[Statement]) -> None:
         pgconn, batch = self._pgconn, []
+        while self.is_pooled and self._unanswered:
+            self._receive()
         for statement in statements:
             name = self._prepared.get(statement[:2])
             if name is None:
                 name = b""
-                if statement.recurs and len(self._prepared) < _PREPARED_LIMIT:
+                if statement.recurs and not self.is_pooled and len(self._prepared) < _PREPARED_LIMIT:
                     name = self._prepared[statement[:2]] = b"s%d" % next(self._names)
                 pgconn.send_prepare(name, *translate(statement))
                 batch.append((statement, True))
@@ -190,12 +218,14 @@ class Connection:
 
     def _wait(self, events: int) -> None:
         self._poll.register(self.socket, events)
-        self._poll.poll()
+        left = None if self._deadline is None else min(max(self._deadline - time.monotonic(), 0), 2e6)
+        if not self._poll.poll(None if left is None else left * 1000):
+            raise self._dropped("no answer came in time; a pooler may have no free connection")
         self._pgconn.consume_input()
 
-    def _dropped(self, why: str) -> Dropped:
+    def _dropped(self, why: str, kind: type[Dropped] = Dropped) -> Dropped:
         self.usable, self.has_dropped = False, True
-        return Dropped(" ".join(why.partition("\n")[0].split()))
+        return kind(" ".join(why.partition("\n")[0].split()))
 
     def _explain(self, result: PGresult, statement: Statement) -> JournalError:
         def field(name: pq.DiagnosticField) -> str:
@@ -206,6 +236,10 @@ class Connection:
             raise self._dropped(why or result.get_error_message())
         where = self._location
         match state[:2], state:
+            case (_, "0A000") if statement.sql.startswith("BEGIN"):
+                raise self._dropped(why, Standby)
+            case (_, "55000") if field(pq.DiagnosticField.SOURCE_FUNCTION) == "CheckCmdReplicaIdentity":
+                return StorageFailed(f"{where} refuses writes ({why}): open it once as the tables' owner")
             case (_, "55P03" | "40P01"):
                 return LockTimeout(
                     f"another transaction has locked the tables of {where} for too long, "
@@ -223,4 +257,5 @@ class Connection:
                 return Unstorable(f"a value cannot be stored: {why}")
             case _:
                 # The statement may have been sent long after its caller returned, so say which it was.
-                return BadStatement(f"{why}, in: {' '.join(statement.sql.split())[:120]}")
+                kind = NotInSchema if state in ("3F000", "42P01", "42703") else BadStatement
+                return kind(f"{why}, in: {' '.join(statement.sql.split())[:120]}")

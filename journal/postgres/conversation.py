@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 from journal.errors import Closed, ConnectionLost, JournalError, OutcomeUnknown
 from journal.postgres.connection import Connection, Dropped
 from journal.postgres.dialect import Statement, size_of
-from journal.postgres.pool import ROLLBACK, Pool
+from journal.postgres.pool import COMMIT, ROLLBACK, Pool
 from journal.store import Row
 
 _WAITING_STATEMENTS = 500
@@ -25,14 +25,13 @@ _WAITING_BYTES = 4 << 20
 _REMEMBERED_STATEMENTS = 2000
 _REMEMBERED_BYTES = 8 << 20
 
-_COMMIT = Statement("COMMIT")
-
 
 class Greeting(NamedTuple):
     """What a transaction learns as it begins."""
 
     head: list[Row]
     server_time: int
+    continuity: int
 
 
 Begin: TypeAlias = Callable[[Connection, float], Greeting]
@@ -86,10 +85,12 @@ class Conversation:
         """Commit exactly once, and post `then` without waiting for it."""
         # In a transaction that has failed, COMMIT alone would roll back in silence. The receipt is refused.
         self._waiting.append(receipt.write)
-        batch, deadline = self._take(_COMMIT), 0.0
+        batch, deadline = self._take(COMMIT), 0.0
         while True:
             try:
-                self._connection.exchange(batch, then=then)
+                self._connection.exchange(batch)
+                if then:
+                    self._connection.post(*then)
                 self._end(_over())
                 return
             except Dropped as dropped:

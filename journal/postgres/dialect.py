@@ -1,25 +1,27 @@
 """From the SQL that both stores share to PostgreSQL's, and from its results to the rows that SQLite gives."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count, groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
+import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import AdaptersMap, Loader, PyFormat, Transformer
 from psycopg.pq.abc import PGresult
+from psycopg.types.none import NoneDumper
+from psycopg.types.numeric import FloatDumper, FloatLoader, Int8Dumper, IntLoader
+from psycopg.types.string import StrDumper, TextLoader
 
-from journal.envelope import MAX_INTEGER
 from journal.errors import BadStatement, Unstorable
 from journal.statements import code_of, widened
 from journal.store import Row
 
-# The server's own numbers for types. NULL has none.
-_NULL, _BOOLEAN, _BIGINT, _SMALLINT, _INTEGER, _TEXT = 0, 16, 20, 21, 23, 25
-_REAL, _DOUBLE, _NUMERIC = 700, 701, 1700
+_NO_TYPE, _TEXT = 0, psycopg.postgres.types["text"].oid
 
-_MIN_INTEGER = -MAX_INTEGER - 1
 _MAX_PARAMETERS = 65_535
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
@@ -28,12 +30,46 @@ _MARK_OR_HIDING_PLACE = re.compile(r"""\?|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""",
 _COLUMN = re.compile(r'[(,]\s*(?:\w+|"[^"]+")\s+(text|integer|int)\b')
 
 
+class _BooleanLoader(Loader):
+    def load(self, data: Buffer) -> int:
+        return int(data == b"t")
+
+
+class _NumericLoader(Loader):
+    def load(self, data: Buffer) -> int | float:
+        text = bytes(data)
+        return int(text) if text.lstrip(b"-").isdigit() else float(text)
+
+
+# These are only the types that SQLite has, whatever the program has registered with psycopg for itself.
+_ADAPTERS = AdaptersMap(types=psycopg.postgres.types)
+_ADAPTERS.register_dumper(str, StrDumper)
+_ADAPTERS.register_dumper(int, Int8Dumper)
+_ADAPTERS.register_dumper(float, FloatDumper)
+_ADAPTERS.register_dumper(type(None), NoneDumper)
+_ADAPTERS.register_loader(_NO_TYPE, TextLoader)
+for _name in ("int2", "int4", "int8", "float4", "float8"):
+    _ADAPTERS.register_loader(_name, IntLoader if _name.startswith("int") else FloatLoader)
+_ADAPTERS.register_loader("bool", _BooleanLoader)
+_ADAPTERS.register_loader("numeric", _NumericLoader)
+
+
+class _PerThread(threading.local):
+    """A transformer is slow to make for each statement, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.transformer = Transformer(_ADAPTERS)
+
+
+_thread = _PerThread()
+
+
 class Statement(NamedTuple):
     """SQL with `?` for parameters, and those parameters as the server takes them."""
 
     sql: str
     types: tuple[int, ...] = ()
-    values: Sequence[bytes | None] = ()
+    values: Sequence[Buffer | None] = ()
     recurs: bool = True
     """Whether it is worth preparing."""
 
@@ -44,29 +80,16 @@ class Statement(NamedTuple):
 
 def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) -> Statement:
     """Encode parameters. Each has the type of its value, as in SQLite."""
-    types: list[int] = []
-    values: list[bytes | None] = []
-    for value in parameters:
-        if isinstance(value, str):
-            types.append(_TEXT)
-            values.append(_encode(value))
-        elif isinstance(value, int) and _MIN_INTEGER <= value <= MAX_INTEGER:
-            types.append(_BIGINT)
-            values.append(b"%d" % value)
-        elif isinstance(value, float) and not math.isnan(value):
-            types.append(_DOUBLE)
-            values.append(b"%.17g" % value)
-        elif value is None or isinstance(value, float):  # To SQLite, NaN is NULL.
-            types.append(_NULL)
-            values.append(None)
-        else:
-            raise Unstorable(
-                f"a parameter cannot be stored: this {type(value).__name__} is not text, a float, "
-                "an integer of 64 bits or None"
-            )
-    if len(types) != len(_marks_in(sql)):
-        raise BadStatement(f"the statement has {len(_marks_in(sql))} parameters, and {len(types)} were given")
-    return Statement(sql, tuple(types), values, recurs)
+    # To SQLite, NaN is NULL.
+    given = [None if isinstance(value, float) and value != value else value for value in parameters]
+    if len(given) != len(_marks_in(sql)):
+        raise BadStatement(f"the statement has {len(_marks_in(sql))} parameters, and {len(given)} were given")
+    transformer = _thread.transformer
+    try:
+        values = transformer.dump_sequence(given, [PyFormat.TEXT] * len(given))
+    except (psycopg.Error, ValueError) as error:
+        raise Unstorable(f"a parameter cannot be stored ({error}): give text, a number or None") from None
+    return Statement(sql, transformer.types or (), values, recurs)
 
 
 def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]:
@@ -93,7 +116,7 @@ def translate(statement: Statement) -> tuple[bytes, list[int]]:
     start = 0
     for number, mark, kind in zip(count(1), _marks_in(sql), types):
         # The server cannot always guess the type of a parameter, and a literal NULL needs none.
-        parts += (sql[start:mark], " NULL " if kind == _NULL else f" ${number} ")
+        parts += (sql[start:mark], " NULL " if kind == _NO_TYPE else f" ${number} ")
         start = mark + 1
     return "".join([*parts, sql[start:]]).encode(), [kind or _TEXT for kind in types]
 
@@ -104,6 +127,19 @@ def definition(statement: str) -> str:
         kind = 'TEXT COLLATE "C"' if column[1] == "text" else "BIGINT"
         statement = statement[: column.start(1)] + kind + statement[column.end(1) :]
     return statement
+
+
+def padded(query: str) -> str:
+    """Return a query of which any number of rows has a bounded size, however large the original's are.
+
+    The server can limit only the number of rows that it sends. So each row is preceded by one row of
+    NULLs for each 8 KiB that it holds. A new first column is 0 in the real rows, and in no others.
+    """
+    return (
+        f"SELECT padded.padding, kept.* FROM ({query}) AS scanned, "
+        "LATERAL (SELECT generate_series(length(record_send(scanned.*)) / 8192, 0, -1) AS padding) AS padded "
+        "LEFT JOIN LATERAL (SELECT scanned.* WHERE padded.padding = 0 OFFSET 0) AS kept ON true"
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -123,12 +159,9 @@ def rows_of(result: PGresult) -> list[Row]:
     """Decode a result."""
     if not result.ntuples:
         return []
-    value_at = result.get_value
-    columns = [(index, _LOADERS.get(result.ftype(index), bytes.decode)) for index in range(result.nfields)]
-    return [
-        tuple([None if (value := value_at(row, index)) is None else load(value) for index, load in columns])
-        for row in range(result.ntuples)
-    ]
+    transformer = Transformer(_ADAPTERS)
+    transformer.set_pgresult(result)
+    return transformer.load_rows(0, result.ntuples, tuple)
 
 
 def size_of(rows: list[Row]) -> int:
@@ -138,30 +171,11 @@ def size_of(rows: list[Row]) -> int:
 
 @lru_cache(maxsize=1024)
 def _marks_in(sql: str) -> list[int]:
-    _encode(sql)
+    if re.search("[\0\ud800-\udfff]", sql):
+        raise Unstorable("the statement holds a NUL character or a lone surrogate: remove it")
     marks = [found.start() for found in _MARK_OR_HIDING_PLACE.finditer(sql) if found[0] == "?"]
     if len(marks) > _MAX_PARAMETERS:  # libpq's refusal cannot be told from a dropped connection.
         raise Unstorable(
             f"the statement has {len(marks):,} parameters, and the limit is {_MAX_PARAMETERS:,}: split it"
         )
     return marks
-
-
-def _encode(text: str) -> bytes:
-    if "\0" in text:
-        raise Unstorable("a parameter cannot be stored: it holds a NUL character")
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise Unstorable(f"a parameter cannot be stored: {error}") from None
-
-
-_LOADERS: dict[int, Callable[[bytes], object]] = {
-    _BIGINT: int,
-    _INTEGER: int,
-    _SMALLINT: int,
-    _DOUBLE: float,
-    _REAL: float,
-    _BOOLEAN: lambda value: int(value == b"t"),
-    _NUMERIC: lambda value: int(value) if value.lstrip(b"-").isdigit() else float(value),
-}

@@ -1,24 +1,26 @@
 """Opening a schema: tell what it holds before changing anything, then make it a journal if it is new."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
-from journal.errors import BadStatement, Foreign, JournalError, Missing, Unavailable
+from journal.errors import BadStatement, Foreign, JournalError, LockTimeout, Missing, Unavailable
 from journal.postgres.address import Address
 from journal.postgres.connection import Dropped
-from journal.postgres.dialect import Statement
+from journal.postgres.pool import lock_timeout
 from journal.postgres.store import RECEIPTS, PostgresStore
+from journal.postgres.tables import missing_identities
 from journal.store import SCHEMA, Session, Store
 
+_WRITING_MODES = ("create", "write")
 _COPY_TIMEOUT = 30
+_BRIEF_WAIT_SECONDS = 0.1
 
 
 def open_postgres(url: str, *, mode: str = "create", durability: str = "full", timeout: float = 30) -> Store:
     """Open the store at a URL. See `Journal` and `open_store` for the options."""
-    return _open(Address.of(url), mode, durability, timeout)
+    return _open(Address.of(url, writes=mode in _WRITING_MODES), mode, durability, timeout)
 
 
 @contextmanager
@@ -34,13 +36,13 @@ def new_schema(url: str) -> Iterator[Store]:
             with closing(_open(draft, "create", "full", _COPY_TIMEOUT)) as store:
                 yield store
             try:
-                _run_alone(target, f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"', _COPY_TIMEOUT)
+                target.pool.run([f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"'], _COPY_TIMEOUT)
             except BadStatement:  # It may only have been run again, after its answer was lost.
                 if _exists(target, draft):
                     raise taken from None
         except BaseException:
             with suppress(JournalError):
-                _run_alone(target, f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE", 0)
+                target.pool.run([f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE"], 0)
             raise
 
 
@@ -48,8 +50,11 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
     store = _connect(address, durability, timeout)
     try:
         with closing(store.begin_read()) as session:
-            [(encoding,)] = session.execute("SELECT current_setting('server_encoding')")
+            [(encoding, is_published)] = session.execute(
+                "SELECT current_setting('server_encoding'), EXISTS (SELECT FROM pg_publication)"
+            )
             is_new = _is_new(_tables_in(session, address), address)
+            upgrades = missing_identities(session) if mode in _WRITING_MODES and not is_new else []
         if encoding != "UTF8":
             raise Unavailable(
                 f"{address.location} has the encoding {encoding}: use a database made with UTF8"
@@ -58,6 +63,11 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
             raise Missing(f"{address.location} does not exist: check its database and its `?schema=`")
         if is_new:
             _create(store, address, timeout)
+        # Each waits for open snapshots, and holds up new ones. Without a publication, a later open will do.
+        wait = f"SET LOCAL lock_timeout = {lock_timeout(timeout if is_published else _BRIEF_WAIT_SECONDS)}"
+        with suppress(LockTimeout):
+            for upgrade in upgrades:
+                store.pool.run([wait, upgrade], timeout)
     except BaseException:
         store.close()
         raise
@@ -109,8 +119,3 @@ def _is_new(tables: set[str] | None, address: Address) -> bool:
     if tables and not tables & {"journal_head", "journal_projections"}:
         raise Foreign(f"{address.location} holds another program's tables: name a schema with `?schema=`")
     return not tables
-
-
-def _run_alone(store: PostgresStore, sql: str, timeout: float) -> None:
-    statement, deadline = Statement(sql, recurs=False), time.monotonic() + timeout
-    store.pool.give_back(store.pool.borrow(lambda connection: connection.exchange([statement]), deadline)[0])

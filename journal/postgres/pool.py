@@ -9,12 +9,13 @@ from typing import TypeVar
 from journal import forks
 from journal.errors import Closed, StorageFailed
 from journal.postgres.address import Address
-from journal.postgres.connection import Connection, Dropped
-from journal.postgres.dialect import Statement, bind
+from journal.postgres.connection import Connection, Dropped, Standby
+from journal.postgres.dialect import Statement
 
 T = TypeVar("T")
 
-ROLLBACK = Statement("ROLLBACK")
+BEGIN_WRITE = Statement("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE")
+COMMIT, ROLLBACK = Statement("COMMIT"), Statement("ROLLBACK")
 
 _IDLE_LIMIT = 4
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
@@ -37,11 +38,8 @@ _SETTINGS = {
     "standard_conforming_strings": "on",
     "client_min_messages": "error",
 }
-_SET = "SELECT set_config(?, ?, false)"
 # A stronger setting, such as remote_apply, is the administrator's to keep.
-_DURABLE = Statement(
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-)
+_DURABLE = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')"
 
 
 def lock_timeout(seconds: float) -> str:
@@ -55,11 +53,15 @@ class Pool:
     def __init__(self, address: Address, *, durability: str, timeout: float) -> None:
         self.address = address
         self.timeout = timeout
-        self.generation = 0
-        """Rises with each new connection. While it stands still, the server cannot have restarted."""
-        settings = {**_SETTINGS, "search_path": f'"{address.schema}"', "lock_timeout": lock_timeout(timeout)}
-        self._setup = [bind(_SET, setting) for setting in settings.items()]
-        self._setup.append(_DURABLE if durability == "full" else bind(_SET, ("synchronous_commit", "off")))
+        # Temporary tables come last, since a pooler's other clients may have left some with our names.
+        path = f'"{address.schema}", pg_temp'
+        settings = {**_SETTINGS, "search_path": path, "lock_timeout": lock_timeout(timeout)}
+        values = {name: f"'{value}'" for name, value in settings.items()}
+        values["synchronous_commit"] = _DURABLE if durability == "full" else "'off'"
+        calls = ", ".join(f"set_config('{name}', {value}, {{local}})" for name, value in values.items())
+        self._for_session = Statement(f"SELECT {calls.format(local=False)}", recurs=False)
+        self._for_transaction = Statement(f"SELECT {calls.format(local=True)}")
+        self._lock_timeout = Statement(f"SET LOCAL lock_timeout = {lock_timeout(timeout)}")
         self._idle: list[Connection] = []
         self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._forks = 0
@@ -73,13 +75,29 @@ class Pool:
         with self._lock:
             connection.leaked = self._forks != forks_before
             self._all.add(connection)
-            self.generation += 1
         try:
-            connection.exchange(self._setup)
+            connection.probe(self.timeout)
+            if not connection.is_pooled:
+                connection.exchange([self._for_session])
         except BaseException:
             connection.close()
             raise
         return connection
+
+    def configured(self, connection: Connection, begin: Statement, *locks: Statement) -> list[Statement]:
+        """Return the statements that begin a transaction with our settings, and lock before its snapshot."""
+        if not connection.is_pooled:
+            return [begin, *locks]
+        return [begin, self._lock_timeout, *locks, self._for_transaction]
+
+    def run(self, statements: list[str], timeout: float) -> None:
+        """Commit statements without the write lock. They run again if the connection drops."""
+
+        def commit(connection: Connection) -> None:
+            work = [Statement(sql, recurs=False) for sql in statements]
+            connection.exchange([*self.configured(connection, BEGIN_WRITE), *work, COMMIT])
+
+        self.give_back(self.borrow(commit, time.monotonic() + timeout)[0])
 
     def borrow(self, begin: Callable[[Connection], T], deadline: float) -> tuple[Connection, T]:
         """Call `begin` with one connection after another, until one holds or the deadline has passed."""
@@ -95,10 +113,7 @@ class Pool:
                 if kept is not None:
                     continue  # That says nothing of the server as it is now.
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise StorageFailed(
-                        f"{self.address.location} cannot be reached ({dropped}): "
-                        "check the server and the network, or raise `timeout`"
-                    ) from None
+                    raise self._explain(dropped) from None
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -130,6 +145,14 @@ class Pool:
                 self._all.pop().disown()
             self._idle.clear()
         self._lock.release()
+
+    def _explain(self, dropped: Dropped) -> StorageFailed:
+        where = self.address.location
+        if isinstance(dropped, Standby):
+            return StorageFailed(f"{where} is on a standby server: connect to the primary, or promote it")
+        return StorageFailed(
+            f"{where} cannot be reached ({dropped}): check the server and the network, or raise `timeout`"
+        )
 
     def _begin_on(self, connection: Connection, begin: Callable[[Connection], T]) -> tuple[Connection, T]:
         try:

@@ -1,25 +1,28 @@
 """A PostgreSQL transaction that behaves, to the journal, as a SQLite one does."""
 
+import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 
 from journal.errors import JournalError
-from journal.postgres.conversation import Conversation
-from journal.postgres.dialect import Statement, bind, bind_many, changes_rows, definition, is_silent, size_of
-from journal.sqlite.session import open_scratch
-from journal.statements import split_schema
+from journal.postgres import tables
+from journal.postgres.connection import Connection
+from journal.postgres.conversation import Conversation, Greeting
+from journal.postgres.dialect import Statement, bind, bind_many, changes_rows, definition, is_silent, padded
+from journal.postgres.pool import BEGIN_WRITE, Pool
+from journal.postgres.tables import IN_OUR_SCHEMA
 from journal.store import Row, Session, Space
 
 READING = Statement("SAVEPOINT reading")
 """Ends a reader's opening. To the server, one failed query would otherwise spoil the whole snapshot."""
 
-_FEW_ROWS = 32
-_MOST_ROWS = 1024
-_FETCH_BYTES = 4 << 20
+_FEW_ROWS = 64
+_ROWS_PER_FETCH = 1024
+_WRITES_BETWEEN_SHEDDING = 1000
 
 _NOTHING = Statement("SELECT")
-_OURS = "relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
+_MAY_USE_TEMPORARY = "has_database_privilege(current_database(), 'TEMPORARY') AND NOT pg_is_in_recovery()"
 
 
 class PostgresSession:
@@ -27,12 +30,13 @@ class PostgresSession:
 
     def __init__(
         self,
+        pool: Pool,
         conversation: Conversation,
-        continuity: int,
         commit: Callable[[Conversation, bool, Collection[str]], None] | None = None,
         finish: Callable[[], None] | None = None,
     ) -> None:
-        self.continuity = continuity
+        self.continuity = conversation.greeting.continuity
+        self._pool = pool
         self._conversation = conversation
         self._commit = commit
         self._finish = finish
@@ -41,12 +45,17 @@ class PostgresSession:
         """Whether a statement may have failed without the caller's knowledge."""
         self._failures = 0
         self._cursors = count()
+        self._temporary: list[str] | None = None
+        """While new tables are temporary ones, their names."""
+        self._temporary_writes = 0
 
     def head(self) -> list[Row]:
         return self._conversation.greeting.head
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         statement = bind(sql, parameters)
+        if self._temporary:
+            self._shed_dead_rows(self._temporary)
         if self._commit is not None and is_silent(sql):
             self._write(statement)
             return []
@@ -55,26 +64,26 @@ class PostgresSession:
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         for statement in bind_many(sql, rows):
+            if self._temporary:
+                self._shed_dead_rows(self._temporary)
             self._write(statement)
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         # Most scans are short, and a cursor is planned anew each time.
-        rows = self._ask(bind(f"SELECT * FROM ({sql}) AS scanned LIMIT {_FEW_ROWS}", parameters))
+        rows = self._ask(bind(f"{padded(sql)} LIMIT {_FEW_ROWS}", parameters))
         if len(rows) < _FEW_ROWS:
-            yield from rows
+            yield from (row[1:] for row in rows if not row[0])
             return
         cursor, failures = f"scan_{next(self._cursors)}", self._failures
         self._conversation.forgo_resuming()
         self._conversation.tell(
-            bind(f"DECLARE {cursor} NO SCROLL CURSOR FOR {sql}", parameters, recurs=False)
+            bind(f"DECLARE {cursor} NO SCROLL CURSOR FOR {padded(sql)}", parameters, recurs=False)
         )
         try:
-            while rows:
-                fitting = len(rows) * _FETCH_BYTES // (size_of(rows) + 1)
-                size = max(1, min(_MOST_ROWS, 8 * len(rows), fitting))
-                rows = self._ask(Statement(f"FETCH {size} FROM {cursor}", recurs=False))
-                yield from rows
-                if len(rows) < size:
+            while True:
+                rows = self._ask(Statement(f"FETCH {_ROWS_PER_FETCH} FROM {cursor}", recurs=False))
+                yield from (row[1:] for row in rows if not row[0])
+                if len(rows) < _ROWS_PER_FETCH:
                     break
         finally:
             if failures == self._failures:  # A failure has closed it already.
@@ -98,27 +107,65 @@ class PostgresSession:
     def create(self, statement: str) -> None:
         self._wrote = True
         self._ask(Statement(definition(statement), recurs=False))
+        if (table := tables.created_by(statement)) and self._temporary is not None:
+            self._temporary.append(table)
+        elif table:
+            self._define(*tables.missing_identities(self, table))
 
     @contextmanager
     def replacing(self, old: Iterable[str], statements: Sequence[str]) -> Iterator[Session]:
-        # Replaying here would cost a round trip for each query, and quadratic time for a row that
-        # changes with every event, since the server keeps each version until the transaction ends.
-        with closing(open_scratch()) as scratch:
-            for statement in statements:
-                scratch.create(statement)
+        """Fill temporary tables and copy them in, so that readers wait only for the copy.
+
+        A role that may make none fills the real tables, and readers wait for that.
+        """
+        schema = self._pool.address.schema
+        new = [table for table in map(tables.created_by, statements) if table]
+        [(is_staged,)] = self.execute(f"SELECT {_MAY_USE_TEMPORARY} AND min(position) > 0 FROM events")
+        if is_staged:
+            self._define(f'SET LOCAL search_path = pg_temp, "{schema}"')
+            self._temporary = []
+            try:
+                self._create_all(statements)
+                yield self
+            finally:
+                self._temporary = None
+            self._define(f'SET LOCAL search_path = "{schema}", pg_temp')
+        access = {table: tables.access_to(self, table) for table in new}
+        # A table can be neither dropped nor altered while the check of one of its constraints is deferred.
+        self._define("SET CONSTRAINTS ALL IMMEDIATE")
+        for table in old:
+            # A new table looks empty to an older snapshot. Readers lock the head before they take theirs.
+            self._define("LOCK journal_head", f'DROP TABLE IF EXISTS "{schema}"."{table}"')
+        self._create_all(statements)
+        if new:  # A subscriber hears nothing of the drop, and would be sent rows that it has already.
+            self._define(f"TRUNCATE {', '.join(new)}")
+        if is_staged:
+            self._define(*(f"INSERT INTO {table} TABLE pg_temp.{table}" for table in new))
+            self._define(*(f"DROP TABLE pg_temp.{table}" for table in reversed(new)))
+        else:
+            self._define("SET CONSTRAINTS ALL DEFERRED")
+            yield self
+            self._define("SET CONSTRAINTS ALL IMMEDIATE")
+        for table, grants in access.items():
+            columns = [None, *self.columns(table)[0]]
+            self._define(*(sql for column, sql in grants if column in columns))
+        self._ask(Statement("SET CONSTRAINTS ALL DEFERRED"))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Session | None]:
+        def begin(connection: Connection, deadline: float) -> Greeting:
+            connection.exchange(self._pool.configured(connection, BEGIN_WRITE), self._pool.timeout)
+            return Greeting([], 0, 0)
+
+        if not self.execute(f"SELECT {_MAY_USE_TEMPORARY}")[0][0]:
+            yield None
+            return
+        conversation = Conversation(self._pool, begin, time.monotonic() + self._pool.timeout)
+        with closing(PostgresSession(self._pool, conversation, lambda *_: None)) as scratch:
+            conversation.tables_changed()
+            scratch._define("SET LOCAL search_path = pg_temp")
+            scratch._temporary = []
             yield scratch
-            for table in old:
-                # A new table looks empty to an older snapshot. Readers lock the head before they take theirs.
-                self._write(Statement("LOCK journal_head IN ACCESS EXCLUSIVE MODE"))
-                self._write(Statement(f'DROP TABLE IF EXISTS "{table}"', recurs=False))
-            for statement in statements:
-                self.create(statement)
-            self._conversation.tables_changed()
-            for table in split_schema(";".join(statements))[1]:
-                marks = ", ".join("?" * len(scratch.columns(table)[0]))
-                with closing(scratch.scan(f"SELECT * FROM {table}")) as rows:
-                    self.execute_many(f'INSERT INTO "{table}" VALUES ({marks})', rows)
-            self._ask(_NOTHING)
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         rows = self.execute(
@@ -134,19 +181,17 @@ class PostgresSession:
         return self._conversation.greeting.server_time
 
     def faults(self) -> list[str]:
-        sql = (
-            f"SELECT relname FROM pg_class JOIN pg_index ON indexrelid = oid WHERE {_OURS} AND NOT indisvalid"
-        )
-        return [f"the index {name} is not valid" for (name,) in self.execute(sql)]
+        sql = f"SELECT relname FROM pg_class JOIN pg_index ON indexrelid = oid WHERE {IN_OUR_SCHEMA}"
+        return [f"the index {name} is not valid" for (name,) in self.execute(f"{sql} AND NOT indisvalid")]
 
     def space(self) -> Space:
         rows = self.execute(
             "SELECT relname, pg_total_relation_size(oid), pg_stat_get_live_tuples(oid), "
-            f"pg_stat_get_dead_tuples(oid) FROM pg_class WHERE {_OURS} AND relkind = 'r'"
+            f"pg_stat_get_dead_tuples(oid) FROM pg_class WHERE {IN_OUR_SCHEMA} AND relkind = 'r'"
         )
-        tables = {name: size for name, size, _, _ in rows}
+        sizes = {name: size for name, size, _, _ in rows}
         free = sum(size * dead // (live + dead) for _, size, live, dead in rows if dead)
-        return Space(sum(tables.values()), free, tables)
+        return Space(sum(sizes.values()), free, sizes)
 
     def commit(self, topics: Collection[str]) -> None:
         assert self._commit is not None
@@ -159,6 +204,20 @@ class PostgresSession:
         finally:
             if finish is not None:
                 finish()
+
+    def _create_all(self, statements: Sequence[str]) -> None:
+        for statement in statements:
+            self.create(statement)
+        self._conversation.tables_changed()
+
+    def _shed_dead_rows(self, temporary: list[str]) -> None:
+        self._temporary_writes += 1
+        if self._temporary_writes % _WRITES_BETWEEN_SHEDDING == 0:
+            tables.shed_dead_rows(self, temporary)
+
+    def _define(self, *statements: str) -> None:
+        for sql in statements:
+            self._write(Statement(sql, recurs=False))
 
     def _write(self, statement: Statement) -> None:
         self._wrote = self._unconfirmed = True

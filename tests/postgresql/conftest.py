@@ -1,8 +1,9 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import psycopg
 import pytest
 
-from tests.postgres import PASSWORD, Server, own_schema, programs
+from tests.postgres import PASSWORD, Pooler, Server, own_schema, pgbouncer, programs
 from tests.postgresql.proxy import Proxy
 
 
@@ -32,6 +33,23 @@ def proxy(server, location):
     """A way to the journal at `location` that can be watched and cut."""
     with closing(Proxy(location, server.port)) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def start_pooler(server, location):
+    """Start a transaction pooler, by default in front of `server`."""
+    if pgbouncer() is None:
+        pytest.skip("no pooler: install pgbouncer")
+    with ExitStack() as stack:
+        yield lambda behind=server, **options: stack.enter_context(closing(Pooler(behind, **options)))
+
+
+@pytest.fixture
+def admin(server, location):
+    """A superuser's connection, whose search path is the journal's schema."""
+    options = f"-c search_path={location.rpartition('=')[2]}"
+    with psycopg.connect(server.admin_url, autocommit=True, options=options) as connection:
+        yield connection
 
 
 @pytest.fixture

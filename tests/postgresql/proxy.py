@@ -53,8 +53,16 @@ class Proxy:
         """Hang up on the next few who connect."""
         self._unwelcome = count
 
+    def fail_over(self, server_port):
+        """Lead to another server from now on."""
+        self._server_port = server_port
+        self._hang_up_on_all()
+
     def vanish(self):
         self.reachable = False
+        self._hang_up_on_all()
+
+    def _hang_up_on_all(self):
         for end in self._sockets.copy():
             _hang_up(end)
 

@@ -9,7 +9,8 @@ import pytest
 
 from flowkit import Engine, action
 from journal.postgres.address import Address
-from tests.bank import BALANCES, Noted, balances, deposit
+from projections import verify
+from tests.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit
 from tests.processes import PATIENCE, eventually
 
 
@@ -72,6 +73,39 @@ def test_a_long_transaction_does_not_keep_all_that_has_passed_through_it(open_jo
             tracemalloc.stop()
 
 
+@pytest.mark.parametrize("small", [0, 10, 300], ids=["at once", "in the first page", "after small rows"])
+def test_a_scan_holds_a_bounded_number_of_bytes(open_journal, small):
+    journal = open_journal(events=[Noted])
+    with journal.write() as tx:
+        tx.append("s", *map(Noted, range(small)), *[Noted("x" * (2 << 20))] * 40)
+    with journal.read() as tx:
+        tracemalloc.start()
+        try:
+            with closing(tx.session.scan("SELECT position, data FROM events ORDER BY position")) as rows:
+                found = [(position, len(data) > 2 << 20) for position, data in rows]
+            assert tracemalloc.get_traced_memory()[1] < 24 << 20
+        finally:
+            tracemalloc.stop()
+    assert found == [(position, position > small) for position in range(1, small + 41)]
+
+
+def test_a_rebuild_does_not_pile_up_the_versions_of_a_busy_row(open_journal):
+    """Each update passes over all of them, so the time would be quadratic."""
+    sizes = []
+    counter = balances_projection()
+
+    @counter.on(Noted)
+    def measure(tx, event):
+        sizes.extend(tx.execute("SELECT pg_relation_size('balances')")[0])
+
+    journal = open_journal()
+    with journal.write() as tx:
+        tx.append("s", *[Deposited("a", 1)] * 10_000, Noted())
+    journal.attach(projections=[counter])
+    assert verify(journal).clean
+    assert (balances(journal), [size < 100_000 for size in sizes]) == ({"a": 10_000}, [True, True])
+
+
 @action
 async def add_one(n: int) -> int:
     return n + 1
@@ -110,7 +144,7 @@ def test_the_rings_of_a_write_that_changed_nothing_travel_together(proxy, journa
     with journal.write() as tx:
         tx.ring("one", "two")
     last = eventually(lambda: [batch for batch in proxy.batches if "pg_notify" in "".join(batch)])[0]
-    assert [sql.split("(")[0] for sql in last] == ["ROLLBACK", "SELECT pg_notify", "SELECT pg_notify"]
+    assert [sql.split("(")[0] for sql in last] == ["SELECT pg_notify", "SELECT pg_notify"]
 
 
 def test_a_commit_does_not_wait_for_its_rings(proxy, journal, open_journal):

@@ -139,6 +139,69 @@ def test_the_doctor_names_a_bad_row_and_rebuild_mends_it(journal, sql, key):
     assert verify(journal).clean
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT count(*) FROM seen WHERE name LIKE 'a%'",
+        "SELECT name FROM seen ORDER BY cents LIMIT 1",
+        "SELECT name FROM seen ORDER BY cents DESC LIMIT 1",
+        "SELECT CAST(max(cents) / 4.0 AS BIGINT) FROM seen",
+        "SELECT substr(name, -1) FROM seen ORDER BY name LIMIT 1",
+    ],
+)
+def test_sql_that_differs_between_stores_gives_the_same_rows_live_and_replayed(open_any, query):
+    schema = "CREATE TABLE seen (name TEXT, cents BIGINT); CREATE TABLE answers (at BIGINT, answer TEXT)"
+    asking = Projection("asking", version=1, schema=schema)
+
+    @asking.on(Deposited)
+    def ask(tx, event):
+        tx.execute("INSERT INTO seen VALUES (?, ?)", (event.account, event.cents or None))
+        tx.execute("INSERT INTO answers VALUES (?, ?)", (tx.record.position, repr(tx.execute(query))))
+
+    def answers():
+        with journal.read() as tx:
+            return tx.execute("SELECT * FROM answers ORDER BY at")
+
+    journal = open_any(projections=[asking])
+    for account, cents in [("ann", 7), ("Abe", 0), ("bo", 3)]:
+        deposit(journal, account, cents)
+    live, report = answers(), verify(journal)
+    assert (report.checked, report.problems) == (["asking"], [])
+    rebuild(journal)
+    assert answers() == live
+
+
+def test_the_doctor_names_a_projection_whose_last_write_fails_in_a_replay(open_any):
+    fickle = Projection("fickle", version=1, schema="CREATE TABLE once (cents BIGINT NOT NULL)")
+    amounts = [None, 1]
+    fickle.on(Deposited)(lambda tx, event: tx.execute("INSERT INTO once VALUES (?)", [amounts.pop()]))
+    journal = open_any(projections=[fickle])
+    deposit(journal, "a", 1)
+    [problem] = verify(journal).problems
+    assert "'fickle' cannot be replayed" in str(problem)
+
+
+def test_tables_with_a_deferred_foreign_key_are_rebuilt_twice_in_a_transaction(open_any):
+    schema = (
+        "CREATE TABLE parents (id BIGINT PRIMARY KEY);"
+        "CREATE TABLE children (parent BIGINT REFERENCES parents DEFERRABLE INITIALLY DEFERRED)"
+    )
+    family = Projection("family", version=1, schema=schema)
+
+    @family.on(Deposited)
+    def add(tx, event):
+        for table in ("children", "parents"):
+            tx.execute(f"INSERT INTO {table} VALUES (?)", [event.cents])
+
+    journal = open_any(projections=[family])
+    with journal.write() as tx:
+        for cents in (1, 2):
+            tx.append("s", Deposited("a", cents))
+            tx.rebuild(family)
+        assert tx.execute("SELECT parent FROM children ORDER BY parent") == [(1,), (2,)]
+    assert verify(journal).clean
+
+
 @pytest.mark.parametrize("position", [1, 3, 4])
 @pytest.mark.parametrize("sql", ["DELETE FROM events", "UPDATE events SET at = 1"])
 def test_the_doctor_names_a_bad_event_and_rebuild_refuses(journal, sql, position):
