@@ -113,8 +113,8 @@ class Session(Protocol):
 class ServerSession(Protocol):
     """A session on a server, where the same SQL may give other rows than it does in SQLite."""
 
-    def scratch(self) -> AbstractContextManager[Session | None]:
-        """Give a session on the same server whose tables are private and temporary, if it allows one."""
+    def scratch(self) -> Session | None:
+        """Begin a transaction whose tables are private and temporary, if the server allows one now."""
 
 
 class Listener(Protocol):

@@ -1,7 +1,7 @@
 """The doctor: checks the log, replays it into scratch tables, and compares every table."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import islice
 from reprlib import repr as brief
 from typing import Any
@@ -21,8 +21,8 @@ MAX_PROBLEMS = 100
 """How many problems are listed for the log, and for each table."""
 
 _NO_SCRATCH = (
-    "it must be checked on the primary server, by a role that may make temporary tables. "
-    "A replay in SQLite, whose SQL differs, disagrees with it"
+    "it must be checked on the primary server, with a second connection and the right to make temporary "
+    "tables. A replay in SQLite, whose SQL differs, disagrees with it"
 )
 
 
@@ -57,10 +57,9 @@ def verify(
             if obstacle:
                 unchecked[name] = obstacle
                 continue
-            with ExitStack() as stack:
-                server = tx.session if isinstance(tx.session, ServerSession) else None
-                on_server = stack.enter_context(server.scratch()) if server else None
-                scratch = on_server or stack.enter_context(closing(open_scratch()))
+            server = tx.session if isinstance(tx.session, ServerSession) else None
+            on_server = server.scratch() if server else None
+            with closing(on_server or open_scratch()) as scratch:
                 found = _check_projection(tx, scratch, given[name], entry, progress)
             if found and server and not on_server:
                 unchecked[name] = f"{_NO_SCRATCH}: {found[0]}"

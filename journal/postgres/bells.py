@@ -108,7 +108,7 @@ class Bells:
         with closing(changed):
             while not self._closed:
                 try:
-                    with closing(self._pool.connect()) as connection:
+                    with closing(self._pool.connect(self._pool.timeout)) as connection:
                         (self._relay if connection.can_listen else self._poll)(connection, changed)
                 except (Dropped, JournalError):
                     for listener in self._listeners.copy():

@@ -38,6 +38,7 @@ from journal.store import Row
 
 _PREPARED_LIMIT = 400
 _GRACE_SECONDS = 3.0
+_LONGEST_POLL_MS = 2**31 - 1
 
 _FAILED, _SKIPPED = int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPELINE_ABORTED)
 _BROKEN = int(pq.ConnStatus.BAD)
@@ -49,6 +50,10 @@ class Dropped(Exception):
 
 class Standby(Dropped):
     """The server is a standby. The next connection may reach the primary, or find this server promoted."""
+
+
+class NoAnswer(Dropped):
+    """The other end has kept silent for too long."""
 
 
 class NotInSchema(BadStatement):
@@ -218,9 +223,9 @@ class Connection:
 
     def _wait(self, events: int) -> None:
         self._poll.register(self.socket, events)
-        left = None if self._deadline is None else min(max(self._deadline - time.monotonic(), 0), 2e6)
-        if not self._poll.poll(None if left is None else left * 1000):
-            raise self._dropped("no answer came in time; a pooler may have no free connection")
+        left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0) * 1000
+        if not self._poll.poll(left and min(left, _LONGEST_POLL_MS)):
+            raise self._dropped("no answer came in time; a pooler may have no free connection", NoAnswer)
         self._pgconn.consume_input()
 
     def _dropped(self, why: str, kind: type[Dropped] = Dropped) -> Dropped:

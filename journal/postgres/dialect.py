@@ -22,6 +22,7 @@ from journal.store import Row
 
 _NO_TYPE, _TEXT = 0, psycopg.postgres.types["text"].oid
 
+_AS_TEXT = [PyFormat.TEXT]
 _MAX_PARAMETERS = 65_535
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
@@ -78,15 +79,14 @@ class Statement(NamedTuple):
         return sum(map(len, filter(None, self.values)))
 
 
-def bind(sql: str, parameters: Iterable[object] = (), *, recurs: bool = True) -> Statement:
+def bind(sql: str, parameters: Sequence[object] = (), *, recurs: bool = True) -> Statement:
     """Encode parameters. Each has the type of its value, as in SQLite."""
-    # To SQLite, NaN is NULL.
-    given = [None if isinstance(value, float) and value != value else value for value in parameters]
-    if len(given) != len(_marks_in(sql)):
-        raise BadStatement(f"the statement has {len(_marks_in(sql))} parameters, and {len(given)} were given")
-    transformer = _thread.transformer
+    transformer, marks = _thread.transformer, len(_marks_in(sql))
+    if len(parameters) != marks:
+        raise BadStatement(f"the statement has {marks} parameters, and {len(parameters)} were given")
     try:
-        values = transformer.dump_sequence(given, [PyFormat.TEXT] * len(given))
+        given = [value if value == value else None for value in parameters]  # To SQLite, NaN is NULL.
+        values = transformer.dump_sequence(given, _AS_TEXT * marks)
     except (psycopg.Error, ValueError) as error:
         raise Unstorable(f"a parameter cannot be stored ({error}): give text, a number or None") from None
     return Statement(sql, transformer.types or (), values, recurs)
@@ -159,9 +159,12 @@ def rows_of(result: PGresult) -> list[Row]:
     """Decode a result."""
     if not result.ntuples:
         return []
-    transformer = Transformer(_ADAPTERS)
+    transformer = _thread.transformer
     transformer.set_pgresult(result)
-    return transformer.load_rows(0, result.ntuples, tuple)
+    try:
+        return transformer.load_rows(0, result.ntuples, tuple)
+    finally:
+        transformer.set_pgresult(None)  # Or it would keep a large result in memory.
 
 
 def size_of(rows: list[Row]) -> int:

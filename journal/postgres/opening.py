@@ -79,7 +79,7 @@ def _connect(address: Address, durability: str, timeout: float) -> PostgresStore
     """Try only once. A server that was never there is more likely a mistake than a restart."""
     store = PostgresStore(address, durability=durability, timeout=timeout)
     try:
-        store.pool.give_back(store.pool.connect())
+        store.pool.give_back(store.pool.connect(timeout))
     except Dropped as dropped:
         raise Unavailable(
             f"{address.location} cannot be opened ({dropped}): check the URL and the server"

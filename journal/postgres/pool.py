@@ -9,7 +9,7 @@ from typing import TypeVar
 from journal import forks
 from journal.errors import Closed, StorageFailed
 from journal.postgres.address import Address
-from journal.postgres.connection import Connection, Dropped, Standby
+from journal.postgres.connection import Connection, Dropped, NoAnswer, Standby
 from journal.postgres.dialect import Statement
 
 T = TypeVar("T")
@@ -69,14 +69,14 @@ class Pool:
         self._closed = False
         forks.register(self)
 
-    def connect(self) -> Connection:
+    def connect(self, patience: float = 0) -> Connection:
         """Make a connection that is the caller's to close."""
         forks_before, connection = self._forks, Connection(self.address)
         with self._lock:
             connection.leaked = self._forks != forks_before
             self._all.add(connection)
         try:
-            connection.probe(self.timeout)
+            connection.probe(patience)
             if not connection.is_pooled:
                 connection.exchange([self._for_session])
         except BaseException:
@@ -108,9 +108,9 @@ class Pool:
                     raise Closed(f"{self.address.location} has been closed: open it again")
                 kept = self._idle.pop() if self._idle else None
             try:
-                return self._begin_on(kept or self.connect(), begin)
+                return self._begin_on(kept or self.connect(max(deadline - time.monotonic(), 0)), begin)
             except Dropped as dropped:
-                if kept is not None:
+                if kept is not None and not isinstance(dropped, NoAnswer):
                     continue  # That says nothing of the server as it is now.
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._explain(dropped) from None

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import count
 
-from journal.errors import JournalError
+from journal.errors import JournalError, StorageFailed
 from journal.postgres import tables
 from journal.postgres.connection import Connection
 from journal.postgres.conversation import Conversation, Greeting
@@ -151,21 +151,22 @@ class PostgresSession:
             self._define(*(sql for column, sql in grants if column in columns))
         self._ask(Statement("SET CONSTRAINTS ALL DEFERRED"))
 
-    @contextmanager
-    def scratch(self) -> Iterator[Session | None]:
+    def scratch(self) -> Session | None:
         def begin(connection: Connection, deadline: float) -> Greeting:
-            connection.exchange(self._pool.configured(connection, BEGIN_WRITE), self._pool.timeout)
+            connection.exchange(self._pool.configured(connection, BEGIN_WRITE), patience=0)
             return Greeting([], 0, 0)
 
         if not self.execute(f"SELECT {_MAY_USE_TEMPORARY}")[0][0]:
-            yield None
-            return
-        conversation = Conversation(self._pool, begin, time.monotonic() + self._pool.timeout)
-        with closing(PostgresSession(self._pool, conversation, lambda *_: None)) as scratch:
-            conversation.tables_changed()
-            scratch._define("SET LOCAL search_path = pg_temp")
-            scratch._temporary = []
-            yield scratch
+            return None
+        try:
+            conversation = Conversation(self._pool, begin, time.monotonic())
+        except StorageFailed:  # We may be holding the only connection that a pooler has.
+            return None
+        conversation.tables_changed()
+        scratch = PostgresSession(self._pool, conversation, commit=lambda *_: None)
+        scratch._define("SET LOCAL search_path = pg_temp")
+        scratch._temporary = []
+        return scratch
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         rows = self.execute(

@@ -40,14 +40,14 @@ _BACKENDS_REMEMBERED = 1000
 _BEGIN_READ = Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 _HEAD = Statement(
     "SELECT format, position, catalog, CAST(date_part('epoch', clock_timestamp()) * 1000 AS BIGINT), "
-    "pg_is_in_recovery(), pg_backend_pid(), date_part('epoch', pg_postmaster_start_time()) FROM journal_head"
+    "pg_is_in_recovery()::int, pg_backend_pid(), pg_postmaster_start_time() FROM journal_head"
 )
 _TOUCH_HEAD = Statement("UPDATE journal_head SET position = position")
 # The first lock only marks the transaction as this store's, since a process id may be a pooler's invention.
-_TRY_TURN = "SELECT pg_advisory_xact_lock(?) WHERE pg_try_advisory_xact_lock(?)"
+_TRY_TURN = "SELECT pg_advisory_xact_lock_shared(?) WHERE pg_try_advisory_xact_lock(?)"
 _AWAIT_TURN = (
-    "SELECT pg_advisory_xact_lock(?), set_config('lock_timeout', ?, true), pg_advisory_xact_lock(?), "
-    "set_config('lock_timeout', ?, true)"
+    "SELECT pg_advisory_xact_lock_shared(?), set_config('lock_timeout', ?, true), "
+    "pg_advisory_xact_lock(?), set_config('lock_timeout', ?, true)"
 )
 # The server may not know yet that a connection has dropped, and keep the lock, or a place in its queue,
 # for it. One that is busy is spared: it may be committing, and must not stop waiting for a standby.

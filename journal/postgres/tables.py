@@ -60,9 +60,9 @@ def missing_identities(session: Session, table: str | None = None) -> list[str]:
     """
     rows = session.execute(
         f"SELECT format('ALTER TABLE %s REPLICA IDENTITY FULL', oid::regclass) {_OWNED} "
-        "AND relname = coalesce(?, relname) AND relreplident = 'd' AND NOT pg_is_in_recovery() "
+        f"{'AND relname = ?' if table else ''} AND relreplident = 'd' AND NOT pg_is_in_recovery() "
         "AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND indimmediate)",
-        [table],
+        [table] if table else [],
     )
     return [sql for (sql,) in rows]
 

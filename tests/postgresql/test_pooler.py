@@ -89,7 +89,7 @@ def test_what_other_clients_leave_changes_nothing(pooler, pooled, open_journal):
     assert on_each_server_connection(pooler, "EXECUTE s0") == [(7,)] * 3
 
 
-def test_one_server_connection_is_enough_to_write_rebuild_and_compact(
+def test_one_server_connection_is_enough_to_write_rebuild_compact_and_check(
     server, start_pooler, location, open_journal
 ):
     journal = open_journal(location.replace(server.url, start_pooler(size=1).url), projections=[BALANCES])
@@ -97,7 +97,7 @@ def test_one_server_connection_is_enough_to_write_rebuild_and_compact(
         deposit(journal, "a", 1)
         rebuild(journal)
         journal.compact()
-        assert balances(journal) == {"a": 1}
+        assert (balances(journal), verify(journal).checked) == ({"a": 1}, ["balances"])
 
 
 def test_a_pooler_with_no_free_connection_is_named(server, start_pooler, location, open_journal):
