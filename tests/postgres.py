@@ -131,11 +131,13 @@ class Pooler:
         self._folder, as_user = _private_folder()
         self.port = _free_port()
         self.url = f"postgresql://tests@127.0.0.1:{self.port}/journals"
-        (self._folder / "users").write_text('"tests" ""\n')
+        (self._folder / "users").write_text(f'"tests" ""\n"guarded" "{PASSWORD}"\n')
+        (self._folder / "access").write_text(_ACCESS)
         (self._folder / "settings").write_text(
             f"[databases]\njournals = host=127.0.0.1 port={server.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            f"auth_type = trust\nauth_file = users\npool_mode = transaction\ndefault_pool_size = {size}\n"
+            "auth_type = hba\nauth_hba_file = access\nauth_file = users\n"
+            f"pool_mode = transaction\ndefault_pool_size = {size}\n"
             "server_round_robin = 1\nserver_login_retry = 0.1\nmax_client_conn = 500\n"
         )
         self._process = subprocess.Popen([pgbouncer(), "--quiet", "settings"], cwd=self._folder, **as_user)

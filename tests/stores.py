@@ -17,6 +17,12 @@ ALSO_ON_POSTGRES = (
     "tests/square/test_library.py",
 )
 
+# A watch that polls is woken by any topic, which these tests forbid.
+NOT_WHEN_POOLED = (
+    "test_an_idle_catch_sleeps_through_other_talk_and_wakes_for_its_own",
+    "test_only_a_committed_ring_of_its_topic_wakes_a_watch",
+)
+
 _SERVER_URL = pytest.StashKey()
 
 
@@ -49,9 +55,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = config.option.postgres
-    config.hook.pytest_deselected(items=[test for test in items if _is_moved(test) != wanted])
-    items[:] = [test for test in items if _is_moved(test) == wanted]
+    def is_wanted(test):
+        needs_listening = config.option.pooled and test.name.startswith(NOT_WHEN_POOLED)
+        return _is_moved(test) == config.option.postgres and not needs_listening
+
+    config.hook.pytest_deselected(items=[test for test in items if not is_wanted(test)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.hookimpl(optionalhook=True)
