@@ -1,4 +1,4 @@
-"""What a URL says: which server to ask, and which schema is the journal."""
+"""Reads a journal's URL, which names a server and the schema that holds the journal."""
 
 import os
 import re
@@ -16,7 +16,7 @@ DEFAULT_SCHEMA = "journal"
 
 _SCHEMA = re.compile(r"(?!pg_)[A-Za-z0-9_-]{1,63}")
 
-# Without these, a server that vanishes is waited for for hours. The URL may say otherwise.
+# Without these, it takes hours to notice that a server has vanished. The URL may override them.
 _DEFAULTS = {
     "fallback_application_name": "flowsquare",
     "keepalives_idle": "10",
@@ -29,7 +29,7 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Address:
-    """`location` is safe to print, and `conninfo` is not."""
+    """Where a journal is. `location` is safe to print, and `conninfo` may hold a password."""
 
     location: str
     schema: str
@@ -37,7 +37,7 @@ class Address:
 
     @classmethod
     def of(cls, text: str, *, writes: bool = True) -> "Address":
-        """Read a URL. No refusal repeats any part of it that might be a password."""
+        """Parse a URL. No error message repeats any part of it that might be a password."""
         url = parsed_url(text)
 
         pairs = [pair for pair in (url["query"] or "").split("&") if pair]
@@ -63,7 +63,7 @@ class Address:
 
     @property
     def lock_key(self) -> int:
-        """The advisory lock that the journal's writer holds."""
+        """The key of the advisory lock that the journal's writer holds."""
         return _number_for(self.schema)
 
     def table(self, name: str) -> str:
@@ -71,7 +71,7 @@ class Address:
         return f'"{self.schema}"."{name}"'
 
     def channel(self, topic: str) -> int:
-        """Return the channel on which a topic is rung, which is also the lock that its listeners share."""
+        """Return the number of a topic's channel, which is also the key of the lock that listeners share."""
         return _number_for(f"{self.schema}/{topic}")
 
 

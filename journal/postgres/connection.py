@@ -1,9 +1,9 @@
-"""One connection, on which any number of statements cost one round trip.
+"""A connection that sends any number of statements in one round trip.
 
-It stays in libpq's pipeline mode. Statements go out in batches, and the server answers each in order;
-after an error it skips the rest of that batch. A batch may also be posted, and its answers are then
-passed over on the way to the next ones. psycopg's cursors are not used: they would cost more than the
-server does for statements as small as a journal's.
+It stays in libpq's pipeline mode. Statements go out in batches, and the server answers each in order.
+After an error it skips the rest of that batch. A batch may also be sent without waiting, and its answers
+are then discarded when the next ones are read. psycopg's own pipeline and cursors are not used, because
+they double the time of a small transaction.
 
 A pooler may run each transaction in another server process, which it shares with other clients. So
 through a pooler no statement is prepared under a name, and only one batch is in flight at a time.
@@ -45,7 +45,7 @@ _BROKEN = int(pq.ConnStatus.BAD)
 
 
 class Dropped(Exception):
-    """The connection could not be made, or has ended. Nobody outside the store sees this."""
+    """The connection could not be made, or has ended. This error never leaves the store."""
 
 
 class Standby(Dropped):
@@ -53,7 +53,7 @@ class Standby(Dropped):
 
 
 class NoAnswer(Dropped):
-    """The other end has kept silent for too long."""
+    """The server or the pooler did not answer in time."""
 
 
 class NotInSchema(BadStatement):
@@ -61,18 +61,18 @@ class NotInSchema(BadStatement):
 
 
 _Request: TypeAlias = tuple[Statement, bool]
-"""A statement, and whether this is its preparation."""
+"""A statement that was sent, and whether the request was to prepare it or to run it."""
 
 
 class _Connector(psycopg.Connection[Row]):
-    """Connects while other threads run, which `PGconn.connect` does not. Only its `pgconn` is kept."""
+    """Connects without blocking other threads, unlike `PGconn.connect`. Its `pgconn` outlives it."""
 
     def __del__(self, *_: object) -> None:
         pass
 
 
 class Connection:
-    """Its methods raise `Dropped`, or a `JournalError` if the server refuses a statement."""
+    """A connection whose methods raise `Dropped`, or a `JournalError` if the server refuses a statement."""
 
     def __init__(self, address: Address) -> None:
         self._location = address.location
@@ -88,8 +88,8 @@ class Connection:
         self.can_listen = False
         self.usable = True
         self.has_dropped = False
-        self.leaked = False
-        """Whether a child, forked while it was being made, holds its socket unawares."""
+        self.is_shared_with_child = False
+        """Whether a child process was forked while this connected, and so has a copy of the socket."""
         self._inherited = False
         self._poll = select.poll()
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
@@ -98,24 +98,24 @@ class Connection:
         self._unanswered: deque[list[_Request]] = deque()
         self._deadline: float | None = None
 
-    def probe(self, patience: float) -> None:
+    def probe(self, timeout: float) -> None:
         """Find out what is at the other end. A pooler makes up the process id that it gives a client."""
         query = Statement("SELECT pg_backend_pid(), pg_is_in_recovery()")
-        [(backend, is_standby)] = self.exchange([query], patience)
+        [(backend, is_standby)] = self.execute([query], timeout)
         self.is_pooled = backend != self._pgconn.backend_pid
         self.can_listen = not self.is_pooled and not is_standby
 
-    def exchange(self, statements: Iterable[Statement], patience: float | None = None) -> list[Row]:
+    def execute(self, statements: Iterable[Statement], timeout: float | None = None) -> list[Row]:
         """Run statements and return the last one's rows."""
-        return rows_of(self.results(statements, patience)[-1])
+        return rows_of(self.results(statements, timeout)[-1])
 
-    def results(self, statements: Iterable[Statement], patience: float | None = None) -> list[PGresult]:
-        """Run statements and return each one's result. Give up soon after `patience` seconds, if given."""
+    def results(self, statements: Iterable[Statement], timeout: float | None = None) -> list[PGresult]:
+        """Run statements and return each one's result. Give up soon after `timeout` seconds, if given."""
         self._check()
-        self.usable = False  # Until the answers are in: an interrupt must not leave them for the next user.
-        self._deadline = None if patience is None else time.monotonic() + patience + _GRACE_SECONDS
+        self.usable = False  # If we are interrupted, the next caller must not read these answers.
+        self._deadline = None if timeout is None else time.monotonic() + timeout + _GRACE_SECONDS
         try:
-            self._send(statements)
+            self._write_batch(statements)
             while self._unanswered:
                 answer = self._receive()
         except OperationalError as error:
@@ -125,12 +125,12 @@ class Connection:
             raise answer
         return answer
 
-    def post(self, *statements: Statement) -> None:
-        """Send a batch, and never learn how it went."""
+    def send(self, *statements: Statement) -> None:
+        """Send a batch without waiting for it. Its results and its errors are discarded."""
         if self.usable:
             self.usable, self._deadline = False, time.monotonic() + _GRACE_SECONDS
             try:
-                self._send(statements)
+                self._write_batch(statements)
                 self.usable = True
             except (OperationalError, Dropped):
                 self.has_dropped = True
@@ -144,13 +144,13 @@ class Connection:
         except OperationalError as error:
             raise self._dropped(str(error)) from None
 
-    def tables_are_as_of(self, catalog: int | None) -> None:
-        """Forget what was prepared for other tables, whose columns may differ. `None` matches nothing."""
+    def drop_stale_statements(self, catalog: int | None) -> None:
+        """Drop the prepared statements if the catalog has changed since they were made, or is `None`."""
         is_stale = catalog is None or catalog != self._catalog or len(self._prepared) >= _PREPARED_LIMIT
         if is_stale and not self.is_pooled:
             self._catalog = catalog
             self._prepared.clear()
-            self.post(Statement("DEALLOCATE ALL", recurs=False))
+            self.send(Statement("DEALLOCATE ALL", recurs=False))
 
     def close(self) -> None:
         if self.usable and self.is_pooled and self._unanswered:
@@ -161,8 +161,8 @@ class Connection:
         if not self._inherited:
             self._pgconn.finish()
 
-    def disown(self) -> None:
-        """In a forked child, let go without a word: the socket would keep a dead parent's locks held."""
+    def close_in_child(self) -> None:
+        """Close a forked child's copy of the socket, which would keep a dead parent's locks held."""
         self.usable, self._inherited = False, True
         with suppress(OperationalError):
             os.close(self._pgconn.socket)
@@ -176,7 +176,7 @@ class Connection:
         if not self.usable:
             raise self._dropped("an earlier exchange was cut short")
 
-    def _send(self, statements: Iterable[Statement]) -> None:
+    def _write_batch(self, statements: Iterable[Statement]) -> None:
         pgconn, batch = self._pgconn, []
         while self.is_pooled and self._unanswered:
             self._receive()
@@ -196,20 +196,20 @@ class Connection:
             self._wait(select.POLLIN | select.POLLOUT)  # The server may be stuck until we read.
 
     def _receive(self) -> list[PGresult] | JournalError:
-        """Read the answers to the oldest batch, and return them or the refusal."""
-        results, refusal = [], None
+        """Read the answers to the oldest batch, and return its results or the server's error."""
+        results, failure = [], None
         for statement, prepares in self._unanswered.popleft():
             result = self._next_result()
             status = result.status
             if status == _FAILED:
-                refusal = self._explain(result, statement)
+                failure = self._explain(result, statement)
             if not prepares:
                 results.append(result)
             elif status in (_FAILED, _SKIPPED):
                 self._prepared.pop(statement[:2], None)
         if (end := self._next_result()).status == _FAILED:
             raise self._dropped(end.get_error_message())
-        return refusal or results
+        return failure or results
 
     def _next_result(self) -> PGresult:
         pgconn = self._pgconn

@@ -1,4 +1,4 @@
-"""From the SQL that both stores share to PostgreSQL's, and from its results to the rows that SQLite gives."""
+"""Translates the SQL that both stores share for PostgreSQL, and converts values as SQLite would."""
 
 import re
 import threading
@@ -27,7 +27,7 @@ _MAX_PARAMETERS = 65_535
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 1 << 20
 
-_MARK_OR_HIDING_PLACE = re.compile(r"""\?|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
+_PLACEHOLDER_OR_QUOTED = re.compile(r"""\?|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 _COLUMN = re.compile(r'[(,]\s*(?:\w+|"[^"]+")\s+(text|integer|int)\b')
 
 
@@ -81,7 +81,7 @@ class Statement(NamedTuple):
 
 def bind(sql: str, parameters: Sequence[object] = (), *, recurs: bool = True) -> Statement:
     """Encode parameters. Each has the type of its value, as in SQLite."""
-    transformer, marks = _thread.transformer, len(_marks_in(sql))
+    transformer, marks = _thread.transformer, len(_placeholders_in(sql))
     if len(parameters) != marks:
         raise BadStatement(f"the statement has {marks} parameters, and {len(parameters)} were given")
     try:
@@ -114,7 +114,7 @@ def translate(statement: Statement) -> tuple[bytes, list[int]]:
     sql, types = statement.sql, statement.types
     parts: list[str] = []
     start = 0
-    for number, mark, kind in zip(count(1), _marks_in(sql), types):
+    for number, mark, kind in zip(count(1), _placeholders_in(sql), types):
         # The server cannot always guess the type of a parameter, and a literal NULL needs none.
         parts += (sql[start:mark], " NULL " if kind == _NO_TYPE else f" ${number} ")
         start = mark + 1
@@ -149,14 +149,14 @@ def changes_rows(sql: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def is_silent(sql: str) -> bool:
-    """Return whether a statement changes rows and returns none, so that nobody need wait for it."""
+def is_write_without_rows(sql: str) -> bool:
+    """Return whether a statement changes rows and returns none, so that it can be queued."""
     code = code_of(sql).lstrip()
     return code.startswith(("insert", "update", "delete")) and not re.search(r"\breturning\b", code)
 
 
 def rows_of(result: PGresult) -> list[Row]:
-    """Decode a result."""
+    """Return a result's rows as Python values."""
     if not result.ntuples:
         return []
     transformer = _thread.transformer
@@ -173,11 +173,11 @@ def size_of(rows: list[Row]) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _marks_in(sql: str) -> list[int]:
+def _placeholders_in(sql: str) -> list[int]:
     if re.search("[\0\ud800-\udfff]", sql):
         raise Unstorable("the statement holds a NUL character or a lone surrogate: remove it")
-    marks = [found.start() for found in _MARK_OR_HIDING_PLACE.finditer(sql) if found[0] == "?"]
-    if len(marks) > _MAX_PARAMETERS:  # libpq's refusal cannot be told from a dropped connection.
+    marks = [found.start() for found in _PLACEHOLDER_OR_QUOTED.finditer(sql) if found[0] == "?"]
+    if len(marks) > _MAX_PARAMETERS:  # libpq's failure cannot be told from a dropped connection.
         raise Unstorable(
             f"the statement has {len(marks):,} parameters, and the limit is {_MAX_PARAMETERS:,}: split it"
         )

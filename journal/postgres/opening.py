@@ -1,4 +1,4 @@
-"""Opening a schema: tell what it holds before changing anything, then make it a journal if it is new."""
+"""Opens a schema. It checks what the schema holds, and only then makes a journal in one that is new."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from journal.errors import BadStatement, Foreign, JournalError, LockTimeout, Mis
 from journal.postgres.address import Address
 from journal.postgres.connection import Dropped
 from journal.postgres.pool import lock_timeout
-from journal.postgres.store import RECEIPTS, PostgresStore
+from journal.postgres.store import COMMIT_MARKERS, PostgresStore
 from journal.postgres.tables import missing_identities
 from journal.store import SCHEMA, Session, Store
 
@@ -37,7 +37,7 @@ def new_schema(url: str) -> Iterator[Store]:
                 yield store
             try:
                 target.pool.run([f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"'], _COPY_TIMEOUT)
-            except BadStatement:  # It may only have been run again, after its answer was lost.
+            except BadStatement:  # The rename also fails if it succeeded and was repeated after a drop.
                 if _exists(target, draft):
                     raise taken from None
         except BaseException:
@@ -76,10 +76,10 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
 
 
 def _connect(address: Address, durability: str, timeout: float) -> PostgresStore:
-    """Try only once. A server that was never there is more likely a mistake than a restart."""
+    """Connect without retrying. A server that is absent at the start is more likely a wrong URL."""
     store = PostgresStore(address, durability=durability, timeout=timeout)
     try:
-        store.pool.give_back(store.pool.connect(timeout))
+        store.pool.release(store.pool.connect(timeout))
     except Dropped as dropped:
         raise Unavailable(
             f"{address.location} cannot be opened ({dropped}): check the URL and the server"
@@ -93,13 +93,13 @@ def _create(store: PostgresStore, address: Address, timeout: float) -> None:
         if _is_new(tables, address):
             if tables is None:  # Even IF NOT EXISTS needs a right that a schema's owner may lack.
                 session.create(f'CREATE SCHEMA "{address.schema}"')
-            for statement in (*SCHEMA, RECEIPTS):
+            for statement in (*SCHEMA, COMMIT_MARKERS):
                 session.create(statement.format(position_type="BIGINT"))
             session.commit(())
 
 
 def _tables_in(session: Session, address: Address) -> set[str] | None:
-    """Return the names of the schema's tables, or nothing if there is no such schema."""
+    """Return the names of the schema's tables, or `None` if there is no such schema."""
     rows = session.execute(
         "SELECT relname, has_schema_privilege(n.oid, 'USAGE') FROM pg_namespace n "
         "LEFT JOIN pg_class ON relnamespace = n.oid WHERE nspname = ?",

@@ -1,4 +1,4 @@
-"""A journal's connections: made as needed, kept for the next transaction, and made again when they drop."""
+"""A pool that makes connections as needed, gives them our settings and replaces those that drop."""
 
 import threading
 import time
@@ -43,12 +43,12 @@ _DURABLE = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')
 
 
 def lock_timeout(seconds: float) -> str:
-    """Return a time as the server takes it, to which 0 means for ever."""
+    """Return a value for `lock_timeout`. It is at least 1 ms, because 0 would mean no limit."""
     return str(max(1, min(round(seconds * 1000), 2**31 - 1)))
 
 
 class Pool:
-    """`timeout` is how long to wait for a lock, or for the server to come back."""
+    """One journal's connections. `timeout` is how long to wait for a lock, or for the server to come back."""
 
     def __init__(self, address: Address, *, durability: str, timeout: float) -> None:
         self.address = address
@@ -69,16 +69,16 @@ class Pool:
         self._closed = False
         forks.register(self)
 
-    def connect(self, patience: float = 0) -> Connection:
+    def connect(self, timeout: float = 0) -> Connection:
         """Make a connection that is the caller's to close."""
         forks_before, connection = self._forks, Connection(self.address)
         with self._lock:
-            connection.leaked = self._forks != forks_before
+            connection.is_shared_with_child = self._forks != forks_before
             self._all.add(connection)
         try:
-            connection.probe(patience)
+            connection.probe(timeout)
             if not connection.is_pooled:
-                connection.exchange([self._for_session])
+                connection.execute([self._for_session])
         except BaseException:
             connection.close()
             raise
@@ -95,12 +95,12 @@ class Pool:
 
         def commit(connection: Connection) -> None:
             work = [Statement(sql, recurs=False) for sql in statements]
-            connection.exchange([*self.configured(connection, BEGIN_WRITE), *work, COMMIT])
+            connection.execute([*self.configured(connection, BEGIN_WRITE), *work, COMMIT])
 
-        self.give_back(self.borrow(commit, time.monotonic() + timeout)[0])
+        self.release(self.borrow(commit, time.monotonic() + timeout)[0])
 
     def borrow(self, begin: Callable[[Connection], T], deadline: float) -> tuple[Connection, T]:
-        """Call `begin` with one connection after another, until one holds or the deadline has passed."""
+        """Call `begin` with one connection after another, until it succeeds or the deadline has passed."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
             with self._lock:
@@ -111,27 +111,28 @@ class Pool:
                 return self._begin_on(kept or self.connect(max(deadline - time.monotonic(), 0)), begin)
             except Dropped as dropped:
                 if kept is not None and not isinstance(dropped, NoAnswer):
-                    continue  # That says nothing of the server as it is now.
+                    continue  # An idle connection may have dropped long ago, so try another at once.
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._explain(dropped) from None
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def give_back(self, connection: Connection) -> None:
-        """Keep a connection whose transaction has been ended, if it is of any use."""
+    def release(self, connection: Connection) -> None:
+        """Take back a connection whose transaction has ended, and keep it if it can be used again."""
         with self._lock:
-            is_sound = connection.usable and not connection.leaked  # Or our lock might outlive us.
-            if is_sound and not self._closed and len(self._idle) < _IDLE_LIMIT:
+            # A socket that a child shares would keep our write lock held after this process has died.
+            is_reusable = connection.usable and not connection.is_shared_with_child
+            if is_reusable and not self._closed and len(self._idle) < _IDLE_LIMIT:
                 self._idle.append(connection)
             else:
                 connection.close()
 
-    def close(self, farewell: Statement | None = None) -> None:
-        """Close the idle connections now, and the others as they come back. One of them posts `farewell`."""
+    def close(self, cleanup: Statement | None = None) -> None:
+        """Close the idle connections, after sending `cleanup` on one. The others close when released."""
         with self._lock:
             self._closed = True
-            if farewell is not None and self._idle:
-                self._idle[-1].post(farewell)
+            if cleanup is not None and self._idle:
+                self._idle[-1].send(cleanup)
             while self._idle:
                 self._idle.pop().close()
 
@@ -142,7 +143,7 @@ class Pool:
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
             while self._all:
-                self._all.pop().disown()
+                self._all.pop().close_in_child()
             self._idle.clear()
         self._lock.release()
 
@@ -158,6 +159,6 @@ class Pool:
         try:
             return connection, begin(connection)
         except BaseException:
-            connection.post(ROLLBACK)
-            self.give_back(connection)
+            connection.send(ROLLBACK)
+            self.release(connection)
             raise

@@ -8,36 +8,44 @@ from itertools import count
 from journal.errors import JournalError, StorageFailed
 from journal.postgres import tables
 from journal.postgres.connection import Connection
-from journal.postgres.conversation import Conversation, Greeting
-from journal.postgres.dialect import Statement, bind, bind_many, changes_rows, definition, is_silent, padded
+from journal.postgres.dialect import (
+    Statement,
+    bind,
+    bind_many,
+    changes_rows,
+    definition,
+    is_write_without_rows,
+    padded,
+)
 from journal.postgres.pool import BEGIN_WRITE, Pool
+from journal.postgres.resumable import ResumableTransaction, StartState
 from journal.postgres.tables import IN_OUR_SCHEMA
 from journal.store import Row, Session, Space
 
-READING = Statement("SAVEPOINT reading")
-"""Ends a reader's opening. To the server, one failed query would otherwise spoil the whole snapshot."""
+READ_SAVEPOINT = Statement("SAVEPOINT reading")
+"""A reader returns to this savepoint after a failed query, which would otherwise abort its snapshot."""
 
 _FEW_ROWS = 64
 _ROWS_PER_FETCH = 1024
 _WRITES_BETWEEN_SHEDDING = 1000
 
-_NOTHING = Statement("SELECT")
+_EMPTY_QUERY = Statement("SELECT")
 _MAY_USE_TEMPORARY = "has_database_privilege(current_database(), 'TEMPORARY') AND NOT pg_is_in_recovery()"
 
 
 class PostgresSession:
-    """Without `commit` it only reads. `finish` is called once, at the end."""
+    """A session, which is read-only unless `commit` is given. `finish` is called once, when it closes."""
 
     def __init__(
         self,
         pool: Pool,
-        conversation: Conversation,
-        commit: Callable[[Conversation, bool, Collection[str]], None] | None = None,
+        transaction: ResumableTransaction,
+        commit: Callable[[ResumableTransaction, bool, Collection[str]], None] | None = None,
         finish: Callable[[], None] | None = None,
     ) -> None:
-        self.continuity = conversation.greeting.continuity
+        self.continuity = transaction.start_state.continuity
         self._pool = pool
-        self._conversation = conversation
+        self._transaction = transaction
         self._commit = commit
         self._finish = finish
         self._wrote = False
@@ -50,17 +58,17 @@ class PostgresSession:
         self._temporary_writes = 0
 
     def head(self) -> list[Row]:
-        return self._conversation.greeting.head
+        return self._transaction.start_state.head
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         statement = bind(sql, parameters)
         if self._temporary:
             self._shed_dead_rows(self._temporary)
-        if self._commit is not None and is_silent(sql):
+        if self._commit is not None and is_write_without_rows(sql):
             self._write(statement)
             return []
         self._wrote = self._wrote or changes_rows(sql)
-        return self._ask(statement)
+        return self._query(statement)
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         for statement in bind_many(sql, rows):
@@ -70,43 +78,43 @@ class PostgresSession:
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         # Most scans are short, and a cursor is planned anew each time.
-        rows = self._ask(bind(f"{padded(sql)} LIMIT {_FEW_ROWS}", parameters))
+        rows = self._query(bind(f"{padded(sql)} LIMIT {_FEW_ROWS}", parameters))
         if len(rows) < _FEW_ROWS:
             yield from (row[1:] for row in rows if not row[0])
             return
         cursor, failures = f"scan_{next(self._cursors)}", self._failures
-        self._conversation.forgo_resuming()
-        self._conversation.tell(
+        self._transaction.stop_recording()
+        self._transaction.queue(
             bind(f"DECLARE {cursor} NO SCROLL CURSOR FOR {padded(sql)}", parameters, recurs=False)
         )
         try:
             while True:
-                rows = self._ask(Statement(f"FETCH {_ROWS_PER_FETCH} FROM {cursor}", recurs=False))
+                rows = self._query(Statement(f"FETCH {_ROWS_PER_FETCH} FROM {cursor}", recurs=False))
                 yield from (row[1:] for row in rows if not row[0])
                 if len(rows) < _ROWS_PER_FETCH:
                     break
         finally:
             if failures == self._failures:  # A failure has closed it already.
-                self._conversation.tell(Statement(f"CLOSE {cursor}", recurs=False))
+                self._transaction.queue(Statement(f"CLOSE {cursor}", recurs=False))
 
     def savepoint(self, name: str) -> None:
         if self._unconfirmed:
-            self._ask(_NOTHING)
-        self._conversation.tell(Statement(f"SAVEPOINT {name}"))
+            self._query(_EMPTY_QUERY)
+        self._transaction.queue(Statement(f"SAVEPOINT {name}"))
 
     def release(self, name: str) -> None:
-        (self._ask if self._unconfirmed else self._conversation.tell)(Statement(f"RELEASE {name}"))
+        (self._query if self._unconfirmed else self._transaction.queue)(Statement(f"RELEASE {name}"))
 
     def undo(self, name: str) -> None:
         try:
-            self._ask(Statement(f"ROLLBACK TO {name}"))
-        except JournalError:  # It may only have been skipped, behind a waiting statement that failed.
-            self._ask(Statement(f"ROLLBACK TO {name}"))
+            self._query(Statement(f"ROLLBACK TO {name}"))
+        except JournalError:  # The server skips it if a queued statement before it has failed.
+            self._query(Statement(f"ROLLBACK TO {name}"))
         self.release(name)
 
     def create(self, statement: str) -> None:
         self._wrote = True
-        self._ask(Statement(definition(statement), recurs=False))
+        self._query(Statement(definition(statement), recurs=False))
         if (table := tables.created_by(statement)) and self._temporary is not None:
             self._temporary.append(table)
         elif table:
@@ -149,21 +157,21 @@ class PostgresSession:
         for table, grants in access.items():
             columns = [None, *self.columns(table)[0]]
             self._define(*(sql for column, sql in grants if column in columns))
-        self._ask(Statement("SET CONSTRAINTS ALL DEFERRED"))
+        self._query(Statement("SET CONSTRAINTS ALL DEFERRED"))
 
     def scratch(self) -> Session | None:
-        def begin(connection: Connection, deadline: float) -> Greeting:
-            connection.exchange(self._pool.configured(connection, BEGIN_WRITE), patience=0)
-            return Greeting([], 0, 0)
+        def begin(connection: Connection, deadline: float) -> StartState:
+            connection.execute(self._pool.configured(connection, BEGIN_WRITE), timeout=0)
+            return StartState([], 0, 0)
 
         if not self.execute(f"SELECT {_MAY_USE_TEMPORARY}")[0][0]:
             return None
         try:
-            conversation = Conversation(self._pool, begin, time.monotonic())
+            transaction = ResumableTransaction(self._pool, begin, time.monotonic())
         except StorageFailed:  # We may be holding the only connection that a pooler has.
             return None
-        conversation.tables_changed()
-        scratch = PostgresSession(self._pool, conversation, commit=lambda *_: None)
+        transaction.tables_changed()
+        scratch = PostgresSession(self._pool, transaction, commit=lambda *_: None)
         scratch._define("SET LOCAL search_path = pg_temp")
         scratch._temporary = []
         return scratch
@@ -179,7 +187,7 @@ class PostgresSession:
         return [name for name, _ in rows], [name for _, name in key]
 
     def lease_time(self, local: int) -> int:
-        return self._conversation.greeting.server_time
+        return self._transaction.start_state.server_time
 
     def faults(self) -> list[str]:
         sql = f"SELECT relname FROM pg_class JOIN pg_index ON indexrelid = oid WHERE {IN_OUR_SCHEMA}"
@@ -196,12 +204,12 @@ class PostgresSession:
 
     def commit(self, topics: Collection[str]) -> None:
         assert self._commit is not None
-        self._commit(self._conversation, self._wrote, topics)
+        self._commit(self._transaction, self._wrote, topics)
 
     def close(self) -> None:
         finish, self._finish = self._finish, None
         try:
-            self._conversation.close()
+            self._transaction.close()
         finally:
             if finish is not None:
                 finish()
@@ -209,7 +217,7 @@ class PostgresSession:
     def _create_all(self, statements: Sequence[str]) -> None:
         for statement in statements:
             self.create(statement)
-        self._conversation.tables_changed()
+        self._transaction.tables_changed()
 
     def _shed_dead_rows(self, temporary: list[str]) -> None:
         self._temporary_writes += 1
@@ -222,16 +230,16 @@ class PostgresSession:
 
     def _write(self, statement: Statement) -> None:
         self._wrote = self._unconfirmed = True
-        self._conversation.tell(statement)
+        self._transaction.queue(statement)
 
-    def _ask(self, statement: Statement) -> list[Row]:
+    def _query(self, statement: Statement) -> list[Row]:
         self._unconfirmed = True
         try:
-            rows = self._conversation.ask(statement)
+            rows = self._transaction.execute(statement)
         except JournalError:
             self._failures += 1
             if self._commit is None:
-                self._conversation.tell(Statement("ROLLBACK TO reading"))
+                self._transaction.queue(Statement("ROLLBACK TO reading"))
             raise
         self._unconfirmed = False
         return rows

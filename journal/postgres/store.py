@@ -4,7 +4,7 @@ Writers queue for one advisory lock, which the server grants in the order asked 
 transaction ends, however it ends. They then read the head, and since nobody else can write, READ
 COMMITTED shows them one state. Readers take a REPEATABLE READ snapshot. Either begins in one round trip.
 
-Rings are sent after the commit, not in it: a commit that notifies takes a lock on the whole server
+Notifications are sent after the commit, not in it: a commit that notifies takes a lock on the whole server
 until it has reached the disk, so that journals would wait for each other's commits.
 """
 
@@ -21,20 +21,20 @@ from journal import forks, lifelines
 from journal.errors import Damaged, JournalError, LockTimeout
 from journal.postgres import tables
 from journal.postgres.address import Address
-from journal.postgres.bells import Bells, ChannelListener
 from journal.postgres.connection import Connection, NotInSchema, Standby
-from journal.postgres.conversation import Conversation, Greeting, Receipt
 from journal.postgres.dialect import Statement, bind, rows_of
+from journal.postgres.notifications import ChannelListener, Notifier
 from journal.postgres.pool import BEGIN_WRITE, Pool, lock_timeout
-from journal.postgres.session import READING, PostgresSession
+from journal.postgres.resumable import CommitMarker, ResumableTransaction, StartState
+from journal.postgres.session import READ_SAVEPOINT, PostgresSession
 from journal.transaction import APPENDED
 
-RECEIPTS = (
+COMMIT_MARKERS = (
     "CREATE TABLE journal_receipts (writer TEXT PRIMARY KEY, number BIGINT NOT NULL, at BIGINT NOT NULL)"
 )
-"""Each open journal's last commit. The server's own transaction numbers may be used again after a crash."""
+"""Holds each open journal's last commit. The server's transaction ids may be reused after a crash."""
 
-_RECEIPT_KEPT_MS = 7 * 86_400_000
+_MARKER_KEPT_MS = 7 * 86_400_000
 _BACKENDS_REMEMBERED = 1000
 
 _BEGIN_READ = Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
@@ -44,8 +44,8 @@ _HEAD = Statement(
 )
 _TOUCH_HEAD = Statement("UPDATE journal_head SET position = position")
 # The first lock only marks the transaction as this store's, since a process id may be a pooler's invention.
-_TRY_TURN = "SELECT pg_advisory_xact_lock_shared(?) WHERE pg_try_advisory_xact_lock(?)"
-_AWAIT_TURN = (
+_TRY_WRITE_LOCK = "SELECT pg_advisory_xact_lock_shared(?) WHERE pg_try_advisory_xact_lock(?)"
+_AWAIT_WRITE_LOCK = (
     "SELECT pg_advisory_xact_lock_shared(?), set_config('lock_timeout', ?, true), "
     "pg_advisory_xact_lock(?), set_config('lock_timeout', ?, true)"
 )
@@ -56,14 +56,14 @@ _END_OUR_BACKEND = (
     "WHERE wait_event IN ('ClientRead', 'advisory') "
     "AND locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = ?"
 )
-_WRITE_RECEIPT = (
+_WRITE_MARKER = (
     "INSERT INTO journal_receipts VALUES (?, ?, ?) "
     "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at"
 )
 
 
 class PostgresStore:
-    """Until `has_head` is set, transactions do without the journal's tables."""
+    """A journal's store. Until `has_head` is set, transactions do not read the journal's own tables."""
 
     remote = True
 
@@ -72,29 +72,31 @@ class PostgresStore:
         self.has_head = False
         self.pool = Pool(address, durability=durability, timeout=timeout)
         self._lock_key = address.lock_key
-        self._keep_tables = Statement(f"LOCK {address.table('journal_head')} IN ACCESS SHARE MODE")
+        self._lock_head = Statement(f"LOCK {address.table('journal_head')} IN ACCESS SHARE MODE")
         self._backends: set[tuple[object, ...]] = set()
         self._continuity = 0
         self._has_written = False
-        self._lives = lifelines.TemporaryFolder()
-        self._start_afresh()
+        self._lifeline_folder = lifelines.TemporaryFolder()
+        self._reset_process_state()
         forks.register(self)
 
     def begin_read(self) -> PostgresSession:
-        conversation = Conversation(self.pool, self._open_snapshot, time.monotonic() + self.pool.timeout)
-        conversation.tell(READING)
-        return PostgresSession(self.pool, conversation)
+        transaction = ResumableTransaction(
+            self.pool, self._open_snapshot, time.monotonic() + self.pool.timeout
+        )
+        transaction.queue(READ_SAVEPOINT)
+        return PostgresSession(self.pool, transaction)
 
     def begin_write(self, timeout: float) -> PostgresSession:
-        deadline, one_thread = time.monotonic() + timeout, self._one_thread
-        if not one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        deadline, writer_lock = time.monotonic() + timeout, self._writer_lock
+        if not writer_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout.held_by("another thread of this process", self.location, timeout)
         try:
-            conversation = Conversation(self.pool, partial(self._take_turn, timeout), deadline)
+            transaction = ResumableTransaction(self.pool, partial(self._take_write_lock, timeout), deadline)
         except BaseException:
-            one_thread.release()
+            writer_lock.release()
             raise
-        return PostgresSession(self.pool, conversation, self._commit, one_thread.release)
+        return PostgresSession(self.pool, transaction, self._commit, writer_lock.release)
 
     def compact(self, timeout: float) -> None:
         with closing(self.begin_read()) as session:
@@ -105,72 +107,76 @@ class PostgresStore:
                 session.commit(())
 
     def listen(self, topics: Collection[str]) -> ChannelListener:
-        return self._bells.listen(topics)
+        return self._notifier.listen(topics)
 
     def lifeline(self) -> lifelines.FileLifeline:
-        # A dropped connection proves nothing. Only a neighbour on the same machine can tell.
-        return lifelines.FileLifeline(self._lives)
+        # A dropped connection proves nothing. Only a process on the same machine can prove a death.
+        return lifelines.FileLifeline(self._lifeline_folder)
 
     def has_died(self, proof: str) -> bool:
-        return lifelines.has_died(self._lives, proof)
+        return lifelines.has_died(self._lifeline_folder, proof)
 
     def bury(self, proof: str) -> None:
-        lifelines.bury(self._lives, proof)
+        lifelines.bury(self._lifeline_folder, proof)
 
     def close(self) -> None:
-        self._bells.close()
-        # Our receipt goes, unless a commit may still need it, and so do those of processes killed long ago.
+        self._notifier.close()
+        # Delete our marker, unless a commit may still need it, and those of processes killed long ago.
         sql = f"DELETE FROM {self.pool.address.table('journal_receipts')} WHERE writer = ? OR at < ?"
-        farewell = bind(sql, (self._writer, self._committed_at - _RECEIPT_KEPT_MS))
-        self.pool.close(farewell if self._commits and not self._one_thread.locked() else None)
+        cleanup = bind(sql, (self._writer, self._committed_at - _MARKER_KEPT_MS))
+        self.pool.close(cleanup if self._commits and not self._writer_lock.locked() else None)
 
     def before_fork(self) -> None:
         pass
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._start_afresh()
+            self._reset_process_state()
 
-    def _start_afresh(self) -> None:
-        self._one_thread = threading.Lock()
-        self._last_to_write: Connection | None = None
-        self._bells = Bells(self.pool)
+    def _reset_process_state(self) -> None:
+        self._writer_lock = threading.Lock()
+        self._last_write_connection: Connection | None = None
+        self._notifier = Notifier(self.pool)
         self._writer = os.urandom(16).hex()
-        self._marker = int.from_bytes(os.urandom(8)) >> 1
+        self._owner_lock_key = int.from_bytes(os.urandom(8)) >> 1
         self._commits = 0
         self._committed_at = 0
 
-    def _open_snapshot(self, connection: Connection, deadline: float) -> Greeting:
-        locks = [self._keep_tables] if self.has_head else []
-        return self._greet(connection, self.pool.configured(connection, _BEGIN_READ, *locks), 0)[1]
+    def _open_snapshot(self, connection: Connection, deadline: float) -> StartState:
+        locks = [self._lock_head] if self.has_head else []
+        return self._begin_and_read_head(
+            connection, self.pool.configured(connection, _BEGIN_READ, *locks), 0
+        )[1]
 
-    def _take_turn(self, timeout: float, connection: Connection, deadline: float) -> Greeting:
-        if (last := self._last_to_write) is not None and last.has_dropped:
+    def _take_write_lock(self, timeout: float, connection: Connection, deadline: float) -> StartState:
+        if (last := self._last_write_connection) is not None and last.has_dropped:
             with suppress(JournalError):  # A role may be denied this, and then waits.
-                connection.exchange([bind(_END_OUR_BACKEND, [self._marker], recurs=False)], self.pool.timeout)
-        self._last_to_write = connection
+                connection.execute(
+                    [bind(_END_OUR_BACKEND, [self._owner_lock_key], recurs=False)], self.pool.timeout
+                )
+        self._last_write_connection = connection
         if (left := deadline - time.monotonic()) > 0:
             usual = lock_timeout(self.pool.timeout)
-            turn = bind(_AWAIT_TURN, (self._marker, lock_timeout(left), self._lock_key, usual))
+            lock = bind(_AWAIT_WRITE_LOCK, (self._owner_lock_key, lock_timeout(left), self._lock_key, usual))
         else:  # A wait that times out, however short, puts an error in the server's log.
-            turn = bind(_TRY_TURN, (self._marker, self._lock_key))
+            lock = bind(_TRY_WRITE_LOCK, (self._owner_lock_key, self._lock_key))
         with suppress(LockTimeout):
-            opening = [*self.pool.configured(connection, BEGIN_WRITE), turn]
-            taken, greeting = self._greet(connection, opening, max(left, 0))
+            opening = [*self.pool.configured(connection, BEGIN_WRITE), lock]
+            taken, start_state = self._begin_and_read_head(connection, opening, max(left, 0))
             if taken.ntuples:
                 self._has_written = True
-                return greeting
+                return start_state
         raise LockTimeout.held_by("another writer", self.location, timeout)
 
-    def _greet(
+    def _begin_and_read_head(
         self, connection: Connection, opening: list[Statement], wait: float
-    ) -> tuple[PGresult, Greeting]:
+    ) -> tuple[PGresult, StartState]:
         """Run a transaction's first statements and read the head. Return the last one's result as well."""
-        patience = wait + self.pool.timeout
+        timeout = wait + self.pool.timeout
         if not self.has_head:
-            return connection.results(opening, patience)[-1], Greeting([], 0, 0)
+            return connection.results(opening, timeout)[-1], StartState([], 0, 0)
         try:
-            *_, opened, head = connection.results([*opening, _HEAD], patience)
+            *_, opened, head = connection.results([*opening, _HEAD], timeout)
             rows = rows_of(head)
         except NotInSchema:
             rows = []
@@ -187,21 +193,21 @@ class PostgresStore:
                 self._backends.clear()
             self._continuity += 1
             self._backends.add((pid, started))
-        connection.tables_are_as_of(catalog)
-        return opened, Greeting([row[:3] for row in rows], server_time, self._continuity)
+        connection.drop_stale_statements(catalog)
+        return opened, StartState([row[:3] for row in rows], server_time, self._continuity)
 
-    def _commit(self, conversation: Conversation, wrote: bool, topics: Collection[str]) -> None:
+    def _commit(self, transaction: ResumableTransaction, wrote: bool, topics: Collection[str]) -> None:
         if not wrote and not topics:
-            conversation.close()
+            transaction.close()
             return
         if topics and APPENDED not in topics:  # Those who cannot listen watch this row.
-            conversation.tell(_TOUCH_HEAD)
+            transaction.queue(_TOUCH_HEAD)
         self._commits += 1
-        self._committed_at = conversation.greeting.server_time
+        self._committed_at = transaction.start_state.server_time
         ours = (self._writer, self._commits)
         if self.has_head:
             find = bind("SELECT 1 FROM journal_receipts WHERE writer = ? AND number = ?", ours, recurs=False)
         else:  # This commit makes the tables. If another has made them instead, that is as good.
             find = Statement("SELECT 1 WHERE to_regclass('journal_head') IS NOT NULL", recurs=False)
-        receipt = Receipt(bind(_WRITE_RECEIPT, (*ours, self._committed_at)), find)
-        conversation.commit(receipt, self._bells.rings(topics))
+        marker = CommitMarker(bind(_WRITE_MARKER, (*ours, self._committed_at)), find)
+        transaction.commit(marker, self._notifier.statements_for(topics))

@@ -17,7 +17,7 @@ import psycopg
 from psycopg_pool import ConnectionPool
 
 from journal import Journal
-from journal.postgres import bells, dialect, pool, session, store
+from journal.postgres import dialect, notifications, pool, session, store
 from journal.postgres.connection import Connection
 from tests.bank import BALANCES, Noted, balances, deposit
 from tests.postgres import Server, own_schema
@@ -36,11 +36,11 @@ def unconverted(sql, parameters=(), *, recurs=True):
 
 
 class LibraryPipeline:
-    """psycopg's pipeline and cursors at their best: they keep their prepared statements, and can post."""
+    """psycopg's pipeline and cursors at their best: statements stay prepared, and sends need not wait."""
 
     usable = can_listen = True
-    has_dropped = leaked = is_pooled = False
-    exchange = Connection.exchange
+    has_dropped = is_shared_with_child = is_pooled = False
+    execute = Connection.execute
 
     def __init__(self, address):
         self._stack = ExitStack()
@@ -48,21 +48,21 @@ class LibraryPipeline:
         self._connection = self._stack.enter_context(psycopg.connect(address.conninfo, **options))
         self._pipeline = self._stack.enter_context(self._connection.pipeline())
 
-    def results(self, statements, patience=None):
+    def results(self, statements, timeout=None):
         cursors = [self._send(statement) for statement in statements]
         self._pipeline.sync()
         return [cursor.pgresult for cursor in cursors]
 
-    def post(self, *statements):
+    def send(self, *statements):
         for statement in statements:  # psycopg would forget its prepared statements at each ROLLBACK.
             self._send(pool.COMMIT if statement is pool.ROLLBACK else statement)
         self._pipeline._enqueue_sync()
         self._connection.wait(self._pipeline._communicate_gen())
 
-    def probe(self, patience):
+    def probe(self, timeout):
         pass
 
-    def tables_are_as_of(self, catalog):
+    def drop_stale_statements(self, catalog):
         pass
 
     def close(self):
@@ -90,7 +90,7 @@ class LibraryPool(pool.Pool):
     def borrow(self, begin, deadline):
         return self._begin_on(self._library.getconn(), begin)
 
-    def give_back(self, connection):
+    def release(self, connection):
         if not hasattr(connection, "pgconn"):
             connection.close()
             return
@@ -98,7 +98,7 @@ class LibraryPool(pool.Pool):
             connection._receive()
         self._library.putconn(connection)
 
-    def close(self, farewell=None):
+    def close(self, cleanup=None):
         self._library.close()
 
 
@@ -116,7 +116,7 @@ VARIANTS = {
     "psycopg's pipeline and cursors": [
         (pool, "Connection", LibraryPipeline),
         (dialect.Statement, "size", size),
-        *((module, "bind", unconverted) for module in (bells, dialect, session, store)),
+        *((module, "bind", unconverted) for module in (notifications, dialect, session, store)),
     ],
     "`psycopg_pool`": [(store, "Pool", LibraryPool)],
     "Settings in each transaction": [(pool.Pool, "configured", settings_each_time)],

@@ -1,13 +1,14 @@
-"""Waking other processes with NOTIFY.
+"""Wakes the watches of other processes, with LISTEN and NOTIFY where that is possible.
 
-However many watches a journal has, one thread listens for them all on one connection, and passes each
-ring on through a pipe. Whoever may have missed a ring, while that connection was down, is rung anyway.
+One thread listens for all of a journal's watches on one connection, and wakes each through a pipe.
+After that connection has been down, it wakes them all, since they may have missed a notification.
 
-A NOTIFY wakes the server process of every listener in the database, whatever its channels. So whoever
-listens to a channel shares an advisory lock of that number, and a ring that finds it free is not sent.
+A NOTIFY wakes the server process of every listener in the database, whatever its channels. To avoid that
+cost, whoever listens to a channel holds a shared advisory lock with the channel's number, and a writer
+who finds that lock free sends nothing.
 
 Through a pooler or on a standby nobody can listen. There the thread polls the journal's head row, which
-every commit that rings also updates, and rings all watches when the row has changed.
+every commit with topics updates, and wakes all watches when the row has changed.
 """
 
 import os
@@ -21,16 +22,16 @@ from journal.postgres.connection import Connection, Dropped
 from journal.postgres.dialect import Statement, bind
 from journal.postgres.pool import Pool
 
-_PATIENCE_SECONDS = 2.0
+_START_TIMEOUT_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 
 _CHANNEL = "journal_"
-_RING = f"SELECT pg_notify('{_CHANNEL}' || ?, ?) WHERE NOT pg_try_advisory_xact_lock(?)"
+_NOTIFY = f"SELECT pg_notify('{_CHANNEL}' || ?, ?) WHERE NOT pg_try_advisory_xact_lock(?)"
 
 
 class _Pipe:
-    """Readable once rung. It may be rung from any thread, even after it has been closed."""
+    """A pipe that `wake` makes readable. Any thread may call that, even after the pipe is closed."""
 
     def __init__(self) -> None:
         self._reading, self._writing = os.pipe()
@@ -39,7 +40,7 @@ class _Pipe:
         self._lock = threading.Lock()
         self._closed = False
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with self._lock, suppress(BlockingIOError):
             if not self._closed:
                 os.write(self._writing, b"!")
@@ -58,18 +59,22 @@ class _Pipe:
 
 
 class ChannelListener(_Pipe):
-    def __init__(self, channels: set[int], leave: "Callable[[ChannelListener], None]") -> None:
+    """The listener of one watch. `started` is set once `listen` need wait for it no longer."""
+
+    def __init__(self, channels: set[int], on_close: "Callable[[ChannelListener], None]") -> None:
         super().__init__()
         self.channels = channels
-        self.handed_over = threading.Event()
-        self._leave = leave
+        self.started = threading.Event()
+        self._on_close = on_close
 
     def close(self) -> None:
-        self._leave(self)
+        self._on_close(self)
         super().close()
 
 
-class Bells:
+class Notifier:
+    """Builds a journal's notifications, and runs the thread that receives those of other processes."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._sender = os.urandom(8).hex()
@@ -78,10 +83,10 @@ class Bells:
         self._changed: _Pipe | None = None
         self._closed = False
 
-    def rings(self, topics: Collection[str]) -> list[Statement]:
-        """Return the statements that ring topics. The journal rings its own watches, so we pass ours over."""
+    def statements_for(self, topics: Collection[str]) -> list[Statement]:
+        """Return the statements that notify these topics. They name the sender, who ignores its own."""
         channels = map(self._pool.address.channel, topics)
-        return [bind(_RING, (channel, self._sender, channel)) for channel in channels]
+        return [bind(_NOTIFY, (channel, self._sender, channel)) for channel in channels]
 
     def listen(self, topics: Collection[str]) -> ChannelListener:
         listener = ChannelListener({*map(self._pool.address.channel, topics)}, self._listeners.discard)
@@ -91,84 +96,84 @@ class Bells:
                 if self._changed is None:
                     self._changed = _Pipe()
                     threading.Thread(
-                        target=self._serve, args=[self._changed], name="journal-listen", daemon=True
+                        target=self._run, args=[self._changed], name="journal-listen", daemon=True
                     ).start()
-                self._changed.ring()
-            listener.handed_over.wait(_PATIENCE_SECONDS)
-            listener.handed_over.set()
+                self._changed.wake()
+            listener.started.wait(_START_TIMEOUT_SECONDS)
+            listener.started.set()
         return listener
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             if self._changed is not None:
-                self._changed.ring()
+                self._changed.wake()
 
-    def _serve(self, changed: _Pipe) -> None:
+    def _run(self, changed: _Pipe) -> None:
         with closing(changed):
             while not self._closed:
                 try:
                     with closing(self._pool.connect(self._pool.timeout)) as connection:
-                        (self._relay if connection.can_listen else self._poll)(connection, changed)
+                        (self._listen if connection.can_listen else self._poll)(connection, changed)
                 except (Dropped, JournalError):
                     for listener in self._listeners.copy():
-                        listener.handed_over.set()
+                        listener.started.set()
                     _wait_for(changed.arm(), _RECONNECT_SECONDS)
 
-    def _relay(self, connection: Connection, changed: _Pipe) -> None:
-        served: set[ChannelListener] = set()
-        heard: set[int] = set()
+    def _listen(self, connection: Connection, changed: _Pipe) -> None:
+        known: set[ChannelListener] = set()
+        subscribed: set[int] = set()
         while True:
             descriptors = [*changed.arm(), connection.socket]
             if self._closed:
                 return
-            if (listeners := self._listeners.copy()) != served:
+            if (listeners := self._listeners.copy()) != known:
                 wanted = {channel for listener in listeners for channel in listener.channels}
-                if wanted != heard:
-                    connection.exchange(_changes(heard, wanted))
-                _welcome(listeners - served)
-                served, heard = listeners, wanted
-            rung = {
+                if wanted != subscribed:
+                    connection.execute(_subscription_changes(subscribed, wanted))
+                _start_listeners(listeners - known)
+                known, subscribed = listeners, wanted
+            notified = {
                 int(name.removeprefix(_CHANNEL))
                 for name, sender in connection.notifications()
                 if sender != self._sender
             }
-            for listener in served:
-                if not rung.isdisjoint(listener.channels):
-                    listener.ring()
+            for listener in known:
+                if not notified.isdisjoint(listener.channels):
+                    listener.wake()
             _wait_for(descriptors, None)
 
     def _poll(self, connection: Connection, changed: _Pipe) -> None:
         query = Statement(f"SELECT xmin, position FROM {self._pool.address.table('journal_head')}")
-        served: set[ChannelListener] = set()
+        known: set[ChannelListener] = set()
         seen = None
         while True:
             descriptors = changed.arm()
             if self._closed:
                 return
             listeners = self._listeners.copy()
-            if listeners and (head := connection.exchange([query])) != seen:
+            if listeners and (head := connection.execute([query])) != seen:
                 seen = head
-                for listener in served:
-                    listener.ring()
-            _welcome(listeners - served)
-            served = listeners
+                for listener in known:
+                    listener.wake()
+            _start_listeners(listeners - known)
+            known = listeners
             _wait_for(descriptors, _POLL_SECONDS if listeners else None)
 
 
-def _welcome(listeners: set[ChannelListener]) -> None:
-    """Let new listeners go on. One that has gone on already may have missed a ring."""
+def _start_listeners(listeners: set[ChannelListener]) -> None:
+    """Let `listen` return for new listeners, and wake those that started before we were listening."""
     for listener in listeners:
-        if listener.handed_over.is_set():
-            listener.ring()
-        listener.handed_over.set()
+        if listener.started.is_set():
+            listener.wake()
+        listener.started.set()
 
 
-def _changes(heard: set[int], wanted: set[int]) -> Iterator[Statement]:
-    for channel in wanted - heard:
+def _subscription_changes(subscribed: set[int], wanted: set[int]) -> Iterator[Statement]:
+    for channel in wanted - subscribed:
         yield Statement(f"LISTEN {_CHANNEL}{channel}", recurs=False)
         yield bind("SELECT pg_advisory_lock_shared(?)", [channel])
-    for channel in heard - wanted:
+    for channel in subscribed - wanted:
         yield Statement(f"UNLISTEN {_CHANNEL}{channel}", recurs=False)
         yield bind("SELECT pg_advisory_unlock_shared(?)", [channel])
 
