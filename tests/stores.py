@@ -2,6 +2,7 @@
 
 A test that takes `location` runs on a SQLite file, and one that takes `open_any` on every store. Those
 in `ALSO_ON_POSTGRES` run on PostgreSQL as well. With `--postgres`, all the rest run there instead.
+With `--pooled`, whatever runs on PostgreSQL goes through a transaction pooler.
 """
 
 import os
@@ -16,6 +17,12 @@ ALSO_ON_POSTGRES = (
     "tests/square/test_library.py",
 )
 
+# A watch that polls is woken by any topic, which these tests forbid.
+NOT_WHEN_POOLED = (
+    "test_an_idle_catch_sleeps_through_other_talk_and_wakes_for_its_own",
+    "test_only_a_committed_ring_of_its_topic_wakes_a_watch",
+)
+
 _SERVER_URL = pytest.StashKey()
 
 
@@ -25,6 +32,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run on PostgreSQL the tests that otherwise run on a file alone",
     )
+    parser.addoption("--pooled", action="store_true", help="reach PostgreSQL through PgBouncer")
 
 
 def pytest_configure(config):
@@ -47,9 +55,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = config.option.postgres
-    config.hook.pytest_deselected(items=[test for test in items if _is_moved(test) != wanted])
-    items[:] = [test for test in items if _is_moved(test) == wanted]
+    def is_wanted(test):
+        needs_listening = config.option.pooled and test.name.startswith(NOT_WHEN_POOLED)
+        return _is_moved(test) == config.option.postgres and not needs_listening
+
+    config.hook.pytest_deselected(items=[test for test in items if not is_wanted(test)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -107,7 +118,7 @@ def _is_moved(test):
 
 
 def _server_url(config):
-    from tests.postgres import Server, programs
+    from tests.postgres import Pooler, Server, programs
 
     if hasattr(config, "workerinput"):
         return config.workerinput["postgres"]
@@ -117,5 +128,9 @@ def _server_url(config):
             server = Server()
             config.add_cleanup(server.close)
             url = server.url
+            if config.option.pooled:
+                pooler = Pooler(server, size=20)
+                config.add_cleanup(pooler.close)
+                url = pooler.url
         config.stash[_SERVER_URL] = url
     return config.stash[_SERVER_URL]

@@ -1,4 +1,4 @@
-"""What a URL says: which server to ask, and which schema is the journal."""
+"""Reads a journal's URL, which names a server and the schema that holds the journal."""
 
 import os
 import re
@@ -16,7 +16,7 @@ DEFAULT_SCHEMA = "journal"
 
 _SCHEMA = re.compile(r"(?!pg_)[A-Za-z0-9_-]{1,63}")
 
-# Without these, a server that vanishes is waited for for hours. The URL may say otherwise.
+# Without these, it takes hours to notice that a server has vanished. The URL may override them.
 _DEFAULTS = {
     "fallback_application_name": "flowsquare",
     "keepalives_idle": "10",
@@ -29,15 +29,15 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Address:
-    """`location` is safe to print, and `conninfo` is not."""
+    """Where a journal is. `location` is safe to print, and `conninfo` may hold a password."""
 
     location: str
     schema: str
     conninfo: str = field(repr=False)
 
     @classmethod
-    def of(cls, text: str) -> "Address":
-        """Read a URL. No refusal repeats any part of it that might be a password."""
+    def of(cls, text: str, *, writes: bool = True) -> "Address":
+        """Parse a URL. No error message repeats any part of it that might be a password."""
         url = parsed_url(text)
 
         pairs = [pair for pair in (url["query"] or "").split("&") if pair]
@@ -55,16 +55,23 @@ class Address:
             why = "check its options, and write % as %25 and & as %26" if has_secret else str(error).strip()
             raise Unavailable(f"the URL cannot be read: {why}") from None
         given.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_SECONDS)
+        if writes and "," in str(given.get("host") or given.get("hostaddr") or os.environ.get("PGHOST")):
+            # Otherwise libpq takes the first host that answers, even if it is a standby.
+            given.setdefault("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS") or "primary")
         conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "UTF8"})
         return cls(shown(url.string), schemas[0] if schemas else DEFAULT_SCHEMA, conninfo)
 
     @property
     def lock_key(self) -> int:
-        """The advisory lock that the journal's writer holds."""
+        """The key of the advisory lock that the journal's writer holds."""
         return _number_for(self.schema)
 
+    def table(self, name: str) -> str:
+        """Return a table's name in a form that does not depend on the search path."""
+        return f'"{self.schema}"."{name}"'
+
     def channel(self, topic: str) -> int:
-        """Return the channel on which a topic is rung, which is also the lock that its listeners share."""
+        """Return the number of a topic's channel, which is also the key of the lock that listeners share."""
         return _number_for(f"{self.schema}/{topic}")
 
 

@@ -1,24 +1,26 @@
-"""Opening a schema: tell what it holds before changing anything, then make it a journal if it is new."""
+"""Opens a schema. It checks what the schema holds, and only then makes a journal in one that is new."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
-from journal.errors import BadStatement, Foreign, JournalError, Missing, Unavailable
+from journal.errors import BadStatement, Foreign, JournalError, LockTimeout, Missing, Unavailable
 from journal.postgres.address import Address
 from journal.postgres.connection import Dropped
-from journal.postgres.dialect import Statement
-from journal.postgres.store import RECEIPTS, PostgresStore
+from journal.postgres.pool import lock_timeout
+from journal.postgres.store import COMMIT_MARKERS, PostgresStore
+from journal.postgres.tables import missing_identities
 from journal.store import SCHEMA, Session, Store
 
+_WRITING_MODES = ("create", "write")
 _COPY_TIMEOUT = 30
+_BRIEF_WAIT_SECONDS = 0.1
 
 
 def open_postgres(url: str, *, mode: str = "create", durability: str = "full", timeout: float = 30) -> Store:
     """Open the store at a URL. See `Journal` and `open_store` for the options."""
-    return _open(Address.of(url), mode, durability, timeout)
+    return _open(Address.of(url, writes=mode in _WRITING_MODES), mode, durability, timeout)
 
 
 @contextmanager
@@ -34,13 +36,13 @@ def new_schema(url: str) -> Iterator[Store]:
             with closing(_open(draft, "create", "full", _COPY_TIMEOUT)) as store:
                 yield store
             try:
-                _run_alone(target, f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"', _COPY_TIMEOUT)
-            except BadStatement:  # It may only have been run again, after its answer was lost.
+                target.pool.run([f'ALTER SCHEMA {draft.schema} RENAME TO "{address.schema}"'], _COPY_TIMEOUT)
+            except BadStatement:  # The rename also fails if it succeeded and was repeated after a drop.
                 if _exists(target, draft):
                     raise taken from None
         except BaseException:
             with suppress(JournalError):
-                _run_alone(target, f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE", 0)
+                target.pool.run([f"DROP SCHEMA IF EXISTS {draft.schema} CASCADE"], 0)
             raise
 
 
@@ -48,8 +50,11 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
     store = _connect(address, durability, timeout)
     try:
         with closing(store.begin_read()) as session:
-            [(encoding,)] = session.execute("SELECT current_setting('server_encoding')")
+            [(encoding, is_published)] = session.execute(
+                "SELECT current_setting('server_encoding'), EXISTS (SELECT FROM pg_publication)"
+            )
             is_new = _is_new(_tables_in(session, address), address)
+            upgrades = missing_identities(session) if mode in _WRITING_MODES and not is_new else []
         if encoding != "UTF8":
             raise Unavailable(
                 f"{address.location} has the encoding {encoding}: use a database made with UTF8"
@@ -58,6 +63,11 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
             raise Missing(f"{address.location} does not exist: check its database and its `?schema=`")
         if is_new:
             _create(store, address, timeout)
+        # Each waits for open snapshots, and holds up new ones. Without a publication, a later open will do.
+        wait = f"SET LOCAL lock_timeout = {lock_timeout(timeout if is_published else _BRIEF_WAIT_SECONDS)}"
+        with suppress(LockTimeout):
+            for upgrade in upgrades:
+                store.pool.run([wait, upgrade], timeout)
     except BaseException:
         store.close()
         raise
@@ -66,10 +76,10 @@ def _open(address: Address, mode: str, durability: str, timeout: float) -> Postg
 
 
 def _connect(address: Address, durability: str, timeout: float) -> PostgresStore:
-    """Try only once. A server that was never there is more likely a mistake than a restart."""
+    """Connect without retrying. A server that is absent at the start is more likely a wrong URL."""
     store = PostgresStore(address, durability=durability, timeout=timeout)
     try:
-        store.pool.give_back(store.pool.connect())
+        store.pool.release(store.pool.connect(timeout))
     except Dropped as dropped:
         raise Unavailable(
             f"{address.location} cannot be opened ({dropped}): check the URL and the server"
@@ -83,13 +93,13 @@ def _create(store: PostgresStore, address: Address, timeout: float) -> None:
         if _is_new(tables, address):
             if tables is None:  # Even IF NOT EXISTS needs a right that a schema's owner may lack.
                 session.create(f'CREATE SCHEMA "{address.schema}"')
-            for statement in (*SCHEMA, RECEIPTS):
+            for statement in (*SCHEMA, COMMIT_MARKERS):
                 session.create(statement.format(position_type="BIGINT"))
             session.commit(())
 
 
 def _tables_in(session: Session, address: Address) -> set[str] | None:
-    """Return the names of the schema's tables, or nothing if there is no such schema."""
+    """Return the names of the schema's tables, or `None` if there is no such schema."""
     rows = session.execute(
         "SELECT relname, has_schema_privilege(n.oid, 'USAGE') FROM pg_namespace n "
         "LEFT JOIN pg_class ON relnamespace = n.oid WHERE nspname = ?",
@@ -109,8 +119,3 @@ def _is_new(tables: set[str] | None, address: Address) -> bool:
     if tables and not tables & {"journal_head", "journal_projections"}:
         raise Foreign(f"{address.location} holds another program's tables: name a schema with `?schema=`")
     return not tables
-
-
-def _run_alone(store: PostgresStore, sql: str, timeout: float) -> None:
-    statement, deadline = Statement(sql, recurs=False), time.monotonic() + timeout
-    store.pool.give_back(store.pool.borrow(lambda connection: connection.exchange([statement]), deadline)[0])

@@ -1,4 +1,4 @@
-"""A journal's connections: made as needed, kept for the next transaction, and made again when they drop."""
+"""A pool that makes connections as needed, gives them our settings and replaces those that drop."""
 
 import threading
 import time
@@ -9,12 +9,13 @@ from typing import TypeVar
 from journal import forks
 from journal.errors import Closed, StorageFailed
 from journal.postgres.address import Address
-from journal.postgres.connection import Connection, Dropped
-from journal.postgres.dialect import Statement, bind
+from journal.postgres.connection import Connection, Dropped, NoAnswer, Standby
+from journal.postgres.dialect import Statement
 
 T = TypeVar("T")
 
-ROLLBACK = Statement("ROLLBACK")
+BEGIN_WRITE = Statement("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE")
+COMMIT, ROLLBACK = Statement("COMMIT"), Statement("ROLLBACK")
 
 _IDLE_LIMIT = 4
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
@@ -37,29 +38,30 @@ _SETTINGS = {
     "standard_conforming_strings": "on",
     "client_min_messages": "error",
 }
-_SET = "SELECT set_config(?, ?, false)"
 # A stronger setting, such as remote_apply, is the administrator's to keep.
-_DURABLE = Statement(
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-)
+_DURABLE = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')"
 
 
 def lock_timeout(seconds: float) -> str:
-    """Return a time as the server takes it, to which 0 means for ever."""
+    """Return a value for `lock_timeout`. It is at least 1 ms, because 0 would mean no limit."""
     return str(max(1, min(round(seconds * 1000), 2**31 - 1)))
 
 
 class Pool:
-    """`timeout` is how long to wait for a lock, or for the server to come back."""
+    """One journal's connections. `timeout` is how long to wait for a lock, or for the server to come back."""
 
     def __init__(self, address: Address, *, durability: str, timeout: float) -> None:
         self.address = address
         self.timeout = timeout
-        self.generation = 0
-        """Rises with each new connection. While it stands still, the server cannot have restarted."""
-        settings = {**_SETTINGS, "search_path": f'"{address.schema}"', "lock_timeout": lock_timeout(timeout)}
-        self._setup = [bind(_SET, setting) for setting in settings.items()]
-        self._setup.append(_DURABLE if durability == "full" else bind(_SET, ("synchronous_commit", "off")))
+        # Temporary tables come last, since a pooler's other clients may have left some with our names.
+        path = f'"{address.schema}", pg_temp'
+        settings = {**_SETTINGS, "search_path": path, "lock_timeout": lock_timeout(timeout)}
+        values = {name: f"'{value}'" for name, value in settings.items()}
+        values["synchronous_commit"] = _DURABLE if durability == "full" else "'off'"
+        calls = ", ".join(f"set_config('{name}', {value}, {{local}})" for name, value in values.items())
+        self._for_session = Statement(f"SELECT {calls.format(local=False)}", recurs=False)
+        self._for_transaction = Statement(f"SELECT {calls.format(local=True)}")
+        self._lock_timeout = Statement(f"SET LOCAL lock_timeout = {lock_timeout(timeout)}")
         self._idle: list[Connection] = []
         self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._forks = 0
@@ -67,22 +69,38 @@ class Pool:
         self._closed = False
         forks.register(self)
 
-    def connect(self) -> Connection:
+    def connect(self, timeout: float = 0) -> Connection:
         """Make a connection that is the caller's to close."""
         forks_before, connection = self._forks, Connection(self.address)
         with self._lock:
-            connection.leaked = self._forks != forks_before
+            connection.is_shared_with_child = self._forks != forks_before
             self._all.add(connection)
-            self.generation += 1
         try:
-            connection.exchange(self._setup)
+            connection.probe(timeout)
+            if not connection.is_pooled:
+                connection.execute([self._for_session])
         except BaseException:
             connection.close()
             raise
         return connection
 
+    def configured(self, connection: Connection, begin: Statement, *locks: Statement) -> list[Statement]:
+        """Return the statements that begin a transaction with our settings, and lock before its snapshot."""
+        if not connection.is_pooled:
+            return [begin, *locks]
+        return [begin, self._lock_timeout, *locks, self._for_transaction]
+
+    def run(self, statements: list[str], timeout: float) -> None:
+        """Commit statements without the write lock. They run again if the connection drops."""
+
+        def commit(connection: Connection) -> None:
+            work = [Statement(sql, recurs=False) for sql in statements]
+            connection.execute([*self.configured(connection, BEGIN_WRITE), *work, COMMIT])
+
+        self.release(self.borrow(commit, time.monotonic() + timeout)[0])
+
     def borrow(self, begin: Callable[[Connection], T], deadline: float) -> tuple[Connection, T]:
-        """Call `begin` with one connection after another, until one holds or the deadline has passed."""
+        """Call `begin` with one connection after another, until it succeeds or the deadline has passed."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
             with self._lock:
@@ -90,33 +108,31 @@ class Pool:
                     raise Closed(f"{self.address.location} has been closed: open it again")
                 kept = self._idle.pop() if self._idle else None
             try:
-                return self._begin_on(kept or self.connect(), begin)
+                return self._begin_on(kept or self.connect(max(deadline - time.monotonic(), 0)), begin)
             except Dropped as dropped:
-                if kept is not None:
-                    continue  # That says nothing of the server as it is now.
+                if kept is not None and not isinstance(dropped, NoAnswer):
+                    continue  # An idle connection may have dropped long ago, so try another at once.
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise StorageFailed(
-                        f"{self.address.location} cannot be reached ({dropped}): "
-                        "check the server and the network, or raise `timeout`"
-                    ) from None
+                    raise self._explain(dropped) from None
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def give_back(self, connection: Connection) -> None:
-        """Keep a connection whose transaction has been ended, if it is of any use."""
+    def release(self, connection: Connection) -> None:
+        """Take back a connection whose transaction has ended, and keep it if it can be used again."""
         with self._lock:
-            is_sound = connection.usable and not connection.leaked  # Or our lock might outlive us.
-            if is_sound and not self._closed and len(self._idle) < _IDLE_LIMIT:
+            # A socket that a child shares would keep our write lock held after this process has died.
+            is_reusable = connection.usable and not connection.is_shared_with_child
+            if is_reusable and not self._closed and len(self._idle) < _IDLE_LIMIT:
                 self._idle.append(connection)
             else:
                 connection.close()
 
-    def close(self, farewell: Statement | None = None) -> None:
-        """Close the idle connections now, and the others as they come back. One of them posts `farewell`."""
+    def close(self, cleanup: Statement | None = None) -> None:
+        """Close the idle connections, after sending `cleanup` on one. The others close when released."""
         with self._lock:
             self._closed = True
-            if farewell is not None and self._idle:
-                self._idle[-1].post(farewell)
+            if cleanup is not None and self._idle:
+                self._idle[-1].send(cleanup)
             while self._idle:
                 self._idle.pop().close()
 
@@ -127,14 +143,22 @@ class Pool:
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
             while self._all:
-                self._all.pop().disown()
+                self._all.pop().close_in_child()
             self._idle.clear()
         self._lock.release()
+
+    def _explain(self, dropped: Dropped) -> StorageFailed:
+        where = self.address.location
+        if isinstance(dropped, Standby):
+            return StorageFailed(f"{where} is on a standby server: connect to the primary, or promote it")
+        return StorageFailed(
+            f"{where} cannot be reached ({dropped}): check the server and the network, or raise `timeout`"
+        )
 
     def _begin_on(self, connection: Connection, begin: Callable[[Connection], T]) -> tuple[Connection, T]:
         try:
             return connection, begin(connection)
         except BaseException:
-            connection.post(ROLLBACK)
-            self.give_back(connection)
+            connection.send(ROLLBACK)
+            self.release(connection)
             raise
