@@ -12,9 +12,11 @@ from journal.catalog import Entry, Projector
 from journal.checking import sound, survey
 from journal.copying import fill, new_journal
 from journal.errors import BadStatement, Damaged
+from journal.locations import is_url
 from journal.progress import Progress, silently, tracked
 from journal.statements import split_schema
 from journal.store import Session
+from projections.replay import rebuild
 from projections.verify import Report, verify
 
 _FIX = "so no backup was made: run `journal rebuild` first"
@@ -38,7 +40,14 @@ def backup(
                 except BadStatement as error:
                     raise Damaged(f"projection {name!r} cannot be copied ({error}), {_FIX}") from None
                 catalog.write_entry(writing.session, name, entry)
-        report = verify(copy, projections=[*journal.projections, *projections], progress=progress)
+        given = {projection.name: projection for projection in (*journal.projections, *projections)}
+        report = verify(copy, projections=given.values(), progress=progress)
+        if not report.clean and is_url(journal.location) != is_url(target):
+            # The same SQL may give other rows on the other kind of store, so the original is the judge.
+            original = verify(journal, projections=given.values(), progress=progress)
+            if original.clean and original.checked == report.checked:
+                rebuild(copy, projections=[given[name] for name in report.checked], progress=progress)
+                report = verify(copy, projections=given.values(), progress=progress)
         if not report.clean:
             raise Damaged(f"{report.problems[0]}, {_FIX}")
     return report
