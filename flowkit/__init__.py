@@ -3,11 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flowkit.authoring.action import Action, Implementation, action
-from flowkit.authoring.flow import Flow, PromptFlow, flow, prompt_flow
-from flowkit.authoring.runtime import FlowRuntime, Step, step, use_runtime
 from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
+from flowkit.definition.action import Action, Implementation, action
+from flowkit.definition.callbacks import capture
+from flowkit.definition.combinators import compute, done, each, fail, first_success, gather, quorum, race
+from flowkit.definition.flow import Flow, PromptFlow, flow, prompt_flow
+from flowkit.definition.nodes import Node
+from flowkit.definition.runtime import FlowRuntime, Step, step, use_runtime
 from flowkit.errors import (
     AnswerSentBack,
     Cancelled,
@@ -26,10 +29,7 @@ from flowkit.errors import (
     WaitTimeout,
 )
 from flowkit.fault import Fault
-from flowkit.plan.callbacks import capture
-from flowkit.plan.combinators import compute, done, each, fail, first_success, gather, quorum, race
 from flowkit.plan.graph import Graph
-from flowkit.plan.nodes import Node
 from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
 from flowkit.runs.questions import Question
 from flowkit.values.secret import Secret

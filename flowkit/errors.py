@@ -6,7 +6,7 @@ A journal records an error by its module and its name, so these stay where they 
 from collections.abc import Mapping
 from typing import ClassVar
 
-from flowkit.plan.scope import caller_site
+from flowkit.sites import caller_site
 
 __all__ = [
     "AnswerSentBack",

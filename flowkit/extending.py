@@ -6,8 +6,8 @@ makes it an action, and `wake` has it called again. `pose` makes such a function
 question that a token addresses.
 """
 
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.runtime import Suspend
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.runtime import Suspend
 from flowkit.engine.triggers import Starter, Trigger
 from flowkit.runs.admission import MAX_ID_CHARACTERS, id_for_key
 from flowkit.runs.questions import answer, find_open, is_open, plain_answer, send_back

@@ -5,13 +5,14 @@ recorded, so a restarted process continues the schedule where the last one left 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from flowkit.errors import Defect, FlowError
-from flowkit.numbers import checked_count, is_count, is_finite
-from journal.clock import Duration, seconds
+from flowkit.values.numbers import checked_count, is_count, is_finite
+from journal.common.durations import Duration, backoff, checked_seconds
 
 __all__ = ["TRANSIENT", "GiveUp", "InfraInterrupt", "RetryAfter", "RetryPolicy"]
 
@@ -26,8 +27,7 @@ class RetryAfter(FlowError):
     fault = "wait"
 
     def __init__(self, delay: Duration) -> None:
-        self.delay_ms = _milliseconds("delay", delay)
-        _require(self.delay_ms >= 0, "delay", "zero or longer", delay)
+        self.delay_ms = _milliseconds("delay", delay, zero=True)
         super().__init__(f"try again in {self.delay_ms / 1000:g} s")
 
 
@@ -90,10 +90,7 @@ class RetryPolicy:
         if remaining is None:
             return None
         initial = _milliseconds("initial", self.initial)
-        try:
-            grown = initial * math.pow(self.factor, attempt - 1)
-        except OverflowError:
-            grown = math.inf
+        grown = backoff(initial, attempt, factor=self.factor)
         delay = min(grown, _milliseconds("max_delay", self.max_delay), remaining)
         if delay == 0 or delay < min(grown, initial):
             return None
@@ -148,9 +145,8 @@ class RetryPolicy:
         return isinstance(error, RetryAfter) or self.retry_if is None or bool(self.retry_if(error))
 
 
-def _milliseconds(field: str, duration: Duration) -> float:
-    length = seconds(duration)
-    _require(is_finite(length) and is_finite(length * 1000), field, "a timedelta or finite seconds", duration)
+def _milliseconds(field: str, duration: Duration, *, zero: bool = False) -> float:
+    length = checked_seconds(duration, field, zero=zero, below=sys.float_info.max / 1000)
     return round(length * 1000.0, 6)  # So that 1.001 s is 1001 ms, and not a hair less.
 
 

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias, get_args
 
 from msgspec import UNSET, Struct
 
-from flowkit.canonical import Uncanonical, canonical_json
-from flowkit.numbers import is_count
+from flowkit.values.canonical import Uncanonical, canonical_json
+from flowkit.values.numbers import is_count
 
 __all__ = ["Stall", "StallState", "Stalled"]
 

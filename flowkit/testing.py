@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from flowkit.authoring.action import Action, Implementation
+from flowkit.definition.action import Action, Implementation
 from flowkit.engine.attempts import AttemptedStep
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.engine import Engine
@@ -21,8 +21,8 @@ from flowkit.runs.admission import Request
 from flowkit.runs.views import steps_of
 from flowkit.runs.waking import existing
 from journal import Duration, Journal, Location, ManualClock, Transaction, WriteTransaction
-from journal.clock import milliseconds
-from journal.group import Done, Group, Work
+from journal.common.durations import milliseconds
+from journal.core.group import Done, Group, Work
 from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 

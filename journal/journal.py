@@ -5,14 +5,22 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from journal import catalog
-from journal.catalog import Projector, Standing
-from journal.clock import Clock, Duration, seconds
-from journal.envelope import Record
+from journal.common.clock import Clock
+from journal.common.durations import Duration, seconds
+from journal.common.locations import Location, is_url, parsed_url
+from journal.core import catalog
+from journal.core.catalog import Projector, Standing
+from journal.core.envelope import Record
+from journal.core.events import Event, EventTypes
+from journal.core.log import Selection, decode_page, read_page, select
+from journal.core.pruning import Pruned
+from journal.core.store import FORMAT, LivenessLock, Session, Store
+from journal.core.transaction import APPENDED, Transaction, WriteTransaction
+from journal.core.watch import Watch, Watches
 from journal.errors import (
     BadStatement,
     Closed,
@@ -23,19 +31,11 @@ from journal.errors import (
     TooNew,
     Unavailable,
 )
-from journal.events import Event, EventTypes
-from journal.locations import Location, is_url, parsed_url
-from journal.log import Selection, decode_page, read_page, select
-from journal.pruning import Pruned
-from journal.sqlite import open_sqlite
-from journal.store import FORMAT, Lifeline, Session, Store
-from journal.transaction import APPENDED, Transaction, WriteTransaction
-from journal.watch import Watch, Watches
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from journal.group import Group
+    from journal.core.group import Group
 
 T = TypeVar("T")
 
@@ -48,22 +48,25 @@ _REMEMBERED_STREAMS = 20_000
 
 def open_store(location: Location, *, mode: str, durability: str = "full", timeout: float = 30) -> Store:
     """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
+    options: dict[str, Any] = {"mode": mode, "durability": durability, "timeout": timeout}
     if is_url(location):
         parsed_url(os.fspath(location))  # A URL that no driver would take must not ask for one.
-    opener = postgres().open_postgres if is_url(location) else open_sqlite
-    store: Store = opener(os.fspath(location), mode=mode, durability=durability, timeout=timeout)
-    return store
+        store: Store = postgres().open_postgres(os.fspath(location), **options)
+        return store
+    from journal.stores.sqlite.opening import open_sqlite  # Declaring flows must not cost a database.
+
+    return open_sqlite(os.fspath(location), **options)
 
 
 def postgres() -> ModuleType:
     """Return the PostgreSQL store, whose driver is slow to import and may not be installed."""
     try:
-        import journal.postgres
+        import journal.stores.postgres
     except ImportError as error:
-        from journal.extras import needs_extra
+        from journal.common.extras import needs_extra
 
         raise Unavailable(needs_extra("a journal at a URL", "postgres")) from error
-    return journal.postgres
+    return journal.stores.postgres
 
 
 def _patience(timeout: Duration) -> float:
@@ -185,16 +188,16 @@ class Journal:
         others. `work` may run in another thread, so it should touch only its transaction. If a
         server's connection drops before the commit, it may be called again in a new transaction.
         """
-        return self._group().submit(work)
+        return self.group_commit().submit(work)
 
-    def _group(self) -> "Group":
+    def group_commit(self) -> "Group":
         """Return what `awrite` hands this event loop's work to. The engine posts to it directly."""
         import asyncio  # Costs a short command more than its work does.
 
         loop = asyncio.get_running_loop()
         group = self._groups.get(loop)
         if group is None:
-            from journal.group import Group
+            from journal.core.group import Group
 
             group = Group(loop, self.write, remote=self._store.remote)
             self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
@@ -265,17 +268,17 @@ class Journal:
         """Start listening for writers, in any process, who `ring` one of these topics."""
         return Watch(topics, self._open_store().listen(topics), self.clock, self._watches)
 
-    def lifeline(self) -> Lifeline:
+    def liveness_lock(self) -> LivenessLock:
         """Hold something by which other processes can tell, at once, that this one has died."""
-        return self._open_store().lifeline()
+        return self._open_store().liveness_lock()
 
     def has_died(self, proof: str) -> bool:
         """Return true only if the lifeline with this `proof` is certainly no longer held."""
         return self._open_store().has_died(proof)
 
-    def bury(self, proof: str) -> None:
+    def remove_stale(self, proof: str) -> None:
         """Remove what a dead process's lifeline left behind, once nobody needs to prove its death."""
-        self._open_store().bury(proof)
+        self._open_store().remove_stale(proof)
 
     def close(self) -> None:
         """Release the journal, and end whatever follows it. Closing twice is harmless."""

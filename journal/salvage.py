@@ -6,15 +6,15 @@ from pathlib import Path
 
 import msgspec
 
-from journal.checking import Problem, sound, survey
-from journal.copying import Copied, fill_from_the_past
-from journal.envelope import MAX_INTEGER, Envelope
+from journal.common.locations import Location, is_url, shown
+from journal.core.envelope import MAX_INTEGER, Envelope
+from journal.core.log import Selection, read_envelopes
+from journal.core.store import Row, Session
 from journal.errors import BadStatement, Damaged, Foreign
 from journal.journal import Journal, open_store
-from journal.locations import Location, is_url, shown
-from journal.log import Selection, read_envelopes
-from journal.progress import Progress, silently, tracked
-from journal.store import Row, Session
+from journal.maintenance.checking import Problem, sound, survey
+from journal.maintenance.copying import Copied, fill_from_the_past
+from journal.maintenance.progress import Progress, silently, tracked
 
 _PAGE_BYTES = 4096
 _PAGE_COUNT = slice(28, 32)

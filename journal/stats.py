@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 
 from journal.journal import Journal
-from journal.progress import Progress, silently
+from journal.maintenance.progress import Progress, silently
 
 LARGEST_STREAMS = 10
 

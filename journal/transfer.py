@@ -10,14 +10,14 @@ from typing import IO, Annotated, TypeVar
 
 import msgspec
 
-from journal.checking import check_log, sound, survey
-from journal.copying import Copied, fill
-from journal.envelope import MAX_INTEGER, Envelope
+from journal.core.envelope import MAX_INTEGER, Envelope
+from journal.core.store import FORMAT
+from journal.core.transaction import MAX_EVENT_BYTES
 from journal.errors import BadImport, Damaged, TooNew, Unreadable, Unstorable
 from journal.journal import Journal
-from journal.progress import Progress, silently, tracked
-from journal.store import FORMAT
-from journal.transaction import MAX_EVENT_BYTES
+from journal.maintenance.checking import check_log, sound, survey
+from journal.maintenance.copying import Copied, fill
+from journal.maintenance.progress import Progress, silently, tracked
 
 T = TypeVar("T")
 

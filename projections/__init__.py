@@ -1,6 +1,6 @@
 """Tables that follow from the log: applied as events are appended, rebuilt and checked by replay."""
 
-from journal.checking import Problem
+from journal.maintenance.checking import Problem
 from projections.backup import backup
 from projections.projection import Projection
 from projections.replay import rebuild, replay

@@ -7,15 +7,16 @@ the projections whose code is not at hand.
 from collections.abc import Iterable
 from contextlib import closing
 
-from journal import Journal, Location, catalog
-from journal.catalog import Entry, Projector
-from journal.checking import sound, survey
-from journal.copying import fill, new_journal
+from journal import Journal, Location
+from journal.common.locations import is_url
+from journal.core import catalog
+from journal.core.catalog import Entry, Projector
+from journal.core.statements import split_schema
+from journal.core.store import Session
 from journal.errors import BadStatement, Damaged
-from journal.locations import is_url
-from journal.progress import Progress, silently, tracked
-from journal.statements import split_schema
-from journal.store import Session
+from journal.maintenance.checking import sound, survey
+from journal.maintenance.copying import fill, new_journal
+from journal.maintenance.progress import Progress, silently, tracked
 from projections.replay import rebuild
 from projections.verify import Report, verify
 

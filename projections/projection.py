@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from journal import Event, Tables
+from journal.core.statements import split_schema
 from journal.errors import BadDefinition
-from journal.statements import split_schema
 
 E = TypeVar("E", bound=Event)
 

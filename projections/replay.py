@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from journal import Journal, Transaction
-from journal.catalog import Projector
-from journal.checking import check_log, sound, survey
-from journal.copying import Copied, fill_from_the_past
+from journal.core.catalog import Projector
 from journal.errors import Damaged, Unavailable
-from journal.progress import Progress, silently, tracked
+from journal.maintenance.checking import check_log, sound, survey
+from journal.maintenance.copying import Copied, fill_from_the_past
+from journal.maintenance.progress import Progress, silently, tracked
 
 
 def rebuild(

@@ -9,13 +9,12 @@ from typing import Any
 import msgspec
 
 from journal import Journal, Transaction
-from journal.catalog import STALE, Definition, Entry, Projector
-from journal.checking import Problem, check_log
+from journal.core.catalog import STALE, Definition, Entry, Projector
+from journal.core.store import Row, ServerSession, Session
+from journal.core.transaction import apply_records
 from journal.errors import BadStatement, Damaged, NestedTransaction, StorageFailed, TooNew
-from journal.progress import Progress, silently, tracked
-from journal.sqlite.session import open_scratch
-from journal.store import Row, ServerSession, Session
-from journal.transaction import apply_records
+from journal.maintenance.checking import Problem, check_log
+from journal.maintenance.progress import Progress, silently, tracked
 
 MAX_PROBLEMS = 100
 """How many problems are listed for the log, and for each table."""
@@ -45,6 +44,8 @@ def verify(
     journal: Journal, *, projections: Iterable[Projector] = (), progress: Progress = silently
 ) -> Report:
     """Check one snapshot of a journal against its own log, with these projections and the attached ones."""
+    from journal.stores.sqlite.session import open_scratch  # Declaring flows must not cost a database.
+
     given = {projection.name: projection for projection in (*journal.projections, *projections)}
     checked: list[str] = []
     unchecked: dict[str, str] = {}

@@ -1,13 +1,12 @@
 """Every limit of the square, and the checks of sizes and durations."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Self
 
 from msgspec import Struct
 
-from journal.clock import Duration, milliseconds, seconds
+from journal.common.durations import Duration, checked_seconds, milliseconds
 from projections.square.model import MAX_INDEX
 from square.errors import invalid, quoted
 
@@ -89,7 +88,7 @@ def check_count(value: int, what: str, *, least: int = 1, most: int = MAX_INDEX)
 
 def span_ms(duration: Duration, what: str) -> int:
     """Return a time to wait in milliseconds, and refuse one that is negative or endless."""
-    length = seconds(duration)
-    if type(length) is bool or not isinstance(length, int | float) or not 0 <= length * 1000 < math.inf:
-        raise invalid(f"{what} must be a timedelta or a finite number of seconds from 0 up, not {duration!r}")
-    return milliseconds(length)
+    try:
+        return milliseconds(checked_seconds(duration, what, zero=True))
+    except ValueError as error:
+        raise invalid(str(error)) from None

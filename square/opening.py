@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from journal import Clock, Journal, JournalError, Location
+from journal.common.journal_files import LEGACY_SQUARE_ID
+from journal.common.locations import is_url, shown
 from journal.errors import Damaged, Foreign, Missing, TooNew
 from journal.journal import Mode
-from journal.locations import is_url, shown
-from journal.sqlite.layout import LEGACY_SQUARE_ID
 from square.errors import SquareError, invalid
 
 

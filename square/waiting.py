@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from journal import Journal, WriteTransaction
-from journal.watch import Watch
+from journal.core.watch import Watch
 from square import catch, topics
 from square.catch import Wanted
 from square.errors import SquareError

@@ -1,6 +1,6 @@
 import sys
 
-from tests.processes import ROOT, started
+from tools.harness.processes import ROOT, started
 
 
 def test_the_demo_tells_its_story_and_leaves_other_folders_alone(tmp_path):

@@ -7,14 +7,10 @@ import sys
 
 import pytest
 
-from tests.processes import ROOT
+from tools.harness.examples import FENCED, script_of
+from tools.harness.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-
-
-def script_of(page):
-    return "\n\n".join(code for language, code in FENCED.findall(page.read_text()) if language == "python")
 
 
 def prose_of(page):

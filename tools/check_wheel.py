@@ -14,8 +14,8 @@ import venv
 import zipfile
 from pathlib import Path
 
-from tests.processes import ROOT
-from tests.test_docs import script_of
+from tools.harness.examples import script_of
+from tools.harness.processes import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SOURCES = [ROOT / name for name in ("journal", "projections", "flowkit", "square", "tools/journal_tools")]

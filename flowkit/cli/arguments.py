@@ -11,9 +11,9 @@ import msgspec
 from flowkit.errors import Refused
 from flowkit.runs.questions import Question
 from flowkit.values.codec import MAX_VALUE_BYTES, is_too_deep
-from journal.commands import repeated_key
-from journal.sizes import MAX_DEPTH, TOO_DEEP
-from journal.terminal import one_line
+from journal.cli.commands import repeated_key
+from journal.common.terminal import one_line
+from journal.core.sizes import MAX_DEPTH, TOO_DEEP
 
 SOURCES = "inline, @FILE, or - for standard input"
 

@@ -11,7 +11,7 @@ from flowkit.errors import Refused
 from flowkit.runs import questions
 from flowkit.runs.questions import Question
 from journal import Transaction
-from journal.commands import say, say_json
+from journal.cli.commands import say, say_json
 from projections.flows import runs
 
 _EXPECTED = {"ask": "text", "confirm": "yes or no", "select": "an option or its number", "json": "JSON"}

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from flowkit.authoring.declaration import Declaration
 from flowkit.cli import display
+from flowkit.definition.declaration import Declaration
 from flowkit.errors import Refused
 from flowkit.runs.views import WayOut, ways_out
 from flowkit.runs.waking import existing
 from journal import Journal, Transaction
-from journal.commands import say, say_json
-from journal.programs import shared_option
+from journal.cli.commands import say, say_json
+from journal.cli.programs import shared_option
 from projections.flows import EVENTS, PROJECTION, Run, Status
 from projections.flows.projection import holds_runs
 

@@ -14,9 +14,9 @@ from flowkit.engine.plans import Unfit, plan_of
 from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
 from journal import Journal
-from journal.commands import say, say_json
-from journal.programs import FAILED
-from journal.terminal import counted
+from journal.cli.commands import say, say_json
+from journal.cli.programs import FAILED
+from journal.common.terminal import counted
 from projections.flows import History, Run, Status, runs
 from projections.flows.history import owner_of
 

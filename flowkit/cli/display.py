@@ -9,8 +9,8 @@ import msgspec
 
 from flowkit.runs.views import StepView, WayOut, describe_wait
 from journal import Transaction
-from journal.commands import elapsed, say
-from journal.terminal import one_line, printable, timestamp
+from journal.cli.commands import elapsed, say
+from journal.common.terminal import one_line, printable, timestamp
 from projections.flows import ErrorRecord, Run, runs
 from projections.flows import events as e
 

@@ -14,7 +14,7 @@ import structlog
 from flowkit.cli import display
 from flowkit.runs.views import StepView
 from journal import Transaction
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 from projections.flows import History, Labels, Run, runs
 from projections.flows import events as e
 

@@ -14,12 +14,12 @@ import click
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.options import input_option
 from flowkit.cli.targets import call_of, users_code
+from flowkit.definition import nodes as n
 from flowkit.engine.plans import planned
-from flowkit.plan import nodes as n
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
-from journal.commands import say, say_json
-from journal.programs import FAILED
+from journal.cli.commands import say, say_json
+from journal.cli.programs import FAILED
 from projections.flows import History, Labels
 from projections.flows.labels import outline_paths
 

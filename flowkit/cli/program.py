@@ -7,8 +7,8 @@ import click
 
 from flowkit.cli.call import Call, shared_options
 from flowkit.errors import FlowError
-from journal.commands import say_json
-from journal.programs import SETTINGS, LazyGroup, Program
+from journal.cli.commands import say_json
+from journal.cli.programs import SETTINGS, LazyGroup, Program
 
 COMMANDS = {
     "run": "running",

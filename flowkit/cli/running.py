@@ -23,10 +23,10 @@ from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.views import stuck_runs, why_waiting
 from flowkit.runs.waking import existing
 from journal import Transaction
-from journal.commands import say, say_json
+from journal.cli.commands import say, say_json
+from journal.cli.programs import FAILED, INTERRUPTED
+from journal.common.terminal import printable, printable_json
 from journal.errors import Unavailable
-from journal.programs import FAILED, INTERRUPTED
-from journal.terminal import printable, printable_json
 from projections.flows import Run, Status, links, runs
 from projections.flows.events import RunStarted
 

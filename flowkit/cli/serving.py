@@ -17,12 +17,13 @@ from flowkit.errors import Refused
 from flowkit.runs.changes import some
 from flowkit.runs.views import stuck_runs, why_waiting
 from journal import JournalError
-from journal.commands import duration, parsed_by
+from journal.cli.commands import parsed_by
+from journal.common.durations import parse_duration
 from projections.flows import events as e
 from projections.flows import runs
 
 _REPORT_SECONDS = 0.25
-_DURATION = parsed_by(duration)
+_DURATION = parsed_by(parse_duration)
 _COUNT = click.IntRange(1, 1_000_000)
 
 

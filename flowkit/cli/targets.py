@@ -9,16 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from flowkit.authoring.declaration import Declaration
 from flowkit.cli.arguments import json_of
 from flowkit.cli.call import Call
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.nodes import Call as Planned
 from flowkit.engine.engine import Engine
 from flowkit.errors import FlowError, InvalidValue, Refused
-from flowkit.plan.nodes import Call as Planned
 from flowkit.runs.changes import some
 from journal import JournalError
-from journal.commands import import_source
-from journal.sizes import MAX_DEPTH
+from journal.cli.commands import import_source
+from journal.core.sizes import MAX_DEPTH
 from projections.flows.events import RunStarted
 
 _Declaration = Declaration[..., Any]

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Callable
 
 from journal import Clock
-from journal.watch import RECHECK_SECONDS
+from journal.core.watch import RECHECK_SECONDS
 
 
 class Alarm:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowkit.authoring.action import Action, is_async
-from flowkit.authoring.runtime import runtime_in_use, step_in_progress
+from flowkit.definition.action import Action, is_async
+from flowkit.definition.runtime import runtime_in_use, step_in_progress
+from flowkit.definition.scope import current_scope
 from flowkit.engine.context import StepContext
 from flowkit.engine.nested import FAILED_STEP, Interrupt, Nest
 from flowkit.engine.step import StepRun, result_codec
 from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue, StepTimeout
-from flowkit.plan.scope import current_scope
 from flowkit.retry import GiveUp, InfraInterrupt
 from flowkit.runs.limits import reserve_start, take_slot
 from flowkit.runs.waking import grant_slots

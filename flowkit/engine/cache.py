@@ -6,7 +6,7 @@ is the result that stands, and that event's time is what a TTL is measured from.
 
 from typing import TYPE_CHECKING
 
-from flowkit.plan.identity import class_name, digest, material_of
+from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.workspace import CachePolicy, Files
 from journal import Transaction, WriteTransaction
 from projections.flows.events import ResultCached, cache_stream

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flowkit.authoring.action import Action, Implementation
-from flowkit.authoring.declaration import Declaration
+from flowkit.definition.action import Action, Implementation
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.nodes import Call, Undo
 from flowkit.errors import DeclarationError, PlanError
-from flowkit.plan.nodes import Call, Undo
 from flowkit.plan.vertex import Vertex
 
 

@@ -11,7 +11,7 @@ from flowkit.errors import DeclarationError, Defect
 from flowkit.values.codec import store_undeclared
 from flowkit.values.masking import masked_entry, masked_json
 from journal import Journal, WriteTransaction
-from journal.sizes import SizeLimit
+from journal.core.sizes import SizeLimit
 from projections.flows.events import StepProgressed
 
 if TYPE_CHECKING:

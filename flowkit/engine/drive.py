@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from flowkit.authoring.action import Action
+from flowkit.definition.action import Action
+from flowkit.definition.nodes import Call
 from flowkit.engine.attempts import AttemptedStep
 from flowkit.engine.ledger import Ledger
 from flowkit.engine.nested import FAILED_STEP, Nest
 from flowkit.engine.step import StepRun, is_child, result_codec
 from flowkit.engine.transactional import ChildStep, TransactionalStep
 from flowkit.errors import InvalidValue
-from flowkit.plan.nodes import Call
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Cell, Frame, Walk
 from flowkit.runs.changes import some

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from msgspec.structs import replace
 
-from flowkit.authoring.action import Implementation
-from flowkit.authoring.contract import digest_of
-from flowkit.authoring.declaration import (
+from flowkit.authority.capabilities import Ceiling
+from flowkit.definition.action import Implementation
+from flowkit.definition.contract import digest_of
+from flowkit.definition.declaration import (
     Declaration,
     checked_capabilities,
-    required_duration,
 )
-from flowkit.authoring.runtime import step_in_progress
-from flowkit.authority.capabilities import Ceiling
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.runtime import step_in_progress
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.context import StepContext
 from flowkit.engine.handle import Handle
@@ -32,20 +32,19 @@ from flowkit.engine.settings import Settings
 from flowkit.engine.triggers import Starter, Trigger
 from flowkit.engine.worker import Worker
 from flowkit.errors import AnswerSentBack, DeclarationError, PlanError, RunPruned
-from flowkit.numbers import checked_count
 from flowkit.plan.graph import Graph
-from flowkit.plan.nodes import Call, Node
-from flowkit.plan.scope import caller_site
 from flowkit.runs import inbox, questions
 from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_for_key
 from flowkit.runs.questions import Question
 from flowkit.runs.waking import existing
+from flowkit.sites import caller_site
+from flowkit.values.numbers import checked_count
 from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
-from journal.clock import seconds
+from journal.common.durations import checked_milliseconds, seconds
+from journal.common.terminal import one_line
+from journal.core.group import Group
 from journal.errors import Closed
-from journal.group import Group
-from journal.terminal import one_line
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
 
@@ -133,7 +132,7 @@ class Engine:
             threads=checked_count(threads, "threads"),
             max_runs=checked_count(max_runs, "max_runs"),
             max_crashes=checked_count(max_crashes, "max_crashes"),
-            lease=required_duration(lease, "lease"),
+            lease=checked_milliseconds(lease, "lease"),
             park_after=_span(park_after, "park_after"),
             grace=_span(grace, "grace"),
             on_plan_change=on_plan_change,
@@ -413,7 +412,7 @@ class Engine:
         )
 
     def _writes(self) -> Group:
-        return self.journal._group()
+        return self.journal.group_commit()
 
     async def _anew_worker(self) -> Worker:
         return self._new_worker()
@@ -450,7 +449,7 @@ class Engine:
         given = str(uuid.uuid4()) if id is None else checked_id(id)
         request = Request(given, target, arguments, ceiling, planned(graph), made_up=id is None)
         if deadline is not None:
-            request = replace(request, deadline_ms=required_duration(deadline, "deadline"))
+            request = replace(request, deadline_ms=checked_milliseconds(deadline, "deadline"))
         if parent is not None:  # An address within the step, since the step itself is no child.
             request = replace(request, parent=parent.run_id, step=f"{parent.address}/")
         return request, graph
@@ -480,7 +479,7 @@ class Engine:
 
 def _span(duration: Duration, what: str) -> int:
     """Return a length of time that may be zero, in milliseconds."""
-    return 0 if seconds(duration) == 0 else required_duration(duration, what)
+    return 0 if seconds(duration) == 0 else checked_milliseconds(duration, what)
 
 
 def _root_call(node: Node[Any]) -> Call[Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from flowkit.authoring.runtime import step_in_progress
+from flowkit.definition.runtime import step_in_progress
 from flowkit.engine.context import StepContext
 from flowkit.engine.outcomes import Stop
 from flowkit.engine.plans import Unfit, plan_of, planned
@@ -18,7 +18,7 @@ from flowkit.runs.views import Outcome, StepView, steps_of, stuck_message
 from flowkit.runs.waking import existing
 from flowkit.values.failures import rebuild_error, record_error
 from journal import Duration, Record, Transaction, WriteTransaction
-from journal.clock import seconds
+from journal.common.durations import seconds
 from projections.flows import History, Run, Status, runs
 from projections.flows import events as e
 

@@ -17,8 +17,8 @@ from msgspec import Struct
 
 from flowkit.engine.logs import log
 from journal import Clock, Event, LockTimeout, Record, WriteTransaction
+from journal.core.group import Group
 from journal.errors import StorageFailed
-from journal.group import Group
 from projections.flows import History
 from projections.flows import events as e
 

@@ -13,12 +13,12 @@ from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flowkit.authoring.action import Action
+from flowkit.definition.action import Action
+from flowkit.definition.nodes import Call, Done, Node
+from flowkit.definition.scope import Scope
 from flowkit.errors import ConcurrentKeylessDispatch, Defect, PlanError
 from flowkit.plan.checks import structural_faults
 from flowkit.plan.graph import Builder
-from flowkit.plan.nodes import Call, Done, Node
-from flowkit.plan.scope import Scope
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Cell, Frame
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import Ceiling
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
 from flowkit.engine.drive import Drive
 from flowkit.engine.ledger import Ledger
 from flowkit.engine.nested import FAILED_STEP

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.flow import Flow
-from flowkit.authoring.runtime import Suspend, step
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.definition.nodes import Call, Known
+from flowkit.definition.runtime import Suspend, step
+from flowkit.definition.scope import current_scope
 from flowkit.engine.catalog import Catalog
 from flowkit.errors import InvalidValue, PlanError
 from flowkit.plan.graph import Graph
-from flowkit.plan.nodes import Call, Known
-from flowkit.plan.scope import current_scope
 from flowkit.runs.waking import ending_topic
 from flowkit.waits.built_in import wait_action
 from projections.flows import links

@@ -12,7 +12,7 @@ from flowkit.engine.settings import Settings
 from flowkit.runs.crashes import orphan
 from flowkit.runs.waking import grant_slots, nudge
 from journal import Journal, Lease, Transaction, WriteTransaction
-from journal.store import Lifeline
+from journal.core.store import LivenessLock
 from projections.flows import Status, runs
 from projections.flows.events import RunParked, stream_of
 
@@ -28,8 +28,8 @@ class Presence:
         self._renewed_in: WriteTransaction | None = None
 
     @cached_property
-    def _lifeline(self) -> Lifeline:
-        return self._journal.lifeline()
+    def _lifeline(self) -> LivenessLock:
+        return self._journal.liveness_lock()
 
     def renew(self, tx: WriteTransaction) -> None:
         """Take or extend the lease, once in a commit. So call it last, where it cannot be undone."""

@@ -8,12 +8,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
-from flowkit.authoring.declaration import Declaration
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.nodes import Call, Known, Node
 from flowkit.engine.triggers import Starter
 from flowkit.errors import DeclarationError
-from flowkit.plan.nodes import Call, Known, Node
 from flowkit.values.masking import refuse_secret
 from journal import Journal, Transaction, WriteTransaction
+from journal.common.names import name_fault
 from projections.flows.events import ScheduleAdvanced
 
 MAX_NAME_CHARACTERS = 200
@@ -33,10 +34,8 @@ class Schedule:
     def __init__(
         self, name: str, node: Node[Any] | Callable[[datetime], Node[Any]], cron: str, tz: str, missed: str
     ) -> None:
-        if not name.strip() or not name.isprintable() or len(name) > MAX_NAME_CHARACTERS:
-            raise DeclarationError(
-                f"a schedule's name is printable text of 1 to {MAX_NAME_CHARACTERS} characters"
-            )
+        if fault := name_fault(name, "a schedule's name", MAX_NAME_CHARACTERS):
+            raise DeclarationError(fault)
         if missed not in ("latest", "all", "skip"):
             raise DeclarationError(f"missed is 'latest', 'all' or 'skip', not {missed!r}")
         try:

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from flowkit.authoring.action import Action
-from flowkit.canonical import Uncanonical, canonical_json
+from flowkit.definition.action import Action
+from flowkit.definition.identity import digest
+from flowkit.definition.nodes import Call, Known, Node
 from flowkit.engine.ledger import Fenced
 from flowkit.engine.logs import log
 from flowkit.engine.nested import FAILED_STEP
@@ -28,10 +29,9 @@ from flowkit.errors import (
     PlanError,
     UncanonicalIdempotencyKey,
 )
-from flowkit.plan.identity import digest
-from flowkit.plan.nodes import Call, Known, Node
 from flowkit.plan.walk import Cell
 from flowkit.retry import GiveUp, RetryAfter, RetryPolicy
+from flowkit.values.canonical import Uncanonical, canonical_json
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
 from flowkit.values.failures import record_error
 from flowkit.values.masking import any_revealed, masked, refuse_secret

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from flowkit.definition.identity import digest
 from flowkit.engine.cache import CacheEntry
 from flowkit.engine.context import StepContext
 from flowkit.engine.logs import log
 from flowkit.engine.workspace_turn import WorkspaceTurn
 from flowkit.errors import DeclarationError, Defect, InvalidValue
-from flowkit.plan.identity import digest
 from flowkit.workspace import (
     CacheConflict,
     CacheCorruptionDetected,

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from flowkit.authoring.action import Action
-from flowkit.authoring.runtime import FailAfterAppending, Suspend, step_in_progress
+from flowkit.definition.action import Action
+from flowkit.definition.runtime import FailAfterAppending, Suspend, step_in_progress
 from flowkit.engine.context import StepContext
 from flowkit.engine.step import StepRun, result_codec
 from flowkit.errors import Cancelled

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Protocol
 
-from flowkit.authoring.declaration import Declaration
-from flowkit.plan.nodes import Node
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.nodes import Node
 from journal import Journal, Transaction, WriteTransaction
 
 

@@ -27,9 +27,9 @@ from flowkit.runs.admission import Request, first_events, joined, link, offer
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
 from journal import Journal, JournalError, LockTimeout, WriteTransaction
+from journal.core.group import Group, resolve
+from journal.core.watch import Watch
 from journal.errors import Closed, OutcomeUnknown, StorageFailed
-from journal.group import Group, resolve
-from journal.watch import Watch
 from projections.flows import Run, Status, runs
 from projections.flows import events as e
 
@@ -310,7 +310,7 @@ class Worker:
         for id in dropped:
             del self._dropped[id]
         for proof in proofs:
-            self.journal.bury(proof)
+            self.journal.remove_stale(proof)
         for run in claimed:
             self._replay(run.id, is_rerun=run.status is Status.PENDING and run.reason != "")
 

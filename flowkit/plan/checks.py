@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from flowkit.definition import nodes as n
+from flowkit.definition.references import Reference, describe
 from flowkit.errors import PlanError
-from flowkit.plan import nodes as n
-from flowkit.plan.references import Reference, describe
 from flowkit.plan.vertex import Diagnostic, Vertex
 from flowkit.values.forms import only_fields
 

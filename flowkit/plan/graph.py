@@ -14,17 +14,17 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 from msgspec.structs import replace
 
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import UNLIMITED, Ceiling
 from flowkit.authority.effects import as_capabilities, narrowing_fault
+from flowkit.definition import callbacks
+from flowkit.definition import nodes as n
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.references import Reference
+from flowkit.definition.scope import Scope
 from flowkit.errors import PlanError
-from flowkit.plan import callbacks
-from flowkit.plan import nodes as n
 from flowkit.plan.checks import hold_shared_steps, missing_field, structural_faults
-from flowkit.plan.identity import class_name, digest, material_of
-from flowkit.plan.references import Reference
-from flowkit.plan.scope import Scope
 from flowkit.plan.vertex import Diagnostic, Edge, Vertex
 from projections.flows.events import OutlineNode
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowkit.plan import nodes as n
+from flowkit.definition import nodes as n
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
+from flowkit.definition import nodes as n
 from flowkit.errors import PlanError
-from flowkit.plan import nodes as n
-from flowkit.plan.scope import Site
+from flowkit.sites import Site
 from projections.flows.events import OutlineNode
 
 

@@ -13,10 +13,10 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from flowkit.authority.capabilities import Ceiling
+from flowkit.definition import nodes as n
+from flowkit.definition.combinators import listed
+from flowkit.definition.references import Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
-from flowkit.plan import nodes as n
-from flowkit.plan.combinators import listed
-from flowkit.plan.references import Reference, fill, follow
 from flowkit.plan.vertex import Vertex
 from flowkit.values.secret import without_secrets
 

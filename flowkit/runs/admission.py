@@ -7,17 +7,18 @@ from typing import Any
 
 import msgspec
 
-from flowkit.authoring.contract import digest_of
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.flow import Flow
 from flowkit.authority.capabilities import Ceiling
+from flowkit.definition.contract import digest_of
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.definition.nodes import Known
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
-from flowkit.plan.nodes import Known
 from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.waking import existing, pool_topic
 from flowkit.values.masking import refuse_secret
 from journal import Transaction, WriteTransaction
-from journal.terminal import one_line
+from journal.common.names import name_fault
+from journal.common.terminal import one_line
 from projections.flows import Run, links, runs
 from projections.flows.events import ChildLinked, RunPlanned, RunStarted, stream_of
 
@@ -61,11 +62,8 @@ def declared_id(target: Declaration[..., Any], arguments: Mapping[str, Known]) -
 
 def checked_id(id: str) -> str:
     """Return a run's id, or refuse it."""
-    if not isinstance(id, str) or not id.strip() or not id.isprintable() or len(id) > MAX_ID_CHARACTERS:
-        shown = one_line(repr(id), 80)
-        raise Refused(
-            "invalid_id", f"an id is printable text of 1 to {MAX_ID_CHARACTERS} characters, not {shown}"
-        )
+    if fault := name_fault(id, "an id", MAX_ID_CHARACTERS):
+        raise Refused("invalid_id", fault)
     return id
 
 

@@ -4,7 +4,7 @@ import shlex
 
 from flowkit.errors import RunPruned
 from journal import Transaction
-from journal.terminal import one_line, timestamp
+from journal.common.terminal import one_line, timestamp
 from projections.flows import tombstones
 
 

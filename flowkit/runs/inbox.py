@@ -1,12 +1,11 @@
 """Word from outside: signals, which complete a wait point once, and messages, which queue."""
 
-from flowkit.authoring.declaration import MAX_NAME_CHARACTERS
 from flowkit.errors import InvalidValue, Refused
 from flowkit.runs.waking import existing, wake
 from flowkit.values.codec import store_undeclared
 from flowkit.values.masking import masked, refuse_secret
 from journal import WriteTransaction
-from journal.terminal import one_line
+from journal.common.names import name_fault
 from projections.flows import Run, inbox
 from projections.flows.events import MessageSent, Signalled, Typed, stream_of
 
@@ -20,12 +19,8 @@ def message_topic(run: str, name: str) -> str:
 
 
 def checked_label(text: str, what: str) -> str:
-    if not isinstance(text, str) or not text or not text.isprintable() or len(text) > MAX_NAME_CHARACTERS:
-        message = (
-            f"{what} is printable text of 1 to {MAX_NAME_CHARACTERS} characters, "
-            f"not {one_line(repr(text), 80)}"
-        )
-        raise Refused("invalid_name", message)
+    if fault := name_fault(text, what, blank=True):
+        raise Refused("invalid_name", fault)
     return text
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from flowkit.errors import Refused
 from journal import Duration, Journal, Transaction
-from journal.archiving import copy_streams, seal
-from journal.clock import milliseconds, seconds
-from journal.copying import new_journal
-from journal.locations import is_url, shown
-from journal.progress import Progress, silently
-from journal.pruning import extent_of
-from journal.terminal import printable
+from journal.common.durations import checked_seconds, milliseconds
+from journal.common.locations import is_url, shown
+from journal.common.terminal import printable
+from journal.core.pruning import extent_of
+from journal.maintenance.archiving import copy_streams, seal
+from journal.maintenance.copying import new_journal
+from journal.maintenance.progress import Progress, silently
 from projections import rebuild
 from projections.flows import EVENTS, PROJECTION, families, tombstones
 from projections.flows.projection import holds_runs
@@ -61,8 +61,13 @@ def prune(
     gives their space back, and is the only part that keeps other writers waiting for long.
     On an event loop, call this through `asyncio.to_thread`.
     """
-    if not isinstance(before, datetime) and not 0 <= seconds(before) <= timedelta.max.total_seconds():
-        raise Refused("invalid_age", f"before is how long ago, from 0, or a datetime, not {before!r}")
+    try:
+        if not isinstance(before, datetime):
+            checked_seconds(
+                before, "before, if it says how long ago,", zero=True, below=timedelta.max.total_seconds() + 1
+            )
+    except ValueError as error:
+        raise Refused("invalid_age", str(error)) from None
     if archive is not None and is_url(archive):
         raise Refused("invalid_archive", f"{shown(archive)} is a URL, and an archive is a file: give a path")
     if archive is not None and os.path.lexists(archive):

@@ -10,7 +10,7 @@ a fan-out it is not, so there it is whatever began after the step had settled.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from flowkit.plan.identity import digest
+from flowkit.definition.identity import digest
 from projections.flows import History
 from projections.flows.events import UNDO_PREFIX
 from projections.flows.history import owner_of

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from flowkit.errors import Refused
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 
 MAX_TOKEN_CHARACTERS = 8192
 

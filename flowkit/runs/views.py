@@ -12,7 +12,7 @@ from flowkit.runs import inbox, questions
 from flowkit.runs.stuck import is_stuck
 from flowkit.runs.waking import existing, resume_topic
 from journal import Transaction
-from journal.terminal import timestamp
+from journal.common.terminal import timestamp
 from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
 from projections.flows.events import RunParked, StepWaiting
 from projections.flows.history import Attempt, StepStatus

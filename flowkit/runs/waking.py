@@ -3,7 +3,7 @@
 from flowkit.errors import RunNotFound
 from flowkit.runs.graves import refuse_if_pruned
 from journal import Transaction, WriteTransaction
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 from projections.flows import Run, runs, waits
 from projections.flows.events import SlotGranted, StepWoken, stream_of
 

@@ -11,8 +11,8 @@ from flowkit.errors import InvalidValue
 from flowkit.values.forms import form_of, holds_errors, is_model, signature_of
 from flowkit.values.shapes import Shape, Union, is_native, shape_of
 from journal import Unstorable
-from journal.codec import Codec, describe_change
-from journal.sizes import MAX_DEPTH, TOO_DEEP, SizeLimit, TooDeep, TooLarge, check_size
+from journal.core.codec import Codec, describe_change
+from journal.core.sizes import MAX_DEPTH, TOO_DEEP, SizeLimit, TooDeep, TooLarge, check_size
 from projections.flows.events import Typed
 
 T = TypeVar("T")

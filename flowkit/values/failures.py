@@ -18,7 +18,7 @@ from flowkit.fault import Fault
 from flowkit.values.codec import VALUE_LIMIT, ValueCodec, round_trip
 from flowkit.values.masking import masked, masked_json
 from journal import Unstorable
-from journal.sizes import SizeLimit, TooLarge, check_size
+from journal.core.sizes import SizeLimit, TooLarge, check_size
 from projections.flows.events import ErrorRecord, Typed
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from flowkit.errors import InvalidValue
-from journal.sizes import MAX_DEPTH
+from journal.core.sizes import MAX_DEPTH
 
 MIN_SECRET_CHARACTERS = 6
 """A shorter value occurs by chance in ordinary text, so it is not looked for there."""

@@ -11,7 +11,7 @@ import msgspec
 
 from flowkit.errors import InvalidValue
 from flowkit.values.codec import RECORDED_DEPTH, is_too_deep
-from journal.sizes import MAX_DEPTH
+from journal.core.sizes import MAX_DEPTH
 from projections.flows import History
 
 T = TypeVar("T")

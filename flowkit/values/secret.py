@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 
 from flowkit.errors import MissingSecret, PlanError
-from flowkit.plan.scope import caller_site
+from flowkit.sites import caller_site
 from flowkit.values.masking import remember_secret
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ import msgspec
 
 from flowkit.values.forms import Form, form_of
 from journal import Unstorable
-from journal.codec import Codec, describe_change
+from journal.core.codec import Codec, describe_change
 from journal.errors import BadDefinition
 
 _PLAIN_LEAVES = {

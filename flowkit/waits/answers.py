@@ -9,9 +9,9 @@ import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, get_args
 
-from flowkit.canonical import canonical_json
-from flowkit.numbers import is_count, is_finite
-from journal.terminal import one_line
+from flowkit.values.canonical import canonical_json
+from flowkit.values.numbers import is_count, is_finite
+from journal.common.terminal import one_line
 from projections.flows.events import QuestionKind
 
 KINDS = get_args(QuestionKind)

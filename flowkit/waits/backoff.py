@@ -1,21 +1,18 @@
 """How long a poll waits between its attempts."""
 
-import math
 from typing import Literal, TypeAlias, get_args
 
-from flowkit.numbers import MAX_SAFE_INTEGER, checked_count, is_finite
+from flowkit.values.numbers import MAX_SAFE_INTEGER, checked_count, is_finite
+from journal.common import durations
 
 Backoff: TypeAlias = Literal["fixed", "linear", "exponential"]
 
 
 def poll_delay(interval_ms: float, backoff: Backoff, attempt: int) -> float:
     """Return the milliseconds to wait after an attempt, counted from 1."""
-    if backoff == "fixed":
-        return interval_ms
-    try:
-        return float(interval_ms) * attempt if backoff == "linear" else math.ldexp(interval_ms, attempt - 1)
-    except OverflowError:
-        return math.inf
+    if backoff == "exponential":
+        return durations.backoff(interval_ms, attempt)
+    return float(interval_ms) * attempt if backoff == "linear" else interval_ms
 
 
 def check_schedule(interval_ms: float, max_attempts: int, backoff: Backoff = "fixed") -> None:

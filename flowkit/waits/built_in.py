@@ -10,16 +10,15 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from flowkit.authoring.action import Action
-from flowkit.authoring.contract import Contract
+from flowkit.definition.action import Action
+from flowkit.definition.contract import Contract
+from flowkit.definition.references import Reference
 from flowkit.errors import PlanError, Refused
-from flowkit.numbers import is_finite
-from flowkit.plan.references import Reference
-from flowkit.plan.scope import caller_site
 from flowkit.runs.inbox import checked_label
+from flowkit.sites import caller_site
 from flowkit.values.codec import ValueCodec
 from journal import Duration
-from journal.clock import seconds
+from journal.common.durations import LONGEST_SECONDS, checked_seconds
 
 
 @lru_cache(maxsize=512)
@@ -42,7 +41,7 @@ def planned_duration(duration: Duration | None, what: str) -> Duration | None:
     """Return a duration as seconds, which are the same key however it was written. A reference passes."""
     if duration is None or isinstance(duration, Reference):
         return duration
-    return checked_seconds(duration, what)
+    return seconds_to_wait(duration, what)
 
 
 def planned_label(text: str, what: str) -> str:
@@ -53,9 +52,9 @@ def planned_label(text: str, what: str) -> str:
         raise PlanError(refusal.code, str(refusal), caller_site()) from None
 
 
-def checked_seconds(duration: Duration, what: str) -> float:
-    length = seconds(duration)
-    if not is_finite(length) or not 0 <= length < 2**52 / 1000:
-        message = f"{what} must be a timedelta or a number of seconds, from zero, not {duration!r}"
-        raise PlanError("invalid_deadline", message, caller_site())
-    return float(length)
+def seconds_to_wait(duration: Duration, what: str) -> float:
+    """Return a wait's length, or refuse it with the line that gave it."""
+    try:
+        return checked_seconds(duration, what, zero=True, below=LONGEST_SECONDS / 2)  # It is added to a time.
+    except ValueError as error:
+        raise PlanError("invalid_deadline", str(error), caller_site()) from None

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from flowkit.authoring.runtime import step
+from flowkit.definition.combinators import done, fail
+from flowkit.definition.nodes import Node
+from flowkit.definition.runtime import step
 from flowkit.errors import DeferredInterrupted, Refused
-from flowkit.plan.combinators import done, fail
-from flowkit.plan.nodes import Node
 from flowkit.runs import inbox
 from flowkit.runs.tokens import Token
 from flowkit.runs.waking import existing

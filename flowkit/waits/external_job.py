@@ -14,20 +14,21 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from flowkit.authoring.action import Action, Implementation, is_async
-from flowkit.authoring.contract import Contract
-from flowkit.authoring.declaration import Declaration, required_duration
-from flowkit.authoring.flow import Flow
-from flowkit.authoring.runtime import step
+from flowkit.definition.action import Action, Implementation, is_async
+from flowkit.definition.combinators import done, fail, race
+from flowkit.definition.contract import Contract
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.definition.nodes import Node
+from flowkit.definition.runtime import step
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
-from flowkit.numbers import is_count
-from flowkit.plan.combinators import done, fail, race
-from flowkit.plan.nodes import Node
 from flowkit.retry import RetryPolicy
 from flowkit.runs.waking import existing
+from flowkit.values.numbers import is_count
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.time import sleep
 from journal import Duration
+from journal.common.durations import checked_milliseconds
 from projections.flows import History
 
 __all__ = ["Again", "Exited", "ExternalJob", "Lost", "Running"]
@@ -88,9 +89,9 @@ class ExternalJob(Flow[[T], U]):
         restarts: int = 0,
         retry: RetryPolicy | None = None,
     ) -> None:
-        self._every = required_duration(probe_every, "probe_every")
-        self._longest = required_duration(probe_max, "probe_max")
-        self._timeout = required_duration(timeout, "timeout")
+        self._every = checked_milliseconds(probe_every, "probe_every")
+        self._longest = checked_milliseconds(probe_max, "probe_max")
+        self._timeout = checked_milliseconds(timeout, "timeout")
         if self._longest < self._every:
             raise ValueError(f"probe_max must be at least probe_every ({probe_every}), not {probe_max}")
         if restarts != 0 and not is_count(restarts):

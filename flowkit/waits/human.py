@@ -6,20 +6,20 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
-from flowkit.authoring.runtime import FailAfterAppending, Suspend, step
+from flowkit.definition.combinators import compute
+from flowkit.definition.identity import digest
+from flowkit.definition.nodes import Call, Known, Node
+from flowkit.definition.references import Reference, Template, fill, freeze
+from flowkit.definition.runtime import FailAfterAppending, Suspend, step
 from flowkit.errors import HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
-from flowkit.plan.combinators import compute
-from flowkit.plan.identity import digest
-from flowkit.plan.nodes import Call, Known, Node
-from flowkit.plan.references import Reference, Template, fill, freeze
-from flowkit.plan.scope import caller_site
 from flowkit.runs.questions import send_back
+from flowkit.sites import caller_site
 from flowkit.values.codec import ValueCodec, store_undeclared
 from flowkit.values.forms import json_schema_of
 from flowkit.waits.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.waits.built_in import planned_duration, wait_action
 from journal import Duration
-from journal.clock import milliseconds
+from journal.common.durations import milliseconds
 from projections.flows import questions
 from projections.flows.events import QuestionAsked, QuestionClosed, QuestionKind, stream_of
 from projections.flows.questions import Asked

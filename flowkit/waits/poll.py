@@ -1,6 +1,7 @@
 """Polling: check, sleep, and check again, each attempt in a round of its own."""
 
 import inspect
+import math
 import typing
 from collections.abc import Iterator
 from operator import attrgetter
@@ -8,17 +9,16 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from flowkit.authoring.contract import Contract
-from flowkit.authoring.declaration import Declaration
-from flowkit.authoring.flow import Flow
+from flowkit.definition.combinators import done, fail
+from flowkit.definition.contract import Contract
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.definition.nodes import Node
 from flowkit.errors import DeclarationError, PollExhausted
-from flowkit.numbers import is_finite
-from flowkit.plan.combinators import done, fail
-from flowkit.plan.nodes import Node
 from flowkit.waits.backoff import Backoff, check_schedule, poll_delay
 from flowkit.waits.time import sleep
 from journal import Duration
-from journal.clock import seconds
+from journal.common.durations import checked_seconds
 
 T = TypeVar("T")
 
@@ -49,9 +49,7 @@ class Poll(Flow[..., T]):
     ) -> None:
         if not isinstance(check, Declaration):
             raise DeclarationError(f"the check of {name} is an @action or a @flow, not {check!r}")
-        if not is_finite(seconds(interval)):
-            raise ValueError(f"interval must be a timedelta or finite seconds, not {interval!r}")
-        self._interval_ms = seconds(interval) * 1000
+        self._interval_ms = checked_seconds(interval, "interval", zero=True, below=math.inf) * 1000
         check_schedule(self._interval_ms, max_attempts, backoff)
         if on_timeout not in ("fail", "return-last"):
             raise ValueError(f"on_timeout must be 'fail' or 'return-last', not {on_timeout!r}")

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
-from flowkit.authoring.action import Action, Implementation
-from flowkit.numbers import checked_count
-from flowkit.plan.nodes import Node
+from flowkit.definition.action import Action, Implementation
+from flowkit.definition.nodes import Node
 from flowkit.retry import RetryPolicy
+from flowkit.values.numbers import checked_count
 from journal import Duration
 
 T = TypeVar("T")

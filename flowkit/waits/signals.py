@@ -4,15 +4,15 @@ from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
-from flowkit.authoring.runtime import Suspend, step
+from flowkit.definition.nodes import Node
+from flowkit.definition.runtime import Suspend, step
 from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
-from flowkit.plan.nodes import Node
 from flowkit.runs.inbox import checked_label, message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import rebuild_error
-from flowkit.waits.built_in import checked_seconds, planned_duration, planned_label, wait_action
+from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action
 from journal import Duration
-from journal.clock import milliseconds
+from journal.common.durations import milliseconds
 from projections.flows import inbox
 from projections.flows.events import MessageTaken, SignalRefused, stream_of
 
@@ -79,7 +79,7 @@ def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None)
 
 
 def _still_waiting(reason: str, name: str, topic: str, timeout: Duration | None, refusal: str) -> Exception:
-    due = None if timeout is None else step().started_at + milliseconds(checked_seconds(timeout, "timeout"))
+    due = None if timeout is None else step().started_at + milliseconds(seconds_to_wait(timeout, "timeout"))
     if due is not None and step().tx.now >= due:
         return WaitTimeout(f"no {reason} named {name!r} came in time")
     return Suspend(reason, topic=topic, until=due, detail=name + refusal)

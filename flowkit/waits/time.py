@@ -2,16 +2,16 @@
 
 from datetime import datetime, timedelta
 
-from flowkit.authoring.runtime import Suspend, step
+from flowkit.definition.nodes import Node
+from flowkit.definition.references import Reference
+from flowkit.definition.runtime import Suspend, step
 from flowkit.errors import PlanError
-from flowkit.plan.nodes import Node
-from flowkit.plan.references import Reference
-from flowkit.plan.scope import caller_site
 from flowkit.runs.stuck import ENGINE_REASONS
 from flowkit.runs.waking import resume_topic
-from flowkit.waits.built_in import checked_seconds, planned_duration, planned_label, wait_action
+from flowkit.sites import caller_site
+from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action
 from journal import Duration
-from journal.clock import milliseconds
+from journal.common.durations import milliseconds
 
 
 def sleep(duration: Duration | None = None, *, until: datetime | None = None) -> Node[None]:
@@ -34,7 +34,7 @@ def park(reason: str) -> Node[None]:
 def _sleep(_: object, duration: timedelta | float | None, until: datetime | None) -> None:
     now = step()
     due = (
-        _moment(until) if until else now.started_at + milliseconds(checked_seconds(duration or 0, "a sleep"))
+        _moment(until) if until else now.started_at + milliseconds(seconds_to_wait(duration or 0, "a sleep"))
     )
     if now.tx.now < due:
         raise Suspend("timer", until=due)

@@ -25,8 +25,8 @@ from flowkit.workspace.folder import Folder, Manifest
 from flowkit.workspace.patterns import EVERYTHING
 from flowkit.workspace.retention import Retention
 from flowkit.workspace.snapshots import Snapshot, fingerprint
-from journal.sqlite.recognizing import is_journal
-from journal.terminal import one_line
+from journal.common.journal_files import is_journal
+from journal.common.terminal import one_line
 
 _CLOCK_TICK = 0.01
 _SCRATCH_PATIENCE = 2.0

@@ -1,14 +1,14 @@
 """What an action declares about its files, and about reuse of its result."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias, TypeVar, get_args
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
-from flowkit.numbers import is_finite
 from flowkit.workspace.patterns import PathSet, Rule, normal_pattern
-from journal.clock import Duration, milliseconds, seconds
+from journal.common.durations import Duration, checked_seconds, milliseconds
 
 T = TypeVar("T")
 BoundaryMode: TypeAlias = Literal["hard", "expected"]
@@ -122,9 +122,7 @@ class CachePolicy(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.ttl is not None:
-            if not is_finite(seconds(self.ttl)) or seconds(self.ttl) < 0.001:
-                raise ValueError(f"ttl must be a timedelta or finite seconds, from 1 ms, not {self.ttl!r}")
-            force_setattr(self, "ttl", float(seconds(self.ttl)))
+            force_setattr(self, "ttl", checked_seconds(self.ttl, "ttl", below=math.inf))
         if self.scope not in get_args(CacheScope):
             raise ValueError(f"scope must be one of {get_args(CacheScope)}, not {self.scope!r}")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from flowkit.errors import Defect, FlowError
-from journal.terminal import one_line, printable
+from journal.common.terminal import one_line, printable
 
 _PATHS_SHOWN = 10
 _STDERR_KEPT = 4000

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from flowkit.workspace.blobs import DRAFT_PREFIX, Blobs, sync_folder
 from flowkit.workspace.errors import RestoreFailed
 from flowkit.workspace.patterns import EVERYTHING, PathSet, matches
-from journal.sqlite.recognizing import belongs_to_journal, lies_in_journal, may_belong_to_journal
-from journal.terminal import one_line
+from journal.common.journal_files import belongs_to_journal, lies_in_journal, may_belong_to_journal
+from journal.common.terminal import one_line
 
 
 class Entry(NamedTuple):

@@ -16,7 +16,7 @@ from pathlib import Path
 from flowkit.workspace.blobs import draft_name
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.twins import in_thread
-from journal.sqlite.recognizing import belongs_to_journal
+from journal.common.journal_files import belongs_to_journal
 
 # O_PATH, where there is one, passes through a folder that may be entered but not listed.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW

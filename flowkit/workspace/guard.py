@@ -8,7 +8,7 @@ from flowkit.authority.capabilities import Ceiling, Pattern, takes_path
 from flowkit.authority.effects import Effects, covered
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CapabilityDenied
-from journal.sqlite.recognizing import lies_in_journal
+from journal.common.journal_files import lies_in_journal
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Access: TypeAlias = Literal["read", "write"]

@@ -10,9 +10,8 @@ from flowkit.workspace.errors import CapabilityDenied
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.processes import Command
 from flowkit.workspace.twins import in_thread
-from journal.sqlite.layout import SIDE_FILES
-from journal.sqlite.recognizing import is_journal
-from journal.terminal import one_line
+from journal.common.journal_files import SIDE_FILES, is_journal
+from journal.common.terminal import one_line
 
 
 class Jj:

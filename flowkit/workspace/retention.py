@@ -18,7 +18,7 @@ from flowkit.workspace.changes import Changes
 from flowkit.workspace.errors import CacheCorruptionDetected
 from flowkit.workspace.locks import locked
 from flowkit.workspace.snapshots import Snapshot
-from journal.clock import Duration, seconds
+from journal.common.durations import Duration, seconds
 
 SHORTEST_RETENTION_SECONDS = 60
 """A snapshot is taken a moment before the journal says who needs it."""

@@ -8,7 +8,7 @@ from typing import TypedDict, Unpack
 
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.processes import Command, Finished
-from journal.clock import Duration, seconds
+from journal.common.durations import Duration, seconds
 
 
 class SpawnOptions(TypedDict, total=False):

@@ -25,7 +25,7 @@ from flowkit.workspace.blobs import sync_folder
 from flowkit.workspace.changes import Changes
 from flowkit.workspace.locks import locked
 from flowkit.workspace.patterns import PathSet
-from journal.forks import PrivateFile
+from journal.common.forks import PrivateFile
 
 
 class _Notice(msgspec.Struct, frozen=True):

@@ -17,7 +17,7 @@ from flowkit.workspace.patterns import EVERYTHING, PathSet, normal_pattern
 from flowkit.workspace.retention import Retention, Swept
 from flowkit.workspace.snapshots import Snapshot, fingerprint
 from flowkit.workspace.turns import Turn, Turns
-from journal.clock import Duration
+from journal.common.durations import Duration
 
 IGNORED = (".git", ".jj", ".venv", ".flowkit", "__pycache__", "*.journal", "*.journal-*")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from journal import Transaction
-from journal.store import Row
+from journal.core.store import Row
 from projections.flows import links, runs
 from projections.flows.events import Status, cache_stream, stream_of
 from projections.flows.runs import Run

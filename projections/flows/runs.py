@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec import Struct
 
 from journal import Event, Record, Tables, Transaction
-from journal.store import Row
+from journal.core.store import Row
 from projections.flows import events as e
 from projections.flows.events import Status, run_of, stream_of
 from projections.flows.projection import PROJECTION

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from journal import Tables, Transaction
+from journal.core.store import Row
 from journal.errors import Damaged
-from journal.store import Row
 from projections.square.events import STREAM, act_of
 from projections.square.head import header
 from projections.square.model import Act, ActivityFilter, ActivityHead, Header, Page, Time, as_time

@@ -10,7 +10,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from journal import Tables
-from journal.store import Row
+from journal.core.store import Row
 from projections.square import (
     activity_index,
     attention_index,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import astuple
 
 from journal import Tables
-from journal.store import Row
+from journal.core.store import Row
 from projections.square.model import Headcount, ParticipantFact, as_time
 from projections.square.queries import Reader, one_of, stored_key
 from projections.square.text import escape, unescape

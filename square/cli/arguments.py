@@ -4,27 +4,29 @@ import io
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 
+from journal.common.durations import checked_milliseconds, milliseconds, parse_duration
 from square.errors import invalid, quoted
 from square.limits import MAX_BODY_BYTES, check_count
 
-_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _ROOM_FOR_BLANKS = 4096
 
 
 def duration_ms(text: str) -> int:
-    """Return a length of time such as `30m`."""
-    found = re.fullmatch(r"([1-9][0-9]{0,11})(ms|s|m|h)", text.strip())
-    if found is None:
-        raise invalid(f"{quoted(text)} is not a duration: write a whole number and ms, s, m or h, like 30m")
-    return int(found[1]) * _MS[found[2]]
+    """Return a time to wait, such as `30m`."""
+    try:
+        return checked_milliseconds(parse_duration(text), "the time to wait")
+    except ValueError as error:
+        raise invalid(str(error)) from None
 
 
 def moment(text: str, now: int) -> int:
     """Return a time given as an offset from now, or as a date. One without a zone is local."""
-    if found := re.fullmatch(r"(-?[0-9]{1,10})(ms|s|m|h|d)", text.strip()):
-        return now + int(found[1]) * _MS[found[2]]
+    with suppress(ValueError):
+        offset = milliseconds(parse_duration(text.strip().removeprefix("-")))
+        return now - offset if text.strip().startswith("-") else now + offset
     try:
         iso = re.sub(r" (?=[+-][0-9:]+$)", "", text.strip())
         return round(datetime.fromisoformat(iso).timestamp() * 1000)

@@ -15,8 +15,8 @@ import click
 import msgspec
 
 from journal import Clock
-from journal.locations import shown
-from journal.terminal import one_line, printable, printable_json
+from journal.common.locations import shown
+from journal.common.terminal import one_line, printable, printable_json
 from square.application import SESSION_VARIABLES, Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable

@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from journal.gitignore import ignore_in
-from journal.terminal import one_line
+from journal.common.gitignore import ignore_in
+from journal.common.terminal import one_line
 from square.cli.call import Call
 from square.errors import SquareError
 from square.limits import trim

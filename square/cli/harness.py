@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from journal.locations import is_url
-from journal.terminal import one_line
+from journal.common.locations import is_url
+from journal.common.terminal import one_line
 from projections import host as ledger_facts
 from square.cli import show
 from square.cli.call import MISUSED, Call, command, error_json

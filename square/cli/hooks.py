@@ -57,7 +57,7 @@ def mcp_server_command(call: Call) -> None:
     try:
         from square.hosts.mcp import serve
     except ImportError as error:
-        from journal.extras import needs_extra
+        from journal.common.extras import needs_extra
 
         raise SquareError("unavailable", needs_extra("the MCP server", "mcp")) from error
     serve(call.application(), error_json)

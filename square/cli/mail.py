@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 from square.cli import show
 from square.cli.arguments import at_most
 from square.cli.call import REFUSED, Call, command

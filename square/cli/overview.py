@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from journal import Transaction
-from journal.terminal import counted, one_line
+from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
 from square import presence, views

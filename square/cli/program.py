@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from journal import JournalError
-from journal.locations import without_passwords
+from journal.common.locations import without_passwords
 from square.cli.call import Call, shared_options
 from square.errors import SquareError, invalid
 

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from journal import Transaction
-from journal.terminal import counted, one_line
+from journal.common.terminal import counted, one_line
 from projections import square as facts
 from square import presence
 from square.cli import show

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from journal import Transaction
-from journal.terminal import counted, one_line
+from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import Time
 from square.opening import abbreviated

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from journal.locations import shown
-from journal.terminal import counted
+from journal.common.locations import shown
+from journal.common.terminal import counted
 from projections import square as facts
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from journal import Transaction
+from journal.common.durations import backoff
 from projections import host
 from projections import square as facts
 from projections.host.model import RETENTION_MS, Binding, Evidence
@@ -56,7 +57,7 @@ def retry_at(attempt: Evidence | None) -> int:
     """Return when to try again unasked. The wait doubles with each failure, so none can cause a spin."""
     if attempt is None or attempt.outcome != "failed":
         return 0
-    return attempt.at + min(_FIRST_RETRY_MS << min(attempt.attempt - 1, 16), _LONGEST_RETRY_MS)
+    return attempt.at + int(backoff(_FIRST_RETRY_MS, attempt.attempt, longest=_LONGEST_RETRY_MS))
 
 
 def mail_of(ledger: Ledger, tx: Transaction, binding: Binding) -> list[Mail]:

@@ -5,14 +5,13 @@ holder's lifeline, so it ends as soon as the holder dies, and at its expiry if t
 """
 
 import os
-import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
 from journal import Clock, Journal, JournalError, Lease, Transaction, WriteTransaction
-from journal.store import Lifeline
+from journal.lease_holder import LeaseHolder
 from projections import host
 from projections.host.model import Binding
 from projections.square.text import escape
@@ -68,8 +67,6 @@ class Ledger:
         self._timeout = timeout
         self._squares: dict[str, Square] = {}
         self._open_squares = ExitStack()
-        self._lifeline: Lifeline | None = None
-        self._lifeline_lock = threading.Lock()
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             # A power cut ends the sessions that the last commits were about, so none waits for the disk.
@@ -82,6 +79,7 @@ class Ledger:
                 f"the host ledger cannot be opened ({error}): let this program write to {path.parent}, "
                 "or set SQUARE_HOST_LEDGER_ROOT to another folder for all your agents",
             ) from error
+        self._leases = LeaseHolder(self.journal)
 
     def bindings(self, session_id: str) -> list[Binding]:
         """Return the names that a session has, as far as the ledger knows."""
@@ -105,21 +103,20 @@ class Ledger:
         self._open_squares.close()
 
     def claim(self, tx: WriteTransaction, kind: ClaimKind, name: str, holder: str, lease_ms: int) -> bool:
-        """Take or renew a claim, unless another has it. A dead holder is buried on the way."""
+        """Take or renew a claim, unless another has it. A dead holder's lock is removed on the way."""
         leases = tx.leases(kind)
         held = leases.get(escape(name))
         if held is not None and held.holder != holder:
             if self.is_claimed(tx, kind, name):
                 return False
-            self.journal.bury(held.note)
-        leases.put(Lease(escape(name), holder, leases.now, leases.now + lease_ms, self._proof()))
+            self._leases.remove_stale(held)
+        self._leases.take(leases, escape(name), holder, lease_ms)
         return True
 
     def is_claimed(self, tx: Transaction, kind: ClaimKind, name: str) -> bool:
         """Return whether a claim is held by someone who may still act on it."""
         leases = tx.leases(kind)
-        held = leases.get(escape(name))
-        return held is not None and held.expires_at > leases.now and not self.journal.has_died(held.note)
+        return self._leases.is_held(leases.get(escape(name)), leases.now)
 
     def release(self, tx: WriteTransaction, kind: ClaimKind, name: str, holder: str) -> bool:
         """Give up a claim, and say whether it was still this holder's."""
@@ -150,13 +147,12 @@ class Ledger:
             for lease in leases.all():
                 if lease.expires_at <= leases.now:
                     leases.remove(lease.name, lease.holder)
-                    self.journal.bury(lease.note)
+                    self._leases.remove_stale(lease)
 
     def close(self) -> None:
         """Close the ledger and its squares."""
         self.close_squares()
-        if self._lifeline is not None:
-            self._lifeline.close()
+        self._leases.close()
         self.journal.close()
 
     def __enter__(self) -> Self:
@@ -164,8 +160,3 @@ class Ledger:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _proof(self) -> str:
-        with self._lifeline_lock:
-            self._lifeline = self._lifeline or self.journal.lifeline()
-            return self._lifeline.proof

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from journal import Journal, JournalError
-from journal.watch import RECHECK_SECONDS
+from journal.core.watch import RECHECK_SECONDS
 from projections.host.model import Binding, Seat
 from square import topics
 from square.delivery import lifecycle

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 import msgspec
 from msgspec import Struct
 
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 from projections.square.model import RouteKind
 
 _SECRET = re.compile(

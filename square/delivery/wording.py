@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from journal.terminal import one_line, printable
+from journal.common.terminal import one_line, printable
 from projections.host.model import Seat
 from square.delivery.inbox import Mail
 from square.names import activity_id

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from journal.terminal import one_line
+from journal.common.terminal import one_line
 from square.delivery import lifecycle
 from square.delivery.ledger import Ledger
 from square.delivery.receiver import Receiver

@@ -12,7 +12,7 @@ import apsw
 import msgspec
 
 from journal import Location, Transaction
-from journal.sqlite.layout import LEGACY_SQUARE_ID
+from journal.common.journal_files import LEGACY_SQUARE_ID
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
 from square.errors import SquareError

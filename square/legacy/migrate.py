@@ -7,8 +7,8 @@ Nothing is admitted again, and nothing is added. It is all one transaction, so t
 import os
 
 from journal import Journal, Location, WriteTransaction
-from journal.sqlite import APPLICATION_ID
-from journal.sqlite.convert import converting, inspecting
+from journal.common.journal_files import APPLICATION_ID
+from journal.stores.sqlite.convert import converting, inspecting
 from projections import square as facts
 from projections.square.events import STREAM, Built, RoutesChanged, Seen, event_of
 from projections.square.leases import store_lease

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from journal.sqlite.layout import LEGACY_SQUARE_ID
-from journal.store import Session
-from journal.terminal import one_line
+from journal.common.journal_files import LEGACY_SQUARE_ID
+from journal.common.terminal import one_line
+from journal.core.store import Session
 from square.errors import SquareError, invalid
 from square.legacy.formats import SCHEMAS
 from square.legacy.state import ROUTE_KEYS, Index, State, parse_json

@@ -5,7 +5,7 @@ from flowkit.testing import TestEngine
 from journal import ManualClock
 from projections import verify
 from projections.flows import PROJECTION
-from tests.flowkit import running
+from tests.support import running
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from flowkit import Engine, Node, action, flow, park
 from square import Activity, Square
 from square.flows import on_mention
-from tests.flowkit.running import calls, note, parked
-from tests.processes import PATIENCE, eventually
+from tests.support.running import calls, note, parked
+from tools.harness.processes import PATIENCE, eventually
 
 
 def test_they_start_and_mend_a_run(location):

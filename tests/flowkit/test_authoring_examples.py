@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.processes import PATIENCE, ROOT, started
+from tools.harness.processes import PATIENCE, ROOT, started
 
 
 def example(name, *arguments, **options):

@@ -18,7 +18,7 @@ from flowkit.workspace import (
     Workspace,
     WorkspaceFailed,
 )
-from tests.flowkit.running import calls, events_of, parked
+from tests.support.running import calls, events_of, parked
 
 
 @pytest.fixture

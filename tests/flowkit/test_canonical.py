@@ -1,6 +1,6 @@
 import pytest
 
-from flowkit.canonical import Uncanonical, canonical_json
+from flowkit.values.canonical import Uncanonical, canonical_json
 
 
 def test_keys_sort_by_utf16_and_numbers_have_one_spelling():

@@ -8,7 +8,7 @@ from flowkit import Effects, Graph, IdentityConflict, Node, action, done, each, 
 from flowkit.errors import DeclarationError
 from flowkit.testing import TestEngine
 from flowkit.workspace import CapabilityDenied
-from tests.flowkit.running import calls, parked
+from tests.support.running import calls, parked
 
 
 def granting(models):

@@ -6,13 +6,13 @@ import pytest
 
 from flowkit import Cancelled, Node, Refused, Stuck, action, flow, wait_for
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, events_of, lines_of, note, parked
-from tests.processes import started
+from tests.support.running import calls, events_of, lines_of, note, parked
+from tools.harness.processes import started
 
 SCRIPT = """
 import sys
 from flowkit import Engine, Node, action, confirm, done, flow, step
-from tests.flowkit.running import parked, write_line
+from tests.support.running import parked, write_line
 
 @action
 def draft(topic: str) -> str:

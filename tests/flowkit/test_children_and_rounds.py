@@ -25,8 +25,8 @@ from flowkit import (
 )
 from flowkit.errors import DeadlineExceeded, FlowCycleDetected, MaxRoundsExceeded
 from flowkit.testing import START, TestEngine
-from tests.flowkit.running import calls, events_of, note, parked, statuses
-from tests.processes import eventually
+from tests.support.running import calls, events_of, note, parked, statuses
+from tools.harness.processes import eventually
 
 
 @flow

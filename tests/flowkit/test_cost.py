@@ -6,7 +6,7 @@ import pytest
 
 from flowkit import Engine, Node, Status, action, each, flow, wait_for
 from flowkit.testing import TestEngine
-from tests.counting import counted_sql
+from tests.support.counting import counted_sql
 
 pytestmark = pytest.mark.sqlite_only
 

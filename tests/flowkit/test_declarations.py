@@ -31,8 +31,8 @@ from flowkit import (
 )
 from flowkit.errors import DeclarationError
 from flowkit.testing import TestEngine, interpret
-from tests.flowkit.running import calls, note, parked
-from tests.processes import output_of
+from tests.support.running import calls, note, parked
+from tools.harness.processes import output_of
 
 charge = Action.declare("charge", payload={"cents": int}, success=str)
 

@@ -21,7 +21,7 @@ from flowkit import (
 )
 from flowkit.errors import InvalidValue
 from flowkit.testing import TestEngine
-from tests.processes import eventually
+from tools.harness.processes import eventually
 
 
 @dataclass

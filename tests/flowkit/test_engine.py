@@ -25,7 +25,7 @@ from flowkit import (
     step,
     wait_for,
 )
-from tests.processes import eventually, output_of, python
+from tools.harness.processes import eventually, output_of, python
 
 calls = []
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.processes import PATIENCE, ROOT, started
+from tools.harness.processes import PATIENCE, ROOT, started
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from flowkit import Ceiling, Secret, action, step
 from flowkit.testing import TestEngine
 from flowkit.workspace import CapabilityDenied, RedirectRefused, ResponseTooLarge
 from flowkit.workspace.services import Services
-from tests.processes import PATIENCE
+from tools.harness.processes import PATIENCE
 
 PUBLIC, PUBLIC_BUT_DOWN = "93.184.216.34", "93.184.216.35"
 KEY = "made-up key/é+123456"

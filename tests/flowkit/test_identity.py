@@ -8,7 +8,6 @@ import runpy
 import sys
 import textwrap
 import types
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -27,8 +26,8 @@ from flowkit import (
 )
 from flowkit.errors import UncanonicalIdempotencyKey
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, note, parked
-from tests.processes import PATIENCE, started
+from tests.support.running import calls, note, parked
+from tools.harness.processes import PATIENCE, ROOT, started
 
 PROGRAM = """
 from flowkit import Node, RetryPolicy, action, flow
@@ -63,7 +62,7 @@ def load(path, source):
 
 @pytest.mark.parametrize("seed", ["0", "4242"])
 def test_keys_and_ids_are_the_pinned_ones_under_any_hash_seed(seed):
-    script = Path(__file__).with_name("key_vectors.py")
+    script = ROOT / "tests/support/key_vectors.py"
     with started(sys.executable, script, env={**os.environ, "PYTHONHASHSEED": seed}) as process:
         printed, _ = process.communicate(timeout=PATIENCE)
     assert json.loads(printed) == json.loads(script.with_suffix(".json").read_text())
@@ -191,7 +190,7 @@ def test_a_run_from_a_notebook_survives_running_the_cell_again_and_a_new_kernel(
     cell = """
         from dataclasses import dataclass
         from flowkit import Node, action, flow, wait_for
-        from tests.flowkit.running import calls
+        from tests.support.running import calls
 
         @dataclass
         class Row:

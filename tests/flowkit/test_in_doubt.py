@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from flowkit import Node, Refused, Stuck, action, done, flow, step
-from tests.flowkit.running import calls, events_of, lines_of, note, parked, worker_process, write_line
-from tests.processes import eventually
+from tests.support.running import calls, events_of, lines_of, note, parked, worker_process, write_line
+from tools.harness.processes import eventually
 
 
 @action(tier="irreversible")

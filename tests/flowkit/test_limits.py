@@ -8,8 +8,8 @@ import pytest
 
 from flowkit import Cancelled, Node, RetryPolicy, action, each, flow, race, step, wait_for
 from flowkit.testing import START, TestEngine
-from tests.flowkit.running import calls, events_of, parked
-from tests.processes import eventually
+from tests.support.running import calls, events_of, parked
+from tools.harness.processes import eventually
 
 
 def test_concurrency_holds_across_runs_and_workers_and_is_used_in_full(open_engine):

@@ -5,8 +5,8 @@ import threading
 
 from flowkit import Engine, RetryAfter, RetryPolicy, action
 from projections.flows.events import RunClaimed, StepCompleted, stream_of
-from tests.flowkit.running import calls, note
-from tests.processes import PATIENCE, output_of
+from tests.support.running import calls, note
+from tools.harness.processes import PATIENCE, output_of
 
 
 @action

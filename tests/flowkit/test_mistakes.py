@@ -27,7 +27,7 @@ from flowkit import (
     step,
 )
 from flowkit.errors import InvalidValue
-from tests.flowkit.running import calls, note
+from tests.support.running import calls, note
 
 
 @dataclass

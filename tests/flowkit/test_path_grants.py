@@ -8,7 +8,7 @@ from flowkit import Ceiling, Effects, Graph, IdentityConflict, Node, action, flo
 from flowkit.testing import TestEngine
 from flowkit.workspace import CapabilityDenied
 from flowkit.workspace.services import Services
-from tests.flowkit.running import parked
+from tests.support.running import parked
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from flowkit import (
 )
 from flowkit.errors import ConcurrentKeylessDispatch
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, events_of, note, parked, statuses
+from tests.support.running import calls, events_of, note, parked, statuses
 
 
 @action

@@ -25,7 +25,7 @@ from flowkit import (
     wait_for,
 )
 from flowkit.testing import TestEngine, interpret
-from tests.flowkit.running import calls, events_of, note, parked, statuses
+from tests.support.running import calls, events_of, note, parked, statuses
 
 
 async def until_noted(what):

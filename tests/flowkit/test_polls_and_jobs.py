@@ -7,8 +7,8 @@ from flowkit import Cancelled, Checked, ExternalJob, Graph, Node, Poll, action, 
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, PollExhausted
 from flowkit.testing import START, TestEngine
 from flowkit.waits.external_job import Again, Exited, Lost, Running
-from tests.flowkit.running import calls
-from tests.processes import ROOT, eventually, started
+from tests.support.running import calls
+from tools.harness.processes import ROOT, eventually, started
 
 
 @action

@@ -7,8 +7,8 @@ from importlib import import_module
 
 import flowkit
 from flowkit import FlowError
-from flowkit.canonical import Uncanonical
-from tests.evidence.api_pages import FLOWKIT
+from flowkit.values.canonical import Uncanonical
+from tools.evidence.api_pages import FLOWKIT
 
 LISTED, PUBLIC = FLOWKIT.modules, FLOWKIT.values
 

@@ -22,7 +22,7 @@ from flowkit import (
     sleep,
 )
 from flowkit.testing import START, TestEngine
-from tests.flowkit.running import events_of, parked
+from tests.support.running import events_of, parked
 
 
 @flow

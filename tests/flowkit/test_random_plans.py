@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from flowkit import Node, action, compute, done, each, fail, first_success, flow, gather, quorum, race, step
 from flowkit.testing import TestEngine
 from projections.flows.events import JoinDecided, StepCompleted, StepFailed, StepStarted
-from tests.oracle import plan as oracle
+from tests.support.oracle import plan as oracle
 
 EXAMPLES = int(os.environ.get("FLOWSQUARE_PLANS", 150))
 MOST_POSSIBILITIES = 500

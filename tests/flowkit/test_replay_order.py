@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from flowkit import Node, action, compute, done, each, flow, step, wait_for
-from tests.flowkit.running import calls, note, parked
-from tests.processes import eventually
+from tests.support.running import calls, note, parked
+from tools.harness.processes import eventually
 
 
 class First(Exception):

@@ -15,9 +15,9 @@ from flowkit.workspace import CapabilityDenied, Tree, Workspace
 from journal import Journal
 from projections import backup
 from square import Square
-from tests.bank import deposit, positions
-from tests.flowkit.running import appears, calls
-from tests.processes import PATIENCE, eventually, python
+from tests.support.running import appears, calls
+from tools.harness.bank import deposit, positions
+from tools.harness.processes import PATIENCE, eventually, python
 
 AT_ONCE = RetryPolicy(max_attempts=2, initial=0.001)
 

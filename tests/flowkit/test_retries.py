@@ -22,8 +22,8 @@ from flowkit import (
 )
 from flowkit.errors import InfraInterruptRetriesExhausted, IrreversibleRetryRequiresIdempotencyKey
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, events_of, note, parked
-from tests.processes import eventually
+from tests.support.running import calls, events_of, note, parked
+from tools.harness.processes import eventually
 
 
 def failing(error=ConnectionError, *, times=1000, **options):

@@ -22,7 +22,7 @@ from flowkit import (
 )
 from flowkit.errors import DeadlineExceeded
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, note
+from tests.support.running import calls, note
 
 broken = set()
 

@@ -17,9 +17,9 @@ from flowkit import Deferred, Engine, Secret, action, ask, done, flow, step, wai
 from flowkit.errors import InvalidValue, Refused
 from flowkit.extending import Suspend
 from flowkit.testing import TestEngine
-from tests.bank import Noted
-from tests.flowkit.running import parked
-from tests.processes import output_of
+from tests.support.running import parked
+from tools.harness.bank import Noted
+from tools.harness.processes import output_of
 
 KEY = Secret.env("KEY")
 

@@ -15,7 +15,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
 from flowkit.workspace import CapabilityDenied, CommandFailed, CommandTimedOut, Files, Tree
 from flowkit.workspace.services import Services
-from tests.processes import PATIENCE, eventually, output_of
+from tools.harness.processes import PATIENCE, eventually, output_of
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from flowkit.errors import DeclarationError, InvalidValue
 from flowkit.extending import Suspend, wake
 from flowkit.testing import TestEngine
 from projections.flows.events import StepProgressed
-from tests.bank import BALANCES, Deposited, balances
-from tests.flowkit.running import calls, events_of, note
-from tests.processes import eventually
+from tests.support.running import calls, events_of, note
+from tools.harness.bank import BALANCES, Deposited, balances
+from tools.harness.processes import eventually
 
 
 def add(account, cents):

@@ -23,7 +23,7 @@ from flowkit import (
 from flowkit.runs import inbox
 from flowkit.testing import START, TestEngine
 from projections.flows.events import MessageSent, Signalled
-from tests.flowkit.running import calls, events_of, note, parked, statuses
+from tests.support.running import calls, events_of, note, parked, statuses
 
 
 @flow

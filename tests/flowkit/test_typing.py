@@ -1,4 +1,4 @@
-from tests.processes import ROOT, command
+from tools.harness.processes import ROOT, command
 
 
 def test_mypy_accepts_right_wirings_and_the_examples_and_rejects_each_wrong_one():

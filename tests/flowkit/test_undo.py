@@ -5,8 +5,8 @@ import pytest
 
 from flowkit import Cancelled, Node, Refused, Stuck, action, each, fail, flow, gather, sleep, step, wait_for
 from flowkit.testing import TestEngine
-from tests.flowkit.running import calls, events_of, note, parked
-from tests.processes import eventually
+from tests.support.running import calls, events_of, note, parked
+from tools.harness.processes import eventually
 
 held = Counter()
 

@@ -9,17 +9,17 @@ import pytest
 from flowkit import action, done, flow, wait_for
 from flowkit.errors import InvalidValue
 from projections.flows.events import Signalled, Typed, stream_of
-from tests.flowkit.running import parked
-from tests.processes import command, output_of
+from tests.support.running import parked
+from tools.harness.processes import command, output_of
 
 EVERY_WAY_IN = """
     import dataclasses, functools, json, resource
     from typing import Any
     import msgspec, pydantic
     from flowkit import *
-    from flowkit.canonical import canonical_json
-    from tests.bank import Noted
-    from tests.processes import eventually
+    from flowkit.values.canonical import canonical_json
+    from tools.harness.bank import Noted
+    from tools.harness.processes import eventually
 
     @dataclasses.dataclass
     class Data:

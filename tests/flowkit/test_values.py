@@ -19,8 +19,8 @@ from flowkit import Action, Node, RetryPolicy, Secret, action, ask, done, flow, 
 from flowkit.errors import InvalidValue
 from flowkit.testing import TestEngine
 from flowkit.values.codec import MAX_VALUE_BYTES
-from tests.flowkit.running import calls, parked
-from tests.processes import command, output_of, python
+from tests.support.running import calls, parked
+from tools.harness.processes import command, output_of, python
 
 T = TypeVar("T")
 UserId = NewType("UserId", int)

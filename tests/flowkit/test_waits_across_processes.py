@@ -30,8 +30,8 @@ from flowkit import (
 )
 from flowkit.waits.external_job import Exited, Running
 from journal import ManualClock
-from tests.flowkit.running import lines_of, parked, write_line
-from tests.processes import eventually, python
+from tests.support.running import lines_of, parked, write_line
+from tools.harness.processes import eventually, python
 
 START = 1_800_000_000_000
 WEEK = timedelta(days=7)

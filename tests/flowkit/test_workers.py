@@ -11,7 +11,7 @@ import pytest
 from flowkit import Engine, Node, Stuck, action, flow, gather, sleep, step, wait_for
 from flowkit.workspace.errors import CapabilityDenied
 from journal import Journal, LockTimeout, ManualClock
-from tests.flowkit.running import (
+from tests.support.running import (
     appears,
     calls,
     events_of,
@@ -21,7 +21,7 @@ from tests.flowkit.running import (
     worker_process,
     write_line,
 )
-from tests.processes import PATIENCE, eventually
+from tools.harness.processes import PATIENCE, eventually
 
 
 @action

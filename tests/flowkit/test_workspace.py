@@ -27,7 +27,7 @@ from flowkit.workspace import (
     Workspace,
 )
 from flowkit.workspace.boundary import Deviation, Evidence
-from tests.processes import output_of, python
+from tools.harness.processes import output_of, python
 
 BUILD = Files(reads=["src/*.c"], writes=[Tree("dist")], removes=["stale"])
 

@@ -10,7 +10,7 @@ import pytest
 
 from journal import Journal, Lease, LockTimeout, ManualClock, UnknownEvent, Unstorable, VersionConflict
 from journal.errors import BadDefinition, BadStatement, Closed, Damaged, NestedTransaction, ReadOnly, TooNew
-from tests.bank import (
+from tools.harness.bank import (
     BALANCES,
     Deposited,
     Noted,
@@ -82,7 +82,7 @@ class TestAppending:
             tx.append(stream, Noted())
 
     def test_an_event_past_the_size_limit_is_refused(self, journal, monkeypatch):
-        monkeypatch.setattr("journal.transaction.MAX_EVENT_BYTES", 100)
+        monkeypatch.setattr("journal.core.transaction.MAX_EVENT_BYTES", 100)
         with journal.write() as tx, pytest.raises(Unstorable, match="the limit is 100"):
             tx.append("s", Noted("x" * 100))
 
@@ -314,7 +314,7 @@ class TestWaiting:
     @pytest.fixture(autouse=True)
     def no_rechecks(self, monkeypatch):
         """A lost ring then hangs its test."""
-        monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 3600)
+        monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 3600)
 
     def test_follow_yields_old_events_then_new_ones_until_closed(self, journal):
         deposit(journal, "a", 1)
@@ -467,7 +467,7 @@ def test_leases_are_kept_by_kind_and_append_nothing(journal):
 
 
 def test_a_living_or_unknown_holder_is_never_proved_dead(journal):
-    lifeline = journal.lifeline()
+    lifeline = journal.liveness_lock()
     assert [journal.has_died(proof) for proof in (lifeline.proof, "", "../x")] == [False] * 3
     lifeline.close()
 

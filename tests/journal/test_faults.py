@@ -10,8 +10,8 @@ import pytest
 from journal import Journal
 from journal.errors import JournalError, StorageFailed
 from projections import verify
-from tests.bank import Deposited, Noted, balances_projection, deposit, envelopes
-from tests.faults import BROKEN, FULL, Disk
+from tools.harness.bank import Deposited, Noted, balances_projection, deposit, envelopes
+from tools.harness.faulty_disk import BROKEN, FULL, Disk
 
 BALANCES = balances_projection()
 

@@ -17,15 +17,15 @@ from journal import Journal, LockTimeout
 from journal.errors import Displaced, Unavailable
 from projections import backup, verify
 from square import Square
-from tests.bank import BALANCES, Noted, balances, deposit, positions
-from tests.processes import PATIENCE, command, output_of, python, started
+from tools.harness.bank import BALANCES, Noted, balances, deposit, positions
+from tools.harness.processes import PATIENCE, command, output_of, python, started
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has locks that survive a close")
 
 VISIT = "import sys, journal; journal.Journal(sys.argv[1]).close()"
 CHURN = """
     import sys, journal
-    from tests.bank import BALANCES, Noted, deposit
+    from tools.harness.bank import BALANCES, Noted, deposit
     with journal.Journal(sys.argv[1], projections=[BALANCES]) as opened:
         for _ in range(12):
             deposit(opened, "a", 1)
@@ -75,7 +75,7 @@ def count_events(path):
 def test_commits_survive_a_kill_whatever_the_process_has_read(path, meddle):
     source = f"""
         import os, pathlib, subprocess, sys, journal
-        from tests.bank import deposit
+        from tools.harness.bank import deposit
         from {__name__} import VISIT, {meddle.__name__} as meddle
         opened = journal.Journal(path := pathlib.Path(sys.argv[1]))
         for _ in range(2):
@@ -111,7 +111,7 @@ def test_a_snapshot_holds_after_its_process_has_read_the_files(path, open_journa
 def test_a_writer_stays_alone_without_its_folder_and_after_reading_the_files(path, open_journal):
     source = """
         import sys, journal
-        from tests.bank import deposit
+        from tools.harness.bank import deposit
         try:
             deposit(journal.Journal(sys.argv[1], timeout=0.05), "b", 1)
         except journal.LockTimeout:
@@ -133,7 +133,8 @@ def test_two_journals_of_one_process_take_turns_without_their_folder(path, open_
 
 def test_a_journal_that_nobody_closes_is_still_folded_into_one_file(path):
     output_of(
-        "import sys, journal, tests.bank as b; b.deposit(j := journal.Journal(sys.argv[1]), 'a', 1)", path
+        "import sys, journal, tools.harness.bank as b; b.deposit(j := journal.Journal(sys.argv[1]), 'a', 1)",
+        path,
     )
     assert not Path(f"{path}-wal").exists()
     assert count_events(path) == 1
@@ -142,7 +143,7 @@ def test_a_journal_that_nobody_closes_is_still_folded_into_one_file(path):
 def test_threads_and_processes_that_come_and_go_lose_nothing(path):
     source = f"""
         import concurrent.futures, pathlib, sys, journal
-        from tests.bank import deposit
+        from tools.harness.bank import deposit
         from {__name__} import read_every_file
 
         def visit(number):
@@ -262,9 +263,9 @@ def test_touching_the_files_is_no_change(path, open_journal):
 @pytest.mark.parametrize("sides", [["-wal"], ["-shm"], ["-wal", "-shm"]])
 def test_nobody_starts_a_second_log_while_the_first_is_open(path, sides):
     source = """
-        import sys, journal, tests.bank
+        import sys, journal, tools.harness.bank
         with journal.Journal(sys.argv[1]) as opened:
-            print(tests.bank.deposit(opened, "a", 1)); input()
+            print(tools.harness.bank.deposit(opened, "a", 1)); input()
     """
     with python(source, path) as holder:
         assert holder.stdout.readline() == "1\n"
@@ -277,7 +278,7 @@ def test_nobody_starts_a_second_log_while_the_first_is_open(path, sides):
 
 
 def test_a_follower_of_a_deleted_journal_hears_of_it(path, open_journal, monkeypatch):
-    monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 0.02)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 0.02)
     following = open_journal(path).follow()
     path.unlink()
     with pytest.raises(Displaced):
@@ -346,8 +347,8 @@ def test_a_copy_without_its_log_is_not_called_clean(path, tmp_path, open_journal
 
 def test_a_log_that_another_program_folds_in_leaves_a_clean_file(path):
     source = """
-        import os, sys, journal, tests.bank
-        tests.bank.deposit(opened := journal.Journal(sys.argv[1]), "a", 1)
+        import os, sys, journal, tools.harness.bank
+        tools.harness.bank.deposit(opened := journal.Journal(sys.argv[1]), "a", 1)
         os._exit(0)
     """
     output_of(source, path)
@@ -389,7 +390,7 @@ if os.geteuid() == 0:  # Nobody else can act as another user.
     def test_another_user_reads_whole_snapshots_while_writers_come_and_go():
         source = """
             import os, sys, journal
-            from tests.bank import BALANCES, balances, positions
+            from tools.harness.bank import BALANCES, balances, positions
             with journal.Journal(sys.argv[1], mode="read", projections=[BALANCES]) as opened:
                 positions(opened)
             os.setuid(65534)

@@ -9,13 +9,13 @@ import pytest
 
 from journal import LockTimeout
 from projections import verify
-from tests.bank import BALANCES, Noted, balances, balances_projection, deposit, positions
-from tests.processes import eventually, python
+from tools.harness.bank import BALANCES, Noted, balances, balances_projection, deposit, positions
+from tools.harness.processes import eventually, python
 
 PRELUDE = """
 import sys
 from journal import Journal
-from tests.bank import *
+from tools.harness.bank import *
 location, *arguments = sys.argv[1:]
 """
 
@@ -29,7 +29,7 @@ def together(body, location, count):
     launcher = f"""
     import multiprocessing
     if "://" in location:
-        import journal.postgres
+        import journal.stores.postgres
     forking = multiprocessing.get_context("fork")
     start = forking.Barrier({count})
     def main(name):
@@ -147,8 +147,8 @@ def test_a_snapshot_does_not_change_under_its_reader(open_journal):
 def test_one_ring_wakes_waiters_in_other_processes(location, open_journal):
     journal = open_journal()
     body = """
-    import journal.watch
-    journal.watch.RECHECK_SECONDS = 3600
+    import journal.core.watch
+    journal.core.watch.RECHECK_SECONDS = 3600
     with Journal(location) as opened, opened.watch("any / text") as watch:
         for _ in range(2):
             print("listening")
@@ -166,7 +166,7 @@ def test_a_lifeline_proves_a_death_even_if_a_forked_child_lives_on(location, ope
     journal = open_journal()
     body = """
     import os
-    lifeline = Journal(location).lifeline()
+    lifeline = Journal(location).liveness_lock()
     if os.fork() == 0:
         print(lifeline.proof)
     sys.stdin.read()
@@ -176,7 +176,7 @@ def test_a_lifeline_proves_a_death_even_if_a_forked_child_lives_on(location, ope
         assert not journal.has_died(proof)
         worker.kill()
         eventually(lambda: journal.has_died(proof))
-        journal.bury(proof)
+        journal.remove_stale(proof)
         assert not journal.has_died(proof)
 
 

@@ -15,8 +15,8 @@ import pytest
 
 from journal import Journal, JournalError, LockTimeout, ManualClock
 from journal.errors import Damaged, Foreign, Missing, ReadOnly, TooNew
-from tests.bank import Noted, deposit, positions, tamper
-from tests.processes import eventually, output_of, python
+from tools.harness.bank import Noted, deposit, positions, tamper
+from tools.harness.processes import eventually, output_of, python
 
 
 @pytest.fixture
@@ -173,9 +173,9 @@ def test_another_programs_lock_is_named(filled):
 
 @pytest.mark.parametrize("can_be_made", [True, False])
 def test_losing_the_folder_costs_only_speed(path, open_journal, monkeypatch, can_be_made):
-    monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 0.02)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 0.02)
     first = open_journal(path)
-    lifeline = first.lifeline()
+    lifeline = first.liveness_lock()
     shutil.rmtree(f"{path}-locks")
     if not can_be_made:
         Path(f"{path}-locks").touch()
@@ -190,7 +190,7 @@ def test_losing_the_folder_costs_only_speed(path, open_journal, monkeypatch, can
 
 
 def test_only_the_same_file_on_the_same_host_proves_a_death(path, open_journal):
-    source = "import sys, journal; print(journal.Journal(sys.argv[1]).lifeline().proof)"
+    source = "import sys, journal; print(journal.Journal(sys.argv[1]).liveness_lock().proof)"
     proof = output_of(source, path)
     journal = open_journal(path)
     assert journal.has_died(proof)
@@ -257,7 +257,7 @@ def test_a_journal_in_memory_refuses_a_forked_child():
 )
 def test_a_location_written_for_another_tool_is_explained(location, advice, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "journal.postgres", None)
+    monkeypatch.setitem(sys.modules, "journal.stores.postgres", None)
     with pytest.raises(JournalError, match=advice):
         Journal(location)
     assert list(tmp_path.iterdir()) == []

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from journal import Event, Journal, Unstorable
+from journal.common.terminal import one_line, printable, printable_json, timestamp
 from journal.errors import BadDefinition, TooNew, Unreadable
-from journal.terminal import one_line, printable, printable_json, timestamp
 from projections import Projection, verify
-from tests.bank import Deposited, Noted
+from tools.harness.bank import Deposited, Noted
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

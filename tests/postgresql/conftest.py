@@ -3,8 +3,8 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 
-from tests.postgres import PASSWORD, Pooler, Server, own_schema, pgbouncer, programs
-from tests.postgresql.proxy import Proxy
+from tests.support.proxy import Proxy
+from tools.harness.postgres import PASSWORD, Pooler, Server, own_schema, pgbouncer, programs
 
 
 @pytest.fixture(scope="session")
@@ -55,4 +55,4 @@ def admin(server, location):
 @pytest.fixture
 def no_rechecks(monkeypatch):
     """A lost ring then hangs its test."""
-    monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 3600)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 3600)

@@ -10,11 +10,11 @@ import pytest
 
 from flowkit import Engine
 from journal import Journal, JournalError
+from journal.common.locations import shown, without_passwords
 from journal.errors import Foreign, Missing, Unavailable
-from journal.locations import shown, without_passwords
 from square import Square, SquareError
-from tests.bank import deposit, positions
-from tests.postgres import PASSWORD
+from tools.harness.bank import deposit, positions
+from tools.harness.postgres import PASSWORD
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_another_programs_schema_is_left_alone_and_an_empty_one_is_used(server, 
 
 def test_a_missing_driver_names_the_command_that_installs_it(location, monkeypatch):
     with monkeypatch.context() as patch:
-        for name in [name for name in sys.modules if name.startswith("journal.postgres")]:
+        for name in [name for name in sys.modules if name.startswith("journal.stores.postgres")]:
             patch.delitem(sys.modules, name)
         patch.setitem(sys.modules, "psycopg", None)
         with pytest.raises(Unavailable, match="needs the extra `postgres`: run "):

@@ -8,9 +8,9 @@ import pytest
 
 from journal.errors import StorageFailed
 from projections import Projection, backup, rebuild, verify
-from tests.bank import BALANCES, Deposited, balances, balances_projection, deposit
-from tests.postgres import Server
-from tests.processes import eventually
+from tools.harness.bank import BALANCES, Deposited, balances, balances_projection, deposit
+from tools.harness.postgres import Server
+from tools.harness.processes import eventually
 
 LATEST = Projection("latest", version=1, schema="CREATE TABLE latest (cents BIGINT)")
 

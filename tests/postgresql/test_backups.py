@@ -4,7 +4,7 @@ import pytest
 
 from journal.errors import Damaged
 from projections import Projection, backup, verify
-from tests.bank import Deposited, deposit, tamper
+from tools.harness.bank import Deposited, deposit, tamper
 
 MATCHING = Projection("matching", version=1, schema="CREATE TABLE matching (account TEXT PRIMARY KEY)")
 

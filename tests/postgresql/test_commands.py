@@ -16,9 +16,9 @@ from flowkit import Engine, Node, confirm, flow
 from journal import Journal
 from square import Square
 from square.cli.program import run as run_square
-from tests.flowkit.running import parked
-from tests.postgres import PASSWORD
-from tests.processes import PATIENCE, command, started
+from tests.support.running import parked
+from tools.harness.postgres import PASSWORD
+from tools.harness.processes import PATIENCE, command, started
 
 APP = """
 from flowkit import Node, confirm, flow

@@ -8,10 +8,10 @@ import psycopg
 import pytest
 
 from flowkit import Engine, action
-from journal.postgres.address import Address
+from journal.stores.postgres.address import Address
 from projections import verify
-from tests.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit
-from tests.processes import PATIENCE, eventually
+from tools.harness.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit
+from tools.harness.processes import PATIENCE, eventually
 
 
 @pytest.fixture

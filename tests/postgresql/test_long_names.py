@@ -8,7 +8,7 @@ from flowkit import Engine, Node, action, ask, flow, receive, wait_for
 from journal import Journal
 from projections import rebuild, verify
 from square import Square
-from tests.processes import eventually
+from tools.harness.processes import eventually
 
 
 def longest(seed):

@@ -4,12 +4,12 @@ import pytest
 
 from flowkit import Engine, Node, confirm, flow, sleep, wait_for
 from journal import Journal, ManualClock
-from journal.copying import new_journal
 from journal.errors import Missing
+from journal.maintenance.copying import new_journal
 from square import Square
-from tests.bank import deposit, envelopes, positions
-from tests.flowkit.running import calls, note, parked
-from tests.processes import command, eventually
+from tests.support.running import calls, note, parked
+from tools.harness.bank import deposit, envelopes, positions
+from tools.harness.processes import command, eventually
 
 WEEK = 7 * 86_400
 

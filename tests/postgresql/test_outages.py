@@ -10,12 +10,12 @@ import pytest
 
 from flowkit import Engine, Node, action, flow
 from journal import Journal
-from journal.copying import new_journal
 from journal.errors import ConnectionLost, JournalError, OutcomeUnknown, StorageFailed
+from journal.maintenance.copying import new_journal
 from projections import verify
-from tests.bank import BALANCES, Deposited, Noted, balances, deposit, positions
-from tests.flowkit import running
-from tests.processes import eventually
+from tests.support import running
+from tools.harness.bank import BALANCES, Deposited, Noted, balances, deposit, positions
+from tools.harness.processes import eventually
 
 COMMIT = "^COMMIT"
 

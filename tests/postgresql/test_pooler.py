@@ -8,14 +8,14 @@ import pytest
 
 from flowkit import Engine, Node, flow
 from journal import Lease, LockTimeout
-from journal.copying import new_journal
 from journal.errors import StorageFailed
+from journal.maintenance.copying import new_journal
 from projections import rebuild, replay, verify
 from square import Square
-from tests.bank import BALANCES, Noted, balances, deposit, positions
-from tests.flowkit import running
-from tests.postgresql.proxy import Proxy
-from tests.processes import PATIENCE, eventually
+from tests.support import running
+from tests.support.proxy import Proxy
+from tools.harness.bank import BALANCES, Noted, balances, deposit, positions
+from tools.harness.processes import PATIENCE, eventually
 
 SESSION_STATE = """
 SELECT name, setting FROM pg_settings WHERE source = 'session'

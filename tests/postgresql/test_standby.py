@@ -9,9 +9,9 @@ import pytest
 from flowkit import Engine, action
 from journal.errors import StorageFailed
 from projections import verify
-from tests.bank import BALANCES, balances, deposit, positions
-from tests.postgres import Server
-from tests.processes import eventually
+from tools.harness.bank import BALANCES, balances, deposit, positions
+from tools.harness.postgres import Server
+from tools.harness.processes import eventually
 
 REFUSAL = "cannot set transaction read-write mode during recovery"
 

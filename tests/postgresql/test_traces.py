@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.square.test_traces import check_trace
+from tests.support.square_traces import check_trace
 
 PARTS = 20
 

@@ -11,7 +11,7 @@ from flowkit import Engine, Node, action, flow
 from journal import Lease
 from projections import verify
 from projections.flows import PROJECTION
-from tests.processes import eventually, python
+from tools.harness.processes import eventually, python
 
 RUNS_EACH = 3
 RUNS = 3 * RUNS_EACH

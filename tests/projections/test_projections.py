@@ -7,7 +7,7 @@ import pytest
 from journal import Journal, Pruned
 from journal.errors import BadDefinition, BadStatement, Damaged, ReadOnly, TooNew
 from projections import Projection, rebuild, replay, verify
-from tests.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit, positions
+from tools.harness.bank import BALANCES, Deposited, Noted, balances, balances_projection, deposit, positions
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ def test_the_doctor_names_a_bad_event_and_rebuild_refuses(journal, sql, position
 
 
 def test_pruned_positions_are_not_lost_ones_and_are_never_reused(journal, monkeypatch):
-    monkeypatch.setattr("journal.pruning.RANGES_PER_EVENT", 1)
+    monkeypatch.setattr("journal.core.pruning.RANGES_PER_EVENT", 1)
     with journal.write() as tx:
         assert tx.prune(["account/b", "account/b", "absent"]) == 2
     assert [record.event for record in journal.events(after=3)] == [Pruned([(2, 2)]), Pruned([(4, 4)])]

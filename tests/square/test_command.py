@@ -15,7 +15,7 @@ import pytest
 from journal.errors import StorageFailed
 from square import Square
 from square.cli.program import COMMANDS
-from tests.processes import PATIENCE, command, eventually, started
+from tools.harness.processes import PATIENCE, command, eventually, started
 
 SQUARE = Path(sys.executable).with_name("square")
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r"

@@ -11,9 +11,9 @@ from projections import square as facts
 from projections.square.events import STREAM, Ignored, Listened, Said
 from projections.square.model import Act, ActivityFilter
 from square import Square
-from tests.counting import Counted, counted_sql
-from tests.processes import output_of
 from tests.square.conftest import NOW
+from tests.support.counting import Counted, counted_sql
+from tools.harness.processes import output_of
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from projections import flows, verify
 from projections import square as facts
 from square import Activity, Square, SquareError
 from square.flows import Said, activities_of, ask_in_square, on_mention, origin_of, say
-from tests.processes import command, eventually
+from tools.harness.processes import command, eventually
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from projections.square.model import Route
 from square import Square, SquareError, operations, presence
 from square.admission import Utterance
 from square.express import express
-from tests.square.states import state_of
+from tests.support.square_states import state_of
 
 
 def refusal(call, *arguments, **options):

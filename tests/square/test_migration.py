@@ -15,54 +15,9 @@ from projections.square.model import ActivityFilter
 from square import Square, SquareError
 from square.doctor import doctor
 from square.legacy import Counts, export, migrate
-from tests.processes import PATIENCE, eventually, python
-from tests.square.states import in_order, state_of
-
-V1 = (
-    "CREATE TABLE square_snapshot(id INTEGER PRIMARY KEY CHECK(id=1),\n"
-    "  revision INTEGER NOT NULL CHECK(revision >= 0), state TEXT NOT NULL)"
-)
-LONG_NAME = "n" * 300
-ROUTE = {"kind": "paseo", "location": "", "participant": "p", "sessionId": "s", "channel": "", "updatedAt": 1}
-
-
-def old_state(**changes):
-    return {
-        "hardCap": None,
-        "preamble": ["\ufdd00041 is no escape"],
-        "warmup": [],
-        "acts": [
-            {"kind": "join", "actor": "Rei", "at": 1.5, "index": 1},
-            {"kind": "join", "actor": LONG_NAME, "at": 2, "index": 2},
-            {"kind": "read", "actor": "rei", "through": 1, "at": 3, "index": 3},
-            {
-                "kind": "say",
-                "actor": "rei",
-                "body": "\ud800\0",
-                "mentions": [LONG_NAME],
-                "at": 1e21,
-                "index": 7,
-            },
-        ],
-        "routes": [{**ROUTE, "address": {"\udc00": "\0"}, "\ud800": [{"\0": 1e300}]}],
-        "runtime": {
-            "nextActIndex": 9,
-            "observations": {"ghost": {"act/8": {"state": "seen", "at": 5}}},
-            "leases": {},
-        },
-        **changes,
-    }
-
-
-def write_v1(path, state=None, schema=V1, version=1, then=""):
-    state = old_state() if state is None else state
-    with closing(sqlite3.connect(path)) as file:
-        file.executescript(f"PRAGMA application_id = 0x53515245; PRAGMA user_version = {version}; {schema}")
-        text = state if isinstance(state, str) else json.dumps(state)
-        file.execute("INSERT INTO square_snapshot (id, revision, state) VALUES (1, 12, ?)", [text])
-        file.commit()
-        file.executescript(then)
-    return path
+from tests.support.square_states import in_order, state_of
+from tools.harness.old_squares import LONG_NAME, V1, old_state, write_v1
+from tools.harness.processes import PATIENCE, eventually, python
 
 
 def connect(path):
@@ -242,7 +197,7 @@ def test_a_migration_killed_before_its_commit_leaves_the_old_file_whole(tmp_path
     before, rows = path.read_bytes(), rows_of(path)
     source = """
         import os, signal, sys
-        from journal.sqlite.session import SqliteSession
+        from journal.stores.sqlite.session import SqliteSession
         from square.legacy import migrate
         SqliteSession.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         migrate(sys.argv[1])

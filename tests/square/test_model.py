@@ -8,9 +8,9 @@ from journal import ManualClock
 from projections import verify
 from projections.square import PROJECTION
 from square import Square
-from tests.oracle.square import Model
-from tests.square.states import state_of
-from tests.square.steps import take_step
+from tests.support.oracle.square import Model
+from tests.support.square_states import state_of
+from tests.support.square_steps import take_step
 
 REGULARS = ["rei", "aoi", "rei/sub", "小明"]
 names = st.sampled_from([*REGULARS * 4, "REI", "Aoi", "late", "a b"])

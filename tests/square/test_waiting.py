@@ -4,17 +4,17 @@ from contextlib import ExitStack
 
 import pytest
 
-from journal.watch import Watch
+from journal.core.watch import Watch
 from square import Square, SquareError
 from square.application import Application
 from square.catch import Wanted
-from tests.processes import PATIENCE, eventually, python
+from tools.harness.processes import PATIENCE, eventually, python
 
 
 @pytest.fixture
 def asleep(build, monkeypatch):
     """Start a call in a thread, and return its future once it sleeps. Only a ring or the clock wakes it."""
-    monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 2 * PATIENCE)
     sleep, sleeps = Watch.sleep, []
 
     def counted(watch, *, until=None, timeout=None):

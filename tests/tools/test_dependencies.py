@@ -9,8 +9,8 @@ from importlib.metadata import packages_distributions
 
 import pytest
 
-from journal.extras import needs_extra
-from tests.processes import ROOT
+from journal.common.extras import needs_extra
+from tools.harness.processes import ROOT
 
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = [ROOT / name for name in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
@@ -51,6 +51,6 @@ def test_every_import_is_declared_and_every_dependency_imported():
     ],
 )
 def test_a_missing_extra_names_an_installer_that_is_there(monkeypatch, has_pip, installer):
-    monkeypatch.setattr("journal.extras.find_spec", lambda name: has_pip)
+    monkeypatch.setattr("journal.common.extras.find_spec", lambda name: has_pip)
     command = needs_extra("this", "postgres").removeprefix("this needs the extra `postgres`: run ")
     assert shlex.split(command) == installer + SETTINGS["project"]["optional-dependencies"]["postgres"]

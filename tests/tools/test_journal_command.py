@@ -21,12 +21,12 @@ from journal import Journal, JournalError, ManualClock
 from journal.transfer import export_log, import_log
 from journal_tools.cli import main
 from square import Square
-from tests.bank import BALANCES, Noted, balances, deposit, envelopes, positions, tamper
-from tests.flowkit.running import parked
-from tests.processes import command, python, started
-from tests.terminals import terminal
+from tests.support.running import parked
+from tests.support.terminals import terminal
+from tools.harness.bank import BALANCES, Noted, balances, deposit, envelopes, positions, tamper
+from tools.harness.processes import command, python, started
 
-BANK = "--projections tests.bank"
+BANK = "--projections tools.harness.bank"
 READERS = ["events", "doctor", "stats", "export", "prune --before 1d --dry-run", "ui --read-only"]
 COPIERS = [f"{name} --into new" for name in ("replay", "backup", "export", "salvage")]
 WRITERS = ["rebuild", "compact", "prune --before 1d --archive new", "ui"]
@@ -97,7 +97,7 @@ def test_doctor_and_rebuild():
     assert "table balances, row account='a'" in run(f"doctor bank {BANK}", 1)
     assert "no backup was made" in run(f"backup bank --into new {BANK}", 1)
     assert "--projections" in run("rebuild bank", 2)
-    Path("projections.py").write_text("from tests.bank import BALANCES")
+    Path("projections.py").write_text("from tools.harness.bank import BALANCES")
     run("rebuild bank --projections projections.py")
     assert "is clean" in run(f"doctor bank {BANK}")
 
@@ -158,7 +158,7 @@ def test_long_work_shows_bars_on_a_terminal_and_nowhere_else():
     source = """
         from journal_tools import cli, display
         display._QUIET_SECONDS = 0
-        cli.main(["doctor", "bank", "--json", "--projections", "tests.bank"])
+        cli.main(["doctor", "bank", "--json", "--projections", "tools.harness.bank"])
     """
     with terminal() as screen, python(source, stderr=screen.device) as doctor:
         seen = screen.rest()
@@ -257,7 +257,7 @@ def test_salvage_reads_a_truncated_file(open_journal):
 
 def test_a_backup_under_a_writer_is_consistent_and_private():
     source = """
-        from tests.bank import *
+        from tools.harness.bank import *
         from journal import Journal
         journal = Journal("bank", projections=[BALANCES])
         while True:

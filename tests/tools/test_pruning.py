@@ -36,9 +36,9 @@ from projections.flows.events import RunStarted
 from projections.flows.tombstones import RunsPruned
 from square import Activity, Square
 from square.flows import ask_in_square, on_mention
-from tests.bank import tamper
-from tests.flowkit.running import parked
-from tests.processes import command, eventually
+from tests.support.running import parked
+from tools.harness.bank import tamper
+from tools.harness.processes import command, eventually
 
 DAY = timedelta(days=1)
 

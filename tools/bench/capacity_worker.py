@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from journal.watch import RECHECK_SECONDS
+from journal.core.watch import RECHECK_SECONDS
 from square import Square
 from square.application import Application
 from square.catch import Wanted

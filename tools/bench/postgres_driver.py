@@ -17,10 +17,10 @@ import psycopg
 from psycopg_pool import ConnectionPool
 
 from journal import Journal
-from journal.postgres import dialect, notifications, pool, session, store
-from journal.postgres.connection import Connection
-from tests.bank import BALANCES, Noted, balances, deposit
-from tests.postgres import Server, own_schema
+from journal.stores.postgres import dialect, notifications, pool, session, store
+from journal.stores.postgres.connection import Connection
+from tools.harness.bank import BALANCES, Noted, balances, deposit
+from tools.harness.postgres import Server, own_schema
 
 ROUNDS = 100
 

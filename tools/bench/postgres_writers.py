@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing, contextmanager
 import psycopg
 
 from journal import Event, Journal
-from tests.postgres import Server, own_schema
+from tools.harness.postgres import Server, own_schema
 
 SECONDS = 1.0
 ROUNDS = 3

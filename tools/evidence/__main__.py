@@ -1,4 +1,4 @@
-"""The long forms of the tests in tests/evidence. Run `python -m tools.evidence` from the repository."""
+"""The long forms of the tests in tests/faults. Run `python -m tools.evidence` from the repository."""
 
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from tests.evidence import outages, parked, power, surface
-from tests.evidence.flips import flip
-from tests.evidence.fuzzing import PARSERS, fuzz
-from tests.evidence.kills import massacre
-from tests.evidence.limits import push
-from tests.evidence.tally import Tally
-from tests.faults import BROKEN, FULL
+from tools.evidence import outages, parked, power, surface
+from tools.evidence.flips import flip
+from tools.evidence.fuzzing import PARSERS, fuzz
+from tools.evidence.kills import massacre
+from tools.evidence.limits import push
+from tools.evidence.tally import Tally
+from tools.harness.faulty_disk import BROKEN, FULL
 
 _SHOWN = 5
 
@@ -62,7 +62,7 @@ def kills(kills, postgres, seed):
     with _reporting("kills") as tally, _scratch() as folder, ExitStack() as stack:
         url = None
         if postgres:
-            from tests.postgres import Server  # Needs the extra.
+            from tools.harness.postgres import Server  # Needs the extra.
 
             url = stack.enter_context(closing(Server(durable=True))).url
         tally.faults = kills

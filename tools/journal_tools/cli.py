@@ -10,15 +10,16 @@ import click
 
 import projections
 from journal import Journal
-from journal.commands import duration, parsed_by, say, say_json
-from journal.copying import Copied, new_file, new_journal
-from journal.envelope import MAX_INTEGER
+from journal.cli.commands import parsed_by, say, say_json
+from journal.cli.programs import FAILED, SETTINGS, Program
+from journal.common.durations import parse_duration
+from journal.common.locations import shown
+from journal.common.terminal import counted
+from journal.core.envelope import MAX_INTEGER
 from journal.errors import BadDefinition, Unavailable
-from journal.locations import shown
-from journal.programs import FAILED, SETTINGS, Program
+from journal.maintenance.copying import Copied, new_file, new_journal
 from journal.salvage import salvage
 from journal.stats import stats
-from journal.terminal import counted
 from journal.transfer import export_log, import_log
 from journal_tools import display
 from journal_tools.display import Bars
@@ -36,7 +37,7 @@ def _position_or_time(text: str) -> int | datetime:
 
 def _age_or_time(text: str) -> timedelta | datetime:
     with suppress(ValueError):
-        return duration(text)
+        return parse_duration(text)
     return _time(text, "an age such as 30d (ms, s, m, h, d or w)")
 
 

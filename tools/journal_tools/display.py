@@ -11,11 +11,11 @@ import click
 import msgspec
 
 from journal import Record, UnknownEvent
-from journal.commands import say, say_json
-from journal.copying import Copied
+from journal.cli.commands import say, say_json
+from journal.common.terminal import counted, one_line, timestamp
+from journal.maintenance.copying import Copied
 from journal.salvage import Salvaged
 from journal.stats import Stats, Usage
-from journal.terminal import counted, one_line, timestamp
 from journal_tools.timeline import Timeline
 from projections import Report
 

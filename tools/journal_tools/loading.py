@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import click
 
-from journal.commands import import_source
+from journal.cli.commands import import_source
 from journal.errors import BadDefinition
 from projections import Projection
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from journal.terminal import timestamp
+from journal.common.terminal import timestamp
 
 _REMEMBERED_STEPS = 100_000
 

@@ -5,7 +5,7 @@ which checks its `grants`, sends it along one of its `routes` within the `deadli
 of the response's `body`.
 """
 
-from journal.extras import needs_extra
+from journal.common.extras import needs_extra
 
 try:
     from flowkit.workspace.http.service import Http as Http

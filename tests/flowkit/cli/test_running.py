@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.flowkit.cli.conftest import calls, edit
-from tests.processes import PATIENCE, eventually, started
-from tests.terminals import terminal
+from tests.support.terminals import terminal
+from tools.harness.processes import PATIENCE, eventually, started
 
 PROGRAM = Path(sys.executable).with_name("flowkit")
 DIGEST = """app.py:digest --input '{"url": "x"}'"""

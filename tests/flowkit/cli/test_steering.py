@@ -8,7 +8,7 @@ import pytest
 from flowkit.cli.program import COMMANDS
 from journal import Journal
 from tests.flowkit.cli.conftest import calls, edit
-from tests.processes import command
+from tools.harness.processes import command
 
 
 def asked(flowkit, kind):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.processes import PATIENCE, ROOT, eventually, started
+from tools.harness.processes import PATIENCE, ROOT, eventually, started
 
 
 def test_the_app_starts_and_answers_runs_that_only_the_worker_runs(location):

@@ -16,8 +16,8 @@ from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square.delivery.ledger import ledger_path
 from square.delivery.presenter import Presenter
-from tests.processes import PATIENCE, python, started
 from tests.square.delivery.conftest import text_of, unseen
+from tools.harness.processes import PATIENCE, python, started
 
 BOUNDARIES = [
     *(("claude", event) for event in ("SessionStart", "UserPromptSubmit", "PostToolBatch", "Stop")),

@@ -17,8 +17,8 @@ from square import Square
 from square.delivery import routes
 from square.delivery.ledger import ledger_path
 from square.delivery.session import Session
-from tests.processes import PATIENCE, python
 from tests.square.delivery.conftest import unseen
+from tools.harness.processes import PATIENCE, python
 
 
 def routes_of(square):

@@ -13,8 +13,8 @@ import pytest
 from square import Square
 from square.delivery import health
 from square.delivery.ledger import Ledger, ledger_path
-from tests.processes import PATIENCE, eventually, started
 from tests.square.delivery.conftest import Program, unseen
+from tools.harness.processes import PATIENCE, eventually, started
 
 NODE = shutil.which("node")
 pytestmark = pytest.mark.skipif(NODE is None, reason="Node.js is not installed")

@@ -13,7 +13,7 @@ import pytest
 
 from flowkit import Engine, Node, flow
 from journal import LockTimeout, WriteTransaction
-from journal.watch import Watch
+from journal.core.watch import Watch
 from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square import Square
@@ -21,8 +21,8 @@ from square.delivery.ledger import Ledger, ledger_path
 from square.delivery.receiver import Receiver
 from square.delivery.session import Session
 from square.flows import Said, say
-from tests.processes import PATIENCE, eventually, started
 from tests.square.delivery.conftest import unseen
+from tools.harness.processes import PATIENCE, eventually, started
 
 
 class Listener:
@@ -67,7 +67,7 @@ def listen(clock, monkeypatch):
         return listener
 
     monkeypatch.setattr(WriteTransaction, "ring", lambda *_: None)
-    monkeypatch.setattr("journal.watch.RECHECK_SECONDS", 0.005)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 0.005)
     monkeypatch.setattr(Watch, "sleep", counted_sleep)
     yield listen
     for thread, listener in listeners.items():

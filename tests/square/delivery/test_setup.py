@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.processes import PATIENCE
 from tests.square.delivery.conftest import text_of
+from tools.harness.processes import PATIENCE
 
 FILES = {"claude": ".claude/settings.json", "codex": ".codex/hooks.json"}
 PLUGINS = {"opencode": ".config/opencode/plugins/square.js", "pi": ".pi/agent/extensions/square.ts"}

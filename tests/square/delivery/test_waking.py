@@ -26,8 +26,8 @@ from square.flows import Said, ask_in_square, on_mention, say
 from square.hosts import hooks
 from square.results import NOBODY_WOKEN, Delivery
 from square.waking import wake as wake_names
-from tests.processes import eventually, python
 from tests.square.delivery.conftest import CODEX, Program, text_of, unseen
+from tools.harness.processes import eventually, python
 
 SLEEP = shutil.which("sleep")
 WOKEN, FAILED, UNKNOWN = Delivery(1, 1, 0, 0, 0), Delivery(1, 0, 1, 0, 0), Delivery(1, 0, 0, 1, 0)
@@ -392,7 +392,7 @@ def test_a_notice_that_flows_have_gone_too_deep_wakes_those_it_reaches(build, ag
 def test_a_square_on_postgresql_delivers_and_its_password_goes_nowhere(
     postgres_location, agent, codex, cli, clock, home, monkeypatch
 ):
-    from tests.postgres import PASSWORD
+    from tools.harness.postgres import PASSWORD
 
     plain = postgres_location.replace("//tests@", "//guarded@")
     url = postgres_location.replace("//tests@", f"//guarded:{PASSWORD}@")

@@ -11,8 +11,8 @@ from journal_tools.ui import rounds
 from journal_tools.ui.app import application
 from journal_tools.ui.console import Console
 from square import Square
-from tests.processes import PATIENCE
-from tests.tools.console.client import Client
+from tests.support.console_client import Client
+from tools.harness.processes import PATIENCE
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 from journal import Journal
 from journal_tools.ui.app import ACTIONS, PAGES
 from journal_tools.ui.guard import MAX_FORM_BYTES
-from tests.processes import PATIENCE, command, python
-from tests.tools.console.client import serving
-from tests.tools.console.flows import approval, reached
+from tests.support.console_client import serving
+from tests.support.console_flows import approval, reached
+from tools.harness.processes import PATIENCE, command, python
 
 CANCEL = urlencode({"id": "post", "by": "rei"})
 

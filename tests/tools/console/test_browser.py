@@ -4,9 +4,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.processes import PATIENCE, eventually
-from tests.tools.console.client import MARKUP, serving
-from tests.tools.console.flows import approval, echo, naming, reached
+from tests.support.console_client import MARKUP, serving
+from tests.support.console_flows import approval, echo, naming, reached
+from tools.harness.processes import PATIENCE, eventually
 
 OFFLINE = (
     "--disable-background-networking",

@@ -5,7 +5,7 @@ import pytest
 
 from journal import Event
 from journal_tools.ui import events
-from tests.tools.console.flows import echo
+from tests.support.console_flows import echo
 
 
 class Noted(Event, tag="test.noted"):

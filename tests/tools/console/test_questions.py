@@ -6,8 +6,8 @@ import pytest
 from flowkit import Node, ask, ask_json, confirm, flow, gather, select
 from journal_tools.ui import questions
 from projections.flows.events import QuestionAnswered
-from tests.processes import eventually
-from tests.tools.console.flows import reached
+from tests.support.console_flows import reached
+from tools.harness.processes import eventually
 
 
 @dataclass

@@ -25,9 +25,9 @@ from flowkit import (
 from journal import ManualClock
 from journal_tools.ui import picture, runs
 from projections.flows import events
-from tests.processes import PATIENCE, eventually, python
-from tests.tools.console.client import MARKUP, Html
-from tests.tools.console.flows import approval, echo, reached
+from tests.support.console_client import MARKUP, Html
+from tests.support.console_flows import approval, echo, reached
+from tools.harness.processes import PATIENCE, eventually, python
 
 IN_DOUBT = """
     import os, sys

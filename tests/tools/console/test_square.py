@@ -5,7 +5,7 @@ import pytest
 from flowkit import Node, confirm, done, flow, prune
 from journal_tools.ui import conversation
 from square.flows import Said, ask_in_square, say
-from tests.tools.console.flows import reached
+from tests.support.console_flows import reached
 
 
 @pytest.fixture

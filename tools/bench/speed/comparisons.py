@@ -127,7 +127,7 @@ def square(folder, rounds):
 
 
 def postgres(folder, rounds):
-    from tests.postgres import Server, own_schema
+    from tools.harness.postgres import Server, own_schema
 
     with closing(Server(durable=True)) as server, ExitStack() as schemas:
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 import click
 
 from journal import Journal
-from journal.commands import say
+from journal.cli.commands import say
+from journal.common.extras import needs_extra
 from journal.errors import Unavailable
-from journal.extras import needs_extra
 from journal_tools.loading import projections_option
 from projections import Projection
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from flowkit import Question
-from journal.commands import repeated_key
-from journal.terminal import one_line
+from journal.cli.commands import repeated_key
+from journal.common.terminal import one_line
 from journal_tools.ui.visits import Mistake
 
 Widget = Literal["text", "integer", "number", "choice", "lines", "json"]

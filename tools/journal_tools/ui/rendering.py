@@ -8,8 +8,8 @@ import jinja2
 import msgspec
 
 from flowkit.runs.views import describe_wait
-from journal.commands import elapsed
-from journal.terminal import counted, printable, timestamp
+from journal.cli.commands import elapsed
+from journal.common.terminal import counted, printable, timestamp
 from journal_tools.ui.visits import link
 
 MAX_SHOWN_CHARACTERS = 20_000

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 from starlette.datastructures import QueryParams
 
 from flowkit import Engine
-from journal.envelope import MAX_INTEGER
-from journal.terminal import one_line
+from journal.common.terminal import one_line
+from journal.core.envelope import MAX_INTEGER
 from journal_tools.ui.console import Console
 from square import Square
 

@@ -1,0 +1,204 @@
+"""What goes into a call and what comes out, read from a function's annotations."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+
+from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.nodes import Known, Node
+from flowkit.definition.references import LEAK, Reference, Template, freeze
+from flowkit.errors import DeclarationError, InvalidValue, PlanError
+from flowkit.sites import caller_site
+from flowkit.values.codec import RECORDED_DEPTH, VALUE_LIMIT, ValueCodec, round_trip
+from journal import Unstorable
+from journal.core.sizes import MAX_DEPTH, TooLarge, check_size
+
+_Parameter = inspect.Parameter
+_IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
+_LEAK = LEAK.encode()
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Contract:
+    """The types of a call. They may name classes that are defined later, so they are read on first use."""
+
+    def __init__(
+        self, name: str, signature: inspect.Signature, hints: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self.name = name
+        self.signature = signature
+        self._hints = hints
+        kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
+        if {_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD} & set(kinds.values()):
+            raise DeclarationError(
+                f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
+            )
+        self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
+        self._all_positional = len(self._positional) == len(kinds)
+        self._what = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
+
+    @classmethod
+    def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
+        def hints() -> dict[str, Any]:
+            found = typing.get_type_hints(function, localns=dict(local_names), include_extras=True)
+            if found.get("return") is Node or typing.get_origin(found.get("return")) is Node:
+                found["return"] = next(iter(typing.get_args(found["return"])), Any)
+            return found
+
+        return cls(name, inspect.signature(function), hints)
+
+    @classmethod
+    def of_fields(cls, name: str, fields: Mapping[str, Any], result: Any) -> Self:
+        parameters = [_Parameter(field, _Parameter.POSITIONAL_OR_KEYWORD) for field in fields]
+        return cls(name, inspect.Signature(parameters), lambda: {**fields, "return": result})
+
+    @cached_property
+    def _codecs(self) -> dict[str, ValueCodec[Any]]:
+        codecs: dict[str, ValueCodec[Any]] = {}
+        what = "an annotation"
+        try:
+            hints = self._hints()
+            for name in (*self.signature.parameters, "return"):
+                what = "the result" if name == "return" else f"the parameter {name}"
+                hint = hints.get(name, Any)
+                codecs[name] = ValueCodec(None if hint is typing.NoReturn or hint is typing.Never else hint)
+        except DeclarationError:
+            raise
+        except (TypeError, NameError) as error:
+            raise DeclarationError(f"{what} of {self.name} cannot be stored: {error}") from error
+        return codecs
+
+    @cached_property
+    def result(self) -> ValueCodec[Any]:
+        return self._codecs["return"]
+
+    @property
+    def material(self) -> object:
+        return [[name, codec.signature] for name, codec in sorted(self._codecs.items())]
+
+    def annotation_of(self, parameter: str) -> Any:
+        return self._codecs[parameter].annotation
+
+    def check_now_if_possible(self) -> None:
+        try:
+            _ = self._codecs
+        except DeclarationError as error:
+            if not isinstance(error.__cause__, NameError):
+                raise
+
+    def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name: each `Known`, unless it holds a reference."""
+        if not named and self._all_positional and len(positional) == len(self._positional):
+            return {name: self._take(name, positional[place]) for place, name in enumerate(self._positional)}
+        try:
+            bound = self.signature.bind(*positional, **named)
+        except TypeError as error:
+            raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
+        bound.apply_defaults()
+        return {name: self._take(name, value) for name, value in bound.arguments.items()}
+
+    def store(self, arguments: Mapping[str, Any], max_depth: int = MAX_DEPTH) -> dict[str, Known]:
+        """Return real arguments as they will be stored and read back."""
+        return {
+            name: value if type(value) is Known else self._known(name, value, max_depth)
+            for name, value in arguments.items()
+        }
+
+    def encode(self, arguments: Mapping[str, Known]) -> bytes:
+        """Return arguments as one JSON object."""
+        members = {name: msgspec.Raw(known.data) for name, known in arguments.items()}
+        size = sum(map(len, members.values()))
+        if size <= VALUE_LIMIT.most:
+            data = msgspec.json.encode(members)
+            if (size := len(data)) <= VALUE_LIMIT.most:
+                return data
+        raise InvalidValue(f"the input of {self.name} {VALUE_LIMIT.excess(size)}")
+
+    def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
+        """Return the arguments in a JSON object, with defaults for those that it leaves out."""
+        try:
+            given = _members(data)
+        except msgspec.DecodeError as error:
+            raise InvalidValue(
+                f"the input of {self.name} must be a JSON object of its arguments: {error}"
+            ) from None
+        parameters = self.signature.parameters
+        for name in given.keys() - parameters.keys():
+            raise InvalidValue(
+                f"{self.name} has no parameter {name!r}: it takes {', '.join(parameters) or 'none'}"
+            )
+        arguments: dict[str, Any] = {}
+        for name, parameter in parameters.items():
+            if name in given:
+                arguments[name] = self._codecs[name].decode(given[name], self._what[name])
+            elif parameter.default is not _Parameter.empty:
+                arguments[name] = parameter.default
+            else:
+                raise InvalidValue(f"{self._what[name]} is missing")
+        return self.store(arguments, RECORDED_DEPTH)
+
+    def fresh(self, arguments: Mapping[str, Known]) -> dict[str, Any]:
+        """Return copies of the arguments that nobody else holds."""
+        return {
+            name: known.value
+            if type(known.value) in _IMMUTABLE
+            else self._codecs[name].decode(known.data, name)
+            for name, known in arguments.items()
+        }
+
+    def invoke(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        """Call a function that takes these parameters, by position where it can."""
+        named = {**values}
+        positional = [*map(named.pop, self._positional)]
+        return function(*positional, **named)
+
+    def check_fit(self, function: Callable[..., Any], what: str) -> None:
+        """Refuse a function to which `invoke` could not pass these parameters, or would pass them crossed."""
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # Some built-in functions have none.
+            return
+        names = self.signature.parameters
+        try:
+            given = self.invoke(signature.bind, {name: name for name in names}).arguments
+            fits = all(passed == name for name, passed in given.items() if name in names)
+        except TypeError:
+            fits = False
+        if not fits:
+            raise DeclarationError(
+                f"{what} of {self.name} takes ({', '.join(signature.parameters)}), "
+                f"and must take ({', '.join(names)})"
+            )
+
+    def _take(self, name: str, value: object) -> object:
+        if type(value) is Reference:
+            return value
+        try:
+            known = self._known(name, value)
+        except InvalidValue as error:
+            if not _is_too_large(value) and isinstance(frozen := freeze(value), Template):
+                return frozen
+            raise PlanError("invalid_payload", str(error), caller_site()) from None
+        if _LEAK in known.data:
+            freeze(value)  # It may hold a reference's `repr`.
+        return known
+
+    def _known(self, name: str, value: object, max_depth: int = MAX_DEPTH) -> Known:
+        return Known(*round_trip(self._codecs[name], value, self._what[name], max_depth))
+
+
+def _is_too_large(value: object) -> bool:
+    try:
+        check_size(value, VALUE_LIMIT)
+    except Unstorable as error:
+        return isinstance(error, TooLarge)
+    return False
+
+
+def digest_of(arguments: Mapping[str, Known]) -> str:
+    """Return a digest of a call's input, to which the order of keys and of sets is nothing."""
+    return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)

@@ -1,0 +1,89 @@
+"""Keys: digests of what a step is, which stay the same across processes and Python versions.
+
+Version 1 of the serialisation: material is nested lists of text, whole numbers, booleans and null,
+written as compact JSON and hashed with BLAKE2b. Floats are written in hexadecimal, and the members
+of sets and mappings are sorted, so neither formatting nor the hash seed plays a part.
+"""
+
+import datetime
+import enum
+import pathlib
+from collections.abc import Callable, Mapping
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from flowkit.definition.references import Reference, Template
+from flowkit.values.failures import attributes_of
+from flowkit.values.forms import field_names, is_model
+
+_encode = msgspec.json.Encoder().encode
+
+
+def digest(*material: object, size: int = 8) -> str:
+    """Return the key of some material, in hexadecimal."""
+    return blake2b(_encode(material), digest_size=size, person=b"flowkit.1").hexdigest()
+
+
+def material_of(value: Any, other: Callable[[Any], object]) -> object:
+    """Describe a value for a key. `other` describes references, and whatever is not data."""
+    kind = type(value)
+    if value is None or kind is int or kind is bool:
+        return value
+    if kind is str:
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if kind is Reference:
+        return other(value)
+    if kind is Template:
+        return _container(value.model, value.names, [material_of(part, other) for part in value.parts], other)
+    if kind in (dict, list, tuple):  # Spared the tests below, since they are most of what is left.
+        return _collection(value, other)
+    if isinstance(value, enum.Enum):
+        return ["enum", kind.__name__, material_of(value.value, other)]
+    if isinstance(value, str | int):
+        return material_of(str.__str__(value) if isinstance(value, str) else int(value), other)
+    if isinstance(value, float):
+        return ["float", value.hex()]
+    if isinstance(value, bytes | bytearray):
+        return ["bytes", blake2b(value, digest_size=16).hexdigest()]
+    if isinstance(value, set | frozenset):
+        return ["set", *sorted((material_of(item, other) for item in value), key=_encode)]
+    if isinstance(value, datetime.date | datetime.time):
+        return [kind.__name__, value.isoformat()]
+    if isinstance(value, datetime.timedelta):
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    if isinstance(value, pathlib.PurePath | range | complex) or kind.__module__ in (
+        "uuid",
+        "decimal",
+        "fractions",
+    ):
+        return ["text", str(value)]
+    if isinstance(value, BaseException):
+        return [kind.__name__, material_of([value.args, dict(attributes_of(value))], other)]
+    names = (*kind.model_fields, *(value.model_extra or ())) if is_model(kind) else field_names(kind)
+    if names is not None:
+        return _container(value, names, [material_of(getattr(value, name), other) for name in names], other)
+    return _collection(value, other) if isinstance(value, Mapping | list | tuple) else other(value)
+
+
+def _collection(value: Any, other: Callable[[Any], object]) -> object:
+    if isinstance(value, list | tuple):
+        return ["list", *[material_of(item, other) for item in value]]
+    return ["dict", *_pairs(value, [material_of(part, other) for part in value.values()], other)]
+
+
+def _container(model: object, names: Any, parts: list[object], other: Callable[[Any], object]) -> object:
+    if type(model) in (list, tuple):
+        return ["list", *parts]
+    return ["dict" if isinstance(model, Mapping) else type(model).__name__, *_pairs(names, parts, other)]
+
+
+def _pairs(names: Any, parts: list[object], other: Callable[[Any], object]) -> list[list[object]]:
+    pairs = [[material_of(name, other), part] for name, part in zip(names, parts, strict=True)]
+    return sorted(pairs, key=lambda pair: _encode(pair[0])) if len(pairs) > 1 else pairs
+
+
+def class_name(value: object) -> object:
+    """Describe something that is not data by its class alone."""
+    return ["object", type(value).__name__]

@@ -1,0 +1,403 @@
+"""Nodes: the pieces of a plan. Making one runs nothing.
+
+Nodes are immutable and form a graph by identity: one that several others read runs once.
+"""
+
+import sys
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from inspect import iscoroutinefunction
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NoReturn,
+    TypeVar,
+    cast,
+    overload,
+)
+
+from msgspec import Struct
+
+from flowkit.definition.discards import result_is_discarded
+from flowkit.definition.references import Reference, freeze, nodes_read_by
+from flowkit.definition.runtime import current_runtime
+from flowkit.definition.scope import current_scope
+from flowkit.errors import PlanError
+from flowkit.sites import caller_site
+from flowkit.values.numbers import is_count
+
+if TYPE_CHECKING:
+    from flowkit.definition.declaration import Declaration
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+V = TypeVar("V")
+E = TypeVar("E", bound=Exception)
+
+DISCARDED = "the answer of {} is never read, so a no would go on like a yes: use `.branch`, or `if await ...`"
+
+_NOT_A_RESULT = (
+    "{!r} is a plan, not its result: in a flow use its `.output`, `.map` or `each`, in an action await it, "
+    "and elsewhere give it to `engine.run`"
+)
+
+
+class Node(Generic[T]):
+    """A piece of work that will give a `T`. Return it from a flow, or await it in an action."""
+
+    __slots__ = ("__weakref__", "reads", "scope", "site")
+    __flowkit_node__ = True
+
+    kind: ClassVar[str]
+    _own_frames: ClassVar[int] = 0
+    """How many frames of ours are sure to lie between the author and `__init__`. Looking at each is slow."""
+
+    def __init__(self, *frozen: object) -> None:
+        self.site = caller_site(skip=self._own_frames)
+        self.scope = current_scope.get()
+        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(frozen, {}))
+        """The nodes whose outputs it reads."""
+        if self.scope is not None:
+            self.scope.unused[self] = None
+
+    @property
+    def name(self) -> str:
+        """What to call it in messages."""
+        return self.kind
+
+    @property
+    def output(self) -> T:
+        """A reference to the result, to pass to other nodes. It is typed `T`, but holds no value."""
+        return cast(T, Reference(self))
+
+    def then(self, following: "Node[U] | Callable[[T], Node[U]]") -> "Node[U]":
+        """Start `following` only after this has succeeded, and give its result."""
+        return Then(self.use(), continuation(following, self.output, ".then"))
+
+    def map(self, function: Callable[[T], U]) -> "Node[U]":
+        """Apply a pure function to the real result. It is not recorded, and runs on every replay."""
+        return Compute(function, [self.output], {})
+
+    def branch(
+        self,
+        predicate: Callable[[T], object],
+        *,
+        then: "Node[U] | Callable[[T], Node[U]]",
+        otherwise: "Node[V] | Callable[[T], Node[V]]",
+    ) -> "Node[U | V]":
+        """Run one of two arms, by what a pure `predicate` says of the real result."""
+        arms = continuation(then, self.output, "then="), continuation(otherwise, self.output, "otherwise=")
+        return Branch(self.use(), checked_callback(predicate), arms)
+
+    @overload
+    def catch(self, errors: type[E], handler: "Node[U] | Callable[[E], Node[U]]") -> "Node[T | U]": ...
+    @overload
+    def catch(
+        self, errors: tuple[type[E], ...], handler: "Node[U] | Callable[[E], Node[U]]"
+    ) -> "Node[T | U]": ...
+    def catch(self, errors: Any, handler: Any) -> "Node[Any]":
+        """If this fails with one of `errors`, run the handler's node instead. Defects pass through."""
+        classes = errors if isinstance(errors, tuple) else (errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in classes):
+            message = f".catch takes an exception class first, not {errors!r}"
+            raise PlanError("invalid_continuation", message, caller_site())
+        return Catch(self.use(), classes, continuation(handler, Caught(self).use().output, ".catch"))
+
+    def undo(self, handler: "Node[Any] | Callable[[T], Node[Any]]") -> "Node[T]":
+        """Once this has succeeded, run the handler's calls should the run fail, expire or be cancelled."""
+        return Undo(self.use(), _calls_of(continuation(handler, self.output, ".undo")))
+
+    def priority(self, level: int) -> "Node[T]":
+        """Start these steps before those of a lower level, when they compete. It changes no key."""
+        if not isinstance(level, int) or not is_count(abs(level) + 1) or isinstance(level, bool):
+            raise PlanError("invalid_priority", f"a priority is a whole number, not {level!r}", caller_site())
+        return Prioritized(self.use(), level)
+
+    def run(self) -> T:
+        """Inside a synchronous action, run this as a recorded step and return its result."""
+        self._refuse_discarded_answer()
+        return current_runtime(self).run(self.use())
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._refuse_discarded_answer()
+        return current_runtime(self).arun(self.use()).__await__()
+
+    def use(self) -> "Node[T]":
+        """Note that something has taken this node, so that it is not reported as unused."""
+        if self.scope is not None:
+            self.scope.unused.pop(self, None)
+        return self
+
+    def __bool__(self) -> NoReturn:
+        message = f"{self!r} is a plan, not its result: use `.branch` in a flow, or await it in an action"
+        raise PlanError("node_as_value", message, caller_site())
+
+    def __format__(self, spec: str) -> NoReturn:
+        self.__bool__()
+
+    if not TYPE_CHECKING:  # Otherwise a type checker would accept it.
+
+        def __getitem__(self, key: object) -> NoReturn:
+            fix = f"write `.output[{key!r}]`, or loop with `each(node.output, function)`"
+            message = f"{self!r} is a plan, not its result: {fix}"
+            raise PlanError("node_as_value", message, caller_site())
+
+        def _refuse_as_value(self, *_: object) -> NoReturn:
+            raise PlanError("node_as_value", _NOT_A_RESULT.format(self), caller_site())
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_as_value
+        __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __len__ = _refuse_as_value
+
+        @property
+        def result(self) -> NoReturn:
+            """A node has none, though a future does. A `__getattr__` to say so would slow every lookup."""
+            raise AttributeError(_NOT_A_RESULT.format(self))
+
+    def __repr__(self) -> str:
+        return f"<node {self.name}>"
+
+    def _refuse_discarded_answer(self) -> None:
+        if isinstance(self, Call) and not self.target.must_use:
+            return
+        if (question := _answer_in(self)) is not None and result_is_discarded(sys._getframe(2)):
+            raise PlanError("discarded_answer", DISCARDED.format(question.name), question.site)
+
+
+def _answer_in(node: Node[Any]) -> "Call[Any] | None":
+    """Return a call whose result must be used, if a node's result is that result or a collection of them."""
+    while isinstance(node, Then | Each):
+        node = node.following if isinstance(node, Then) else node.body
+    for member in node.members if isinstance(node, Gather | Join) else (node,):
+        if isinstance(member, Call) and member.target.must_use:
+            return member
+    return None
+
+
+def continuation(arm: object, reference: object, where: str) -> Node[Any]:
+    """Return a node given directly, or by a function of a reference, which is called once, now."""
+    node = arm(reference) if callable(arm) and not isinstance(arm, Node | Reference) else arm
+    if not isinstance(node, Node):
+        message = f"{where} needs a node, not {node!r}: {how_to_make_a_node(node)}"
+        raise PlanError("invalid_continuation", message, caller_site())
+    return node.use()
+
+
+def how_to_make_a_node(given: object) -> str:
+    """Say what to write, when this was given in place of a node."""
+    if isinstance(given, Reference):
+        return "drop `.output`"
+    members = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else ()
+    if any(isinstance(member, Node) for member in members):
+        return "join them with `gather(...)`"
+    return "wrap a plain value in `done(...)`"
+
+
+def checked_callback(function: object) -> Callable[..., Any]:
+    if isinstance(function, Node | Reference) or not callable(function):
+        raise PlanError("invalid_continuation", f"expected a function, not {function!r}", caller_site())
+    if hasattr(function, "contract"):
+        message = f"{function!r} plans a step, and this takes a pure function: use `.then(...)`"
+        raise PlanError("invalid_continuation", message, caller_site())
+    if iscoroutinefunction(function):
+        message = "this takes a pure function, which cannot be async: make it an @action, and use `.then`"
+        raise PlanError("invalid_continuation", message, caller_site())
+    return function
+
+
+class Known(Struct, frozen=True, gc=False):
+    """An argument that holds no reference: its JSON, and the value read back from that."""
+
+    data: bytes
+    value: Any
+
+
+Via = Literal["step", "inline", "child", "detached", "handoff"]
+
+
+class Call(Node[T]):
+    """A call of an action or a flow. Each argument is `Known`, or frozen with its references."""
+
+    __slots__ = ("arguments", "target", "via")
+    kind = "call"
+    _own_frames = 4  # Two of `__init__`, then `Declaration._call` or `build`, and whatever called that.
+
+    def __init__(self, target: "Declaration[..., Any]", arguments: dict[str, Any], via: Via) -> None:
+        super().__init__(*arguments.values())
+        self.target = target
+        self.arguments = arguments
+        self.via = via
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+
+class Done(Node[T]):
+    __slots__ = ("value",)
+    kind = "done"
+
+    def __init__(self, value: object) -> None:
+        self.value = freeze(value)
+        super().__init__(self.value)
+
+
+class Fail(Done[Any]):
+    __slots__ = ()
+    kind = "fail"
+
+
+class Compute(Node[T]):
+    __slots__ = ("arguments", "function", "named")
+    kind = "compute"
+
+    def __init__(self, function: object, arguments: Iterable[object], named: Mapping[str, object]) -> None:
+        self.function = checked_callback(function)
+        self.arguments = [freeze(argument) for argument in arguments]
+        self.named = {name: freeze(argument) for name, argument in sorted(named.items())}
+        super().__init__(*self.arguments, *self.named.values())
+
+
+class Then(Node[T]):
+    __slots__ = ("first", "following")
+    kind = "then"
+
+    def __init__(self, first: Node[Any], following: Node[T]) -> None:
+        super().__init__()
+        self.first = first
+        self.following = following
+
+
+class Branch(Node[T]):
+    __slots__ = ("arms", "predicate", "source")
+    kind = "branch"
+
+    def __init__(
+        self, source: Node[Any], predicate: Callable[[Any], object], arms: Sequence[Node[T]]
+    ) -> None:
+        super().__init__()
+        self.source = source
+        self.predicate = predicate
+        self.arms = arms
+
+
+class Catch(Node[T]):
+    __slots__ = ("body", "errors", "handler")
+    kind = "catch"
+
+    def __init__(self, body: Node[Any], errors: tuple[type[Exception], ...], handler: Node[Any]) -> None:
+        super().__init__()
+        self.body = body
+        self.errors = errors
+        self.handler = handler
+
+
+class Caught(Node[Exception]):
+    """Stands for the error of `body`, in the handler that catches it."""
+
+    __slots__ = ("body",)
+    kind = "error"
+
+    def __init__(self, body: Node[Any]) -> None:
+        super().__init__()
+        self.body = body
+
+
+class Gather(Node[T]):
+    """Runs its members at once. `pack` makes the result out of theirs."""
+
+    __slots__ = ("members", "names", "pack")
+    kind = "gather"
+
+    def __init__(self, members: Sequence[Node[Any]], pack: type, names: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.members = members
+        self.pack = pack
+        self.names = names
+
+
+class Join(Node[T]):
+    """Runs its members at once, until enough have settled. Which did is recorded."""
+
+    __slots__ = ("members", "names", "needed", "rule")
+    kind = "join"
+
+    def __init__(
+        self, rule: str, members: Sequence[Node[Any]], needed: int = 1, names: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.rule = rule
+        self.members = members
+        self.needed = needed
+        self.names = names
+
+    @property
+    def name(self) -> str:
+        return self.rule
+
+
+class Item(Node[Any]):
+    """Stands for the item, in the body of a fan-out."""
+
+    __slots__ = ()
+    kind = "item"
+
+
+class Each(Node[T]):
+    __slots__ = ("body", "collects", "concurrency", "item", "items")
+    kind = "each"
+
+    def __init__(
+        self, items: object, item: Item, body: Node[Any], concurrency: int | None, collects: bool
+    ) -> None:
+        super().__init__(items)
+        self.items = items
+        self.item = item
+        self.body = body
+        self.concurrency = concurrency
+        self.collects = collects
+
+
+class Undo(Node[T]):
+    __slots__ = ("body", "calls")
+    kind = "undo"
+
+    def __init__(self, body: Node[T], calls: list[Call[Any]]) -> None:
+        super().__init__(*(argument for call in calls for argument in call.arguments.values()))
+        if any(call is read for call in calls for read in self.reads):
+            raise _invalid_undo()
+        self.body = body
+        self.calls = calls
+
+
+class Prioritized(Node[T]):
+    __slots__ = ("body", "level")
+    kind = "priority"
+
+    def __init__(self, body: Node[T], level: int) -> None:
+        super().__init__()
+        self.body = body
+        self.level = level
+
+
+def _calls_of(arm: Node[Any]) -> list[Call[Any]]:
+    """Flatten an undo into calls, which can be recorded and then made without the plan that armed them."""
+    calls: list[Call[Any]] = []
+    pending = [arm]
+    while pending:
+        match pending.pop():
+            case Call(via="step" | "inline") as call if not call.target.built_in:
+                calls.append(call)
+            case Then() as sequence:
+                pending += sequence.following, sequence.first
+            case Gather() as group:
+                pending += reversed(group.members)
+            case _:
+                raise _invalid_undo()
+    return calls
+
+
+def _invalid_undo() -> PlanError:
+    message = "an undo is one call, or independent calls joined by `.then`: put anything more in a @flow"
+    return PlanError("invalid_undo", message, caller_site())

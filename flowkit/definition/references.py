@@ -1,0 +1,220 @@
+"""References: values that a plan will have later, and the containers that hold them meanwhile."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+
+from flowkit.errors import PlanError
+from flowkit.sites import Site, caller_site, raising_site
+from flowkit.values.failures import attributes_of, bare_error
+from flowkit.values.forms import field_names
+from journal.core.sizes import (
+    MAX_DEPTH,
+    Cyclic,
+    Outline,
+    SizeLimit,
+    TooDeep,
+    TooLarge,
+    check_size,
+    outline_of,
+)
+
+if TYPE_CHECKING:
+    from flowkit.definition.nodes import Node
+
+MAX_CONSTANT_BYTES = 256 << 20
+
+_CONSTANT_LIMIT = SizeLimit(MAX_CONSTANT_BYTES, "write it to a file, and read that in an action")
+
+LEAK = "<flowkit reference"
+"""How a reference prints. Text that holds this was made from one by `repr`, which is not trapped."""
+
+
+class Reference:
+    """The future output of a node, or a part of it. It can be passed on and indexed, and nothing else."""
+
+    __slots__ = ("__node__", "__steps__")
+
+    def __init__(self, node: "Node[Any]", steps: tuple[tuple[str, Any], ...] = ()) -> None:
+        self.__node__ = node
+        self.__steps__ = steps
+
+    def __getattr__(self, name: str) -> "Reference":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Reference(self.__node__, (*self.__steps__, (".", name)))
+
+    def __getitem__(self, key: object) -> "Reference":
+        if not isinstance(key, str | int):
+            _refuse("indexed by anything but a string or a number", "compute(lambda a, b: a[b], a, b)")
+        return Reference(self.__node__, (*self.__steps__, ("[]", key)))
+
+    def __repr__(self) -> str:
+        return f"{LEAK} to {describe(self)}>"
+
+
+def describe(reference: Reference) -> str:
+    path = "".join(f".{key}" if how == "." else f"[{key!r}]" for how, key in reference.__steps__)
+    return f"{reference.__node__.name}.output{path}"
+
+
+def follow(reference: Reference, value: Any) -> Any:
+    """Return the part of a node's real output that a reference names."""
+    for how, key in reference.__steps__:
+        try:
+            value = getattr(value, key) if how == "." else value[key]
+        except (AttributeError, LookupError, TypeError) as error:
+            message = f"{describe(reference)} does not exist ({type(error).__name__}: {error})"
+            raise PlanError("unresolved_reference", message, reference.__node__.site) from None
+    return value
+
+
+def explain_misuse(error: Exception) -> None:
+    """Raise a `PlanError` if `error` comes of taking a node or a reference for a value.
+
+    Code that checks its argument's class, as `str.join` and pydantic do, springs none of the traps.
+    """
+    if isinstance(error, AttributeError) and hasattr(type(error.obj), "__flowkit_node__"):
+        message = f"{error.obj!r} is a plan, not its result: write `.output.{error.name}`"
+        raise PlanError("node_as_value", message, raising_site(error)) from None
+    if (isinstance(error, TypeError) and re.search(r"\bReference\b", str(error))) or (
+        isinstance(error, ValueError) and LEAK in str(error)
+    ):
+        raise _computed("given to an ordinary function or class", _MAP, raising_site(error)) from error
+
+
+def _refuse(what: str, fix: str) -> NoReturn:
+    raise _computed(what, fix, caller_site())
+
+
+def _computed(what: str, fix: str, site: Site | None) -> PlanError:
+    message = (
+        f"a node's output has no value while the flow is being planned, so it cannot be {what}: use {fix}"
+    )
+    return PlanError("planned_value_computed", message, site)
+
+
+def _trap(methods: str, what: str, fix: str) -> None:
+    for method in methods.split():
+        setattr(Reference, f"__{method}__", lambda *arguments, **options: _refuse(what, fix))
+
+
+_MAP = "`node.map(lambda value: ...)` or `compute(function, node.output)`"
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_trap("bool", "tested for truth", "`node.branch(predicate, then=..., otherwise=...)`")
+_trap("eq ne lt le gt ge", "compared", "`node.branch(lambda value: ..., then=..., otherwise=...)`")
+_trap("str format bytes fspath", "made into text", _MAP)
+_trap("iter reversed", "looped over or unpacked", "`each(node.output, function)`, or index it")
+_trap("len contains hash", "measured, searched or used as a key", _MAP)
+_trap("call", "called", _MAP)
+_trap("int float complex index round trunc floor ceil neg pos abs invert", "used as a number", _MAP)
+_trap(f"{_ARITHMETIC} {' '.join(f'r{name}' for name in _ARITHMETIC.split())}", "used in arithmetic", _MAP)
+
+
+class Template:
+    """A container with references inside, taken apart so that it can be filled in."""
+
+    __slots__ = ("model", "names", "parts")
+
+    def __init__(self, model: Any, names: list[Any], parts: list[Any]) -> None:
+        self.model = model
+        self.names = names
+        self.parts = parts
+
+
+def check_constant(value: object, max_depth: int = MAX_DEPTH) -> None:
+    """Measure a value that a plan will copy and make a key of, whether or not it is ever stored."""
+    check_size(value, _CONSTANT_LIMIT, max_depth, _outline_in_plan)
+
+
+def _outline_in_plan(value: object) -> Outline:
+    if isinstance(value, BaseException):
+        return 1, list((_take_apart(value) or {}).values())
+    return (1, None) if isinstance(value, bytes | bytearray) else outline_of(value)  # Bytes are only hashed.
+
+
+def freeze(value: object) -> Any:
+    """Return a reference as it is, a container that holds any as a `Template`, and a copy of other data."""
+    try:
+        check_constant(value)
+    except Cyclic:
+        message = "this value contains itself, so it cannot be stored"
+        raise PlanError("cyclic_payload", message, caller_site()) from None
+    except TooDeep:
+        message = f"this value is nested more than {MAX_DEPTH} deep: flatten it"
+        raise PlanError("payload_too_deep", message, caller_site()) from None
+    except TooLarge as error:
+        raise PlanError(
+            "invalid_payload", f"this value cannot be in a plan: {error}", caller_site()
+        ) from None
+    return _freeze(value)
+
+
+def _freeze(value: object) -> Any:
+    if value is None or type(value) in (bool, int, float, bytes, Reference):
+        return value
+    if isinstance(value, str):
+        if LEAK in value:
+            _refuse("made into text", _MAP)
+        return value
+    if hasattr(type(value), "__flowkit_node__"):
+        message = f"{value!r} was passed where a value belongs: pass its `.output`"
+        raise PlanError("node_as_value", message, caller_site())
+    pieces = _take_apart(value)
+    if not pieces:
+        return _assemble(value, [], []) if type(value) in (list, dict) else value
+    parts = [_freeze(part) for part in pieces.values()]
+    if any(isinstance(part, Reference | Template) for part in parts):
+        return Template(value, list(pieces), parts)
+    return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)
+
+
+def nodes_read_by(frozen: Iterable[object], found: "dict[Node[Any], None]") -> "dict[Node[Any], None]":
+    """Add to `found` each node to whose output these values refer, and mark it as used."""
+    for value in frozen:
+        if type(value) is Reference:
+            found[value.__node__.use()] = None
+        elif type(value) is Template:
+            nodes_read_by(value.parts, found)
+    return found
+
+
+def fill(frozen: object, value_of: Callable[[Reference], Any]) -> Any:
+    """Return a frozen value with each reference replaced."""
+    if isinstance(frozen, Reference):
+        return value_of(frozen)
+    if isinstance(frozen, Template):
+        return _assemble(frozen.model, frozen.names, [fill(part, value_of) for part in frozen.parts])
+    return frozen
+
+
+def _take_apart(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, BaseException):
+        return {"args": value.args} | dict(attributes_of(value))
+    if type(value) is dict:
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    names = field_names(type(value))
+    return None if names is None else {name: getattr(value, name) for name in names}
+
+
+def _assemble(model: Any, names: list[Any], parts: list[Any]) -> Any:
+    kind: Any = type(model)
+    if kind in (list, tuple):
+        return kind(parts)
+    fields = dict(zip(names, parts, strict=True))
+    if kind is dict:
+        return fields
+    if isinstance(model, tuple):
+        return kind(**fields)
+    made = bare_error(kind, fields["args"]) if isinstance(model, BaseException) else copy.copy(model)
+    for name, part in fields.items():
+        if isinstance(made, msgspec.Struct):
+            msgspec.structs.force_setattr(made, name, part)
+        else:
+            (BaseException if isinstance(made, BaseException) else object).__setattr__(made, name, part)
+    return made

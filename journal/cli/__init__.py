@@ -1,0 +1,1 @@
+"""What the `flowkit`, `square` and `journal` commands share."""

@@ -1,0 +1,1 @@
+"""Events, transactions and projections, written once for every store."""

@@ -1,0 +1,1 @@
+"""What the doctor, backups, archives and salvage share."""

@@ -1,0 +1,1 @@
+"""The databases that can hold a journal. Each is imported when a location first names it."""

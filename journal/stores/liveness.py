@@ -1,0 +1,83 @@
+"""Proving that a process has died: a `flock` that it holds for life, on a file of its own.
+
+Process ids are reused and differ between containers, so they prove nothing. Taking the lock proves
+death only if it is on the very file that the holder locked, under the same kernel. In every other
+case the answer is "unknown", and the holder's lease decides.
+"""
+
+import fcntl
+import os
+import re
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Protocol
+
+from journal.common.forks import PrivateFile
+
+_NAME = re.compile(r"life-[0-9a-f]{16}")
+
+
+class Folder(Protocol):
+    """Where liveness are kept."""
+
+    def path_of(self, name: str) -> str: ...
+    def open_file(self, name: str) -> PrivateFile: ...
+
+
+class TemporaryFolder:
+    """This machine's temporary folder, for a journal that has no folder of its own."""
+
+    def path_of(self, name: str) -> str:
+        import tempfile  # Slow to import.
+
+        return f"{tempfile.gettempdir()}/flowsquare-{name}"
+
+    def open_file(self, name: str) -> PrivateFile:
+        return PrivateFile(self.path_of(name), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+
+class FileLivenessLock:
+    """A locked file. Where none can be made, its `proof` is empty."""
+
+    def __init__(self, folder: Folder | None) -> None:
+        self.proof = ""
+        self._file: PrivateFile | None = None
+        if folder is not None:
+            name = f"life-{os.urandom(8).hex()}"
+            with suppress(OSError):
+                self._path = Path(folder.path_of(name))
+                self._file = folder.open_file(name)
+                fcntl.flock(self._file.descriptor, fcntl.LOCK_EX)
+                self.proof = _proof_of(name, self._file)
+
+    def close(self) -> None:
+        if self._file is not None and self._file.is_open:
+            with suppress(OSError):
+                self._path.unlink()
+            self._file.close()
+
+
+def has_died(folder: Folder, proof: str) -> bool:
+    """Return true only if the very file of this proof can be locked."""
+    name = proof.partition(" ")[0]
+    if not _NAME.fullmatch(name):
+        return False
+    try:
+        with closing(PrivateFile(folder.path_of(name), os.O_RDONLY)) as file:
+            # Shared, so that two who ask at once do not take each other for the holder.
+            fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return _proof_of(name, file) == proof
+    except OSError:
+        return False
+
+
+def remove_stale(folder: Folder, proof: str) -> None:
+    """Remove a dead holder's file."""
+    if has_died(folder, proof):
+        with suppress(OSError):
+            Path(folder.path_of(proof.partition(" ")[0])).unlink()
+
+
+def _proof_of(name: str, file: PrivateFile) -> str:
+    status = os.fstat(file.descriptor)
+    return f"{name} {status.st_dev}:{status.st_ino} {os.uname().nodename}"

@@ -1,0 +1,68 @@
+"""Transactions on a file, with the checks that its files are still the ones that were opened."""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from typing import Any
+
+import apsw
+
+from journal.core.store import Row
+from journal.errors import Displaced
+from journal.stores.sqlite.open_files import OpenFiles
+from journal.stores.sqlite.pool import Pool
+from journal.stores.sqlite.session import SqliteSession, explain
+
+_LOST_LOG = (
+    "it was copied or moved without its -wal file, so it may lack its latest commits: "
+    "put that file beside it, or take it as it is with `journal backup`"
+)
+
+
+class FileSession(SqliteSession):
+    """Its commit returns only if whoever next opens the journal will find it."""
+
+    def __init__(
+        self,
+        connection: apsw.Connection,
+        location: str,
+        finish: Callable[[apsw.Connection, Collection[str]], None],
+        pool: Pool,
+        files: OpenFiles,
+    ) -> None:
+        super().__init__(connection, location, finish, pool.check_process)
+        self._pool = pool
+        self._files = files
+
+    def faults(self) -> list[str]:
+        return [_LOST_LOG, *super().faults()] if self._files.has_lost_log else super().faults()
+
+    def commit(self, topics: Collection[str]) -> None:
+        self._check()
+        try:
+            self._files.before_commit()
+            super().commit(topics)
+            self._files.after_commit(self._connection)
+        except Displaced as error:
+            self._pool.give_up(error)
+            raise
+
+    def empty_log(self) -> None:
+        try:
+            self._files.empty_log(self._connection)
+        except apsw.Error as error:
+            raise explain(error, self._location) from error
+
+
+class SessionWithoutLog(FileSession):
+    """Reads the database file alone, for one who may not write. SQLite takes no lock for such a reader."""
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        try:
+            return super().execute(sql, parameters)
+        finally:
+            self._files.check_unchanged(self._connection)
+
+    def scan(self, sql: str, parameters: Sequence[Any] = ()) -> Generator[Row]:
+        try:
+            yield from super().scan(sql, parameters)
+        finally:
+            self._files.check_unchanged(self._connection)

@@ -1,0 +1,74 @@
+"""What we read of the write-ahead log's index, and the bytes that we lock in SQLite's files.
+
+SQLite's part of this is fixed by https://sqlite.org/fileformat2.html and https://sqlite.org/walformat.html.
+"""
+
+import os
+import struct
+from typing import NamedTuple, Self
+
+from journal.common.forks import PrivateFile
+from journal.common.journal_files import page_bytes
+from journal.stores.sqlite.ranges import Range
+
+# In the database file. The first is SQLite's own, and the others are ours.
+SHARED = Range(0x40000002, 510)
+"""Nobody removes the write-ahead log while another holds this."""
+IN_USE = Range(1 << 40)
+"""Shared by all who have the journal open, and held alone by the last of them while it closes."""
+WRITING = Range((1 << 40) + 2)
+"""Held alone through each write transaction."""
+READING_WITHOUT_LOG = Range((1 << 40) + 4)
+"""Shared by readers who need the database file to stay as it is."""
+
+# In the log's index, `-shm`. All are SQLite's own.
+CHECKPOINTING = Range(121)
+READ_MARK_0 = Range(123)
+"""While this is held, nothing is copied from the log into the database file."""
+READ_MARK_1 = Range(124)
+"""While this is held, nothing after `WalIndex.read_mark` is copied, and the log is not started again."""
+INDEX_IN_USE = Range(128)
+"""Whoever finds this free takes the index for stale, and clears it."""
+
+# In both.
+SIGNATURES = Range(1 << 41, 1 << 32)
+"""Each process locks the one byte here that stands for the three files that it has open."""
+
+_INDEX = struct.Struct("=14xHI4xII8s56xI4xI20xI")
+_UNUSED_MARK = 0xFFFFFFFF
+_LOG_HEADER_BYTES = 32
+_FRAME_HEADER_BYTES = 24
+
+
+class WalIndex(NamedTuple):
+    """The start of the `-shm` file: how far the log goes, and how much of it the database file has."""
+
+    page_size: int
+    frames: int
+    checksum_1: int
+    checksum_2: int
+    salt: bytes
+    copied: int
+    read_mark: int
+    copying: int
+
+    @classmethod
+    def read(cls, index: PrivateFile) -> Self:
+        return cls._make(_INDEX.unpack(os.pread(index.descriptor, _INDEX.size, 0).ljust(_INDEX.size, b"\0")))
+
+    @property
+    def has_read_mark(self) -> bool:
+        return self.read_mark != _UNUSED_MARK
+
+    @property
+    def checkpoint(self) -> tuple[bytes, int, int]:
+        """Something that changes whenever SQLite writes to the database file."""
+        return self.salt, self.copied, self.copying
+
+    def describes(self, log: PrivateFile) -> bool:
+        """Return whether the log holds the last commit that this index knows of."""
+        if not self.frames:
+            return True
+        offset = _LOG_HEADER_BYTES + (self.frames - 1) * (_FRAME_HEADER_BYTES + page_bytes(self.page_size))
+        ending = self.salt + struct.pack(">II", self.checksum_1, self.checksum_2)
+        return os.pread(log.descriptor, _FRAME_HEADER_BYTES, offset).endswith(ending)

@@ -1,0 +1,58 @@
+"""Locks on byte ranges that belong to one open file, and not to the whole process.
+
+These are Linux's open file description locks. They conflict with the POSIX locks that SQLite takes,
+even within one process, and closing another descriptor of the same file does not drop them. Where the
+system has none, every lock here is granted and none is ever found taken.
+"""
+
+import errno
+import fcntl
+import struct
+import sys
+from typing import NamedTuple
+
+from journal.common.forks import PrivateFile
+
+_FLOCK = struct.Struct("hhqqi4x")
+_UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class Range(NamedTuple):
+    """Some bytes of a file. They may lie beyond its end."""
+
+    start: int
+    length: int = 1
+
+
+EVERYTHING = Range(0, 0)
+
+
+def lock(file: PrivateFile, range: Range, *, exclusive: bool = False) -> bool:
+    """Take a lock, or change the kind of one that this file holds. Return false if another is in the way."""
+    try:
+        _request(file, range, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def unlock(file: PrivateFile, range: Range) -> None:
+    """Give up whatever this file holds in a range."""
+    _request(file, range, fcntl.F_UNLCK)
+
+
+def is_locked(file: PrivateFile, range: Range) -> bool:
+    """Return whether anyone but this open file holds a lock in a range."""
+    return _request(file, range, fcntl.F_WRLCK, only_ask=True) != fcntl.F_UNLCK
+
+
+def _request(file: PrivateFile, range: Range, kind: int, *, only_ask: bool = False) -> int:
+    if sys.platform == "linux":
+        command = fcntl.F_OFD_GETLK if only_ask else fcntl.F_OFD_SETLK
+        try:
+            answer = fcntl.fcntl(file.descriptor, command, _FLOCK.pack(kind, 0, *range, 0))
+            return int(_FLOCK.unpack(answer)[0])
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    return fcntl.F_UNLCK

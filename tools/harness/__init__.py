@@ -1,0 +1,1 @@
+"""What the tests, the long trials and the benchmarks share."""
