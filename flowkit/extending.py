@@ -8,10 +8,10 @@ question that a token addresses.
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.runtime import Suspend
-from flowkit.engine.triggers import Starter, Trigger
+from flowkit.engine.worker.triggers import Starter, Trigger
 from flowkit.runs.admission import MAX_ID_CHARACTERS, id_for_key
 from flowkit.runs.questions import answer, find_open, is_open, plain_answer, send_back
-from flowkit.runs.waking import wake
+from flowkit.runs.transitions import wake
 from flowkit.values.codec import ValueCodec
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.human import Request, pose, unpack

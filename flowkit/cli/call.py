@@ -11,8 +11,8 @@ import click
 from flowkit.cli import display
 from flowkit.definition.declaration import Declaration
 from flowkit.errors import Refused
+from flowkit.runs.lookup import existing
 from flowkit.runs.views import WayOut, ways_out
-from flowkit.runs.waking import existing
 from journal import Journal, Transaction
 from journal.cli.commands import say, say_json
 from journal.cli.programs import shared_option

@@ -9,8 +9,8 @@ from flowkit.cli import display
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.options import repeat_option, run_argument
 from flowkit.cli.targets import declarations_of, users_code
-from flowkit.engine.catalog import Catalog
 from flowkit.engine.plans import Unfit, plan_of
+from flowkit.engine.registry import Registry
 from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
 from journal import Journal
@@ -34,7 +34,7 @@ def check_command(call: Call, targets: tuple[str, ...], flows: tuple[str, ...]) 
     Nothing runs and nothing is written. The exit status is 1 if there are any.
     """
     sys.dont_write_bytecode = True
-    catalog = Catalog((), lambda: None)
+    catalog = Registry(())
     with call.users_output():
         catalog.learn(declarations_of(targets))
     stranded: list[tuple[Run, str, list[WayOut]]] = []
@@ -103,7 +103,7 @@ def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, 
             yield run, history
 
 
-def _fault_of(catalog: Catalog, run: Run, history: History) -> tuple[str, bool]:
+def _fault_of(catalog: Registry, run: Run, history: History) -> tuple[str, bool]:
     """Say why a worker with this code would decline a run, and whether adopting would mend that."""
     try:
         for undo in (call for armed in history.undos.values() for call in armed.calls):

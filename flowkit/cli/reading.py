@@ -5,8 +5,8 @@ import click
 from flowkit.cli import display
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.options import limit_option, run_argument
+from flowkit.runs.lookup import existing
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
-from flowkit.runs.waking import existing
 from journal import Transaction
 from journal.cli.commands import elapsed, say, say_json
 from projections.flows import History, Run, Status, links, runs

@@ -19,9 +19,8 @@ from flowkit.engine.handle import Handle
 from flowkit.engine.plans import build
 from flowkit.errors import Stuck
 from flowkit.runs.admission import checked_id, declared_id
-from flowkit.runs.graves import refuse_if_pruned
+from flowkit.runs.lookup import existing, refuse_if_pruned
 from flowkit.runs.views import stuck_runs, why_waiting
-from flowkit.runs.waking import existing
 from journal import Transaction
 from journal.cli.commands import say, say_json
 from journal.cli.programs import FAILED, INTERRUPTED

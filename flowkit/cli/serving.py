@@ -63,7 +63,7 @@ def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: A
     with closing(engine):  # `serve` opens it, so that no step starts before SIGTERM means a drain.
         log, stop = structlog.get_logger("flowkit"), threading.Event()
         reporter = threading.Thread(target=_report, args=(call, engine, position, stop), daemon=True)
-        known = sorted(each.name for each in engine._catalog.runnable())
+        known = sorted(each.name for each in engine.registry.runnable())
         log.info("working", journal=engine.journal.location, on=some(known, 20))
         if not quiet:
             reporter.start()

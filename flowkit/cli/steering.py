@@ -6,8 +6,8 @@ from flowkit.cli.arguments import SOURCES, value_of
 from flowkit.cli.call import Call, subcommand
 from flowkit.cli.options import by_option, repeat_option, run_argument
 from flowkit.errors import Refused
+from flowkit.runs.lookup import existing
 from flowkit.runs.views import why_waiting
-from flowkit.runs.waking import existing
 from projections.flows import Status
 
 

@@ -53,12 +53,12 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
     for target in targets:
         loaded = _load(target)
         if isinstance(loaded, Engine):
-            found += loaded._catalog.runnable()
+            found += loaded.registry.runnable()
         elif not _makes_engines(loaded):
             found += _declarations(target, loaded)
         elif _takes_journal(loaded):
             engine = _make(target, loaded, [":memory:"], {})
-            found += engine._catalog.runnable()
+            found += engine.registry.runnable()
             engine.close()
         else:
             raise _bad(f"{target} would open its own journal: let it take one as a parameter, or name a file")
@@ -84,7 +84,7 @@ def engine_of(
         else Engine(call.location, **options)
     )
     try:
-        engine._catalog.learn([*flows, *others])
+        engine.registry.learn([*flows, *others])
     except BaseException:
         engine.close()
         raise

@@ -3,48 +3,36 @@
 import asyncio
 import os
 import signal
-import threading
 import time
-import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from msgspec.structs import replace
-
 from flowkit.authority.capabilities import Ceiling
 from flowkit.definition.action import Implementation
-from flowkit.definition.contract import digest_of
 from flowkit.definition.declaration import (
     Declaration,
     checked_capabilities,
 )
-from flowkit.definition.nodes import Call, Node
-from flowkit.definition.runtime import step_in_progress
-from flowkit.engine.catalog import Catalog
-from flowkit.engine.context import StepContext
+from flowkit.definition.nodes import Node
+from flowkit.engine.embedded import EmbeddedWorker
 from flowkit.engine.handle import Handle
-from flowkit.engine.hosting import Host
-from flowkit.engine.outcomes import Stop
-from flowkit.engine.plans import build, planned
+from flowkit.engine.plans import root_call
+from flowkit.engine.registry import Registry
+from flowkit.engine.requests import request_for
 from flowkit.engine.settings import Settings
-from flowkit.engine.triggers import Starter, Trigger
-from flowkit.engine.worker import Worker
-from flowkit.errors import AnswerSentBack, DeclarationError, PlanError, RunPruned
-from flowkit.plan.graph import Graph
+from flowkit.engine.worker.triggers import Trigger
+from flowkit.errors import AnswerSentBack, DeclarationError
 from flowkit.runs import inbox, questions
-from flowkit.runs.admission import Request, admit, checked_id, declared_id, id_for_key
+from flowkit.runs.admission import id_for_key
+from flowkit.runs.lookup import existing
 from flowkit.runs.questions import Question
-from flowkit.runs.waking import existing
-from flowkit.sites import caller_site
 from flowkit.values.numbers import checked_count
 from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
 from journal.common.durations import checked_milliseconds, seconds
 from journal.common.terminal import one_line
-from journal.core.group import Group
-from journal.errors import Closed
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
 
@@ -86,6 +74,10 @@ class Engine:
         grace: How long closing waits for irreversible steps, and `serve` for all.
     """
 
+    # `TestEngine` has its own of both.
+    registry_class = Registry
+    worker_class = EmbeddedWorker
+
     def __init__(
         self,
         journal: Location | Journal,
@@ -125,6 +117,7 @@ class Engine:
         }
         self._settings = Settings(
             works=worker,
+            ids=ids,
             pools=frozenset(("", *limits, *([pools] if isinstance(pools, str) else pools))),
             pool_limits={
                 pool: checked_count(most, f"the limit of the pool {pool!r}") for pool, most in limits.items()
@@ -133,8 +126,8 @@ class Engine:
             max_runs=checked_count(max_runs, "max_runs"),
             max_crashes=checked_count(max_crashes, "max_crashes"),
             lease=checked_milliseconds(lease, "lease"),
-            park_after=_span(park_after, "park_after"),
-            grace=_span(grace, "grace"),
+            park_after=checked_milliseconds(park_after, "park_after", zero=True),
+            grace=checked_milliseconds(grace, "grace", zero=True),
             on_plan_change=on_plan_change,
             ceiling=Ceiling().narrow(checked_capabilities(capabilities, "the engine")),
             resources=tuple(resources),
@@ -142,18 +135,13 @@ class Engine:
             workspace=_workspace_at(workspace),
             cache_environment=cache_environment,
         )
-        self._ids = ids
-        self._host: Host | None = None
-        self._worker: Worker | None = None
-        self._opening = threading.Lock()
-        self._closed = False
-        self._triggers: list[Trigger] = []
-        self._catalog = self._new_catalog(implementations)
-        self._catalog.learn(
+        self.registry = self.registry_class(implementations)
+        self.registry.learn(
             _listed(flows, Declaration, "flows= takes a list of flows and actions, decorated and not called")
         )
         self._owns_journal = not isinstance(journal, Journal)
         self.journal = journal if isinstance(journal, Journal) else Journal(journal, clock=clock)
+        self.embedded = self.worker_class(self.journal, self.registry, self._settings)
         try:
             self.journal.attach(projections=[PROJECTION], events=EVENTS)
             for trigger in triggers:
@@ -171,31 +159,31 @@ class Engine:
         Without an id, the flow's `idempotency_key` gives one, or else the engine's `ids`.
         `deadline` bounds a new run as its flow's own does, and the shorter of the two holds.
         """
-        handle: Handle[T] = self._start(*self._request(node, id, deadline, keyed=True))
+        handle: Handle[T] = self._start(node, id, deadline, keyed=True)
         return handle.result()
 
     async def arun(self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
         """Like `run`, without blocking the event loop."""
-        handle: Handle[T] = await self._astart(*self._request(node, id, deadline, keyed=True))
+        handle: Handle[T] = await self._astart(node, id, deadline, keyed=True)
         return await handle
 
     def start(self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None) -> Handle[T]:
         """Start a run, or join the one with this `id`, and return at once. No id means new work."""
-        return self._start(*self._request(node, id, deadline))
+        return self._start(node, id, deadline, keyed=False)
 
     async def astart(
         self, node: Node[T], *, id: str | None = None, deadline: Duration | None = None
     ) -> Handle[T]:
         """Like `start`, without blocking the event loop."""
-        return await self._astart(*self._request(node, id, deadline))
+        return await self._astart(node, id, deadline, keyed=False)
 
     def ensure(self, node: Node[T], *, key: str) -> Handle[T]:
         """Start or join the one run of this flow that has `key`."""
-        return self.start(node, id=id_for_key(_root_call(node).name, key))
+        return self.start(node, id=id_for_key(root_call(node).name, key))
 
     async def aensure(self, node: Node[T], *, key: str) -> Handle[T]:
         """Like `ensure`, without blocking the event loop."""
-        return await self.astart(node, id=id_for_key(_root_call(node).name, key))
+        return await self.astart(node, id=id_for_key(root_call(node).name, key))
 
     def schedule(
         self,
@@ -211,12 +199,14 @@ class Engine:
         `node` may be a function of that time. `missed` says which of the times that passed while no
         worker had the schedule get a run. Giving a name again replaces this engine's schedule of that name.
         """
-        from flowkit.engine.schedules import Schedule
+        from flowkit.engine.worker.schedules import Schedule  # cronsim and zoneinfo are slow to import.
 
-        replaced = [each for each in self._triggers if isinstance(each, Schedule) and each.name == name]
+        replaced = [
+            each for each in self.embedded.triggers if isinstance(each, Schedule) and each.name == name
+        ]
         self.add_trigger(Schedule(name, node, cron, tz, missed))
         for each in replaced:
-            self._triggers.remove(each)
+            self.embedded.triggers.remove(each)
 
     async def aschedule(
         self,
@@ -234,9 +224,9 @@ class Engine:
         """Let a trigger start runs, from now until the engine closes."""
         self._require_worker("fires schedules and triggers")
         trigger.prepare(self.journal)
-        self._catalog.learn(trigger.flows)
-        self._triggers.append(trigger)
-        self._look_again()
+        self.registry.learn(trigger.flows)
+        self.embedded.triggers.append(trigger)
+        self.embedded.look_again()
 
     async def aadd_trigger(self, trigger: Trigger) -> None:
         """Like `add_trigger`, without blocking the event loop."""
@@ -247,7 +237,7 @@ class Engine:
     def handle(self, id: str) -> Handle[Any]:
         """Return a handle on an existing run."""
         with self.journal.read() as tx:
-            return Handle(self, existing(tx, id).id)
+            return Handle(self.embedded, existing(tx, id).id)
 
     def runs(
         self, *, flow: str | Declaration[..., Any] | None = None, status: Status | str | None = None,
@@ -280,7 +270,7 @@ class Engine:
         with self.journal.read() as tx:
             return questions.describe(tx, questions.find_open(tx, token))
 
-    # Word from outside
+    # Answers, signals and messages
 
     def answer(self, token: str, value: object, *, by: str = "") -> None:
         """Answer a question. One that does not fit uses up an attempt, and raises `AnswerSentBack`."""
@@ -316,7 +306,7 @@ class Engine:
         heard: list[int] = []
         before = {each: signal.signal(each, lambda number, _: heard.append(number)) for each in _STOP_SIGNALS}
         try:
-            self._open(None)
+            self.embedded.open(None)
             # A signal that the system gives to another thread would never end a wait without a timeout.
             while not heard:
                 time.sleep(_LISTEN_SECONDS)
@@ -329,7 +319,7 @@ class Engine:
         """Like `serve`, on the caller's loop."""
         self._require_worker("runs anything")
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        self._open(loop)
+        self.embedded.open(loop)
         for each in _STOP_SIGNALS:
             loop.add_signal_handler(each, stop.set)
         try:
@@ -341,159 +331,52 @@ class Engine:
 
     def close(self, *, drain: Duration = 0) -> None:
         """Release every run. Async steps are interrupted after `drain`, and threads are waited for."""
-        if self._host is not None and not self._closed:
-            self._host.call(self._stop(drain))
-            self._host.close()
+        self.embedded.close(seconds(drain))
         self._close_journal()
 
     async def aclose(self, *, drain: Duration = 0) -> None:
         """Like `close`, without blocking the event loop."""
-        if self._host is not None and not self._closed:
-            await self._host.acall(self._stop(drain), asyncio.get_running_loop())
-            self._host.close()
+        await self.embedded.aclose(seconds(drain))
         self._close_journal()
 
     def __enter__(self) -> Self:
         if self._settings.works:
-            self._open(None)
+            self.embedded.open(None)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
-        self._open(asyncio.get_running_loop())
+        self.embedded.open(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    # For the engine's other parts
+    def _start(self, node: Node[T], id: str | None, deadline: Duration | None, *, keyed: bool) -> Handle[T]:
+        request, graph = request_for(node, self.registry, self._settings, id, deadline, keyed=keyed)
+        self.embedded.call(self.embedded.start, request, graph)
+        return Handle(self.embedded, request.id)
 
-    @property
-    def _open_worker(self) -> Worker:
-        assert self._worker is not None
-        return self._worker
-
-    def _call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
-        return self._open(None).call(function(*arguments))
-
-    def _acall(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Awaitable[T]:
-        loop = asyncio.get_running_loop()
-        return self._open(loop).acall(function(*arguments), loop)
-
-    def _outcome(self, id: str) -> Awaitable[Stop | None]:
-        return self._open_worker.outcome(id)
+    async def _astart(
+        self, node: Node[T], id: str | None, deadline: Duration | None, *, keyed: bool
+    ) -> Handle[T]:
+        request, graph = request_for(node, self.registry, self._settings, id, deadline, keyed=keyed)
+        await self.embedded.acall(self.embedded.start, request, graph)
+        return Handle(self.embedded, request.id)
 
     def _write(self, work: Callable[[WriteTransaction], T]) -> T:
         with self.journal.write() as tx:
             return work(tx)
 
-    def _open(self, loop: asyncio.AbstractEventLoop | None) -> Host:
-        with self._opening:
-            if self._closed:
-                raise Closed("this engine has been closed: open another")
-            if self._host is None:
-                host = Host(loop)
-                self._worker = self._new_worker() if loop else host.call(self._anew_worker())
-                self._host = host
-            return self._host
-
     def _require_worker(self, what: str) -> None:
         if not self._settings.works:
             raise DeclarationError(f"only a worker {what}: drop worker=False")
 
-    def _new_catalog(self, implementations: Iterable[Implementation]) -> Catalog:
-        return Catalog(implementations, self._look_again)
-
-    def _new_worker(self) -> Worker:
-        return Worker(
-            self.journal, self._writes(), self._catalog, self._settings, self._triggers, self._starter
-        )
-
-    def _writes(self) -> Group:
-        return self.journal.group_commit()
-
-    async def _anew_worker(self) -> Worker:
-        return self._new_worker()
-
-    async def _stop(self, drain: Duration) -> None:
-        await self._open_worker.close(seconds(drain))
-
     def _close_journal(self) -> None:
-        self._closed = True
         if self._owns_journal:
             self.journal.close()
-
-    def _look_again(self) -> None:
-        if self._worker is not None:
-            self._worker.rescan(code_changed=True)
-
-    def _request(
-        self, node: Node[Any], id: str | None, deadline: Duration | None, *, keyed: bool = False
-    ) -> tuple[Request, Graph]:
-        call = _root_call(node)
-        target, arguments = call.target, call.arguments
-        graph = Graph.build(call).checked() if call.scope is None else build(target, arguments)
-        if self._settings.works and target.pool in self._settings.pools:
-            self._catalog.preflight(graph.nodes, target.pool)
-        self._catalog.learn([target])
-        if id is None and keyed:
-            id = declared_id(target, arguments)
-            if id is None and self._ids == "derived":
-                id = id_for_key(target.name, digest_of(arguments))
-        # A run started by a step is a detached child of that step's run, and has no more authority.
-        caller = step_in_progress.get()
-        parent = caller if isinstance(caller, StepContext) and caller.catalog is self._catalog else None
-        ceiling = parent.ceiling if parent else self._settings.ceiling
-        given = str(uuid.uuid4()) if id is None else checked_id(id)
-        request = Request(given, target, arguments, ceiling, planned(graph), made_up=id is None)
-        if deadline is not None:
-            request = replace(request, deadline_ms=checked_milliseconds(deadline, "deadline"))
-        if parent is not None:  # An address within the step, since the step itself is no child.
-            request = replace(request, parent=parent.run_id, step=f"{parent.address}/")
-        return request, graph
-
-    def _start(self, request: Request, graph: Graph) -> Handle[Any]:
-        self._call(self._admit, request, graph)
-        return Handle(self, request.id)
-
-    async def _astart(self, request: Request, graph: Graph) -> Handle[Any]:
-        await self._acall(self._admit, request, graph)
-        return Handle(self, request.id)
-
-    async def _admit(self, request: Request, graph: Graph) -> None:
-        await self._open_worker.start(request, graph)
-
-    def _starter(self, tx: WriteTransaction) -> Starter:
-        def start(node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
-            call = _root_call(node)
-            request = Request(id, call.target, call.arguments, self._settings.ceiling, labels=labels)
-            try:
-                return admit(tx, request) is None
-            except RunPruned:
-                return False
-
-        return start
-
-
-def _span(duration: Duration, what: str) -> int:
-    """Return a length of time that may be zero, in milliseconds."""
-    return 0 if seconds(duration) == 0 else checked_milliseconds(duration, what)
-
-
-def _root_call(node: Node[Any]) -> Call[Any]:
-    # In an action's code, a call of a poll or a job is planned as a child.
-    ways = ("step", "inline", "child") if getattr(node, "scope", None) else ("step", "inline")
-    if not isinstance(node, Call) or node.target.built_in or node.via not in ways or node.reads:
-        fix = f"call it, as in `{node.name}(...)`" if isinstance(node, Declaration) else "put it in a @flow"
-        message = (
-            "a run is one call of a flow or an action, so that any worker can resume it by name; "
-            f"for {node!r}, {fix}"
-        )
-        raise PlanError("invalid_root", message, caller_site())
-    node.use()
-    return node
 
 
 def _listed(given: Iterable[T], kind: type, rule: str) -> list[T]:
@@ -508,7 +391,7 @@ def _listed(given: Iterable[T], kind: type, rule: str) -> list[T]:
 
 def _workspace_at(workspace: "Workspace | str | os.PathLike[str] | None") -> "Workspace | None":
     if isinstance(workspace, str | os.PathLike):
-        from flowkit.workspace import Workspace
+        from flowkit.workspace import Workspace  # Most programs never pay for it.
 
         return Workspace(workspace)
     return workspace

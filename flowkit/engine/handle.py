@@ -3,29 +3,28 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from flowkit.definition.runtime import step_in_progress
-from flowkit.engine.context import StepContext
-from flowkit.engine.outcomes import Stop
+from flowkit.engine.embedded import EmbeddedWorker
 from flowkit.engine.plans import Unfit, plan_of, planned
+from flowkit.engine.steps.context import StepContext
+from flowkit.engine.worker.waiters import Stop
 from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
-from flowkit.runs import endings, inbox, repair
-from flowkit.runs.stuck import culprit
+from flowkit.runs import inbox, repair, transitions
+from flowkit.runs.lookup import existing
+from flowkit.runs.stuck import find_stuck_run
 from flowkit.runs.views import Outcome, StepView, steps_of, stuck_message
-from flowkit.runs.waking import existing
 from flowkit.values.failures import rebuild_error, record_error
 from journal import Duration, Record, Transaction, WriteTransaction
 from journal.common.durations import seconds
 from projections.flows import History, Run, Status, runs
 from projections.flows import events as e
 
-if TYPE_CHECKING:
-    from flowkit.engine.engine import Engine
-
 T = TypeVar("T")
+U = TypeVar("U")
 
 _UNSET: Any = object()
 
@@ -36,10 +35,11 @@ class Handle(Generic[T]):
     Only `adopt` needs the flow's code. Without that code, results are plain JSON data.
     """
 
-    def __init__(self, engine: "Engine", id: str) -> None:
+    def __init__(self, worker: EmbeddedWorker, id: str) -> None:
         self.id = id
-        self._engine = engine
-        self._journal = engine.journal
+        self._worker = worker
+        self._journal = worker.journal
+        self._registry = worker.registry
 
     def info(self) -> Run:
         """Return the run's row: its flow, status, times and owner."""
@@ -66,14 +66,14 @@ class Handle(Generic[T]):
         Raises `Cancelled`, `Stuck` if only a person can get it going again, or `TimeoutError` after
         `timeout` of real time. The run itself is never affected.
         """
-        return self._engine._call(self._result, timeout)
+        return self._worker.call(self._result, timeout)
 
     async def aresult(self, timeout: Duration | None = None) -> T:
         """Like `result`, without blocking the event loop."""
-        return await self._engine._acall(self._result, timeout)
+        return await self._worker.acall(self._result, timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
-        return self._engine._acall(self._result, None).__await__()
+        return self._worker.acall(self._result, None).__await__()
 
     def follow(self, *, after: int = 0) -> Iterator[Record]:
         """Yield the run's events after a position, as they commit, until it has ended."""
@@ -95,15 +95,15 @@ class Handle(Generic[T]):
 
     def cancel(self, *, by: str = "") -> bool:
         """Cancel the run and all of its descendants, and say whether that took effect. Undos still run."""
-        return self._engine._write(partial(endings.cancel, run=self.id, by=by))
+        return self._write(partial(transitions.cancel, run=self.id, by=by))
 
     async def acancel(self, *, by: str = "") -> bool:
         """Like `cancel`, without blocking the event loop."""
-        return await self._journal.awrite(partial(endings.cancel, run=self.id, by=by))
+        return await self._journal.awrite(partial(transitions.cancel, run=self.id, by=by))
 
     def resume(self) -> bool:
         """Lift a `park`, or rerun the step or undo whose failure parked the run. False if it has ended."""
-        return self._engine._write(partial(repair.resume, id=self.id))
+        return self._write(partial(repair.resume, id=self.id))
 
     async def aresume(self) -> bool:
         """Like `resume`, without blocking the event loop."""
@@ -114,7 +114,7 @@ class Handle(Generic[T]):
 
         If that would repeat an irreversible step, it must be named in `repeat`.
         """
-        self._engine._write(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
+        self._write(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
 
     async def aretry(self, *, from_step: str | None = None, repeat: Collection[str] = ()) -> None:
         """Like `retry`, without blocking the event loop."""
@@ -125,7 +125,7 @@ class Handle(Generic[T]):
 
         If that may repeat an irreversible step, it must be named in `repeat`.
         """
-        self._engine._write(self._adoption(repeat))
+        self._write(self._adoption(repeat))
 
     async def aadopt(self, *, repeat: Collection[str] = ()) -> None:
         """Like `adopt`, without blocking the event loop."""
@@ -141,7 +141,7 @@ class Handle(Generic[T]):
         by: str = "",
     ) -> None:
         """Say how a step in doubt ended: with `value`, with `error`, or not at all, so it may `rerun`."""
-        self._engine._write(self._settlement(step, value, error, rerun, by))
+        self._write(self._settlement(step, value, error, rerun, by))
 
     async def asettle(
         self,
@@ -158,11 +158,14 @@ class Handle(Generic[T]):
     def __repr__(self) -> str:
         return f"Handle({self.id!r})"
 
+    def _write(self, work: Callable[[WriteTransaction], U]) -> U:
+        with self._journal.write() as tx:
+            return work(tx)
+
     async def _result(self, timeout: Duration | None) -> T:
         wait = self._ending if timeout is None else partial(self._ending_within, timeout)
         caller = step_in_progress.get()
-        turn = caller.turn if isinstance(caller, StepContext) else None
-        outcome = await (wait() if turn is None else turn.lend_while(wait))
+        outcome = await (caller.while_waiting(wait) if isinstance(caller, StepContext) else wait())
         if outcome.error is not None:
             if outcome.status is Status.FAILED:
                 outcome.error.add_note(
@@ -185,11 +188,11 @@ class Handle(Generic[T]):
             return ending
 
     async def _ending(self) -> Outcome[T]:
-        while (stop := await self._engine._outcome(self.id)) is None or isinstance(stop.event, e.RunParked):
+        while (stop := await self._worker.outcome(self.id)) is None or isinstance(stop.event, e.RunParked):
             with self._journal.read() as tx:
                 run = existing(tx, self.id)
                 # Otherwise it has been mended meanwhile, and the wait goes on.
-                if (stuck := culprit(tx, run)) and (parked := self._outcome_of(tx, stuck)):
+                if (stuck := find_stuck_run(tx, run)) and (parked := self._outcome_of(tx, stuck)):
                     message = stuck_message(tx, run, self._journal.location)
                     raise Stuck(stuck.id, stuck.status.value, stuck.reason, message) from parked.error
         return self._outcome(stop)
@@ -201,7 +204,7 @@ class Handle(Generic[T]):
     def _outcome(self, stop: Stop) -> Outcome[T]:
         match stop.event:
             case e.RunCompleted(data):
-                target = self._engine._catalog.get(stop.flow)
+                target = self._registry.get(stop.flow)
                 what = f"the recorded result of run {self.id!r}"
                 value = target.contract.result.decode(data, what) if target else msgspec.json.decode(data)
                 return Outcome(Status.COMPLETED, value)
@@ -224,9 +227,7 @@ class Handle(Generic[T]):
             run = existing(tx, self.id)
             history = History.read(tx, run)
         try:
-            plan = planned(
-                plan_of(self._engine._catalog, history.flow, history.input, run.pool, needs_code=False)
-            )
+            plan = planned(plan_of(self._registry, history.flow, history.input, run.pool, needs_code=False))
         except Unfit as unfit:
             raise Refused("cannot_adopt", str(unfit)) from None
         return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat)
@@ -242,7 +243,7 @@ class Handle(Generic[T]):
 
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)
-            if stored and (action := self._engine._catalog.get(record.name)):
+            if stored and (action := self._registry.get(record.name)):
                 try:
                     action.contract.result.decode(stored.data, "the value", kind=stored.kind)
                 except InvalidValue as misfit:

@@ -8,13 +8,14 @@ import msgspec
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
-from flowkit.definition.nodes import Call, Known
+from flowkit.definition.nodes import Call, Known, Node
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
-from flowkit.engine.catalog import Catalog
+from flowkit.engine.registry import Registry
 from flowkit.errors import InvalidValue, PlanError
 from flowkit.plan.graph import Graph
-from flowkit.runs.waking import ending_topic
+from flowkit.runs.topics import ending_topic
+from flowkit.sites import caller_site
 from flowkit.waits.built_in import wait_action
 from projections.flows import links
 from projections.flows.events import RunPlanned
@@ -28,6 +29,21 @@ class Unfit(Exception):
         self.defect = defect
 
 
+def root_call(node: Node[Any]) -> Call[Any]:
+    """Return a node as the call that a run starts with, or refuse it."""
+    # In an action's code, a call of a poll or a job is planned as a child.
+    ways = ("step", "inline", "child") if getattr(node, "scope", None) else ("step", "inline")
+    if not isinstance(node, Call) or node.target.built_in or node.via not in ways or node.reads:
+        fix = f"call it, as in `{node.name}(...)`" if isinstance(node, Declaration) else "put it in a @flow"
+        message = (
+            "a run is one call of a flow or an action, so that any worker can resume it by name; "
+            f"for {node!r}, {fix}"
+        )
+        raise PlanError("invalid_root", message, caller_site())
+    node.use()
+    return node
+
+
 def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Graph:
     """Plan a run of a flow or an action, apart from whatever code is asking."""
     token = current_scope.set(None)
@@ -39,9 +55,11 @@ def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Grap
         current_scope.reset(token)
 
 
-def plan_of(catalog: Catalog, name: str, input: msgspec.Raw, pool: str, *, needs_code: bool = True) -> Graph:
+def plan_of(
+    registry: Registry, name: str, input: msgspec.Raw, pool: str, *, needs_code: bool = True
+) -> Graph:
     """Plan a recorded call with today's code, or raise `Unfit`."""
-    target = catalog.get(name)
+    target = registry.get(name)
     if target is None:
         raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
     try:
@@ -51,16 +69,16 @@ def plan_of(catalog: Catalog, name: str, input: msgspec.Raw, pool: str, *, needs
     try:
         graph = build(target, arguments)
         if needs_code:
-            catalog.preflight(graph.nodes, pool)
+            registry.preflight(graph.nodes, pool)
     except Exception as error:
         lacks_code = isinstance(error, PlanError) and error.code == "unresolved_action"
         raise Unfit(f"{name} cannot be planned: {error}", None if lacks_code else error) from None
     return graph
 
 
-def source_of(catalog: Catalog, name: str) -> str:
+def source_of(registry: Registry, name: str) -> str:
     """Return the file that declares a flow, for a command to name, or nothing if that is not known."""
-    target = catalog.get(name)
+    target = registry.get(name)
     path = Path(target.site.file if target and target.site else "")
     return str(path.absolute()) if path.is_file() and str(path.absolute()).isprintable() else ""
 

@@ -15,6 +15,7 @@ class Settings:
     """See `Engine` for their meanings. Times are in milliseconds."""
 
     works: bool
+    ids: Literal["fresh", "derived"]
     pools: frozenset[str]
     pool_limits: Mapping[str, int]
     threads: int
@@ -29,3 +30,4 @@ class Settings:
     faults: Mapping[Any, Any] | None
     workspace: "Workspace | None"
     cache_environment: "CacheEnvironment | None"
+    serves_every_pool: bool = False

@@ -13,8 +13,8 @@ from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.nodes import Known
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
-from flowkit.runs.graves import refuse_if_pruned
-from flowkit.runs.waking import existing, pool_topic
+from flowkit.runs import transitions
+from flowkit.runs.lookup import existing, refuse_if_pruned
 from flowkit.values.masking import refuse_secret
 from journal import Transaction, WriteTransaction
 from journal.common.names import name_fault
@@ -74,14 +74,8 @@ def admit(tx: WriteTransaction, request: Request) -> Run | None:
     """
     known = joined(tx, request)
     if known is None:
-        offer(tx, request)
+        transitions.start(tx, request.id, *first_events(request, tx.now))
     return known
-
-
-def offer(tx: WriteTransaction, request: Request) -> None:
-    """Start a run whose id is free, for any worker of its pool to take."""
-    tx.append(stream_of(request.id), *first_events(request, tx.now))
-    tx.ring(pool_topic(request.target.pool))
 
 
 def joined(tx: WriteTransaction, request: Request) -> Run | None:

@@ -2,7 +2,8 @@
 
 from flowkit.errors import CrashLoop
 from flowkit.runs.changes import some
-from flowkit.runs.waking import SETTLED, existing, nudge
+from flowkit.runs.lookup import existing
+from flowkit.runs.transitions import Park, park
 from flowkit.values.failures import record_error
 from journal import Transaction, WriteTransaction
 from projections.flows import History, Labels, Run, Status
@@ -16,14 +17,11 @@ def orphan(tx: WriteTransaction, id: str, worker: str, max_crashes: int) -> None
     """Offer a run to other workers, or park it if it has now lost `max_crashes` of them in a row."""
     run = existing(tx, id)
     if run.epoch < max_crashes or _crashes_since_progress(tx, id) + 1 < max_crashes:
-        gone = f"its worker, {worker}, is gone"
-        tx.append(e.stream_of(id), e.RunParked(Status.PENDING, _ORPHANED, detail=gone))
-        nudge(tx, id)
+        how = Park(Status.PENDING, _ORPHANED, detail=f"its worker, {worker}, is gone")
     else:
         why = f"{max_crashes} workers in a row died or stalled while {_in_flight(tx, run) or 'it'} ran"
-        error = record_error(CrashLoop(why))
-        tx.append(e.stream_of(id), e.RunParked(Status.SUSPENDED, CrashLoop.code, detail=why, error=error))
-        tx.ring(SETTLED)
+        how = Park(Status.SUSPENDED, CrashLoop.code, detail=why, error=record_error(CrashLoop(why)))
+    park(tx, id, run.pool, how)
 
 
 def _crashes_since_progress(tx: Transaction, id: str) -> int:

@@ -1,21 +1,15 @@
-"""Word from outside: signals, which complete a wait point once, and messages, which queue."""
+"""What is sent to a run: signals, which complete a wait point once, and messages, which queue."""
 
 from flowkit.errors import InvalidValue, Refused
-from flowkit.runs.waking import existing, wake
+from flowkit.runs.lookup import existing
+from flowkit.runs.topics import message_topic, signal_topic
+from flowkit.runs.transitions import wake
 from flowkit.values.codec import store_undeclared
 from flowkit.values.masking import masked, refuse_secret
 from journal import WriteTransaction
 from journal.common.names import name_fault
 from projections.flows import Run, inbox
 from projections.flows.events import MessageSent, Signalled, Typed, stream_of
-
-
-def signal_topic(run: str, name: str) -> str:
-    return f"signal/{len(run)}/{run}/{name}"
-
-
-def message_topic(run: str, name: str) -> str:
-    return f"message/{len(run)}/{run}/{name}"
 
 
 def checked_label(text: str, what: str) -> str:

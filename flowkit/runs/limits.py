@@ -1,11 +1,14 @@
 """Limits that all runs and workers share: how many steps of an action run at once, and how often."""
 
+from typing import Any
+
 import msgspec
 
-from flowkit.runs.waking import grant_slots
+from flowkit.definition.action import Action
+from flowkit.runs import transitions
 from journal import Lease, WriteTransaction
-from projections.flows import waits
-from projections.flows.events import SlotRequested, stream_of
+from projections.flows import StepRecord, waits
+from projections.flows.events import SlotRequested, StepWaiting, stream_of
 
 
 class _Window(msgspec.Struct, array_like=True):
@@ -13,15 +16,30 @@ class _Window(msgspec.Struct, array_like=True):
     next_turn: int = 0
 
 
-def take_slot(tx: WriteTransaction, run: str, step: str, limit: str, capacity: int) -> bool:
-    """Join the line for a slot, unless the step is in it, and return whether the slot is now its own."""
-    if waits.holds_slot(tx, run, step) is None:
-        tx.append(stream_of(run), SlotRequested(step, limit, capacity))
-        grant_slots(tx)
-    return bool(waits.holds_slot(tx, run, step))
+def admit_step(
+    tx: WriteTransaction, run: str, step: str, action: Action[..., Any], record: StepRecord | None
+) -> bool:
+    """Return whether a step may start under its action's limits. If not, record what it waits for."""
+    waited_for = record.wait.reason if record and record.wait else None
+    if action.concurrency:
+        if waited_for != "concurrency" or (record and record.woken):
+            tx.append(stream_of(run), StepWaiting(step, action.name, "concurrency"))
+        if waits.holds_slot(tx, run, step) is None:
+            tx.append(stream_of(run), SlotRequested(step, action.name, action.concurrency))
+            transitions.grant_slots(tx)
+        if not waits.holds_slot(tx, run, step):
+            return False
+    if action.rate and (
+        turn := _reserve_start(tx, action.name, *action.rate, has_waited=waited_for == "rate")
+    ):
+        if action.concurrency:
+            transitions.release_slot(tx, run, step)
+        tx.append(stream_of(run), StepWaiting(step, action.name, "rate", until=turn))
+        return False
+    return True
 
 
-def reserve_start(
+def _reserve_start(
     tx: WriteTransaction, limit: str, starts: int, period: int, *, has_waited: bool
 ) -> int | None:
     """Count one start against a rate and return nothing, or return the time at which to ask again.

@@ -11,8 +11,9 @@ import msgspec
 
 from flowkit.errors import AnswerSentBack, Refused
 from flowkit.runs.inbox import stored
+from flowkit.runs.lookup import existing
 from flowkit.runs.tokens import Token, malformed
-from flowkit.runs.waking import existing, wake
+from flowkit.runs.transitions import wake
 from flowkit.waits.answers import answer_fault, size_fault
 from journal import Transaction, WriteTransaction
 from projections.flows import links, questions

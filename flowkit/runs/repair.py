@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable
 from typing import Literal
 
 from flowkit.errors import Refused
+from flowkit.runs import transitions
 from flowkit.runs.changes import lost_steps, some
-from flowkit.runs.endings import cancel_unwanted
-from flowkit.runs.inbox import message_topic
+from flowkit.runs.lookup import existing
 from flowkit.runs.rewinding import Rewinding, undo_address
-from flowkit.runs.waking import existing, grant_slots, nudge, resume_topic, wake
+from flowkit.runs.topics import resume_topic
+from flowkit.runs.transitions import wake
 from journal import Transaction, WriteTransaction
 from projections.flows import History, Labels, Run, Status, StepRecord, runs
 from projections.flows import events as e
@@ -108,10 +109,9 @@ def settle(tx: WriteTransaction, id: str, resolution: e.StepResolved) -> None:
     if undo_failed and resolution.value is None:
         resume(tx, id)
         return
-    tx.append(stream_of(id), resolution)
+    transitions.resolve(tx, id, resolution)
     if undo_failed and resolution.value:
         tx.append(stream_of(id), e.StepCompleted(resolution.step, resolution.value.data))
-    nudge(tx, id)
 
 
 def step_in_doubt(tx: Transaction, id: str, name: str) -> StepRecord:
@@ -193,14 +193,4 @@ def _go_on(
         forgotten=tuple(rewinding.forgotten),
         deadline=None if first_deadline is None else tx.now + first_deadline - run.started_at,
     )
-    forgotten = _steps_at(history, resumed.forgotten)
-    # A message goes back to the queue with the step that took it, just as a signal stays.
-    taken = [step.message for step in forgotten if step.message]
-    tx.append(
-        stream_of(run.id), *(e.MessageReturned(each.name, each.sent, each.step) for each in taken), resumed
-    )
-    for name in {each.name for each in taken}:
-        wake(tx, message_topic(run.id, name))
-    cancel_unwanted(tx, [step.child for step in forgotten if step.child and not step.settled])
-    grant_slots(tx)
-    nudge(tx, run.id)
+    transitions.resume(tx, run.id, resumed, _steps_at(history, resumed.forgotten))

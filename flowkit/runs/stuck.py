@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from flowkit.runs.waking import awaited_on, existing
+from flowkit.runs.lookup import existing
+from flowkit.runs.topics import awaited_on
 from journal import Transaction
 from projections.flows import Run, Status, waits
 
@@ -13,7 +14,9 @@ ENGINE_REASONS = (*STUCK_REASONS, "backoff", "child", "concurrency", "in_doubt",
 """The reasons for waiting that the engine acts on, and which `park` may not give."""
 
 
-def culprit(tx: Transaction, run: Run, may_match: Callable[[Run], bool] = lambda run: False) -> Run | None:
+def find_stuck_run(
+    tx: Transaction, run: Run, may_match: Callable[[Run], bool] = lambda run: False
+) -> Run | None:
     """If a run is stuck, return the one to repair: itself, or a descendant if all that it waits for is stuck.
 
     `may_match` says whether a run whose plan has changed is about to be tried with other code.

@@ -8,9 +8,10 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from flowkit.runs import inbox, questions
+from flowkit.runs import questions
+from flowkit.runs.lookup import existing
 from flowkit.runs.stuck import is_stuck
-from flowkit.runs.waking import existing, resume_topic
+from flowkit.runs.topics import message_topic, resume_topic, signal_topic
 from journal import Transaction
 from journal.common.terminal import timestamp
 from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
@@ -141,7 +142,9 @@ def why_waiting(tx: Transaction, run: Run) -> str:
     if len(waits) > _MOST_SHOWN:
         waits[_MOST_SHOWN:] = [f"{len(waits) - _MOST_SHOWN:,} more steps wait"]
     overdue = run.due_at is not None and run.due_at <= tx.now
-    return "; ".join(waits) + (f"; it is due, and needs a worker that knows {run.round_flow}" * overdue)
+    return "; ".join(waits) + (
+        f"; it is due, and needs a worker that knows {run.round_flow}" if overdue else ""
+    )
 
 
 def describe_wait(wait: StepWaiting) -> str:
@@ -205,14 +208,19 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
                 if step.record.address in parked.steps:
                     yield "if you have undone it by hand", "settle", [id, step.name], ["--value", "JSON"]
     elif run.status is Status.PENDING or (run.due_at is not None and run.due_at <= tx.now):
-        yield "if no worker is running", "worker", [code or "TARGET"], ["--pool", run.pool] * bool(run.pool)
+        yield (
+            "if no worker is running",
+            "worker",
+            [code or "TARGET"],
+            ["--pool", run.pool] if run.pool else [],
+        )
     if run.status is Status.SUSPENDED and not is_stuck(run):
         waits = [step.wait for step in _steps(tx, run) if step.wait]
         if any(map(_is_park, waits)):
             yield "to let it go on", "resume", [id], []
         for reason, name, prefix in (
-            ("signal", "signal", inbox.signal_topic(id, "")),
-            ("message", "send", inbox.message_topic(id, "")),
+            ("signal", "signal", signal_topic(id, "")),
+            ("message", "send", message_topic(id, "")),
         ):
             for topic in dict.fromkeys(wait.topic for wait in waits):
                 if topic and topic.startswith(prefix):
@@ -228,8 +236,10 @@ def _why_stuck(tx: Transaction, run: Run) -> str:
     if run.status is Status.IN_DOUBT:
         doubts = (step for step in steps if step.wait and step.wait.reason == "in_doubt")
         return "; ".join(f"{step.name} {describe_wait(step.wait)}" for step in doubts if step.wait)
-    culprit = next((step.name for step in steps if step.record.address in parked.steps), "it")
-    what = {"undo_failed": f"the undo {culprit}", "engine_error": "the engine"}.get(parked.reason, culprit)
+    failed_step = next((step.name for step in steps if step.record.address in parked.steps), "it")
+    what = {"undo_failed": f"the undo {failed_step}", "engine_error": "the engine"}.get(
+        parked.reason, failed_step
+    )
     return f"{what} failed with {parked.detail}"
 
 

@@ -10,8 +10,8 @@ from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import step
 from flowkit.errors import DeferredInterrupted, Refused
 from flowkit.runs import inbox
+from flowkit.runs.lookup import existing
 from flowkit.runs.tokens import Token
-from flowkit.runs.waking import existing
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
 from flowkit.values.failures import record_error
 from flowkit.values.masking import refuse_secret

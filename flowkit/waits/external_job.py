@@ -23,7 +23,7 @@ from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import step
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
 from flowkit.retry import RetryPolicy
-from flowkit.runs.waking import existing
+from flowkit.runs.lookup import existing
 from flowkit.values.numbers import is_count
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.time import sleep

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, overload
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import Suspend, step
 from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
-from flowkit.runs.inbox import checked_label, message_topic, signal_topic
+from flowkit.runs.inbox import checked_label
+from flowkit.runs.topics import message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import rebuild_error
 from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action

@@ -7,7 +7,7 @@ from flowkit.definition.references import Reference
 from flowkit.definition.runtime import Suspend, step
 from flowkit.errors import PlanError
 from flowkit.runs.stuck import ENGINE_REASONS
-from flowkit.runs.waking import resume_topic
+from flowkit.runs.topics import resume_topic
 from flowkit.sites import caller_site
 from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action
 from journal import Duration

@@ -109,10 +109,10 @@ def owners(tx: Transaction) -> Iterator[str]:
     return _distinct(tx, "owner", "owner IS NOT NULL")
 
 
-def owned_by(tx: Transaction, worker: str, *, nudged_after: int = -1) -> list[str]:
+def owned_by(tx: Transaction, worker: str, *, changed_after: int = -1) -> list[str]:
     """Return the ids of a worker's runs."""
     sql = "SELECT id FROM flow_runs WHERE owner = ? AND nudged > ?"
-    return [run for (run,) in tx.execute(sql, (worker, nudged_after))]
+    return [run for (run,) in tx.execute(sql, (worker, changed_after))]
 
 
 def due_flows(tx: Transaction, pool: str) -> Iterator[str]:
@@ -135,7 +135,7 @@ def has_come(due_at: int | None, tx: Transaction) -> bool:
 
 
 def declined_after(tx: Transaction, position: int) -> Iterator[Run]:
-    """Yield the runs that a worker has found changed, or that were stirred since, after a position."""
+    """Yield the runs that a worker has found changed, or that have had news since, after a position."""
     sql = f"{_SELECT} WHERE status = 'plan_changed' AND nudged > ? ORDER BY nudged LIMIT 256"
     while batch := [_run(row) for row in tx.execute(sql, (position,))]:
         yield from batch
@@ -224,7 +224,7 @@ def _park(tx: Tables, event: e.RunParked) -> None:
 
 
 @PROJECTION.on(e.StepWoken, e.SlotGranted, e.StepResolved)
-def _nudge(tx: Tables, event: Event) -> None:
+def _wake(tx: Tables, event: Event) -> None:
     _update(tx, "nudged = ?", (tx.record.position,))
     _update(tx, _READY, where="AND status IN ('suspended', 'in_doubt')")
 

@@ -67,7 +67,7 @@ def test_a_step_costs_its_two_events_and_a_share_of_one_commit(location):
 
 def test_a_step_of_plain_code_costs_one_commit(location, monkeypatch):
     # On a slow machine, a start that has waited for some milliseconds would get a commit of its own.
-    monkeypatch.setattr("flowkit.engine.ledger._LAZY_SECONDS", 3600)
+    monkeypatch.setattr("flowkit.engine.execution.writer._LAZY_SECONDS", 3600)
 
     async def main():
         with counted_sql() as sql:

@@ -86,7 +86,7 @@ def test_an_exit_just_as_a_thread_has_finished_does_not_hang():
 
         async def leave(engine):
             go.set()
-            select.select([engine._open_worker.threads.mailbox._heard], [], [])
+            select.select([asyncio.get_running_loop()._ssock], [], [])
             await asyncio.sleep(0)
             sys.exit()
 

@@ -57,7 +57,7 @@ def _weather(disk, error):
 def _without_pauses():
     """An engine rests for half a second after a failure, and here there are hundreds."""
     with (
-        patch("flowkit.engine.ledger._RETRY_SECONDS", 0),
-        patch("flowkit.engine.worker._AFTER_TROUBLE_SECONDS", 0),
+        patch("flowkit.engine.execution.writer._RETRY_SECONDS", 0),
+        patch("flowkit.engine.worker.worker._AFTER_TROUBLE_SECONDS", 0),
     ):
         yield

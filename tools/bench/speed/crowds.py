@@ -72,7 +72,7 @@ def _milliseconds(work):
 def open_engine(location):
     async def open_and_look_for_work():
         async with Engine(location, flows=[three_steps, signalled]) as engine:
-            await engine._open_worker.scan()
+            await engine.embedded.worker.scan()
 
     return _milliseconds(lambda: asyncio.run(open_and_look_for_work()))
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from flowkit.runs import views
+from flowkit.runs.lookup import existing
 from flowkit.runs.stuck import is_stuck
-from flowkit.runs.waking import existing
 from journal import Record, Transaction
 from journal_tools.ui import picture, questions, timeline
 from journal_tools.ui.visits import Mistake

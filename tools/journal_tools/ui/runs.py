@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from flowkit.runs.waking import existing
+from flowkit.runs.lookup import existing
 from journal_tools.ui import rounds, timeline
 from journal_tools.ui.rounds import FEW, Round
 from journal_tools.ui.visits import Mistake, Page, Visit

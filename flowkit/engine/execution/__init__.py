@@ -1,0 +1,1 @@
+"""One run, from its claim until it leaves the worker."""

@@ -1,0 +1,252 @@
+"""One worker's time with one run: from its claim until it ends, parks, or is taken away.
+
+Each pass walks the current round, or the undos, and then makes one write, which `decide` chooses.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import Flow
+from flowkit.engine.execution import decision as d
+from flowkit.engine.execution.decision import Cause, RunPhase
+from flowkit.engine.execution.scheduler import StepScheduler
+from flowkit.engine.execution.writer import FlushTimer, RunWriter
+from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
+from flowkit.engine.recorded import recorded_values, store_derived, stored_input
+from flowkit.engine.runtime.services import Services
+from flowkit.engine.steps.failures import FAILED_STEP
+from flowkit.engine.steps.run import ActiveRun
+from flowkit.errors import Defect
+from flowkit.plan.graph import Graph
+from flowkit.plan.walk import Cell, Handoff
+from flowkit.runs import transitions
+from flowkit.runs.changes import describe_change, lost_steps
+from flowkit.runs.claims import Claim
+from flowkit.runs.rewinding import undo_address
+from flowkit.values.codec import round_trip
+from flowkit.values.failures import record_error
+from flowkit.values.masking import masked, refuse_secret
+from journal import Event, LockTimeout, WriteTransaction
+from journal.errors import JournalError, StorageFailed
+from projections.flows import events as e
+from projections.flows import runs
+
+_WAKES = (e.StepWoken, e.SlotGranted, e.StepResolved)
+
+
+class RunExecution:
+    """Drives one run. It leaves only by a write that ends or parks the run, or by raising.
+
+    `on_storage_error` hears of each commit that fails for a reason that may pass.
+    """
+
+    def __init__(
+        self,
+        claim: Claim,
+        graph: Graph | None,
+        services: Services,
+        timer: FlushTimer,
+        on_storage_error: Callable[[JournalError], None],
+    ) -> None:
+        self.claim = claim
+        self.writer = RunWriter(claim, timer, self._on_event, self.break_down)
+        self.scheduler: StepScheduler | None = None
+        self.ending: e.RunCompleted | e.RunFailed | e.RunCancelled | None = None
+        """How the run ended, once that is durable."""
+        self._history = claim.history
+        self._run = ActiveRun(claim.id, claim.pool, claim.history, self.writer, services, claim.is_rerun)
+        self._services = services
+        self._on_storage_error = on_storage_error
+        self._graph = graph
+        self._phase = RunPhase.UNDOING_FAILURE if claim.history.unwinding else RunPhase.FORWARD
+        self._is_releasing = False
+        if claim.cancelling:
+            self._move(Cause.CANCEL)
+        if claim.deadline is not None and claim.deadline <= services.clock.now():
+            self._move(Cause.DEADLINE)
+
+    async def drive(self) -> d.Decision:
+        """Return the decision by which the run has left this worker. Raises if its writer fails."""
+        deadline, expire = self.claim.deadline, partial(self._move, Cause.DEADLINE)
+        alarm = None if deadline is None else self._services.alarms.set(deadline, expire)
+        try:
+            while True:
+                began_in = self._phase
+                end = await (self._walk_undos() if began_in in d.UNDOING else self._walk_round())
+                decision = await self.writer.transact(partial(self._conclude, end, began_in, self._phase))
+                if isinstance(decision, d.Unwind):
+                    self._move(Cause.UNWIND)
+                elif isinstance(decision, d.NextRound):
+                    self._graph = None
+                elif not isinstance(decision, d.Rewalk):
+                    return decision
+        finally:
+            self.writer.close()
+            self.scheduler = None
+            if alarm is not None:
+                alarm.cancel()
+
+    def release(self, *, keeping_irreversible_only: bool) -> None:
+        """Give the run up once its steps in flight have ended."""
+        self._is_releasing, self.writer.retries_storage_errors = True, False
+        if self.scheduler is not None:
+            self.scheduler.drain(keeping_irreversible_only=keeping_irreversible_only)
+
+    def stop(self) -> None:
+        """Interrupt every step."""
+        if self.scheduler is not None:
+            self.scheduler.stop()
+
+    def break_down(self, error: Exception) -> None:
+        """Stop for good, unless this is a failed commit that the writer will try again."""
+        if isinstance(error, StorageFailed | LockTimeout):
+            self._on_storage_error(error)
+            if self.writer.failure is None:
+                return
+        self.writer.fail(error)
+        self.stop()
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, e.CancelRequested):
+            self._move(Cause.CANCEL)
+        elif isinstance(event, _WAKES) and self.scheduler is not None:
+            self.scheduler.wake(event.step)
+        elif isinstance(event, e.ENDINGS):
+            self.ending = event
+
+    def _move(self, cause: Cause) -> None:
+        self._phase = d.moved(self._phase, cause)
+        if self._phase in d.HALTED:
+            self.stop()
+
+    def _conclude(
+        self, end: d.WalkEnd, began_in: RunPhase, phase: RunPhase, tx: WriteTransaction
+    ) -> d.Decision:
+        id, history, graph = self.claim.id, self._history, self._graph
+        phase = d.moved(phase, Cause.CANCEL) if self.writer.cancel_requested else phase
+        flow = self._services.registry.get(history.flow)
+        was_halted = began_in is RunPhase.FORWARD and phase in d.HALTED
+        is_woken = isinstance(end, d.Blocked) and any(history.steps[wait.step].woken for wait in end.waits)
+        state = d.RunState(
+            id,
+            phase,
+            end,
+            has_undos=bool(history.undos),
+            may_arm_undos=was_halted
+            and graph is not None
+            and any(node.kind == "undo" for node in graph.nodes),
+            suspends_on_failure=isinstance(flow, Flow) and flow.suspend_on_failure,
+            max_rounds=runs.admission(tx, id).max_rounds if isinstance(end, d.NextRound) else None,
+            deadline=self.claim.deadline,
+            has_news=self.writer.has_external_events or is_woken,
+        )
+        match decision := d.decide(state):
+            case d.Complete(value):
+                transitions.end(tx, id, e.RunCompleted(value))
+            case d.Fail(error, step):
+                transitions.end(tx, id, e.RunFailed(error, step))
+            case d.Cancel():
+                transitions.end(tx, id, e.RunCancelled())
+            case d.NextRound(started):
+                transitions.next_round(tx, id, started)
+            case d.Unwind(failure):
+                transitions.unwind(
+                    tx, id, failure.error if failure else None, failure.step if failure else ""
+                )
+            case transitions.Park():
+                transitions.park(tx, id, self.claim.pool, decision)
+        return decision
+
+    async def _walk(self, graph: Graph, prefix: str, ceiling: e.Groups) -> Cell | d.WalkEnd:
+        """Return the root's cell if it has settled, or else why it has not."""
+        starts_steps = not (self._phase in d.HALTED or self._is_releasing or self.writer.failure)
+        self.scheduler = StepScheduler(self._run, self.break_down, starts_steps=starts_steps)
+        end = await self.scheduler.run(graph.root, prefix, ceiling)
+        return self._diverged(end.detail, end.steps) if isinstance(end, d.Diverged) else end
+
+    async def _walk_round(self) -> d.WalkEnd:
+        if self._is_releasing and self._phase is RunPhase.FORWARD:
+            return d.Stopped()
+        try:
+            graph = self._graph = self._plan()
+        except Unfit as unfit:
+            can_never_run = self._history.plan is None and unfit.defect is not None
+            return (
+                self._failure(unfit.defect) if can_never_run and unfit.defect else self._diverged(str(unfit))
+            )
+        root = await self._walk(graph, "", self._history.ceiling)
+        if not isinstance(root, Cell):
+            return root
+        if root.error is not None:
+            return self._failure(root.error)
+        try:
+            return (
+                self._hand_off(root.value) if isinstance(root.value, Handoff) else self._complete(root.value)
+            )
+        except Exception as error:
+            return self._failure(error)
+
+    async def _walk_undos(self) -> d.WalkEnd:
+        """Wait for the children's undos, and then run this run's, newest first."""
+        try:
+            for graph, prefix, ceiling in self._undo_plans():
+                root = await self._walk(graph, prefix, ceiling)
+                if not isinstance(root, Cell):
+                    return root
+                if root.error is not None:
+                    return self._failure(root.error)
+        except Unfit as unfit:
+            return self._diverged(f"an undo cannot run: {unfit}")
+        unwinding = self._history.unwinding
+        return d.Undone(d.Fail(unwinding.error, unwinding.step) if unwinding and unwinding.error else None)
+
+    def _undo_plans(self) -> Iterator[tuple[Graph, str, e.Groups]]:
+        """Yield each plan to walk while unwinding, with the prefix of its addresses and its ceiling."""
+        history = self._history
+        if any(step.child and step.status == "abandoned" for step in history.steps.values()):
+            yield children_ended(sum(history.generations.values())), e.UNDO_PREFIX, ()
+        for armed in reversed(list(history.undos.values())):
+            for index, call in enumerate(armed.calls):
+                graph = plan_of(self._services.registry, call.name, call.input, self.claim.pool)
+                yield graph, f"{undo_address(armed.step)}:{index}/", call.ceiling
+
+    def _plan(self) -> Graph:
+        history = self._history
+        graph = self._graph or plan_of(self._services.registry, history.flow, history.input, self.claim.pool)
+        if history.plan is None or history.plan.digest != graph.digest:
+            plan = planned(graph)
+            adopts = self._services.settings.on_plan_change == "adopt"
+            if history.plan is not None and (not adopts or lost_steps(history, plan.outline)):
+                raise Unfit(describe_change(history, plan.outline))
+            self.writer.record(plan)
+        return graph
+
+    def _complete(self, value: object) -> d.Complete:
+        target: Declaration[..., Any] | None = self._services.registry.get(self._history.flow)
+        assert target is not None
+        what = f"the result of {target.name}"
+        data, _ = store_derived(partial(round_trip, target.contract.result, value, what), self._history)
+        refuse_secret(data, what, recorded=recorded_values(self._history))
+        return d.Complete(msgspec.Raw(data))
+
+    def _hand_off(self, handoff: Handoff) -> d.NextRound:
+        target = handoff.call.target
+        data = stored_input(target, handoff.arguments, self._history, f"the input of {target.name}")
+        if target.pool not in ("", self.claim.pool):
+            raise Defect(
+                f"{target.name} runs in the pool {target.pool!r}, and a run stays in its own: "
+                "use `.child(...)`"
+            )
+        return d.NextRound(e.RoundStarted(target.name, data, self._history.round + 1, handoff.ceiling.groups))
+
+    def _failure(self, error: Exception) -> d.Fail:
+        return d.Fail(
+            record_error(error, faults=self._services.settings.faults), vars(error).get(FAILED_STEP, "")
+        )
+
+    def _diverged(self, detail: str, steps: tuple[str, ...] = ()) -> d.Diverged:
+        return d.Diverged(masked(detail), steps, source_of(self._services.registry, self._history.flow))

@@ -1,0 +1,289 @@
+"""Driving one walk of a plan: replay what is recorded, start what is not, and notice when to stop.
+
+Recorded outcomes are fed to the walk in the order in which they first settled, and all of them before
+any new step starts. So a replay makes the same choices that the first run did.
+"""
+
+import asyncio
+import heapq
+from collections import deque
+from collections.abc import Callable
+from enum import StrEnum
+from operator import attrgetter
+
+from flowkit.authority.capabilities import Ceiling
+from flowkit.definition.action import Action
+from flowkit.definition.nodes import Call
+from flowkit.engine.execution.decision import Blocked, Diverged, Stopped
+from flowkit.engine.execution.parking import is_short_pause, seconds_to_linger
+from flowkit.engine.execution.recorder import WalkRecorder
+from flowkit.engine.steps.attempts import AttemptedStep
+from flowkit.engine.steps.call import StepCall, result_codec
+from flowkit.engine.steps.failures import FAILED_STEP
+from flowkit.engine.steps.phases import StepPhase, StepState, StopReason
+from flowkit.engine.steps.replay import ReplayGate
+from flowkit.engine.steps.run import ActiveRun
+from flowkit.engine.steps.task import StepTask
+from flowkit.engine.steps.transactional import ChildStep, TransactionalStep
+from flowkit.errors import InvalidValue
+from flowkit.plan.vertex import Vertex
+from flowkit.plan.walk import Cell, Frame, Walk
+from flowkit.values.failures import rebuild_error
+from projections.flows import StepRecord
+from projections.flows.events import Groups
+
+_STARTS_PER_TURN = 32
+"""Very many steps start over several turns of the loop, so that quick ones end before all have a task."""
+_PRIORITY = attrgetter("vertex.priority")
+
+
+class _Mode(StrEnum):
+    STARTING = "starting"
+    DRAINING = "draining"
+    """Steps under way may finish, and no other starts."""
+    STOPPED = "stopped"
+
+
+class StepScheduler:
+    """Gives each step that the walk wants a task, and the walk each step's outcome, in the log's order.
+
+    It is over when the root has settled, when it is told to stop, or when no step can get on by itself.
+    """
+
+    def __init__(
+        self, run: ActiveRun, break_down: Callable[[Exception], None], *, starts_steps: bool
+    ) -> None:
+        self.live: dict[str, StepTask] = {}
+        self.break_down = break_down
+        self._run = run
+        self._loop = run.services.loop
+        self._recorder = WalkRecorder(run, self.live)
+        self._walk = Walk(self._recorder)
+        self._mode = _Mode.STARTING if starts_steps else _Mode.DRAINING
+        self._busy: set[StepState] = set()
+        self._backlog: deque[Cell] = deque()
+        self._end: Blocked | Diverged | Stopped = Stopped()
+        self._over: asyncio.Future[None] = self._loop.create_future()
+        self._idle_check: asyncio.Handle | asyncio.Future[None] | None = None
+        self._is_advancing = False
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether nothing will happen until someone else appends an event, or the clock moves."""
+        is_active = self._busy or self._backlog or self._idle_check or self._mode is _Mode.STOPPED
+        return not is_active and self._run.writer.is_clean
+
+    async def run(self, root: Vertex, prefix: str, ceiling: Groups) -> Cell | Blocked | Diverged | Stopped:
+        """Walk until it is over and every step has ended. Return the root's cell, or why it is unsettled."""
+        frame = Frame(prefix, Ceiling(ceiling).intersect(self._run.services.settings.ceiling))
+        cell = self.demand(root, frame, lambda _: self.stop())
+        self._watch_for_idleness()
+        await self._over
+        if self.live:
+            await self._steps_ended("")
+        self._walk.close(frame)
+        return cell if cell.settled else self._end
+
+    def stop(self) -> None:
+        """Start nothing more, and interrupt every step."""
+        self._mode = _Mode.STOPPED
+        if not self._over.done():
+            self._over.set_result(None)
+        for step in list(self.live.values()):
+            step.stop(StopReason.RUN_STOPPING)
+
+    def drain(self, *, keeping_irreversible_only: bool) -> None:
+        """Start nothing more, and let steps finish: all of them, or those that could not be rerun."""
+        if self._mode is _Mode.STARTING:
+            self._mode = _Mode.DRAINING
+        for step in list(self.live.values()):
+            # One whose start is recorded goes on even if its code has not begun, or it would be in doubt.
+            must_finish = step.call.is_irreversible and step.call.record and step.call.record.unsettled
+            if step.state.phase is StepPhase.WAITING or (keeping_irreversible_only and not must_finish):
+                step.stop(StopReason.RUN_STOPPING)
+        self._watch_for_idleness()
+
+    def wake(self, address: str) -> None:
+        if step := self.live.get(address):
+            step.wake()
+
+    # For an action's code
+
+    def demand(self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None]) -> Cell:
+        cell, gate = self._walk.demand(vertex, frame, reader), frame.owner
+        if gate is not None and gate.held and not gate.unclaimed:
+            held, gate.held = gate.held, []
+            self._start(held)
+        self._advance()
+        return cell
+
+    def drop(self, *cells: Cell) -> None:
+        for cell in cells:
+            if not cell.settled:
+                self._walk.drop(cell)
+        self._advance()
+
+    async def end_frame(self, frame: Frame) -> None:
+        if self._mode is _Mode.STARTING:
+            self.drop(*frame.cells.values())
+        if frame.owner.live_steps:  # Looking for them costs as much as the whole run has in flight.
+            await self._steps_ended(frame.prefix)
+
+    def diverge(self, detail: str, steps: tuple[str, ...]) -> None:
+        if not isinstance(self._end, Diverged):
+            self._end = Diverged(detail, steps)
+        self.drain(keeping_irreversible_only=True)
+
+    # For the steps
+
+    def busy_changed(self, state: StepState) -> None:
+        if state.is_busy:
+            self._busy.add(state)
+        else:
+            self._busy.discard(state)
+        self._watch_for_idleness()
+
+    def step_ended(self, step: StepTask) -> None:
+        call, record = step.call, step.call.record
+        del self.live[call.address]
+        if (gate := call.cell.frame.owner) is not None:
+            gate.live_steps -= 1
+        try:
+            if record is not None and step.state.stop_reason is StopReason.ABANDONED:
+                self._recorder.abandon(record, unread=True)
+            elif record is not None and record.settled and self._run.writer.failure is None:
+                self._run.is_rerun = False
+                self._settle(call.cell, record, call)
+                self._advance()
+            self._run.writer.flush()
+        except Exception as error:
+            self.break_down(error)
+
+    def _advance(self) -> None:
+        """Let the walk go as far as it can, and start the steps that it then wants."""
+        if self._is_advancing:
+            return
+        self._is_advancing = True
+        try:
+            recorded: list[tuple[int, int, Cell, StepRecord]] = []
+            new: list[Cell] = []
+            while True:
+                for cell in self._walk.take_steps():
+                    record = self._run.history.steps.get(cell.address)
+                    if record is not None and record.settled:
+                        heapq.heappush(recorded, (record.settled_order, id(cell), cell, record))
+                    else:
+                        new.append(cell)
+                if not recorded:
+                    break
+                self._settle(*heapq.heappop(recorded)[2:], None)
+        finally:
+            self._is_advancing = False
+        if new:
+            self._start(new)
+
+    def _settle(self, cell: Cell, record: StepRecord, call: StepCall | None) -> None:
+        if cell.settled:
+            return
+        if record.status == "failed" and record.failure:
+            error = rebuild_error(record.failure.error, like=call.error if call else None)
+            vars(error)[FAILED_STEP] = record.address
+            self._walk.settle(cell, error=error)
+        elif call is not None and call.result:
+            self._walk.settle(cell, call.result[0])
+        else:
+            assert isinstance(cell.vertex.node, Call)
+            assert record.completion is not None
+            try:
+                what = f"the recorded result of {record.name}"
+                self._walk.settle(cell, result_codec(cell.vertex.node).decode(record.completion.value, what))
+            except InvalidValue as error:
+                self.diverge(f"the code has changed: {error}", (record.address,))
+
+    def _start(self, cells: list[Cell]) -> None:
+        cells.sort(key=_PRIORITY, reverse=True)
+        for cell in cells[:_STARTS_PER_TURN]:
+            self._start_one(cell)
+        if len(cells) > _STARTS_PER_TURN:
+            if not self._backlog:
+                self._loop.call_soon(self._start_backlog)
+            self._backlog += cells[_STARTS_PER_TURN:]
+
+    def _start_backlog(self) -> None:
+        try:
+            for _ in range(min(_STARTS_PER_TURN, len(self._backlog))):
+                self._start_one(self._backlog.popleft())
+        except Exception as error:
+            self.break_down(error)
+        if self._backlog and self._mode is not _Mode.STOPPED:
+            self._loop.call_soon(self._start_backlog)
+        self._watch_for_idleness()
+
+    def _start_one(self, cell: Cell) -> None:
+        record, gate = self._run.history.steps.get(cell.address), cell.frame.owner
+        # A child that has ended is heard even by a run that is ending, since it may have an undo.
+        is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
+        if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
+            return
+        if gate is not None and record is None and gate.unclaimed:
+            gate.held.append(cell)
+            return
+        call = StepCall(self._run, cell)
+        if call.is_child:
+            self.live[cell.address] = ChildStep(call, self)
+        elif isinstance(call.target, Action) and call.target.transactional:
+            self.live[cell.address] = TransactionalStep(call, self)
+        else:
+            self.live[cell.address] = AttemptedStep(call, self, self)
+        if gate is not None:
+            gate.live_steps += 1
+
+    async def _steps_ended(self, prefix: str) -> None:
+        while tasks := [step.task for address, step in self.live.items() if address.startswith(prefix)]:
+            await asyncio.wait(tasks)
+
+    # Parking
+
+    def _watch_for_idleness(self) -> None:
+        if self._idle_check is not None:
+            self._idle_check.cancel()
+            self._idle_check = None
+        if not (self._busy or self._backlog or self._mode is _Mode.STOPPED):
+            self._idle_check = self._loop.call_soon(self._consider_parking, False)
+
+    def _after_write(self, written: "asyncio.Future[None]") -> None:
+        if not written.cancelled():
+            written.exception()  # The writer has reported any.
+            self._watch_for_idleness()
+
+    def _consider_parking(self, has_lingered: bool) -> None:
+        self._idle_check = None
+        if self._mode is not _Mode.STARTING:
+            self.stop()
+        elif not self._run.writer.is_clean:
+            # What is being written may wake a step, as when it frees a slot for the next in line.
+            self._idle_check = self._run.writer.commit()
+            self._idle_check.add_done_callback(self._after_write)
+        else:
+            self._park_if_worthwhile(has_lingered)
+
+    def _park_if_worthwhile(self, has_lingered: bool) -> None:
+        waiting = [step.call for step in self.live.values() if step.state.phase is StepPhase.WAITING]
+        if any(map(is_short_pause, waiting)):
+            return
+        gates: list[ReplayGate] = [
+            step.code_run.nested.gate
+            for step in self.live.values()
+            if isinstance(step, AttemptedStep) and step.code_run
+        ]
+        if not has_lingered and (seconds := seconds_to_linger(gates, len(self._run.history.steps))):
+            self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
+            return
+        self._end = Blocked(tuple(call.record.wait for call in waiting if call.record and call.record.wait))
+        for gate in gates:
+            # In concurrent code, a step that is waiting may yet lead to the ones that are unclaimed.
+            if gate.held and not (
+                gate.is_concurrent and any(call.cell.frame.owner is gate for call in waiting)
+            ):
+                self.diverge(*gate.divergence())
+        self.stop()

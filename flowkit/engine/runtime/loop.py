@@ -1,0 +1,67 @@
+"""Where an engine's loop runs: on its caller's, or in a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
+
+from flowkit.errors import Refused
+
+T = TypeVar("T")
+
+
+class EngineLoop:
+    """A loop, and the two ways to reach it from wherever the caller is."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._pid = os.getpid()
+        self._thread: threading.Thread | None = None
+        self.loop = loop or asyncio.new_event_loop()
+        if loop is None:
+            self._thread = threading.Thread(target=self.loop.run_forever, name="flowkit", daemon=True)
+            self._thread.start()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and block until it has ended."""
+        if self._is_current() or os.getpid() != self._pid:
+            work.close()
+            if os.getpid() != self._pid:
+                raise Refused("forked", "an engine does not survive a fork: open another in this process")
+            raise Refused(
+                "would_block", "this would block the engine's own loop: await its twin, such as `arun`"
+            )
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def acall(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Like `call`, for a task that awaits it at once."""
+        if self._is_current():
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self.call(_end_other_tasks())
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            self._thread.join()
+            self.loop.close()
+
+    def _is_current(self) -> bool:
+        try:
+            return asyncio.get_running_loop() is self.loop
+        except RuntimeError:
+            return False
+
+
+async def _end_other_tasks() -> None:
+    """Cancel what actions have left running on a loop that is ours."""
+    await asyncio.sleep(0)
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=5)
+    await asyncio.get_running_loop().shutdown_asyncgens()

@@ -1,0 +1,1 @@
+"""One step, from being wanted until it has settled or been stopped."""

@@ -1,0 +1,218 @@
+"""Steps whose turn is an attempt of an action's own code, outside any transaction.
+
+    workspace turn -> cache -> thread slot -> shared limits -> snapshot -> start recorded -> code -> outcome
+
+All that a step must queue for comes before its start is recorded, so one that only queued is never in doubt.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flowkit.definition.action import Action, is_async
+from flowkit.engine.runtime.threads import ThreadSlot
+from flowkit.engine.steps.call import StepCall, result_codec
+from flowkit.engine.steps.code import CodeRun, Discarded
+from flowkit.engine.steps.context import StepContext
+from flowkit.engine.steps.failures import (
+    FAILED_STEP,
+    check_repeatable,
+    failure_events,
+    nested_causes,
+    unfinished_starts,
+)
+from flowkit.engine.steps.phases import StepPhase
+from flowkit.engine.steps.run import Scheduler
+from flowkit.engine.steps.task import StepListener, StepTask
+from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue
+from flowkit.retry import GiveUp, InfraInterrupt
+from flowkit.runs import limits, transitions
+from journal import Event
+from projections.flows import StepRecord
+from projections.flows import events as e
+
+if TYPE_CHECKING:
+    from flowkit.engine.steps.cache import StepCache
+    from flowkit.engine.steps.workspace import WorkspaceScope
+
+_IN_DOUBT = "it was started, and its worker stopped before recording how it ended"
+
+
+class AttemptedStep(StepTask):
+    """Runs an action's code at most once for each recorded start, and only when all before is durable."""
+
+    def __init__(self, call: StepCall, listener: StepListener, scheduler: Scheduler) -> None:
+        super().__init__(call, listener)
+        assert isinstance(call.target, Action)
+        self.code_run: CodeRun | None = None
+        """The attempt under way."""
+        self._action: Action[..., Any] = call.target
+        self._scheduler = scheduler
+        self._has_asked_for_slot = False
+        self._interruptions = 0
+        self._scope: WorkspaceScope | None = None
+        self._cache: StepCache | None = None
+        self._obstacle: Exception | None = None
+        """What went wrong before the attempt. It is recorded as the attempt's failure, and no code runs."""
+
+    def interrupt(self) -> None:
+        if self.state.phase is StepPhase.QUEUED:
+            self.task.cancel()
+        elif self.code_run is not None:
+            self.code_run.interrupt()
+        super().interrupt()
+
+    def may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
+        # A run that was stuck has lost its place in line, so each new owner asks for the slot once.
+        return super().may_go_on(record, wait) or (
+            wait.reason == "concurrency" and not self._has_asked_for_slot
+        )
+
+    async def take_turn(self) -> None:
+        record = self.call.record
+        if record and record.unsettled and self.call.is_irreversible and record.idempotency_key is None:
+            self._run.writer.record(_verdict_on(self.call, record))
+            return
+        code = self._services.registry.code_of(self._action)
+        assert code is not None
+        slot = None if is_async(code) else ThreadSlot(self._services.threads, self.call.cell.vertex.priority)
+        try:
+            if self._uses_workspace_or_cache() and await self._enter_and_reuse():
+                return
+            if slot and not self.state.stop_reason:
+                await self._queue_for(slot.take())
+            is_limited = self._action.concurrency or self._action.rate
+            if not self.state.stop_reason and (not is_limited or await self._pass_limits()):
+                await self._attempt(code, slot)
+        finally:
+            if slot:
+                slot.give_up()
+            if self._scope:
+                await self._scope.leave()
+
+    def _uses_workspace_or_cache(self) -> bool:
+        action = self._action
+        declares = action.cache or action.files or action.tier == "compensable"
+        is_keyed = action.tier == "sealed" and self.call.declared_key is not None
+        return bool(declares or is_keyed or self._services.settings.workspace)
+
+    async def _enter_and_reuse(self) -> bool:
+        """Wait for the workspace. Then settle the step from the cache, and say whether that was possible."""
+        # These import the workspace, which would add a tenth to the start-up of programs that have none.
+        from flowkit.engine.steps.cache import StepCache
+        from flowkit.engine.steps.workspace import WorkspaceScope
+
+        call, self._cache, self._obstacle = self.call, None, None
+        self._scope = scope = WorkspaceScope(call, self._action, self.state)
+        try:
+            await self._queue_for(scope.enter())
+            if StepCache.applies_to(call, self._action) and not self.state.stop_reason:
+                self._cache = StepCache(call, self._action, scope.files)
+                if (value := await self._cache.reuse()) is not None:
+                    attempt = call.record.attempt if call.record else 1
+                    self._settle(call.started(attempt), e.StepCompleted(call.address, value, cached=True))
+                    return True
+        except Exception as error:
+            self._obstacle = error
+        return False
+
+    async def _queue_for(self, turn: Awaitable[None]) -> None:
+        self.state.move(StepPhase.QUEUED)
+        try:
+            await turn
+        finally:
+            self.state.move(StepPhase.WORKING)
+
+    def _pass_limits(self) -> "asyncio.Future[bool]":
+        self._has_asked_for_slot = True
+        call = self.call
+        return self._run.writer.transact(
+            lambda tx: limits.admit_step(tx, self._run.id, call.address, self._action, call.record)
+        )
+
+    async def _attempt(self, code: Any, slot: ThreadSlot | None) -> None:
+        call, writer, record = self.call, self._run.writer, self.call.record
+        number = record.attempt if record else 1
+        has_begun = record and record.attempts and record.status != "reopened"
+        started_at = record.started_at if record and has_begun else self._services.clock.now()
+        if record and record.wait and record.wait.reason == "interrupted" and not self._interruptions:
+            self._interruptions = unfinished_starts(record)  # It was parked or moved meanwhile.
+        snapshot = await self._take_snapshot(self._scope) if self._scope else None
+        # All that came before must be durable. A start that can be lost at no cost gets no commit of its own.
+        # After a crash it does, so that the log says which step keeps killing workers.
+        matters = self._action.tier != "sealed" or call.declared_key is not None or self._run.is_rerun
+        must_commit = matters or not writer.is_clean
+        writer.record(call.started(number, snapshot, None if must_commit else self._services.clock.now()))
+        if must_commit:
+            await writer.commit()
+        if self.state.stop_reason:
+            return
+        context = StepContext(call, number, started_at, scope=self._scope)
+        self.code_run = CodeRun(call, self._action, self.state, context, slot, self._scheduler)
+        try:
+            events: list[Event] = [await self._complete(self.code_run, code)]
+        except Discarded:
+            return
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            if error is writer.failure:
+                raise
+            events = self._events_after(error, number, started_at)
+        finally:
+            context.close()
+            self.code_run = None
+        self._settle(*events)
+
+    async def _take_snapshot(self, scope: "WorkspaceScope") -> str | None:
+        try:
+            return None if self._obstacle else await scope.take_snapshot()
+        except Exception as error:
+            self._obstacle = error
+            return None
+
+    async def _complete(self, code_run: CodeRun, code: Any) -> e.StepCompleted:
+        if self._scope is None:
+            return e.StepCompleted(self.call.address, self.call.store(await code_run.run(code)))
+        if self._obstacle is not None:
+            raise self._obstacle
+        completed, evidence = await self._scope.watch(partial(code_run.run, code))
+        return await self._cache.share(completed, evidence) if self._cache else completed
+
+    def _settle(self, *events: Event) -> None:
+        self._run.writer.record(*events)
+        if self._action.concurrency:
+            self._run.writer.post(partial(transitions.release_slot, run=self._run.id, step=self.call.address))
+
+    def _events_after(self, error: BaseException, number: int, started_at: int) -> list[Event]:
+        """Return the events that end an attempt, or that pause it if only the infrastructure failed."""
+        call, now, policy = self.call, self._services.clock.now(), self._action.interrupt_retry
+        if policy and isinstance(error, InfraInterrupt) and FAILED_STEP not in vars(error):
+            self._interruptions += 1
+            delay = policy.decide(self._interruptions, error)
+            try:
+                if isinstance(delay, GiveUp):
+                    raise InfraInterruptRetriesExhausted(call.name, self._interruptions)
+                check_repeatable(call, number)
+                return [e.StepWaiting(call.address, call.name, "interrupted", until=now + round(delay))]
+            except Defect as verdict:
+                verdict.__cause__, error = error, verdict
+        self._interruptions = 0
+        return failure_events(
+            call, error, number, started_at, now, nested_causes(self._run.history, call.address, error)
+        )
+
+
+def _verdict_on(call: StepCall, record: StepRecord) -> Event:
+    """Return the event that follows a person's word about a step in doubt, or that waits for it."""
+    resolution, detail = record.resolution, _IN_DOUBT
+    if resolution and resolution.error:
+        return e.StepFailed(call.address, resolution.error, collected=call.cell.frame.collects)
+    if resolution and (given := resolution.value):
+        try:
+            value = result_codec(call.node).decode(given.data, "the value", kind=given.kind)
+            return e.StepCompleted(call.address, call.store(value))
+        except InvalidValue as error:
+            detail = f"{detail}; it was settled, but {error}"
+    return e.StepWaiting(call.address, call.name, "in_doubt", detail=detail)

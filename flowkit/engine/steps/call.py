@@ -1,0 +1,145 @@
+"""One call of an action or a flow, as a step: its input, its keys, and how it is recorded."""
+
+import reprlib
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+
+from flowkit.definition.action import Action
+from flowkit.definition.identity import digest
+from flowkit.definition.nodes import Call, Known, Node
+from flowkit.engine.recorded import recorded_values, store_derived
+from flowkit.engine.steps.run import ActiveRun
+from flowkit.errors import PlanError, UncanonicalIdempotencyKey
+from flowkit.plan.walk import Cell
+from flowkit.values.canonical import Uncanonical, canonical_json
+from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
+from flowkit.values.masking import any_revealed, masked, refuse_secret
+from projections.flows import StepRecord
+from projections.flows.events import StepStarted
+
+PREVIEW_BYTES = 120
+
+_ID: ValueCodec[str] = ValueCodec(str)
+
+
+def result_codec(node: Call[Any]) -> ValueCodec[Any]:
+    return _ID if node.via == "detached" else node.target.contract.result
+
+
+class StepCall:
+    """What all of a step's attempts share. Its input and key are known once `prepare` has returned."""
+
+    def __init__(self, run: ActiveRun, cell: Cell) -> None:
+        node = cell.vertex.node
+        assert isinstance(node, Call)
+        self.run = run
+        self.cell = cell
+        self.node: Call[Any] = node
+        self.target = node.target
+        self.name = node.target.name
+        self.address = cell.address
+        self.ceiling = cell.ceiling
+        self.is_child = node.via != "step" or node.target.pool not in ("", run.pool)
+        """Whether its work is a run of its own. A step for another pool than its run's is one."""
+        self.arguments: Mapping[str, Known] = {}
+        self.declared_key: str | None = None
+        self.key_is_object = False
+        self.result: tuple[Any, ...] = ()
+        """Its result as a replay would see it, once that is at hand."""
+        self.error: BaseException | None = None
+        """The exception that its last attempt raised."""
+        self._given = cell.arguments
+        self._input = b"{}"
+
+    @property
+    def record(self) -> StepRecord | None:
+        """What the run's history knows of the step."""
+        return self.run.history.steps.get(self.address)
+
+    @cached_property
+    def invocation_key(self) -> str:
+        """A key that all of this step's attempts share, and no other step."""
+        history = self.run.history
+        return digest(
+            self.run.id, history.round, self.address, history.generations.get(self.address, 0), size=16
+        )
+
+    @property
+    def is_irreversible(self) -> bool:
+        return isinstance(self.target, Action) and self.target.tier == "irreversible" and not self.is_child
+
+    def prepare(self) -> None:
+        """Work out the input and the key, or raise if they cannot be stored."""
+        contract, history, record = self.target.contract, self.run.history, self.record
+        self.arguments = store_derived(partial(contract.store, self._given), history)
+        self._input = contract.encode(self.arguments)
+        if isinstance(self.target, Action) and self.target.idempotency_key is not None:
+            self.declared_key = self._key_text(self.target.idempotency_key)
+        if record is not None and record.idempotency_key is not None:
+            self.declared_key = (
+                record.idempotency_key
+            )  # The other side has seen it, whatever the code now says.
+        if record is None and any_revealed():
+            # A key is recorded whole, and so is the input of a child or a question.
+            whole = self._input if self.is_child or self.target.built_in else b""
+            refuse_secret(
+                whole + (self.declared_key or "").encode(), self.name, recorded=recorded_values(history)
+            )
+
+    def invoke(self, function: Any) -> Any:
+        """Call a function of the step's arguments, with copies that nobody else holds."""
+        contract = self.target.contract
+        return contract.invoke(function, contract.fresh(self.arguments))
+
+    def started(self, attempt: int, snapshot: str | None = None, began_at: int | None = None) -> StepStarted:
+        """Return the event that starts an attempt."""
+        data = self._input
+        if any_revealed():
+            shown = masked(data.decode(), keep=PREVIEW_BYTES, url_passwords=False)
+        else:
+            shown = data[:PREVIEW_BYTES].decode(errors="ignore")
+        is_whole = len(data) <= PREVIEW_BYTES
+        return StepStarted(
+            step=self.address,
+            name=self.name,
+            digest="" if is_whole else digest(msgspec.Raw(data)),
+            preview=shown if is_whole else f"{shown[:PREVIEW_BYTES]}…",
+            attempt=attempt,
+            tier=self.target.tier if isinstance(self.target, Action) else "sealed",
+            idempotency_key=self.declared_key,
+            snapshot=snapshot,
+            began_at=began_at,
+        )
+
+    def store(self, value: object) -> msgspec.Raw:
+        """Return a result as JSON, and keep it as it will be read back."""
+        if isinstance(value, Node):
+            message = f"{self.name} returned {value!r}, which would never run: await it, or call `.run()`"
+            raise PlanError("node_as_value", message, value.site)
+        codec, what = result_codec(self.node), f"the result of {self.name}"
+        if self.is_child or self.target.built_in:  # It has been read from the journal.
+            data, copy = round_trip(codec, value, what, RECORDED_DEPTH)
+        else:
+            data, copy = codec.round_trip(value, what)
+            refuse_secret(data, what, recorded=recorded_values(self.run.history))
+        self.result = (copy,)
+        return msgspec.Raw(data)
+
+    def _key_text(self, key: Any) -> str:
+        try:
+            key = self.invoke(key) if callable(key) else key
+        except Exception as error:
+            raise UncanonicalIdempotencyKey(f"the key of {self.name} raised {error!r}") from error
+        if not isinstance(key, str | Mapping) or key == "":
+            raise UncanonicalIdempotencyKey(
+                f"the key of {self.name} must be text or a dict, not {reprlib.repr(key)}"
+            )
+        self.key_is_object = isinstance(key, Mapping)
+        try:
+            text = canonical_json(key if isinstance(key, str) else dict(key)).decode()
+        except Uncanonical as error:
+            raise UncanonicalIdempotencyKey(f"the key of {self.name} is not plain JSON: {error}") from None
+        return key if isinstance(key, str) else text

@@ -1,0 +1,107 @@
+"""Deciding what follows a failed attempt."""
+
+import itertools
+from random import random
+
+from flowkit.definition.action import Action
+from flowkit.engine.logs import log
+from flowkit.engine.steps.call import StepCall
+from flowkit.errors import Defect, IrreversibleRetryRequiresIdempotencyKey
+from flowkit.retry import GiveUp, RetryAfter, RetryPolicy
+from flowkit.values.failures import record_error
+from journal import Event
+from projections.flows import History, StepRecord
+from projections.flows import events as e
+
+FAILED_STEP = "__flowkit_step__"
+"""The key, in a rebuilt exception's `__dict__`, of the address of the step that failed with it."""
+
+
+def failure_events(
+    call: StepCall,
+    error: BaseException,
+    attempt: int,
+    started_at: int,
+    now: int,
+    causes: tuple[str, ...] = (),
+) -> list[Event]:
+    """Decide on the live exception whether to try again, and return the events that say so."""
+    try:
+        delay = _retry_delay(call, error, attempt, now - started_at)
+        if delay is not None:
+            check_repeatable(call, attempt, causes)
+    except Exception as refusal:
+        refusal.__cause__ = refusal.__cause__ or error
+        error, delay = refusal, None
+    call.error = error
+    recorded = record_error(error, faults=call.run.services.settings.faults)
+    log("warning", "step failed", execution=call.run.id, step=call.name, attempt=attempt, error=str(recorded))
+    if delay is None:
+        collected = call.cell.frame.collects and not isinstance(error, Defect)
+        return [e.StepFailed(call.address, recorded, collected=collected, causes=causes)]
+    return [
+        e.StepFailed(call.address, recorded, final=False, causes=causes),
+        e.StepWaiting(
+            call.address, call.name, "backoff", until=now + round(delay), detail=str(recorded)[:200]
+        ),
+    ]
+
+
+def check_repeatable(call: StepCall, attempt: int, causes: tuple[str, ...] = ()) -> None:
+    """Refuse another try if it would repeat an irreversible step that has no key: this, or a nested one."""
+    repeated = [call.target] if call.is_irreversible and call.declared_key is None else []
+    for cause in filter(None, map(call.run.history.steps.get, causes)):
+        if cause.tier == "irreversible" and cause.idempotency_key is None:
+            repeated += filter(None, [call.run.services.registry.get(cause.name)])
+    for action in repeated:
+        if isinstance(action, Action) and not action.transactional:
+            raise IrreversibleRetryRequiresIdempotencyKey(
+                f"{action.name} is irreversible, so attempt {attempt} of {call.name} cannot be repeated: "
+                f"give {action.name} an `idempotency_key`"
+            )
+
+
+def nested_causes(history: History, address: str, error: BaseException) -> tuple[str, ...]:
+    """Return the failed steps that an action's code raised, or after which it ran nothing."""
+    steps = [step for inner in history.enclosed_by(address) for step in history.subtree(inner)]
+    last_start = max((step.first_order for step in steps if step.members is None), default=0)
+    raised = _steps_behind(error)
+    failed = {
+        step.address: step
+        for step in steps
+        if step.status == "failed" and (step.address in raised or step.settled_order > last_start)
+    }
+    within = {cause: None for step in failed.values() if step.failure for cause in step.failure.causes}
+    joins = [step.address for step in steps if failed and step.members and step.first_order > last_start]
+    return (*failed, *within, *joins)
+
+
+def unfinished_starts(record: StepRecord) -> int:
+    """Count how often the present attempt has been started."""
+    return len(list(itertools.takewhile(lambda start: start.ended_at is None, reversed(record.attempts))))
+
+
+def _steps_behind(error: BaseException) -> set[object]:
+    """Return the addresses of the steps whose errors are among an error's causes and members."""
+    addresses: set[object] = set()
+    pending, seen = [error], set()
+    while pending:
+        link = pending.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            addresses.add(vars(link).get(FAILED_STEP))
+            pending += filter(None, (link.__cause__, link.__context__))
+            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+    return addresses
+
+
+def _retry_delay(call: StepCall, error: BaseException, attempt: int, elapsed: int) -> float | None:
+    if not isinstance(call.target, Action) or call.is_child:
+        return None
+    # A nested step's `RetryAfter` was a request to its own policy, which has turned it down.
+    asked = isinstance(error, RetryAfter) and FAILED_STEP not in vars(error)
+    policy = call.target.retry or (RetryPolicy() if asked else None)
+    if policy is None:
+        return None
+    delay = policy.decide(attempt, error, elapsed_ms=max(0, elapsed), random=random())
+    return None if isinstance(delay, GiveUp) else delay

@@ -1,0 +1,57 @@
+"""What a step may know of its run, and ask of it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from flowkit.engine.runtime.services import Services
+from flowkit.plan.vertex import Vertex
+from flowkit.plan.walk import Cell, Frame
+from journal import Event, WriteTransaction
+from projections.flows import History
+
+T = TypeVar("T")
+
+
+class Writer(Protocol):
+    """Writes a run's events in order. `RunWriter` is the one implementation, and gives the details."""
+
+    failure: Exception | None
+    cancel_requested: bool
+
+    @property
+    def is_clean(self) -> bool: ...
+    def record(self, *events: Event) -> None: ...
+    def flush(self) -> None: ...
+    def commit(self) -> "asyncio.Future[None]": ...
+    def transact(self, function: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]": ...
+    def post(self, function: Callable[[WriteTransaction], None] | None) -> None: ...
+    def fail(self, failure: Exception) -> None: ...
+
+
+@dataclass(slots=True)
+class ActiveRun:
+    """A run that this worker owns."""
+
+    id: str
+    pool: str
+    history: History
+    writer: Writer
+    services: Services
+    is_rerun: bool
+    """Whether no step has settled since the last worker left the run in the middle of its work."""
+
+    @property
+    def forbids_new_work(self) -> bool:
+        """Whether it has been cancelled. Undos are not new work."""
+        return self.writer.cancel_requested and self.history.unwinding is None
+
+
+class Scheduler(Protocol):
+    """Runs the nodes that an action's code awaits. `StepScheduler` is the one implementation."""
+
+    def demand(self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None]) -> Cell: ...
+    def drop(self, *cells: Cell) -> None: ...
+    async def end_frame(self, frame: Frame) -> None: ...
+    def diverge(self, detail: str, steps: tuple[str, ...]) -> None: ...

@@ -1,0 +1,107 @@
+"""The task that carries one step until it has settled or been told to stop.
+
+It loops: wait if the step's record says that it is waiting, then take one turn. What a turn is depends
+on the kind of step; see `attempts` and `transactional`. All that lasts is in the run's history, so a
+step that is picked up after a crash is no special case.
+"""
+
+import asyncio
+import contextvars
+from typing import Protocol
+
+from flowkit.engine.steps.call import StepCall
+from flowkit.engine.steps.failures import failure_events
+from flowkit.engine.steps.phases import StepPhase, StepState, StopReason
+from flowkit.runs.claims import Fenced
+from projections.flows import StepRecord
+from projections.flows import events as e
+
+
+class StepListener(Protocol):
+    """Whoever starts a step."""
+
+    def busy_changed(self, state: StepState) -> None: ...
+    def step_ended(self, step: "StepTask") -> None: ...
+    def break_down(self, error: Exception) -> None: ...
+
+
+class StepTask:
+    """Starts at once, and tells its listener exactly once that it has ended.
+
+    It is stopped only where that loses nothing: while it waits, or while its own asynchronous code runs.
+    Anywhere else it finishes what it is doing first.
+    """
+
+    def __init__(self, call: StepCall, listener: StepListener) -> None:
+        self.call = call
+        self.state = StepState(listener.busy_changed)
+        self._run = call.run
+        self._services = call.run.services
+        self._woken: asyncio.Future[None] | None = None
+        self.task = self._services.loop.create_task(self._main(listener), context=contextvars.Context())
+
+    async def take_turn(self) -> None:
+        """Get the step as far as it can go now, and record where that is."""
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        """If the step is waiting, have it look again."""
+        if self.state.phase is StepPhase.WAITING and self._woken and not self._woken.done():
+            self._woken.set_result(None)
+            self.state.move(StepPhase.WORKING)
+
+    def stop(self, reason: StopReason) -> None:
+        """Have the step end as soon as that loses nothing."""
+        was_told = self.state.stop_reason is not None
+        if not was_told or reason is StopReason.ABANDONED:
+            self.state.stop_reason = reason
+        if not was_told:
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        """End whatever the step is waiting for."""
+        self.wake()
+
+    def may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
+        return record.woken or (wait.until is not None and wait.until <= self._services.clock.now())
+
+    async def _main(self, listener: StepListener) -> None:
+        state = self.state
+        try:
+            self._prepare()
+            while not state.stop_reason and not ((record := self.call.record) and record.settled):
+                if record and record.wait and not self.may_go_on(record, record.wait):
+                    await self._wait(record.wait)
+                else:
+                    await self.take_turn()
+        except asyncio.CancelledError:
+            if not state.stop_reason:
+                self._run.writer.fail(Fenced(self._run.id))  # The loop itself is being shut down.
+        except Exception as error:
+            listener.break_down(error)
+        finally:
+            state.move(StepPhase.WORKING)
+            listener.step_ended(self)
+            state.move(StepPhase.ENDED)
+
+    def _prepare(self) -> None:
+        """If the step has no input or key that can be stored, that is how it fails."""
+        call = self.call
+        try:
+            call.prepare()
+        except Exception as error:
+            now = self._services.clock.now()
+            self._run.writer.record(
+                e.StepStarted(call.address, call.name), *failure_events(call, error, 1, now, now)
+            )
+
+    async def _wait(self, wait: e.StepWaiting) -> None:
+        self._woken = self._services.loop.create_future()
+        alarm = None if wait.until is None else self._services.alarms.set(wait.until, self.wake)
+        self._run.writer.flush()
+        self.state.move(StepPhase.WAITING)
+        try:
+            await self._woken
+        finally:
+            if alarm is not None:
+                alarm.cancel()

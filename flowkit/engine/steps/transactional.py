@@ -1,0 +1,120 @@
+"""Steps whose turn is one transaction: waits, transactional actions, and children."""
+
+import contextvars
+from typing import Any
+
+import msgspec
+
+from flowkit.definition.action import Action
+from flowkit.definition.runtime import FailAfterAppending, Suspend, step_in_progress
+from flowkit.engine.recorded import recorded_values
+from flowkit.engine.steps.call import result_codec
+from flowkit.engine.steps.context import StepContext
+from flowkit.engine.steps.failures import failure_events
+from flowkit.engine.steps.phases import StopReason
+from flowkit.engine.steps.task import StepTask
+from flowkit.errors import Cancelled
+from flowkit.runs import repair
+from flowkit.runs.admission import Request, admit, declared_id, link
+from flowkit.runs.lookup import existing
+from flowkit.runs.topics import ending_topic
+from flowkit.values.failures import rebuild_error
+from flowkit.values.masking import any_revealed, masked, refuse_secret
+from journal import Event, WriteTransaction
+from journal.errors import StorageFailed
+from projections.flows import Status, runs
+from projections.flows import events as e
+
+
+class TransactionalStep(StepTask):
+    """Its code, its events and its settlement share a commit, so they happen exactly once."""
+
+    async def take_turn(self) -> None:
+        context = await self._run.writer.transact(self._turn_in)
+        if context is None:
+            self.state.stop_reason = self.state.stop_reason or StopReason.RUN_STOPPING
+            return
+        context.close()
+        if context.afterwards:
+            # The walk must hear of outcomes in the log's order, so the step does not wait for these.
+            self._services.after_commit(context.afterwards, execution=self._run.id, step=self.call.name)
+
+    def perform(self, context: StepContext) -> object:
+        """Do the step's work in the context's transaction, and return its result or raise."""
+        assert isinstance(self.call.target, Action)
+        step_in_progress.set(context)
+        return self.call.invoke(self._services.registry.code_of(self.call.target))
+
+    def _turn_in(self, tx: WriteTransaction) -> StepContext | None:
+        call, record, stream = self.call, self.call.record, e.stream_of(self._run.id)
+        waited = record is not None and record.wait is not None and record.wait.reason != "backoff"
+        if self.state.stop_reason or (self._run.forbids_new_work and not (waited and call.is_child)):
+            return None
+        attempt = record.attempt if record else 1
+        started_at = record.started_at if record and record.status != "reopened" else tx.now
+        if not waited:
+            tx.append(stream, call.started(attempt))
+        context = StepContext(call, attempt, started_at, tx=tx)
+        context.waited, context.woken = waited, bool(waited and record and record.woken)
+        try:
+            outcome = tx.isolated(lambda _: contextvars.Context().run(self._outcome_in, context))
+        except StorageFailed:
+            raise
+        except Exception as error:
+            outcome, context.afterwards = error, ()
+        events: list[Event]
+        if isinstance(outcome, Suspend):
+            detail = masked(outcome.detail, url_passwords=False)
+            events = [
+                e.StepWaiting(call.address, call.name, outcome.reason, outcome.until, outcome.topic, detail)
+            ]
+        elif isinstance(outcome, Exception):
+            events = failure_events(call, outcome, attempt, started_at, tx.now)
+        else:
+            events = [e.StepCompleted(call.address, outcome)]
+        if record and record.registered and not (isinstance(outcome, Suspend) and outcome.topic):
+            events.insert(0, e.StepReleased(call.address))
+        tx.append(stream, *events)
+        return context
+
+    def _outcome_in(self, context: StepContext) -> msgspec.Raw | Exception:
+        """Return the result, or an exception that must not undo what was appended."""
+        call, position = self.call, context.tx.position
+        outcome: msgspec.Raw | Exception
+        try:
+            outcome = call.store(self.perform(context))
+        except Suspend as suspension:
+            outcome = suspension
+        except FailAfterAppending as failure:
+            outcome = failure.error
+        # What a wait or a child appends comes from its input, which has been checked.
+        if any_revealed() and not (call.is_child or call.target.built_in):
+            for envelope in context.tx.envelopes(after=position):
+                what, recorded = f"an event of {call.name}", recorded_values(self._run.history)
+                refuse_secret(f"{envelope.stream} {envelope.data}", what, recorded=recorded)
+        return outcome
+
+
+class ChildStep(TransactionalStep):
+    """Starts or joins another run, and unless that is detached, waits for it."""
+
+    def perform(self, context: StepContext) -> Any:
+        call, tx, record = self.call, context.tx, self.call.record
+        is_awaited = call.node.via != "detached"
+        child = (record and record.child) or declared_id(call.target, call.arguments) or call.invocation_key
+        if not context.waited:
+            known = admit(tx, Request(child, call.target, call.arguments, call.ceiling, parent=self._run.id))
+            link(tx, self._run.id, child, awaited=is_awaited, step=call.address)
+            # The parent is being retried, and this is the child that had failed or was stopped with it.
+            if record and record.child and known and known.status in (Status.FAILED, Status.CANCELLED):
+                repair.retry(tx, child)
+        if not is_awaited:
+            return child
+        match runs.outcome(tx, existing(tx, child)):
+            case e.RunCompleted(value):
+                return result_codec(call.node).decode(value, f"the result of {call.name}")
+            case e.RunFailed(error):
+                raise FailAfterAppending(rebuild_error(error))
+            case e.RunCancelled():
+                raise FailAfterAppending(Cancelled(f"run {child!r} of {call.name} was cancelled"))
+        raise Suspend("child", topic=ending_topic(child), detail=child)

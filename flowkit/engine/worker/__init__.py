@@ -1,0 +1,1 @@
+"""Finding runs, claiming them and giving them up."""

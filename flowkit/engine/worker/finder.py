@@ -1,0 +1,86 @@
+"""What a worker should take up next: runs that are due, runs that others have declined, and triggers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from flowkit.engine.execution.execution import RunExecution
+from flowkit.engine.registry import Registry
+from flowkit.engine.settings import Settings
+from flowkit.engine.worker.triggers import Trigger
+from journal import Transaction
+from projections.flows import Run, runs
+
+
+class Due(NamedTuple):
+    """What a worker should take up now."""
+
+    runs: list[str]
+    triggers: list[Trigger]
+
+
+class WorkFinder:
+    """Reads what is due among the flows that this worker knows. It writes nothing, and claims nothing."""
+
+    def __init__(self, registry: Registry, settings: Settings, triggers: list[Trigger]) -> None:
+        self.triggers = triggers
+        self.next_due: int | None = None
+        """When a parked run or a trigger is next due, as of the last look."""
+        self._registry = registry
+        self._settings = settings
+        self._declined: dict[str, tuple[int, int]] = {}
+        """For each run that this code does not fit, its round and when it had last been resumed."""
+        self._declined_through = 0
+
+    @property
+    def pools(self) -> frozenset[str]:
+        if self._settings.serves_every_pool:
+            return self._settings.pools | {each.pool for each in self._registry.runnable()}
+        return self._settings.pools
+
+    def due(self, tx: Transaction, room: int, owned: Mapping[str, RunExecution]) -> Due:
+        """Return the triggers that are due, and up to `room` runs, those that have waited longest first."""
+        known, limits = self._known(), self._settings.pool_limits
+        in_hand = Counter(each.claim.pool for each in owned.values()) if limits else Counter()
+        soonest: list[tuple[int, int, str]] = []
+        for pool in self.pools:
+            most = max(0, min(room, limits[pool] - in_hand[pool])) if pool in limits else room
+            flows = (flow for flow in runs.due_flows(tx, pool) if flow in known)
+            soonest += sorted(row for flow in flows for row in runs.soonest(tx, pool, flow, most))[:most]
+        ready = [id for due_at, _, id in sorted(soonest) if runs.has_come(due_at, tx) and id not in owned]
+        del ready[room:]
+        ready += islice((id for id in self._untried(tx, known) if id not in owned), room - len(ready))
+        triggers = [(due_at, each) for each in self.triggers if (due_at := each.due_at(tx)) is not None]
+        times = [row[0] for row in soonest] + [due_at for due_at, _ in triggers]
+        self.next_due = min((at for at in times if at > tx.now), default=None)
+        return Due(list(dict.fromkeys(ready)), [each for due_at, each in triggers if due_at <= tx.now])
+
+    def decline(self, id: str, round: int, resumed: int) -> None:
+        """Leave a run to other code, until it is resumed or reaches another round."""
+        self._declined[id] = round, resumed
+
+    def reconsider(self) -> None:
+        """Try the declined runs again, since the code has changed."""
+        self._declined, self._declined_through = {}, 0
+
+    def may_match(self, run: Run) -> bool:
+        """Whether this worker has yet to try its own code on a run whose plan has changed."""
+        return self._settings.works and self._is_untried(run, self._known())
+
+    def _known(self) -> set[str]:
+        return {each.name for each in self._registry.runnable()}
+
+    def _is_untried(self, run: Run, known: set[str]) -> bool:
+        is_ours = run.round_flow in known and run.pool in self.pools
+        return is_ours and self._declined.get(run.id) != (run.round, run.resumed)
+
+    def _untried(self, tx: Transaction, known: set[str]) -> Iterator[str]:
+        # The mark never passes an untried run, so one whose claim fails is found again.
+        passing = True
+        for run in runs.declined_after(tx, self._declined_through):
+            if self._is_untried(run, known):
+                passing = False
+                yield run.id
+            elif passing:
+                self._declined_through = run.nudged
