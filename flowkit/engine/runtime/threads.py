@@ -10,7 +10,6 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
@@ -81,11 +80,11 @@ class Threads:
                 outcome: _Returned = context.run(function), None
             except BaseException as error:
                 outcome = None, error
-            with suppress(RuntimeError):  # The loop has closed.
+            try:
                 self._loop.call_soon_threadsafe(self._finish, jobs, future, outcome)
-            del job, context, function, future, outcome
-            if not self._slots:
+            except RuntimeError:  # The loop has closed.
                 return
+            del job, context, function, future, outcome
 
     def _finish(
         self, jobs: "SimpleQueue[_Job | None]", future: "asyncio.Future[_Returned]", outcome: _Returned
