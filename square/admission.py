@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import Struct
 
 from projections.square.model import Act, DirectedHead, Header, ParticipantFact, Time, name_key
-from square import mentions
 from square.errors import SquareError, invalid, quoted
 from square.limits import BELL_INTERVAL_MS, MAX_MENTIONS, MAX_NAME_CHARACTERS, Timings, check_text, trim
-from square.names import check_name, name_order
-from square.roster import require_standing
+from square.rules import mentions
+from square.rules.names import check_name, name_order
+from square.rules.roster import require_standing
 
 _PREVIEWS = 3
 

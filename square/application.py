@@ -5,7 +5,7 @@ hold, insists that a say names its audience, and tells a catcher when the conver
 
 It is also the one place that stands between a caller and the journal. An `Application` is made for
 one caller, so whatever depends on who is calling belongs here, and neither in the operations below
-nor in the commands above. A caller in a host session has a `Tenant`: it is refused a name that
+nor in the commands above. A caller in a host session has a `SessionNames`: it is refused a name that
 another session has, inside the transaction that would act under it, and it takes a name that none has.
 """
 
@@ -18,19 +18,21 @@ from msgspec.structs import asdict, replace
 
 from journal import JournalError, WriteTransaction
 from projections import square as facts
-from square import catch, operations, presence, waiting
+from square import catch
 from square.admission import PointedUtterance, Utterance
 from square.catch import Wanted
 from square.errors import Code, SquareError, invalid
 from square.express import express
+from square.reading import presence
 from square.results import Acted, Caught, Entered, Expressed
 from square.square import Square
-from square.vigil import Ended, Vigil
-from square.waiting import Script
 from square.waking import awake_audience, wake_audience
+from square.writing import operations, waiting
+from square.writing.leased_catch import Ended, Vigil
+from square.writing.waiting import Script
 
 if TYPE_CHECKING:
-    from square.delivery.ownership import Tenant
+    from square.delivery.ownership import SessionNames
 
 T = TypeVar("T")
 
@@ -48,7 +50,7 @@ SESSION_VARIABLES = {
 class Application:
     """One caller, acting in one square under one name."""
 
-    def __init__(self, square: Square, name: str, tenant: "Tenant | None" = None) -> None:
+    def __init__(self, square: Square, name: str, tenant: "SessionNames | None" = None) -> None:
         self.square = square
         self.name = name
         self.tenant = tenant

@@ -5,11 +5,12 @@ from msgspec import Struct
 from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import DirectedFilter, ParticipantFact
-from square import presence, roster
 from square.errors import invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
-from square.names import activity_id, parse_id
+from square.reading import presence
 from square.results import Activity, Caught, activity_of
+from square.rules import roster
+from square.rules.names import activity_id, parse_id
 
 
 class Wanted(Struct, frozen=True, kw_only=True):

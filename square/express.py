@@ -4,12 +4,14 @@ from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
 from projections.square.origins import has_origin, origin_of
-from square import admission, presence, roster, topics
+from square import admission
 from square.admission import Floor, Utterance
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.names import parse_id
+from square.reading import presence
 from square.results import Expressed, activity_of
+from square.rules import roster, topics
+from square.rules.names import parse_id
 
 
 def express(

@@ -5,13 +5,15 @@ from functools import partial
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
 from journal import Duration, Journal, WriteTransaction
-from square import operations, roster, views, waiting
 from square.admission import Utterance
 from square.catch import Wanted
 from square.express import express
 from square.limits import DEFAULT_PAGE, Timings, span_ms
+from square.reading import views
 from square.results import Acted, Activity, Caught, Entered, Expressed
+from square.rules import roster
 from square.waking import awake_audience, wake_audience
+from square.writing import operations, waiting
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -139,7 +141,7 @@ class Participant:
         fixed: str | None = None,
     ) -> list[Activity]:
         """Like `Square.history`, with the last ten by default. It marks nothing as seen."""
-        from square.history import Query, history  # Speaking and catching should not pay for it.
+        from square.reading.history import Query, history  # Speaking and catching should not pay for it.
 
         senders = None if from_ is None else roster.as_names(from_)
         with self._journal.read() as tx:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from projections.square.model import Act, Kind, Recipient, Time, name_key
-from square.names import activity_id, parse_id
+from square.rules.names import activity_id, parse_id
 
 Perception: TypeAlias = Literal["full", "presence"]
 

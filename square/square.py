@@ -9,12 +9,14 @@ from typing import Literal, Self
 
 from journal import Clock, Journal, Location
 from projections import square as facts
-from square import operations, roster, views
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
-from square.opening import explained, no_square, open_journal
 from square.participant import Participant
+from square.reading import views
+from square.reading.opening import explained, no_square, open_journal
 from square.results import Activity, ParticipantStatus, Snapshot, Status, activity_of
+from square.rules import roster
+from square.writing import operations
 
 
 class Square:
@@ -127,7 +129,7 @@ class Square:
         `mention` keeps the says that reached a participant. `grep` is a regular expression and `fixed`
         a plain text, sought in the id, actor and body of says and dones, ignoring case.
         """
-        from square.history import Query, history
+        from square.reading.history import Query, history
 
         senders = None if from_ is None else roster.as_names(from_)
         with self.journal.read() as tx:
@@ -140,7 +142,7 @@ class Square:
 
         `last` starts so many back, and `after` starts after an id. Nothing is marked as seen.
         """
-        from square.stream import Follower
+        from square.reading.stream import Follower
 
         follower = Follower(self.journal, recipient=for_, last=last, after=after)
         return (activity_of(act) for act, _ in follower if act.kind != "read")
@@ -149,7 +151,7 @@ class Square:
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
     ) -> AsyncIterator[Activity]:
         """Like `stream`, without blocking the event loop."""
-        from square.stream import Follower
+        from square.reading.stream import Follower
 
         follower = Follower(self.journal, recipient=for_, last=last, after=after)
         return (activity_of(act) async for act, _ in follower if act.kind != "read")

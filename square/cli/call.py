@@ -20,12 +20,12 @@ from journal.common.terminal import one_line, printable, printable_json
 from square.application import SESSION_VARIABLES, Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
-from square.opening import with_password
+from square.reading.opening import with_password
 from square.square import Square
 
 if TYPE_CHECKING:
     from square.delivery.ledger import Ledger
-    from square.delivery.ownership import Tenant
+    from square.delivery.ownership import SessionNames
 
 REFUSED = 1
 """The exit code when the square said no, or is not there."""
@@ -104,14 +104,14 @@ class Call(ExitStack):
         timings = Timings.from_environment(os.environ)
         return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
 
-    def _tenant(self, square: Callable[[], Square]) -> "Tenant | None":
+    def _tenant(self, square: Callable[[], Square]) -> "SessionNames | None":
         if not any(os.environ.get(variable) for variable in SESSION_VARIABLES):
             return None
-        from square.delivery.ownership import Tenant
+        from square.delivery.ownership import SessionNames
         from square.delivery.session import Session
 
         session = Session.from_environment(os.environ)
-        return None if session is None else Tenant(self.ledger(), session, square().journal)
+        return None if session is None else SessionNames(self.ledger(), session, square().journal)
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""

@@ -13,7 +13,7 @@ from journal.common.terminal import one_line
 from square.cli.call import Call
 from square.errors import SquareError
 from square.limits import trim
-from square.opening import is_file
+from square.reading.opening import is_file
 
 
 def save_draft(call: Call, body: str, error: SquareError) -> tuple[list[str], str | None]:

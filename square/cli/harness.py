@@ -13,10 +13,10 @@ from projections import host as ledger_facts
 from square.cli import show
 from square.cli.call import MISUSED, Call, command, error_json
 from square.delivery import health
-from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
 from square.errors import SquareError, invalid
 from square.hosts.setup import Finding, Host, hosts
-from square.names import activity_id
+from square.rules.names import activity_id
 
 _NAMES = ("claude", "codex", "opencode", "pi")
 _DETAILS = 20
@@ -110,7 +110,7 @@ def _check_ledger(call: Call) -> list[Finding]:
     try:
         with call.ledger().journal.write(timeout=_LEDGER_PATIENCE_SECONDS):
             return []
-    except TROUBLE as error:
+    except ACCESS_ERRORS as error:
         return [Finding(str(error))]
 
 
@@ -164,7 +164,7 @@ def _obstacle_to_hooks(ledger: Ledger, location: str) -> str | None:
     """Open a square as a hook would, from what the ledger keeps of its location."""
     try:
         ledger.square(location)
-    except TROUBLE as error:
+    except ACCESS_ERRORS as error:
         advice = ". They take a password from SQUARE_LOCATION, PGPASSWORD or ~/.pgpass" * is_url(location)
         return f"hooks and plugins cannot open this square: {error}{advice}"
     return None

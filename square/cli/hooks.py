@@ -40,7 +40,7 @@ def _hook(call: Call, channel: str) -> None:
 )
 def receive_command(call: Call, session: str, channel: str, cwd: str) -> None:
     """For a plugin to run: offer a session its mail."""
-    from square.hosts.resident import serve  # A hook should not pay for it.
+    from square.hosts.plugin_receiver import serve  # A hook should not pay for it.
 
     if not session.strip():
         raise invalid("--session is blank: give the host's id for the session")

@@ -11,7 +11,7 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import Time
-from square.opening import abbreviated
+from square.reading.opening import abbreviated
 from square.results import Activity, Delivery, ParticipantStatus
 from square.square import Square
 

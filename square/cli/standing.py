@@ -8,14 +8,16 @@ import click
 
 from projections import square as facts
 from projections.square.model import PUBLIC_KINDS, ActivityFilter
-from square import operations, presence, roster
 from square.application import Application
 from square.cli import show
 from square.cli.arguments import at_most, read_stdin, stdin_is_piped
 from square.cli.call import Call, command
 from square.limits import DEFAULT_PAGE, MAX_PAGE, trim
+from square.reading import presence
 from square.results import Acted, Entered
+from square.rules import roster
 from square.square import Square
+from square.writing import operations
 
 _ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": "was taken over"}
 

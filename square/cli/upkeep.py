@@ -14,11 +14,11 @@ from projections import square as facts
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped
 from square.cli.call import MISUSED, Call, command
-from square.doctor import doctor
 from square.errors import invalid, quoted
 from square.guides import TEMPLATES
 from square.legacy import Counts, export, migrate
-from square.opening import is_file
+from square.reading.doctor import doctor
+from square.reading.opening import is_file
 from square.square import Square
 
 _PROBLEMS_SHOWN = 20

@@ -11,8 +11,8 @@ from square.delivery import routes
 from square.delivery.inbox import Mail, mail_of
 from square.delivery.ledger import Ledger, canonical
 from square.delivery.ownership import is_in_force
-from square.names import activity_id
 from square.results import Result
+from square.rules.names import activity_id
 
 State: TypeAlias = Literal[
     "presented-not-delivered", "wake-accepted", "wake-unknown", "unreachable", "awaiting"

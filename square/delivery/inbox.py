@@ -13,9 +13,9 @@ from projections import host
 from projections import square as facts
 from projections.host.model import RETENTION_MS, Binding, Evidence
 from projections.square.model import CatchLease, DirectedFilter, DirectedHead, Time, name_key
-from square import presence
 from square.delivery.ledger import Ledger
 from square.delivery.ownership import is_in_force
+from square.reading import presence
 
 _FIRST_RETRY_MS = 5000
 _LONGEST_RETRY_MS = 300_000

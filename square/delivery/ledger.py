@@ -17,12 +17,12 @@ from projections.host.model import Binding
 from projections.square.text import escape
 from square.errors import SquareError
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.opening import explained, is_file, with_password
+from square.reading.opening import explained, is_file, with_password
 from square.square import Square
 
 ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
 
-TROUBLE = (JournalError, SquareError)
+ACCESS_ERRORS = (JournalError, SquareError)
 """What one bad square or ledger raises, which must not keep anyone from the others."""
 
 _TURN = "host.turn"

@@ -8,11 +8,11 @@ from projections import host
 from projections import square as facts
 from projections.host.events import Cancelled
 from projections.host.model import Binding
-from square import operations
-from square.delivery.ledger import TROUBLE, Ledger, canonical, session_topic
-from square.delivery.ownership import Tenant, is_in_force, stay_of, unbind
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, session_topic
+from square.delivery.ownership import SessionNames, is_in_force, stay_of, unbind
 from square.delivery.routes import FRESH_MS
 from square.delivery.session import Session
+from square.writing import operations
 
 SQUARES_FOLDER = ".square"
 
@@ -33,7 +33,7 @@ def start(ledger: Ledger, session: Session, folder: Path, name: str | None = Non
         if name or all(one.seat.location != location for one in known):
             wanted.append((location, name or _made_up_name(session)))
     for location, participant in wanted:
-        with suppress(*TROUBLE):
+        with suppress(*ACCESS_ERRORS):
             _enter(ledger, session, location, participant)
 
 
@@ -41,12 +41,12 @@ def renew(ledger: Ledger, session: Session, bindings: list[Binding]) -> None:
     """Keep a long session's bindings and routes from running out, and end those that have lapsed."""
     for binding in bindings:
         if binding.updated_at <= ledger.journal.clock.now() - FRESH_MS:
-            with suppress(*TROUBLE):
+            with suppress(*ACCESS_ERRORS):
                 journal = ledger.square(binding.seat.location).journal
                 with journal.read() as tx:
                     holds = is_in_force(tx, binding)
                 if holds:
-                    Tenant(ledger, session, journal).bind(binding.seat.participant)
+                    SessionNames(ledger, session, journal).bind(binding.seat.participant)
                 else:
                     unbind(ledger, binding, "left")
 
@@ -54,7 +54,7 @@ def renew(ledger: Ledger, session: Session, bindings: list[Binding]) -> None:
 def cancel(ledger: Ledger, session: Session) -> None:
     """Let nothing said so far wake a session that its user has interrupted. It all stays catchable."""
     for binding in ledger.bindings(session.id):
-        with suppress(*TROUBLE):
+        with suppress(*ACCESS_ERRORS):
             with ledger.square(binding.seat.location).journal.read() as tx:
                 through = facts.header(tx).last_index
             if through > binding.cancelled_through:
@@ -66,13 +66,13 @@ def cancel(ledger: Ledger, session: Session) -> None:
 def end(ledger: Ledger, session: Session) -> None:
     """Leave under every name that the session still has."""
     for binding in ledger.bindings(session.id):
-        with suppress(*TROUBLE):
+        with suppress(*ACCESS_ERRORS):
             _retire(ledger, session, binding)
 
 
 def _enter(ledger: Ledger, session: Session, location: str, name: str) -> None:
     journal = ledger.square(location).journal
-    tenant = Tenant(ledger, session, journal)
+    tenant = SessionNames(ledger, session, journal)
     old = tenant.latest(name)
     with journal.write() as tx:
         fact = facts.participant(tx, name)
@@ -93,7 +93,7 @@ def _retire(ledger: Ledger, session: Session, binding: Binding) -> None:
     unbind(ledger, binding, "retired" if holds else "left")
     with journal.write() as tx:
         if is_in_force(tx, binding):
-            Tenant(ledger, session, journal).drop_routes(tx, name)
+            SessionNames(ledger, session, journal).drop_routes(tx, name)
             operations.done(tx, name)
 
 

@@ -40,7 +40,7 @@ def unbind(ledger: Ledger, binding: Binding, ending: Ending) -> None:
             tx.ring(session_topic(binding.session_id))
 
 
-class Tenant:
+class SessionNames:
     """One session's hold on its names in one square."""
 
     def __init__(self, ledger: Ledger, session: Session, journal: Journal) -> None:

@@ -21,7 +21,7 @@ from projections.host.events import Attempted
 from projections.host.model import Binding, Evidence, Outcome
 from square.delivery import wording
 from square.delivery.inbox import Mail, mail_of
-from square.delivery.ledger import TROUBLE, Ledger
+from square.delivery.ledger import ACCESS_ERRORS, Ledger
 from square.delivery.ownership import is_in_force
 
 _HOOK_CLAIM_MS = 5000
@@ -54,7 +54,7 @@ class Presenter:
             try:
                 with self._ledger.square(binding.seat.location).journal.read() as tx:
                     found += mail_of(self._ledger, tx, binding)
-            except TROUBLE:
+            except ACCESS_ERRORS:
                 self.met_trouble = True
         # These were shown whole while their square could not be written.
         self._sign_for([one for one in found if one.presentation and one.presentation.outcome == "presented"])
@@ -144,12 +144,12 @@ class Presenter:
                 with self._ledger.square(seat.location).journal.write() as tx:
                     if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
                         facts.mark_seen(tx, seat.participant, [one.say.index for one in pieces], tx.now)
-            except TROUBLE:
+            except ACCESS_ERRORS:
                 unsigned += pieces
         return unsigned
 
     def _can_write(self, location: str) -> bool:
-        with suppress(*TROUBLE), self._ledger.square(location).journal.write():
+        with suppress(*ACCESS_ERRORS), self._ledger.square(location).journal.write():
             return True
         return False
 

@@ -23,13 +23,13 @@ from contextlib import suppress
 from journal import Journal, JournalError
 from journal.core.watch import RECHECK_SECONDS
 from projections.host.model import Binding, Seat
-from square import topics
 from square.delivery import lifecycle
 from square.delivery.inbox import Mail, retry_at
-from square.delivery.ledger import TROUBLE, Ledger, open_bindings, session_topic
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, open_bindings, session_topic
 from square.delivery.presenter import Offer, Presenter
 from square.delivery.routes import FRESH_MS
 from square.delivery.session import Session
+from square.rules import topics
 
 _RECHECK_MS = int(RECHECK_SECONDS * 1000)
 _CLAIM_MS = 600_000
@@ -91,14 +91,14 @@ class Receiver:
                             position, self._look_at = tx.position, 0
                     if self._look_at is not None and tx.now >= self._look_at:
                         self._look_at = self._look(bindings, tx.now)
-                except TROUBLE:
+                except ACCESS_ERRORS:
                     self._look_at = journal.clock.now() + _RECHECK_MS
                 if not self._requests:
                     self._watch.sleep(until=self._look_at)
         finally:
             self._dismiss_lookouts()
             self._watch.close()
-            with suppress(*TROUBLE):
+            with suppress(*ACCESS_ERRORS):
                 self._withdraw("the receiver stopped")
                 if self._claim_due:
                     self._presenter.release()
@@ -173,7 +173,7 @@ class Receiver:
             self._seats = seats
         for location in {seat.location for seat in seats} - self._lookouts.keys():
             names = [seat.participant for seat in seats if seat.location == location]
-            with suppress(*TROUBLE):
+            with suppress(*ACCESS_ERRORS):
                 journal = self._ledger.square(location).journal
                 self._lookouts[location] = _Lookout(journal, names, lambda: self._request(lambda: None))
 

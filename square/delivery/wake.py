@@ -25,7 +25,7 @@ from projections.host.model import Binding, Evidence, Outcome
 from projections.square.model import Route, name_key
 from square.delivery import routes, wording
 from square.delivery.inbox import Mail, mail_of, retry_at
-from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
 from square.limits import Timings
 from square.results import NOBODY_WOKEN, Delivery
 
@@ -56,7 +56,7 @@ def after_say(journal: Journal, recipients: Collection[str], timings: Timings) -
             return NOBODY_WOKEN
         with Ledger(path, clock=journal.clock, timings=timings, timeout=5) as ledger:
             return dispatch(ledger, journal, sleepers(ledger, journal, recipients))
-    except (*TROUBLE, OSError):
+    except (*ACCESS_ERRORS, OSError):
         return Delivery(1, 0, 1, 0, 0)
 
 
@@ -183,6 +183,6 @@ class _Attempt:
         sent = transport.send(self._route.address, wording.nudge(self._route.kind, mail), timeout)
         if sent.outcome != "gone":
             return sent.outcome, sent.message
-        with suppress(*TROUBLE), self._journal.write() as tx:
+        with suppress(*ACCESS_ERRORS), self._journal.write() as tx:
             facts.replace_routes(tx, [route for route in facts.routes(tx) if route != self._route])
         return "failed", sent.message

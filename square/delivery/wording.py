@@ -14,8 +14,8 @@ from msgspec import Struct
 from journal.common.terminal import one_line, printable
 from projections.host.model import Seat
 from square.delivery.inbox import Mail
-from square.names import activity_id
-from square.opening import abbreviated
+from square.reading.opening import abbreviated
+from square.rules.names import activity_id
 
 BUDGET = 1200
 BODY_LIMIT = 200

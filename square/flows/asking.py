@@ -14,7 +14,7 @@ from projections import square as facts
 from square.admission import Utterance
 from square.errors import invalid
 from square.flows.speaking import as_list, by_presence, enter, speak
-from square.names import activity_id
+from square.rules.names import activity_id
 
 __flowkit_library__ = True
 

@@ -10,7 +10,7 @@ from projections.square import origins
 from projections.square.origins import Origin
 from square.flows.asking import ACTIVITY_LABEL
 from square.flows.speaking import Said
-from square.names import parse_id
+from square.rules.names import parse_id
 
 
 def origin_of(tx: Transaction, index: int) -> Origin | None:

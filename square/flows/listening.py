@@ -11,13 +11,14 @@ from journal import Journal, Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter
 from projections.square.origins import origin_of
-from square import operations, topics
 from square.errors import invalid
 from square.flows.speaking import DEPTH_LABEL, notify
 from square.limits import check_count
-from square.names import activity_id, check_name
 from square.results import Activity, activity_of
+from square.rules import topics
+from square.rules.names import activity_id, check_name
 from square.waking import wake
+from square.writing import operations
 
 DEFAULT_MAX_DEPTH = 8
 

@@ -10,12 +10,12 @@ from projections import square as facts
 from projections.flows import questions
 from projections.square.model import Act, name_key
 from projections.square.origins import origin_of
-from square import topics
 from square.flows.answers import Unclear, read_answer
 from square.flows.asking import how_to_answer
 from square.flows.speaking import notify
-from square.names import activity_id
 from square.results import Expressed
+from square.rules import topics
+from square.rules.names import activity_id
 
 _QUOTED_CHARACTERS = 500
 

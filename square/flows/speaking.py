@@ -11,15 +11,16 @@ from projections import square as facts
 from projections.flows import runs
 from projections.square.model import Act, name_key
 from projections.square.origins import Origin, record_origin
-from square import mentions as scanner
-from square import operations, topics
 from square.admission import Utterance
 from square.errors import SquareError
 from square.express import express, land_say
 from square.limits import DEFAULT_TIMINGS
-from square.names import check_name
 from square.results import Activity, Expressed
+from square.rules import mentions as scanner
+from square.rules import topics
+from square.rules.names import check_name
 from square.waking import wake_audience
+from square.writing import operations
 
 __flowkit_library__ = True
 

@@ -18,7 +18,7 @@ import msgspec
 
 from journal import Clock
 from square.delivery import lifecycle, wake
-from square.delivery.ledger import TROUBLE, Ledger, canonical, ledger_path
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
 from square.delivery.presenter import Presenter
 from square.delivery.session import Session
 from square.limits import Timings, read_variable
@@ -109,7 +109,7 @@ def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, patient: boo
     limit = read_variable(os.environ, "SQUARE_NOTIFY_SWEEP_LIMIT") or wake.SWEEP_LIMIT
     deadline = min(deadline, time.monotonic() + ledger.timings.notify_delivery_wait_ms / 1000)
     for location in sorted(locations):
-        with suppress(*TROUBLE):
+        with suppress(*ACCESS_ERRORS):
             if (left := deadline - time.monotonic()) > 0:
                 wake.sweep(
                     ledger, ledger.square(location).journal, limit=limit, patient=patient, seconds=left

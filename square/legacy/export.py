@@ -18,7 +18,7 @@ from projections.square.model import ActivityFilter, name_key
 from square.errors import SquareError
 from square.legacy.formats import V2
 from square.legacy.state import Counts
-from square.opening import refuse_url
+from square.reading.opening import refuse_url
 from square.square import Square
 
 

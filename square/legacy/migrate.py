@@ -16,7 +16,7 @@ from projections.square.text import escape
 from square.errors import SquareError
 from square.legacy.reading import check_format, read_state
 from square.legacy.state import Counts, State
-from square.opening import explained, refuse_url
+from square.reading.opening import explained, refuse_url
 from square.square import Square
 
 

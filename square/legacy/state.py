@@ -26,7 +26,7 @@ from projections.square.model import (
     as_time,
 )
 from square.errors import SquareError
-from square.names import parse_id
+from square.rules.names import parse_id
 
 Index: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_INDEX)]
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_INDEX)]

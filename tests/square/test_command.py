@@ -398,7 +398,7 @@ def test_list_finds_squares_in_order_and_passes_over_the_rest(cli, tmp_path, mon
     assert (paths(), paths("--depth", 1)) == (["a/deep/c.square", "b.square"], ["b.square"])
     second = follow(cli, cli("list", "--limit", 1).out).out
     assert ("About b.square" in second, "\x1b" in second) == (True, False)
-    monkeypatch.setattr("square.listing.MAX_ENTRIES", 2)
+    monkeypatch.setattr("square.reading.listing.MAX_ENTRIES", 2)
     assert "stopped after" in cli("list").out
 
 

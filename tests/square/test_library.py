@@ -6,9 +6,11 @@ from journal import Event, Unstorable
 from projections import square as facts
 from projections import verify
 from projections.square.model import Route
-from square import Square, SquareError, operations, presence
+from square import Square, SquareError
 from square.admission import Utterance
 from square.express import express
+from square.reading import presence
+from square.writing import operations
 from tests.support.square_states import state_of
 
 
@@ -225,7 +227,7 @@ def test_history_filters_before_it_limits_across_many_pages(build):
     ],
 )
 def test_a_bad_or_runaway_search_stops_with_a_message(build, monkeypatch, pattern, complaint):
-    monkeypatch.setattr("square.search._ALLOWANCE_SECONDS", 0.1)
+    monkeypatch.setattr("square.reading.search._ALLOWANCE_SECONDS", 0.1)
     square, rei = build("rei")
     rei.express("a" * 80 + "!")
     assert complaint in str(refusal(square.history, grep=pattern))

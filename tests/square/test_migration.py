@@ -13,8 +13,8 @@ from journal import ManualClock
 from projections import square as facts
 from projections.square.model import ActivityFilter
 from square import Square, SquareError
-from square.doctor import doctor
 from square.legacy import Counts, export, migrate
+from square.reading.doctor import doctor
 from tests.support.square_states import in_order, state_of
 from tools.harness.old_squares import LONG_NAME, V1, old_state, write_v1
 from tools.harness.processes import PATIENCE, eventually, python

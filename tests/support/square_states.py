@@ -4,7 +4,7 @@ import msgspec
 
 from projections import square as facts
 from projections.square.model import DirectedFilter
-from square import presence
+from square.reading import presence
 
 
 def unseen(tx, name):

@@ -2,7 +2,7 @@
 
 from projections import square as facts
 from square import SquareError
-from square.names import parse_id
+from square.rules.names import parse_id
 
 COMPARED_FACTS = [
     "reason",

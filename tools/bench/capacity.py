@@ -31,7 +31,7 @@ from projections.square.model import Act
 from square import Square
 from square.application import Application
 from square.delivery.ledger import Ledger
-from square.delivery.ownership import Tenant
+from square.delivery.ownership import SessionNames
 from square.delivery.session import Session
 
 HISTORIES = (1_800, 18_000)
@@ -115,7 +115,7 @@ def measure(crowd: Crowd, folder: Path, waiter: str, history: int, waking: bool,
     with Square.build(location, "A crowd.") as square, Ledger(ledger_path) as ledger:
         first, second = square.join("first"), square.join("second")
         for name in crowd.names:
-            Application(square, name, Tenant(ledger, Session(name, "pi"), square.journal)).join()
+            Application(square, name, SessionNames(ledger, Session(name, "pi"), square.journal)).join()
         with square.journal.write() as tx:
             for number in range(history):
                 facts.land(tx, Act("say", "first", tx.now, body=f"Unrelated {number}.", mentions=()))

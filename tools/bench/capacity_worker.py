@@ -16,7 +16,7 @@ from square.application import Application
 from square.catch import Wanted
 from square.delivery import presenter, receiver
 from square.delivery.ledger import Ledger
-from square.delivery.ownership import Tenant
+from square.delivery.ownership import SessionNames
 from square.delivery.session import Session
 
 
@@ -32,7 +32,7 @@ class Worker:
         time.sleep(random.Random(self._name).uniform(0, RECHECK_SECONDS))
         self._ledger, session = Ledger(Path(ledger)), Session(self._name, "pi")
         square = Square.open(location)
-        self._app = Application(square, self._name, Tenant(self._ledger, session, square.journal))
+        self._app = Application(square, self._name, SessionNames(self._ledger, session, square.journal))
         self._receiver = (
             receiver.Receiver(self._ledger, session, self._take_offer) if waiter == "receiver" else None
         )
@@ -85,7 +85,7 @@ def die(failure: threading.ExceptHookArgs) -> None:
 
 if __name__ == "__main__":
     # Delivery rides out a lock error and tries again, which would hide it from the probe.
-    presenter.TROUBLE = receiver.TROUBLE = ()  # type: ignore[attr-defined, assignment]
+    presenter.ACCESS_ERRORS = receiver.ACCESS_ERRORS = ()  # type: ignore[attr-defined, assignment]
     threading.excepthook = die
     worker = Worker(sys.argv[1])
     os.write(1, b"null\n")

@@ -24,9 +24,9 @@ from journal.common.durations import parse_duration
 from journal.transfer import export_log, import_log
 from square import Square, SquareError
 from square.cli.arguments import duration_ms, moment
-from square.doctor import doctor
 from square.legacy import export, migrate
-from square.names import activity_id, parse_id
+from square.reading.doctor import doctor
+from square.rules.names import activity_id, parse_id
 from tools.harness.bank import deposit, envelopes
 from tools.harness.old_squares import old_state, write_v1
 

@@ -8,8 +8,8 @@ from flowkit.runs.pruning import prune
 from journal import Journal
 from projections import verify
 from square import Square
-from square.doctor import doctor
 from square.legacy import export, migrate
+from square.reading.doctor import doctor
 from tools.evidence.workload import (
     PROJECTIONS,
     Later,

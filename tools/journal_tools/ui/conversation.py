@@ -14,10 +14,11 @@ from journal_tools.ui.visits import Done, Mistake, Page, Visit, link
 from projections import square as facts
 from projections.square.model import MAX_INDEX, VISIBLE_KINDS, Act, ActivityFilter
 from projections.square.origins import Origin
-from square import Participant, SquareError, views
+from square import Participant, SquareError
 from square.flows import origin_of
 from square.limits import MAX_PAGE
-from square.names import activity_id
+from square.reading import views
+from square.rules.names import activity_id
 
 PAGE_SIZE = 50
 MOST_READERS = 3000

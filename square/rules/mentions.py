@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from projections.square.model import name_key
-from square.names import end_of_name
+from square.rules.names import end_of_name
 
 _AT_SIGN = re.compile(r"(?<![A-Za-z0-9_/@-])@")
 _CONTINUES_A_NAME = re.compile(r"[A-Za-z0-9_/-]")

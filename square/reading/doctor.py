@@ -3,7 +3,7 @@
 from journal import Location
 from projections import Report, verify
 from projections import square as facts
-from square.opening import explained, no_square, open_journal
+from square.reading.opening import explained, no_square, open_journal
 
 
 def doctor(location: Location) -> Report:

@@ -17,10 +17,11 @@ from msgspec.structs import replace
 
 from journal import Journal, WriteTransaction
 from journal.core.watch import Watch
-from square import catch, topics
+from square import catch
 from square.catch import Wanted
 from square.errors import SquareError
 from square.results import Caught, Expressed
+from square.rules import topics
 
 T = TypeVar("T")
 

@@ -7,7 +7,6 @@ import click
 
 from journal import JournalError, LockTimeout
 from projections import square as facts
-from square import presence, roster
 from square.admission import Utterance
 from square.application import Application
 from square.cli import show
@@ -15,7 +14,9 @@ from square.cli.arguments import read_stdin, stdin_is_piped
 from square.cli.call import MISUSED, REFUSED, Call, command
 from square.errors import SquareError, invalid
 from square.limits import check_text, tidy
+from square.reading import presence
 from square.results import Expressed, activity_of
+from square.rules import roster
 
 _NOT_NOW = ("behind", "capped", "held", "throttled", "bell_quota")
 _OPTIONS_AT_FAULT = ("invalid_reply", "not_standing", "bell_mention_conflict", "explicit_reach_required")

@@ -10,7 +10,7 @@ from square.cli.arguments import at_most
 from square.cli.call import REFUSED, Call, command
 from square.delivery import wake
 from square.delivery.inbox import mail_of
-from square.delivery.ledger import TROUBLE
+from square.delivery.ledger import ACCESS_ERRORS
 from square.delivery.ownership import is_in_force
 from square.limits import MAX_PAGE
 
@@ -31,7 +31,7 @@ def inbox_command(call: Call, session_id: str, limit: int) -> None:
             with ledger.square(binding.seat.location).journal.read() as tx:
                 if is_in_force(tx, binding):
                     found.append((binding.seat, len(mail_of(ledger, tx, binding))))
-        except TROUBLE as error:
+        except ACCESS_ERRORS as error:
             call.print([f"✕ {one_line(str(error))}"], to_stderr=True)
 
     def describe() -> Iterator[str]:

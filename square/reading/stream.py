@@ -8,10 +8,10 @@ from journal import Journal, Transaction
 from journal.errors import Closed
 from projections import square as facts
 from projections.square.model import Act, ActivityFilter, DirectedFilter, Reach
-from square import roster, topics
 from square.errors import invalid
 from square.limits import MAX_PAGE, check_count
-from square.names import parse_id
+from square.rules import roster, topics
+from square.rules.names import parse_id
 
 Item: TypeAlias = tuple[Act, Reach | None]
 """An activity, and how it reached the recipient if there is one."""

@@ -9,16 +9,16 @@ import msgspec
 from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
-from square import presence
 from square.cli import show
 from square.cli.arguments import at_most, listed, moment
 from square.cli.call import MISUSED, Call, command
 from square.errors import SquareError, invalid
-from square.history import Found, Query, history
 from square.limits import DEFAULT_PAGE, MAX_PAGE
+from square.reading import presence
+from square.reading.history import Found, Query, history
+from square.reading.search import Search
+from square.reading.stream import Follower
 from square.results import Activity
-from square.search import Search
-from square.stream import Follower
 
 _SNIPPET_LEAD = 40
 _FORMAT_FIELDS = {"actor": "author", "at": "ts"} | {

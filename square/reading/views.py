@@ -5,10 +5,10 @@ from typing import Literal
 from journal import Transaction
 from projections import square as facts
 from projections.square.model import ParticipantFact
-from square import presence
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.names import activity_id, name_order
+from square.reading import presence
 from square.results import Hold, Member, ParticipantStatus, Snapshot, Status, activity_of
+from square.rules.names import activity_id, name_order
 
 
 def listening(tx: Transaction, name: str) -> tuple[str, ...]:

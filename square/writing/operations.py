@@ -9,10 +9,10 @@ from typing import Literal
 from journal import WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, Context, Kind
-from square import roster, topics
 from square.errors import SquareError, invalid
 from square.limits import MAX_LISTENS, check_text, tidy
 from square.results import Acted, Activity, Entered, activity_of
+from square.rules import roster, topics
 
 
 def build(

@@ -11,7 +11,7 @@ from typing import Self
 
 from projections.square.model import Act
 from square.errors import invalid, quoted
-from square.names import activity_id
+from square.rules.names import activity_id
 
 MAX_PATTERN_CHARACTERS = 4096
 _MAX_UNROLLED = 200_000

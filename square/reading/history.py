@@ -17,12 +17,12 @@ from projections.square.model import (
     DirectedFilter,
     Time,
 )
-from square import roster
 from square.errors import invalid
 from square.limits import MAX_PAGE, check_count
-from square.names import parse_id
+from square.reading.search import Search
 from square.results import Activity, activity_of
-from square.search import Search
+from square.rules import roster
+from square.rules.names import parse_id
 
 
 class Query(Struct, frozen=True):

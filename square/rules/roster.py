@@ -7,8 +7,8 @@ from projections import square as facts
 from projections.square.model import ParticipantFact
 from square.errors import SquareError, invalid, quoted
 from square.limits import MAX_NAME_CHARACTERS
-from square.mentions import likely_name
-from square.names import check_name
+from square.rules.mentions import likely_name
+from square.rules.names import check_name
 
 
 def look_up(tx: Transaction, name: str) -> ParticipantFact | None:

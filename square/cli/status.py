@@ -9,14 +9,14 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
-from square import presence, views
 from square.cli import show
 from square.cli.arguments import at_most
 from square.cli.call import Call, command
 from square.limits import MAX_PAGE
-from square.listing import MAX_ENTRIES, Listing, list_squares
-from square.names import activity_id
+from square.reading import presence, views
+from square.reading.listing import MAX_ENTRIES, Listing, list_squares
 from square.results import Status
+from square.rules.names import activity_id
 
 _DEFAULT_ROWS = 20
 _PEOPLE_SHOWN = 10
