@@ -18,9 +18,9 @@ from msgspec.structs import asdict, replace
 
 from journal import JournalError, WriteTransaction
 from projections import square as facts
-from square import catch
+from square import catch, holds
 from square.admission import PointedUtterance, Utterance
-from square.catch import Wanted
+from square.catch import Ended, Wanted
 from square.errors import Code, SquareError, invalid
 from square.express import express
 from square.reading import presence
@@ -28,23 +28,12 @@ from square.results import Acted, Caught, Entered, Expressed
 from square.square import Square
 from square.waking import awake_audience, wake_audience
 from square.writing import operations, waiting
-from square.writing.leased_catch import Ended, Vigil
 from square.writing.waiting import Script
 
 if TYPE_CHECKING:
     from square.delivery.ownership import SessionNames
 
 T = TypeVar("T")
-
-SESSION_VARIABLES = {
-    "SQUARE_SESSION_ID": "other",
-    "CLAUDE_CODE_SESSION_ID": "claude-code",
-    "CODEX_THREAD_ID": "codex",
-    "OPENCODE_SESSION_ID": "opencode",
-    "PI_SESSION_ID": "pi",
-    "PASEO_AGENT_ID": "paseo",
-}
-"""The first that is set names the caller's session, and so its channel."""
 
 
 class Application:
@@ -110,6 +99,8 @@ class Application:
 
     def catch_idle(self, wanted: Wanted, idle_ms: int, *, replace: bool = False) -> Ended:
         """Wait under a lease for says, for the end of the conversation, or for so long a quiet."""
+        from square.writing.leased_catch import Vigil  # Only a wait needs it.
+
         vigil = Vigil(self.square.journal, self.name, wanted, idle_ms, self.square.timings)
         self._require_name()
         # A takeover ends the wait by taking its lease, which is an outcome and not a refusal.
@@ -125,7 +116,7 @@ class Application:
 
     def resume(self) -> Acted:
         """Join if need be, and end a hold."""
-        return self._as_standing(lambda tx: operations.resume(tx, self.name))
+        return self._as_standing(lambda tx: holds.resume(tx, self.name))
 
     def done(self, body: str = "") -> Acted:
         """Join if need be, and leave."""

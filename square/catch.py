@@ -1,5 +1,7 @@
 """Taking what was said to you. Choosing the says and recording their receipts share a transaction."""
 
+from typing import Literal, TypeAlias
+
 from msgspec import Struct
 
 from journal import Transaction, WriteTransaction
@@ -11,6 +13,9 @@ from square.reading import presence
 from square.results import Activity, Caught, activity_of
 from square.rules import roster
 from square.rules.names import activity_id, parse_id
+
+Outcome: TypeAlias = Literal["caught", "empty-now", "capped", "quorum", "stale", "replaced"]
+Ended: TypeAlias = tuple[Outcome, Caught]
 
 
 class Wanted(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from journal.common.durations import Duration, checked_seconds, milliseconds
+from journal.common.durations import Duration, checked_milliseconds
 from projections.square.model import MAX_INDEX
 from square.errors import invalid, quoted
 
@@ -89,6 +89,6 @@ def check_count(value: int, what: str, *, least: int = 1, most: int = MAX_INDEX)
 def span_ms(duration: Duration, what: str) -> int:
     """Return a time to wait in milliseconds, and refuse one that is negative or endless."""
     try:
-        return milliseconds(checked_seconds(duration, what, zero=True))
+        return checked_milliseconds(duration, what, zero=True)
     except ValueError as error:
         raise invalid(str(error)) from None

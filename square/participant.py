@@ -5,6 +5,7 @@ from functools import partial
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
 from journal import Duration, Journal, WriteTransaction
+from square import holds
 from square.admission import Utterance
 from square.catch import Wanted
 from square.express import express
@@ -122,7 +123,7 @@ class Participant:
 
     def resume(self) -> Acted:
         """End a hold, whoever began it."""
-        return self._write(operations.resume)
+        return self._write(holds.resume)
 
     def done(self, body: str = "") -> Acted:
         """Leave. Unseen says can still be caught, and the name may join again. Any `body` is refused."""

@@ -9,11 +9,12 @@ from typing import Literal, Self
 
 from journal import Clock, Journal, Location
 from projections import square as facts
+from square import holds
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
 from square.participant import Participant
 from square.reading import views
-from square.reading.opening import explained, no_square, open_journal
+from square.reading.opening import attach_square, open_journal
 from square.results import Activity, ParticipantStatus, Snapshot, Status, activity_of
 from square.rules import roster
 from square.writing import operations
@@ -65,6 +66,7 @@ class Square:
             journal.attach(projections=[facts.PROJECTION])
             with journal.write() as tx:
                 operations.build(tx, text, cap=cap, throttle=throttle, force=force)
+                holds.wake_held_flows(tx)
             return cls(journal, timings, cleanup.pop_all())
 
     @classmethod
@@ -79,12 +81,7 @@ class Square:
         """Open a square that has been built. Nothing is created, and a refused file is left as it was."""
         with ExitStack() as cleanup:
             journal = _journal_at(location, "read" if read_only else "write", clock, cleanup)
-            with explained(journal.location):
-                with journal.read() as tx:
-                    if not facts.is_built(tx):
-                        raise no_square(journal.location)
-                journal.attach(projections=[facts.PROJECTION])
-            return cls(journal, timings, cleanup.pop_all())
+            return cls(attach_square(journal), timings, cleanup.pop_all())
 
     @classmethod
     def in_memory(

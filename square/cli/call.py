@@ -17,7 +17,7 @@ import msgspec
 from journal import Clock
 from journal.common.locations import shown
 from journal.common.terminal import one_line, printable, printable_json
-from square.application import SESSION_VARIABLES, Application
+from square.application import Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
 from square.reading.opening import with_password
@@ -32,6 +32,16 @@ REFUSED = 1
 
 MISUSED = 2
 """The exit code when the request was at fault."""
+
+_SESSION_VARIABLES = {
+    "SQUARE_SESSION_ID": "other",
+    "CLAUDE_CODE_SESSION_ID": "claude-code",
+    "CODEX_THREAD_ID": "codex",
+    "OPENCODE_SESSION_ID": "opencode",
+    "PI_SESSION_ID": "pi",
+    "PASEO_AGENT_ID": "paseo",
+}
+"""The first that is set names the caller's session, and so its channel."""
 
 
 class _SetClock(Clock):
@@ -105,13 +115,14 @@ class Call(ExitStack):
         return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
 
     def _tenant(self, square: Callable[[], Square]) -> "SessionNames | None":
-        if not any(os.environ.get(variable) for variable in SESSION_VARIABLES):
-            return None
-        from square.delivery.ownership import SessionNames
-        from square.delivery.session import Session
+        for variable, channel in _SESSION_VARIABLES.items():
+            if session_id := os.environ.get(variable, "").strip():
+                from square.delivery.ownership import SessionNames  # Only a host's session needs these.
+                from square.delivery.session import Session
 
-        session = Session.from_environment(os.environ)
-        return None if session is None else SessionNames(self.ledger(), session, square().journal)
+                session = Session.of(session_id, channel, os.environ)
+                return SessionNames(self.ledger(), session, square().journal)
+        return None
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""

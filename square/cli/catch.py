@@ -9,14 +9,13 @@ import msgspec
 from journal import Transaction
 from projections.square.model import name_key
 from square.application import Application
-from square.catch import Wanted
+from square.catch import Ended, Outcome, Wanted
 from square.cli import show
 from square.cli.arguments import duration_ms, listed
 from square.cli.call import REFUSED, Call, command
 from square.errors import SquareError, invalid
 from square.reading import views
 from square.results import Caught
-from square.writing.leased_catch import Ended, Outcome
 
 _NEARBY_MS = 8 * 3_600_000
 _NEARBY_SHOWN = 5

@@ -163,7 +163,7 @@ def _check_delivery(call: Call) -> int | None:
 def _obstacle_to_hooks(ledger: Ledger, location: str) -> str | None:
     """Open a square as a hook would, from what the ledger keeps of its location."""
     try:
-        ledger.square(location)
+        ledger.square_journal(location)
     except ACCESS_ERRORS as error:
         advice = ". They take a password from SQUARE_LOCATION, PGPASSWORD or ~/.pgpass" * is_url(location)
         return f"hooks and plugins cannot open this square: {error}{advice}"

@@ -28,7 +28,7 @@ def inbox_command(call: Call, session_id: str, limit: int) -> None:
     ledger, found = call.ledger(), []
     for binding in ledger.bindings(session_id):
         try:
-            with ledger.square(binding.seat.location).journal.read() as tx:
+            with ledger.square_journal(binding.seat.location).read() as tx:
                 if is_in_force(tx, binding):
                     found.append((binding.seat, len(mail_of(ledger, tx, binding))))
         except ACCESS_ERRORS as error:

@@ -11,8 +11,10 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import Time
+from square.application import Application
+from square.cli.call import Call
 from square.reading.opening import abbreviated
-from square.results import Activity, Delivery, ParticipantStatus
+from square.results import Acted, Activity, Delivery, ParticipantStatus
 from square.square import Square
 
 BODY_PREVIEW = 200
@@ -37,6 +39,18 @@ def header(square: Square, tx: Transaction) -> list[str]:
     """Return the opening of an answer: where, how many, and whether it is held."""
     parts = [path(square.journal.location), f"{facts.headcount(tx).standing} in the square"]
     return [dotted(*parts, "held" if facts.hold(tx) else None), ""]
+
+
+def under_header(square: Square, *lines: str) -> list[str]:
+    """Return a short answer: the header, and these lines."""
+    with square.journal.read() as tx:
+        return [*header(square, tx), *lines]
+
+
+def confirm(call: Call, app: Application, acted: Acted, what: str, *more: str) -> None:
+    """Print that the caller did something, or that it was so already."""
+    who = name(acted.activity.actor) if acted.activity else f"{name(app.name)} already"
+    call.answer(acted, lambda: under_header(app.square, f"✓ {who} {what}", *more))
 
 
 def path(location: str) -> str:

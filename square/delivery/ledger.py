@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 from journal import Clock, Journal, JournalError, Lease, Transaction, WriteTransaction
 from journal.lease_holder import LeaseHolder
@@ -17,8 +17,7 @@ from projections.host.model import Binding
 from projections.square.text import escape
 from square.errors import SquareError
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.reading.opening import explained, is_file, with_password
-from square.square import Square
+from square.reading.opening import attach_square, explained, is_file, with_password
 
 ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
 
@@ -52,7 +51,7 @@ def open_bindings(tx: Transaction, session_id: str) -> list[Binding]:
     return [binding for binding in host.bindings_of(tx, session_id) if binding.ended is None]
 
 
-class Ledger:
+class Ledger(ExitStack):
     """An open ledger. `timeout` is how many seconds a write to it, or to one of its squares, may wait."""
 
     def __init__(
@@ -63,9 +62,10 @@ class Ledger:
         timings: Timings = DEFAULT_TIMINGS,
         timeout: float = 30,
     ) -> None:
+        super().__init__()
         self.timings = timings
         self._timeout = timeout
-        self._squares: dict[str, Square] = {}
+        self._squares: dict[str, Journal] = {}
         self._open_squares = ExitStack()
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -79,21 +79,23 @@ class Ledger:
                 f"the host ledger cannot be opened ({error}): let this program write to {path.parent}, "
                 "or set SQUARE_HOST_LEDGER_ROOT to another folder for all your agents",
             ) from error
-        self._leases = LeaseHolder(self.journal)
+        self._leases = LeaseHolder(self.enter_context(self.journal))
+        self.callback(self._leases.close)
+        self.callback(self.close_squares)
 
     def bindings(self, session_id: str) -> list[Binding]:
         """Return the names that a session has, as far as the ledger knows."""
         with self.journal.read() as tx:
             return open_bindings(tx, session_id)
 
-    def square(self, location: str) -> Square:
-        """Return the square at a location, and keep it open."""
+    def square_journal(self, location: str) -> Journal:
+        """Return the journal of the square at a location, and keep it open."""
         if location not in self._squares:
             with ExitStack() as cleanup, explained(location):
                 journal = Journal(
                     with_password(location), mode="write", clock=self.journal.clock, timeout=self._timeout
                 )
-                self._squares[location] = Square.open(cleanup.enter_context(journal), timings=self.timings)
+                self._squares[location] = attach_square(cleanup.enter_context(journal))
                 self._open_squares.push(cleanup.pop_all())
         return self._squares[location]
 
@@ -148,15 +150,3 @@ class Ledger:
                 if lease.expires_at <= leases.now:
                     leases.remove(lease.name, lease.holder)
                     self._leases.remove_stale(lease)
-
-    def close(self) -> None:
-        """Close the ledger and its squares."""
-        self.close_squares()
-        self._leases.close()
-        self.journal.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

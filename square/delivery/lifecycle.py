@@ -42,7 +42,7 @@ def renew(ledger: Ledger, session: Session, bindings: list[Binding]) -> None:
     for binding in bindings:
         if binding.updated_at <= ledger.journal.clock.now() - FRESH_MS:
             with suppress(*ACCESS_ERRORS):
-                journal = ledger.square(binding.seat.location).journal
+                journal = ledger.square_journal(binding.seat.location)
                 with journal.read() as tx:
                     holds = is_in_force(tx, binding)
                 if holds:
@@ -55,7 +55,7 @@ def cancel(ledger: Ledger, session: Session) -> None:
     """Let nothing said so far wake a session that its user has interrupted. It all stays catchable."""
     for binding in ledger.bindings(session.id):
         with suppress(*ACCESS_ERRORS):
-            with ledger.square(binding.seat.location).journal.read() as tx:
+            with ledger.square_journal(binding.seat.location).read() as tx:
                 through = facts.header(tx).last_index
             if through > binding.cancelled_through:
                 with ledger.journal.write() as tx:
@@ -71,7 +71,7 @@ def end(ledger: Ledger, session: Session) -> None:
 
 
 def _enter(ledger: Ledger, session: Session, location: str, name: str) -> None:
-    journal = ledger.square(location).journal
+    journal = ledger.square_journal(location)
     tenant = SessionNames(ledger, session, journal)
     old = tenant.latest(name)
     with journal.write() as tx:
@@ -86,7 +86,7 @@ def _enter(ledger: Ledger, session: Session, location: str, name: str) -> None:
 
 
 def _retire(ledger: Ledger, session: Session, binding: Binding) -> None:
-    journal, name = ledger.square(binding.seat.location).journal, binding.seat.participant
+    journal, name = ledger.square_journal(binding.seat.location), binding.seat.participant
     with journal.read() as tx:
         holds = is_in_force(tx, binding)
     # The ledger goes first: if the host kills us now, the name is free, and is not taken to have left.

@@ -52,7 +52,7 @@ class Presenter:
         found: list[Mail] = []
         for binding in bindings:
             try:
-                with self._ledger.square(binding.seat.location).journal.read() as tx:
+                with self._ledger.square_journal(binding.seat.location).read() as tx:
                     found += mail_of(self._ledger, tx, binding)
             except ACCESS_ERRORS:
                 self.met_trouble = True
@@ -141,7 +141,7 @@ class Presenter:
         for binding, group in groupby(mail, lambda one: one.binding):
             pieces, seat = list(group), binding.seat
             try:
-                with self._ledger.square(seat.location).journal.write() as tx:
+                with self._ledger.square_journal(seat.location).write() as tx:
                     if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
                         facts.mark_seen(tx, seat.participant, [one.say.index for one in pieces], tx.now)
             except ACCESS_ERRORS:
@@ -149,11 +149,11 @@ class Presenter:
         return unsigned
 
     def _can_write(self, location: str) -> bool:
-        with suppress(*ACCESS_ERRORS), self._ledger.square(location).journal.write():
+        with suppress(*ACCESS_ERRORS), self._ledger.square_journal(location).write():
             return True
         return False
 
     def _body_of(self, mail: Mail) -> str:
-        with self._ledger.square(mail.binding.seat.location).journal.read() as tx:
+        with self._ledger.square_journal(mail.binding.seat.location).read() as tx:
             say = facts.activity(tx, mail.say.index)
         return (say.body or "") if say else ""

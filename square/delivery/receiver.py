@@ -174,7 +174,7 @@ class Receiver:
         for location in {seat.location for seat in seats} - self._lookouts.keys():
             names = [seat.participant for seat in seats if seat.location == location]
             with suppress(*ACCESS_ERRORS):
-                journal = self._ledger.square(location).journal
+                journal = self._ledger.square_journal(location)
                 self._lookouts[location] = _Lookout(journal, names, lambda: self._request(lambda: None))
 
     def _dismiss_lookouts(self) -> None:

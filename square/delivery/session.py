@@ -5,8 +5,6 @@ from typing import Self
 
 from msgspec import Struct
 
-from square.application import SESSION_VARIABLES
-
 
 class Session(Struct, frozen=True):
     """One conversation of one agent in its host. Paseo runs other hosts, so it may come on top of one."""
@@ -29,11 +27,3 @@ class Session(Struct, frozen=True):
     def of(cls, id: str, channel: str, environment: Mapping[str, str]) -> Self:
         """Return the session that a host has named."""
         return cls(id, channel, environment.get("PASEO_AGENT_ID", "").strip() or None)
-
-    @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Self | None:
-        """Return the session in whose shell this process runs, if any."""
-        for variable, channel in SESSION_VARIABLES.items():
-            if id := environment.get(variable, "").strip():
-                return cls.of(id, channel, environment)
-        return None

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from square.rules.names import activity_id
+
 YES = frozenset(
     (
         "yes",
@@ -34,6 +36,17 @@ _FENCED = re.compile(r"(`{3,})[a-z]*\n(.*)\n\1|`(.*)`", re.DOTALL)
 
 class Unclear(ValueError):
     """The text is no answer of the kind that was asked for."""
+
+
+def how_to_answer(kind: str, index: int) -> str:
+    """Return the line that tells a reader what to reply, and by which command."""
+    what, example = {
+        "ask": ("your answer", "'...'"),
+        "confirm": ("yes or no", "yes"),
+        "select": ("an option or its number", "1"),
+        "json": ("JSON", "'{...}'"),
+    }[kind]
+    return f"Reply with {what}: square express --reply {activity_id(index)} {example}"
 
 
 def read_answer(body: str, kind: str, options: Sequence[str], asker: str) -> object:

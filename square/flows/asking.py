@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
@@ -10,11 +9,12 @@ from msgspec.structs import replace
 from flowkit import Node, ask, step
 from flowkit.extending import Request, ValueCodec, pose, unpack, wait_action
 from journal import Duration
+from journal.common.durations import seconds
 from projections import square as facts
 from square.admission import Utterance
 from square.errors import invalid
+from square.flows.answers import how_to_answer
 from square.flows.speaking import as_list, by_presence, enter, speak
-from square.rules.names import activity_id
 
 __flowkit_library__ = True
 
@@ -43,23 +43,10 @@ def ask_in_square(
         raise invalid("`to` lists who may answer, as in to=['ops']")
     request, answer_type = unpack(question if isinstance(question, Node) else ask(question))
     if timeout is not None:
-        request = replace(
-            request, timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        )
+        request = replace(request, timeout=seconds(timeout))
     return wait_action("ask_in_square", _ask, answer_type, must_use=request.kind == "confirm")(
         name, request, as_list(to)
     )
-
-
-def how_to_answer(kind: str, index: int) -> str:
-    """Return the line that tells a reader what to reply, and by which command."""
-    what, example = {
-        "ask": ("your answer", "'...'"),
-        "confirm": ("yes or no", "yes"),
-        "select": ("an option or its number", "1"),
-        "json": ("JSON", "'{...}'"),
-    }[kind]
-    return f"Reply with {what}: square express --reply {activity_id(index)} {example}"
 
 
 def _ask(codec: ValueCodec[T], name: str, request: Request, to: Sequence[str]) -> T:

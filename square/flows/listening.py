@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from flowkit.extending import MAX_ID_CHARACTERS, Declaration, Starter, Trigger, id_for_key
 from journal import Journal, Transaction, WriteTransaction
+from journal.common.names import name_fault
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter
 from projections.square.origins import origin_of
 from square.errors import invalid
-from square.flows.speaking import DEPTH_LABEL, notify
+from square.flows.reactions import notify
+from square.flows.speaking import DEPTH_LABEL
 from square.limits import check_count
 from square.results import Activity, activity_of
 from square.rules import topics
@@ -88,9 +90,7 @@ class _Mentions:
     def _id_for(self, tx: Transaction, say: Act) -> str:
         built = facts.header(tx).built
         id = f"{self._name}/{activity_id(say.index)}" + (f"~{built}" if built > 1 else "")
-        return (
-            id if id.isprintable() and len(id) <= MAX_ID_CHARACTERS else id_for_key("on_mention", ascii(id))
-        )
+        return id_for_key("on_mention", ascii(id)) if name_fault(id, "an id", MAX_ID_CHARACTERS) else id
 
 
 def _storable(say: Act) -> Activity:

@@ -9,13 +9,13 @@ from projections import flows
 from projections import square as facts
 from projections.flows import questions
 from projections.square.model import Act, name_key
-from projections.square.origins import origin_of
-from square.flows.answers import Unclear, read_answer
-from square.flows.asking import how_to_answer
-from square.flows.speaking import notify
+from projections.square.origins import Origin, origin_of, record_origin
+from square.flows.answers import Unclear, how_to_answer, read_answer
 from square.results import Expressed
 from square.rules import topics
 from square.rules.names import activity_id
+from square.writing import operations
+from square.writing.speaking import land_say
 
 _QUOTED_CHARACTERS = 500
 
@@ -54,3 +54,11 @@ def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
         sent_back = refusal
     then = how_to_answer(request.kind, reply.reply) if sent_back.token else "No attempt is left."
     return notify(tx, asker, f"That is not an answer: {sent_back.reason}.\n\n{then}", reply=reply.index)
+
+
+def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> Expressed:
+    """Answer a say on a flow's behalf. No cap or throttle stops a notice, and none starts a flow."""
+    speaker = operations.join(tx, name).participant
+    notice = land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply), take_answer)
+    record_origin(tx, Origin(notice.activity.index))
+    return notice

@@ -9,18 +9,19 @@ from flowkit.extending import Suspend, wait_action
 from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.flows import runs
-from projections.square.model import Act, name_key
+from projections.square.model import name_key
 from projections.square.origins import Origin, record_origin
 from square.admission import Utterance
 from square.errors import SquareError
-from square.express import express, land_say
+from square.flows.reactions import take_answer
 from square.limits import DEFAULT_TIMINGS
-from square.results import Activity, Expressed
+from square.results import Activity
 from square.rules import mentions as scanner
 from square.rules import topics
 from square.rules.names import check_name
 from square.waking import wake_audience
 from square.writing import operations
+from square.writing.speaking import admit_say, land_say
 
 __flowkit_library__ = True
 
@@ -95,7 +96,7 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
     """In a step's transaction, land a say with its origin, or suspend until the square allows one."""
     now = step()
     try:
-        expressed = express(now.tx, name, utterance)
+        expressed = land_say(now.tx, admit_say(now.tx, name, utterance), take_answer)
     except SquareError as refusal:
         if refusal.code == "held":
             raise Suspend("square", topic=topics.RESUMED, detail=refusal.message) from None
@@ -111,14 +112,6 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
     gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
     now.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
     return Said(activity, reached, (gone,) if gone else ())
-
-
-def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> Expressed:
-    """Answer a say on a flow's behalf. No cap or throttle stops a notice, and none starts a flow."""
-    speaker = operations.join(tx, name).participant
-    notice = land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply))
-    record_origin(tx, Origin(notice.activity.index))
-    return notice
 
 
 def _depth_of(tx: Transaction, run: str) -> int:

@@ -112,5 +112,5 @@ def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, patient: boo
         with suppress(*ACCESS_ERRORS):
             if (left := deadline - time.monotonic()) > 0:
                 wake.sweep(
-                    ledger, ledger.square(location).journal, limit=limit, patient=patient, seconds=left
+                    ledger, ledger.square_journal(location), limit=limit, patient=patient, seconds=left
                 )

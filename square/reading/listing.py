@@ -9,8 +9,8 @@ from pathlib import Path
 from journal import JournalError
 from projections import square as facts
 from square.errors import SquareError
+from square.reading.opening import attach_square, open_journal
 from square.results import Result
-from square.square import Square
 
 MAX_ENTRIES = 10_000
 _SUFFIXES = (".square", ".journal")
@@ -66,7 +66,7 @@ def _describe(folder: Path, path: str) -> Listed | None:
         # Recent commits may still be in the write-ahead log. Look before opening makes an empty one.
         files = [file for file in (folder / path, folder / f"{path}-wal") if file.exists()]
         modified_at = max((file.stat().st_mtime_ns // 1_000_000 for file in files), default=0)
-        with Square.open(folder / path, read_only=True) as square, square.journal.read() as tx:
+        with open_journal(folder / path, "read") as journal, attach_square(journal).read() as tx:
             lines = [line for line in facts.context(tx).preamble if line.strip()]
             return Listed(path, modified_at, facts.standing_names(tx), facts.header(tx).say_count, lines[:2])
     return None

@@ -11,6 +11,7 @@ from journal.common.journal_files import LEGACY_SQUARE_ID
 from journal.common.locations import is_url, shown
 from journal.errors import Damaged, Foreign, Missing, TooNew
 from journal.journal import Mode
+from projections import square as facts
 from square.errors import SquareError, invalid
 
 
@@ -43,9 +44,21 @@ def open_journal(location: Location, mode: Mode, clock: Clock | None = None) -> 
         return Journal(location, mode=mode, clock=clock)
 
 
-def no_square(location: str) -> SquareError:
-    """Return the refusal of a journal in which no square has been built."""
-    return SquareError("not_found", f"{location} holds no square: build one there, or check the location")
+def require_square(journal: Journal) -> None:
+    """Refuse a journal in which no square has been built."""
+    with journal.read() as tx:
+        if not facts.is_built(tx):
+            raise SquareError(
+                "not_found", f"{journal.location} holds no square: build one there, or check the location"
+            )
+
+
+def attach_square(journal: Journal) -> Journal:
+    """Make the tables of the square in a journal usable, and return the journal."""
+    with explained(journal.location):
+        require_square(journal)
+        journal.attach(projections=[facts.PROJECTION])
+    return journal
 
 
 @contextmanager

@@ -6,22 +6,18 @@ with the first. It is renewed by heartbeats, so that of a killed catch runs out 
 
 import os
 from contextlib import suppress
-from typing import Literal, TypeAlias
 
 from journal import Journal, JournalError, Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import CatchLease, LeaseFilter
 from square import catch
-from square.catch import Wanted
+from square.catch import Ended, Outcome, Wanted
 from square.errors import SquareError
 from square.limits import Timings
 from square.reading import presence
 from square.results import Caught
 from square.rules import roster, topics
 from square.writing.waiting import Script, Sleep
-
-Outcome: TypeAlias = Literal["caught", "empty-now", "capped", "quorum", "stale", "replaced"]
-Ended: TypeAlias = tuple[Outcome, Caught]
 
 
 class Vigil:

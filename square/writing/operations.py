@@ -25,8 +25,7 @@ def build(
             "this journal holds a square already: use Square.open, or force=True (--force) to start afresh",
         )
     facts.reset(tx, context, hard_cap=cap, throttle=throttle)
-    tx.ring(topics.ACTIVITY)
-    _end_hold(tx)
+    tx.ring(topics.ACTIVITY, topics.EVERYONE)
 
 
 def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
@@ -92,18 +91,10 @@ def hold(tx: WriteTransaction, name: str, reason: str = "") -> Acted:
 
 
 def resume(tx: WriteTransaction, name: str) -> Acted:
-    """End a hold."""
+    """End a hold. Callers use `square.holds.resume`, which also wakes the flows that wait to speak."""
     actor = _standing(tx, name)
-    _end_hold(tx)
-    return Acted(_land(tx, "resume", actor))
-
-
-def _end_hold(tx: WriteTransaction) -> None:
     tx.ring(topics.EVERYONE)
-    if "flows" in tx.catalog():
-        from square.flows.reactions import wake_speakers
-
-        wake_speakers(tx)
+    return Acted(_land(tx, "resume", actor))
 
 
 def _standing(tx: WriteTransaction, name: str) -> str:

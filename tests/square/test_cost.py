@@ -96,7 +96,8 @@ def test_a_short_command_loads_nothing_heavy(build, location, words):
     loaded = output_of(source, "--location", location, "--as", "rei", *words).splitlines()[-1].split()
     assert "square.cli.call" in loaded
     assert not {"asyncio", "flowkit", "structlog", "regex", "emoji", "square.legacy"} & set(loaded)
-    assert not {f"square.{part}" for part in ("delivery", "guides", "history", "stream")} & set(loaded)
+    unneeded = ("delivery", "guides", "reading.history", "reading.stream", "writing.leased_catch")
+    assert not {f"square.{part}" for part in unneeded} & set(loaded)
 
 
 def test_a_rebuild_in_batches_gives_the_rows_of_live_writes_for_few_statements():

@@ -81,7 +81,7 @@ def test_of_sessions_that_race_for_a_name_one_gets_it(build, location):
     square, _ = build("rei", clock=None)
     source = """
         import sys
-        from square.cli import program, standing
+        from square.cli import join, program
         from square.delivery import ownership
         print()
         input()

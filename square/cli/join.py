@@ -1,4 +1,4 @@
-"""The commands that change how someone stands: join and done, listen and ignore, hold and resume."""
+"""`square join` and `square done`."""
 
 import select
 import sys
@@ -14,9 +14,8 @@ from square.cli.arguments import at_most, read_stdin, stdin_is_piped
 from square.cli.call import Call, command
 from square.limits import DEFAULT_PAGE, MAX_PAGE, trim
 from square.reading import presence
-from square.results import Acted, Entered
+from square.results import Entered
 from square.rules import roster
-from square.square import Square
 from square.writing import operations
 
 _ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": "was taken over"}
@@ -63,58 +62,4 @@ def done_command(call: Call) -> None:
     if stdin_is_piped() and select.select([sys.stdin], [], [], 0)[0]:
         operations.refuse_parting_words(trim(read_stdin("the text")))
     app = call.application()
-    _confirm(call, app, app.done(), "left")
-
-
-@command("listen")
-@click.argument("name")
-def listen_command(call: Call, name: str) -> None:
-    """Get all that NAME says from now on."""
-    app = call.application()
-    _confirm(call, app, app.attend("listen", name), f"listens to {show.name(name)}")
-
-
-@command("ignore")
-@click.argument("name")
-def ignore_command(call: Call, name: str) -> None:
-    """Get nothing but bells from NAME from now on."""
-    app = call.application()
-    _confirm(call, app, app.attend("ignore", name), f"ignores {show.name(name)}")
-
-
-@command("listening")
-def listening_command(call: Call) -> None:
-    """Show whom you listen to."""
-    square = call.square()
-    targets = square.participant(call.name).listening()
-    line = f"{show.name(call.name)} listens to {show.names(targets, len(targets)) or 'nobody'}"
-    call.answer({"listening": targets}, lambda: _under_header(square, line))
-
-
-@command("hold")
-@click.argument("reason", default="")
-def hold_command(call: Call, reason: str) -> None:
-    """Stop everyone from speaking until someone resumes.
-
-    REASON is read from standard input if it is a dash.
-    """
-    reason = read_stdin("the reason") if reason == "-" else reason
-    app = call.application()
-    _confirm(call, app, app.hold(reason), "holds the square. To let it go on:", call.command("resume"))
-
-
-@command("resume")
-def resume_command(call: Call) -> None:
-    """End a hold, whoever began it."""
-    app = call.application()
-    _confirm(call, app, app.resume(), "resumed the square")
-
-
-def _confirm(call: Call, app: Application, acted: Acted, what: str, *more: str) -> None:
-    who = show.name(acted.activity.actor) if acted.activity else f"{show.name(app.name)} already"
-    call.answer(acted, lambda: _under_header(app.square, f"✓ {who} {what}", *more))
-
-
-def _under_header(square: Square, *lines: str) -> list[str]:
-    with square.journal.read() as tx:
-        return [*show.header(square, tx), *lines]
+    show.confirm(call, app, app.done(), "left")
