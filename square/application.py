@@ -112,7 +112,7 @@ class Application:
 
     def hold(self, reason: str = "") -> Acted:
         """Join if need be, and hold the square."""
-        return self._as_standing(lambda tx: operations.hold(tx, self.name, reason))
+        return self._as_standing(lambda tx: holds.hold(tx, self.name, reason))
 
     def resume(self) -> Acted:
         """Join if need be, and end a hold."""
@@ -163,7 +163,7 @@ class Application:
 
     def _perform(self, script: Script[T], refusal: Code | None = "already_joined") -> T:
         """Run an operation. With a `refusal`, that is the answer if another session has the name."""
-        return waiting.run(self.square.journal, script, refusal and self._guard(refusal))
+        return waiting.run(self.square.journal, script, self._guard(refusal) if refusal else None)
 
     def _guard(self, refusal: Code = "already_joined") -> waiting.Guard | None:
         tenant = self.tenant

@@ -1,15 +1,26 @@
-"""Ending a hold, which also wakes the flows that were waiting to speak."""
+"""Holding the square and resuming it. This lies above `square.flows`, since a resume wakes flows too."""
 
 from journal import WriteTransaction
+from square.limits import check_text, tidy
 from square.results import Acted
-from square.writing import operations
+from square.rules import roster, topics
+from square.writing.operations import land_activity
+
+
+def hold(tx: WriteTransaction, name: str, reason: str = "") -> Acted:
+    """Stop all says and waiting catches until anyone resumes."""
+    actor = roster.standing_name(tx, name)
+    check_text(reason, "the reason")
+    tx.ring(topics.EVERYONE)
+    return Acted(land_activity(tx, "hold", actor, body=tidy(reason)))
 
 
 def resume(tx: WriteTransaction, name: str) -> Acted:
     """End a hold, for participants and for flows."""
-    resumed = operations.resume(tx, name)
+    actor = roster.standing_name(tx, name)
+    tx.ring(topics.EVERYONE)
     wake_held_flows(tx)
-    return resumed
+    return Acted(land_activity(tx, "resume", actor))
 
 
 def wake_held_flows(tx: WriteTransaction) -> None:

@@ -119,7 +119,7 @@ class Participant:
 
     def hold(self, reason: str = "") -> Acted:
         """Stop everyone from speaking until someone resumes."""
-        return self._write(operations.hold, reason)
+        return self._write(holds.hold, reason)
 
     def resume(self) -> Acted:
         """End a hold, whoever began it."""

@@ -6,7 +6,6 @@ part that is true only here. It forgets after a week, and losing it loses no wor
 
 from projections.host.binding_index import binding, bindings_in, bindings_of
 from projections.host.evidence_index import evidence, releases
-from projections.host.projection import PROJECTION
-from projections.host.writes import record
+from projections.host.projection import PROJECTION, record
 
 __all__ = ["PROJECTION", "binding", "bindings_in", "bindings_of", "evidence", "record", "releases"]

@@ -32,9 +32,8 @@ AT_SEAT = "location = ? AND name_key = ? AND stay = ?"
 
 def binding(tx: Transaction, location: str, name: str) -> Binding | None:
     """Return a name's latest binding, which may have ended."""
-    return next(
-        iter(_select(tx, "location = ? AND name_key = ?", [escape(location), stored_key(name)])), None
-    )
+    found = _select(tx, "location = ? AND name_key = ?", [escape(location), stored_key(name)])
+    return found[0] if found else None
 
 
 def bindings_of(tx: Transaction, session_id: str) -> list[Binding]:

@@ -159,8 +159,8 @@ def _conditions(tx: Reader, which: ActivityFilter) -> tuple[str, list[object]]:
         parameters.extend(distinct)
 
     if which.after_at is not None:
-        for (earlier,) in tx.execute(_LAST_NOT_AFTER, (which.after_at,)):
-            after = max(after, earlier)
+        if rows := tx.execute(_LAST_NOT_AFTER, (which.after_at,)):
+            after = max(after, rows[0][0])
         conditions.append("at > ?")
         parameters.append(which.after_at)
     if which.indexes is not None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from journal import Tables
+from journal.core.store import Row
 from projections.square.activity_index import activity_head
 from projections.square.model import DirectedFilter, DirectedHead, Page, PendingGroup, Recipient, as_time
 from projections.square.participant_index import participant
@@ -40,6 +41,10 @@ class Entry(Struct):
     place: int
     ordinal: int
     seen: bool = False
+
+    def row(self) -> Row:
+        name, route = self.recipient.name, self.recipient.route
+        return stored_key(name), int(self.seen), self.index, route, self.place, self.ordinal
 
 
 def audience(tx: Reader, index: int) -> list[Recipient]:
@@ -120,18 +125,7 @@ def pending_audience(tx: Reader, after: int, through: int, limit: int) -> Page[P
 
 
 def insert_all(tx: Tables, entries: Iterable[Entry]) -> None:
-    rows = (
-        (
-            stored_key(each.recipient.name),
-            int(each.seen),
-            each.index,
-            each.recipient.route,
-            each.place,
-            each.ordinal,
-        )
-        for each in entries
-    )
-    tx.execute_many("INSERT INTO square_audience VALUES (?, ?, ?, ?, ?, ?)", rows)
+    tx.execute_many("INSERT INTO square_audience VALUES (?, ?, ?, ?, ?, ?)", map(Entry.row, entries))
 
 
 def settle(tx: Tables, recipient: str, index: int) -> bool:

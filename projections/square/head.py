@@ -43,8 +43,8 @@ def is_built(tx: Transaction) -> bool:
 
 def header(tx: Reader) -> Header:
     """Return the square's limits and totals."""
-    for row in tx.execute(_SELECT):
-        return Header(*row)
+    if rows := tx.execute(_SELECT):
+        return Header(*rows[0])
     raise NoSquare(_NO_SQUARE)
 
 

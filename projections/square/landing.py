@@ -55,9 +55,8 @@ def derive_landing(act: Act, facts: LandingFacts) -> LandingEffect:
             )
             return LandingEffect(actor, joins)
         case "done":
-            return LandingEffect(
-                replace(actor, joined=False, done=True, pending_count=0), stops_listening=True
-            )
+            actor = replace(actor, joined=False, done=True, pending_count=0)
+            return LandingEffect(actor, stops_listening=True)
         case "listen" | "ignore" if facts.relation is None or facts.relation.kind != act.kind:
             assert act.target is not None
             return LandingEffect(actor, attention=AttentionFact(actor.name, act.target, act.kind, act.index))

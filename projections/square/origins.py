@@ -18,11 +18,6 @@ class Origin(Event, tag="square.origin", omit_defaults=True):
     """Who may answer, if it is a question."""
 
 
-def has_origin(tx: Transaction, index: int) -> bool:
-    """Return whether a flow made an activity."""
-    return tx.version(_stream(tx, index)) > 0
-
-
 def origin_of(tx: Transaction, index: int) -> Origin | None:
     """Return where an activity came from, if a flow made it."""
     records = tx.events(stream=_stream(tx, index), types=[Origin])

@@ -9,7 +9,7 @@ from datetime import datetime
 
 from journal.common.durations import checked_milliseconds, milliseconds, parse_duration
 from square.errors import invalid, quoted
-from square.limits import MAX_BODY_BYTES, check_count
+from square.limits import MAX_BODY_BYTES
 
 _ROOM_FOR_BLANKS = 4096
 
@@ -42,12 +42,6 @@ def listed(values: Sequence[str], flag: str) -> tuple[str, ...] | None:
     if values and not items:
         raise invalid(f"{flag} is empty: give it a value, or leave it out")
     return items or None
-
-
-def at_most(value: int | None, flag: str, most: int, *, least: int = 1) -> None:
-    """Refuse a number out of its range, if one was given."""
-    if value is not None:
-        check_count(value, flag, least=least, most=most)
 
 
 def stdin_is_piped() -> bool:

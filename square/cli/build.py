@@ -40,10 +40,6 @@ def build_command(call: Call, cap: str, throttle: int | None, template: str | No
     ) as square:
         where = square.journal.location
     pace = f"throttle {throttle}/min" if throttle else None
-    call.answer(
-        {"location": where, "hardCap": most, "throttlePerMinute": throttle},
-        lambda: [
-            show.dotted(f"✓ built {show.path(where)}", f"cap {cap}", pace),
-            call.command("join") if call.given_name else call.command("--as", "NAME", "join"),
-        ],
-    )
+    built = show.dotted(f"✓ built {show.path(where)}", f"cap {cap}", pace)
+    join = call.command("join") if call.given_name else call.command("--as", "NAME", "join")
+    call.answer({"location": where, "hardCap": most, "throttlePerMinute": throttle}, lambda: [built, join])

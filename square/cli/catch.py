@@ -55,8 +55,10 @@ def catch_command(
         raise invalid("--replace is for a catch that waits: add --idle DUR, or leave it out")
     wanted = Wanted(id=id, from_=listed(senders, "--from"), mention=mention or None, limit=limit)
     filters = ["--from", ",".join(wanted.from_)] if wanted.from_ else []
-    filters += ["--mention"] if mention else []
-    filters += [] if limit is None else ["--limit", str(limit)]
+    if mention:
+        filters.append("--mention")
+    if limit is not None:
+        filters += ["--limit", str(limit)]
 
     idle_ms = None if idle is None else duration_ms(idle)
     app = call.application()

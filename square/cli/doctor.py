@@ -29,9 +29,7 @@ def doctor_command(call: Call) -> int | None:
         lines = [f"✕ {problem}" for problem in report.problems[:_PROBLEMS_SHOWN]]
         if obstacle is not None:
             lines.append(f"✕ the square's tables were not checked: {obstacle}")
-        lines += [
-            "For the whole report, and how to mend it:",
-            shlex.join(["journal", "doctor", shown(call.location)]),
-        ]
+        lines.append("For the whole report, and how to mend it:")
+        lines.append(shlex.join(["journal", "doctor", shown(call.location)]))
     call.answer({"clean": is_clean, **msgspec.structs.asdict(report)}, lambda: lines)
     return None if is_clean else MISUSED

@@ -39,7 +39,10 @@ def _stem(call: Call, body: str) -> str:
 
 def _write(folder: Path, stem: str, body: str) -> Path:
     folder.mkdir(exist_ok=True)
-    _keep_out_of_git(folder)
+    # The folder may be the project's own, so only names like ours are kept out of git.
+    itself = [] if (folder / ".gitignore").exists() else ["/.gitignore"]
+    with suppress(OSError):
+        ignore_in(folder, [*itself, "/????-??-??T??-??-??Z-*.md"])
     for number in itertools.count(1):
         path = folder / (f"{stem}.md" if number == 1 else f"{stem}-{number}.md")
         with suppress(FileExistsError):
@@ -47,10 +50,3 @@ def _write(folder: Path, stem: str, body: str) -> Path:
             break
     path.write_bytes(body.encode())
     return path
-
-
-def _keep_out_of_git(folder: Path) -> None:
-    """The folder may be the project's own, so only names like ours are ignored."""
-    itself = [] if (folder / ".gitignore").exists() else ["/.gitignore"]
-    with suppress(OSError):
-        ignore_in(folder, [*itself, "/????-??-??T??-??-??Z-*.md"])

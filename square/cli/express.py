@@ -75,7 +75,8 @@ def express_command(
 
     switches = {"--no-mention": no_mention, "--bell": bell, "--force": force, "--no-wait": no_wait}
     flags = [word for name in mentions for word in ("--mention", name)]
-    flags += [] if reply is None else ["--reply", reply]
+    if reply is not None:
+        flags += ["--reply", reply]
     failure = _Failure(call, raw, flags + [flag for flag, is_set in switches.items() if is_set])
     try:
         app = failure.app = call.application()

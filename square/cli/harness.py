@@ -121,17 +121,16 @@ def _describe(name: str, findings: list[Finding]) -> list[str]:
 
 def _check_delivery(call: Call) -> int | None:
     square, ledger = call.square(), call.ledger()
+    location = canonical(square.journal.location)
     waiting = health.survey(ledger, square.journal)
     counts = Counter(one.state for one in waiting)
     details = sorted(waiting, key=lambda one: one.state not in health.PROBLEMS)[:_DETAILS]
     with ledger.journal.read() as tx:
         releases = [
             {"id": activity_id(index), "recipient": name, "why": evidence.message}
-            for name, index, evidence in ledger_facts.releases(
-                tx, canonical(square.journal.location), _DETAILS
-            )
+            for name, index, evidence in ledger_facts.releases(tx, location, _DETAILS)
         ]
-    obstacle = _obstacle_to_hooks(ledger, canonical(square.journal.location))
+    obstacle = _obstacle_to_hooks(ledger, location)
     is_well = obstacle is None and counts.keys().isdisjoint(health.PROBLEMS)
 
     with square.journal.read() as tx:
@@ -139,22 +138,21 @@ def _check_delivery(call: Call) -> int | None:
     lines.append(
         show.dotted(*(f"{count} {state}" for state, count in counts.items())) or "✓ everything was seen"
     )
-    lines += [f"✕ {one_line(obstacle)}"] if obstacle else []
+    if obstacle:
+        lines.append(f"✕ {one_line(obstacle)}")
     for one in details:
         what = f"{'✕' if one.state in health.PROBLEMS else '○'} {one.id} to {show.name(one.recipient)}"
         what += f" from {show.name(one.sender)}"
         lines.append(show.dotted(what, show.age(one.at, tx.now), one.state, one_line(one.why)))
-    lines += [f"and {len(waiting) - _DETAILS} more"] if len(waiting) > _DETAILS else []
+    if len(waiting) > _DETAILS:
+        lines.append(f"and {len(waiting) - _DETAILS} more")
     lines += [
         show.dotted(f"○ {one['id']} to {show.name(one['recipient'])}", "released", one_line(one["why"]))
         for one in releases
     ]
     if not is_well:
-        lines += [
-            "",
-            "Nothing is lost. Once the cause is mended, to send failed wakes again:",
-            call.command("wake"),
-        ]
+        advice = "Nothing is lost. Once the cause is mended, to send failed wakes again:"
+        lines += ["", advice, call.command("wake")]
     result = {"ok": is_well, "obstacle": obstacle, "counts": counts, "waiting": details, "releases": releases}
     call.answer(result, lambda: lines)
     return None if is_well else MISUSED
@@ -165,6 +163,8 @@ def _obstacle_to_hooks(ledger: Ledger, location: str) -> str | None:
     try:
         ledger.square_journal(location)
     except ACCESS_ERRORS as error:
-        advice = ". They take a password from SQUARE_LOCATION, PGPASSWORD or ~/.pgpass" * is_url(location)
-        return f"hooks and plugins cannot open this square: {error}{advice}"
+        problem = f"hooks and plugins cannot open this square: {error}"
+        if is_url(location):
+            return f"{problem}. They take a password from SQUARE_LOCATION, PGPASSWORD or ~/.pgpass"
+        return problem
     return None

@@ -10,10 +10,10 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from square.cli import show
-from square.cli.arguments import at_most, listed, moment
+from square.cli.arguments import listed, moment
 from square.cli.call import MISUSED, Call, command
 from square.errors import SquareError, invalid
-from square.limits import DEFAULT_PAGE, MAX_PAGE
+from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
 from square.reading import presence
 from square.reading.history import Found, Query, history
 from square.reading.search import Search
@@ -61,7 +61,8 @@ def history_command(
     format: tuple[str, ...],
 ) -> None:
     """Read back. Every body is shown to anyone, and nothing is marked as seen."""
-    at_most(limit, "--limit", MAX_PAGE)
+    if limit is not None:
+        check_count(limit, "--limit", most=MAX_PAGE)
     if "" in (grep, fixed):
         raise invalid("the search is empty: give it a text, or leave it out")
     if not at and (later, earlier, around) != (None, None, None):
@@ -88,8 +89,10 @@ def history_command(
         if at and limit is None and found.has_more:
             raise invalid(f"that is over {MAX_PAGE} activities: ask for less context, or page with --limit")
         lines = [*show.header(square, tx), *_describe(call, tx, query, found, no_truncate)] if as_text else []
-    call.print(lines)
-    for activity in () if as_text else found.activities:
+    if as_text:
+        call.print(lines)
+        return
+    for activity in found.activities:
         if call.wants_json:
             call.print_json(_record(activity))
         else:
@@ -106,9 +109,8 @@ def _describe(call: Call, tx: Transaction, query: Query, found: Found, no_trunca
             yield from show.indented((one.body or "") if whole else _snippet(one.body or "", search))
     elif not found.activities:
         in_future = query.since is not None and query.since > tx.now
-        yield "○ nothing here" + (
-            ": --since is in the future, and the past takes a minus" if in_future else ""
-        )
+        hint = ": --since is in the future, and the past takes a minus" if in_future else ""
+        yield f"○ nothing here{hint}"
     else:
         yield from _timeline(call, tx, found, width=None if whole else show.BODY_PREVIEW, raw=bool(query.at))
     if found.has_more:

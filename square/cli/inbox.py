@@ -6,13 +6,12 @@ import click
 
 from journal.common.terminal import one_line
 from square.cli import show
-from square.cli.arguments import at_most
 from square.cli.call import REFUSED, Call, command
 from square.delivery import wake
 from square.delivery.inbox import mail_of
 from square.delivery.ledger import ACCESS_ERRORS
 from square.delivery.ownership import is_in_force
-from square.limits import MAX_PAGE
+from square.limits import MAX_PAGE, check_count
 
 _ROWS = 20
 
@@ -24,7 +23,7 @@ _ROWS = 20
 @click.option("--limit", type=int, default=_ROWS, help="At most so many names: 20, up to 100.")
 def inbox_command(call: Call, session_id: str, limit: int) -> None:
     """Count what waits for each name that a session has. Nothing is marked as seen."""
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(limit, "--limit", most=MAX_PAGE)
     ledger, found = call.ledger(), []
     for binding in ledger.bindings(session_id):
         try:
@@ -57,7 +56,6 @@ def wake_command(call: Call) -> int | None:
     """Try again, now, every wake that failed or was never sent."""
     journal = call.square(read_only=False).journal
     delivery = wake.sweep(call.ledger(), journal, limit=None, patient=False)
-    call.answer(
-        delivery, lambda: list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
-    )
+    lines = list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
+    call.answer(delivery, lambda: lines)
     return REFUSED if delivery.failed or delivery.unknown else None

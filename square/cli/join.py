@@ -10,9 +10,9 @@ from projections import square as facts
 from projections.square.model import PUBLIC_KINDS, ActivityFilter
 from square.application import Application
 from square.cli import show
-from square.cli.arguments import at_most, read_stdin, stdin_is_piped
+from square.cli.arguments import read_stdin, stdin_is_piped
 from square.cli.call import Call, command
-from square.limits import DEFAULT_PAGE, MAX_PAGE, trim
+from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count, trim
 from square.reading import presence
 from square.results import Entered
 from square.rules import roster
@@ -26,7 +26,7 @@ _ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": 
 @click.option("--kick", is_flag=True, help="Take the name over from the session that has it.")
 def join_command(call: Call, last: int, kick: bool) -> None:
     """Come in, and read what the square is for."""
-    at_most(last, "--last", MAX_PAGE, least=0)
+    check_count(last, "--last", least=0, most=MAX_PAGE)
     app = call.application()
     entered = app.join(takeover=kick)
     call.answer(entered, lambda: _welcome(call, app, entered, last))

@@ -90,9 +90,10 @@ def age(at: Time, now: int) -> str:
     """Return how long ago something was, or its date after thirty days."""
     if now - at >= _OLDEST_AGE_MS:
         return timestamp(at)
-    return next(
-        (f"{int((now - at) // ms)}{unit} ago" for unit, ms in _AGE_UNITS if now - at >= ms), "just now"
-    )
+    for unit, ms in _AGE_UNITS:
+        if now - at >= ms:
+            return f"{int((now - at) // ms)}{unit} ago"
+    return "just now"
 
 
 def indented(text: str, width: int | None = None) -> Iterator[str]:

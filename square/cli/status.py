@@ -10,9 +10,8 @@ from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
 from square.cli import show
-from square.cli.arguments import at_most
 from square.cli.call import Call, command
-from square.limits import MAX_PAGE
+from square.limits import MAX_PAGE, check_count
 from square.reading import presence, views
 from square.reading.listing import MAX_ENTRIES, Listing, list_squares
 from square.results import Status
@@ -52,10 +51,8 @@ def _people(call: Call, status: Status) -> Iterator[str]:
         waiting = one.pending_mention_count if may_see else 0
         yield show.participant(one, status.now, f"{waiting} waiting" if waiting else None)
     if len(here) > _PEOPLE_SHOWN:
-        yield from (
-            f"And {len(here) - _PEOPLE_SHOWN} more:",
-            call.command("participants", "--limit", MAX_PAGE),
-        )
+        yield f"And {len(here) - _PEOPLE_SHOWN} more:"
+        yield call.command("participants", "--limit", MAX_PAGE)
 
 
 def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
@@ -81,7 +78,7 @@ def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
 @click.option("--limit", type=int, default=_DEFAULT_ROWS, help="At most so many: 20 by default, up to 100.")
 def participants_command(call: Call, limit: int) -> None:
     """List everyone, the latest active first."""
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(limit, "--limit", most=MAX_PAGE)
     square = call.square()
     with square.journal.read() as tx:
         everyone = views.participants(tx, square.timings)
@@ -99,8 +96,8 @@ def participants_command(call: Call, limit: int) -> None:
 @click.option("--after", default="", metavar="PATH", help="Go on after this path.")
 def list_command(call: Call, depth: int, limit: int, after: str) -> None:
     """Find the squares under the current folder."""
-    at_most(depth, "--depth", _MAX_DEPTH, least=0)
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(depth, "--depth", least=0, most=_MAX_DEPTH)
+    check_count(limit, "--limit", most=MAX_PAGE)
     listing = list_squares(Path.cwd(), depth=depth, limit=limit, after=after)
     call.answer(listing, lambda: _describe(call, listing, ["--depth", depth, "--limit", limit]))
 

@@ -70,14 +70,12 @@ def survey(ledger: Ledger, journal: Journal) -> list[Waiting]:
             mail = {one.say.index: one for one in mail_of(ledger, tx, binding)} if binding else {}
             has_route = binding is not None and bool(routes.selected(all_routes, binding))
             in_turn = binding is not None and ledger.is_in_turn(ledger_tx, binding.session_id)
-            unseen = DirectedFilter(
-                after=binding.after if binding else fact.last_join_index, unseen_only=True
-            )
+            after = binding.after if binding else fact.last_join_index
+            unseen = DirectedFilter(after=after, unseen_only=True)
             for say in (say for page in facts.walk_directed(tx, fact.name, unseen) for say in page):
                 is_overdue = tx.now - say.at > ledger.timings.notify_delivery_wait_ms
-                state = classify(
-                    mail.get(say.index), has_route=has_route, in_turn=in_turn, is_overdue=is_overdue
-                )
+                piece = mail.get(say.index)
+                state = classify(piece, has_route=has_route, in_turn=in_turn, is_overdue=is_overdue)
                 found.append((say, Waiting(activity_id(say.index), fact.name, say.actor, say.at, *state)))
     return [waiting for _, waiting in sorted(found, key=lambda pair: pair[0].index)]
 

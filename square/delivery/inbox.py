@@ -48,9 +48,8 @@ class Mail(Struct, frozen=True):
         Evidence is forgotten after a week, so an older say wakes nobody.
         """
         is_untried = self.wake is None or self.wake.outcome in ("failed", "released")
-        return (
-            is_untried and not self.was_shown and not self.is_cancelled and self.say.at > now - RETENTION_MS
-        )
+        is_recent = self.say.at > now - RETENTION_MS
+        return is_untried and is_recent and not self.was_shown and not self.is_cancelled
 
 
 def retry_at(attempt: Evidence | None) -> int:
@@ -78,17 +77,14 @@ def mail_of(ledger: Ledger, tx: Transaction, binding: Binding) -> list[Mail]:
             if found.outcome == "dispatching" and not ledger.is_claimed(ledger_tx, "host.wake", found.claim):
                 known[key] = replace(found, outcome="unknown", message="its sender died or stalled")
 
-    def piece(say: DirectedHead) -> Mail:
+    mail = []
+    for say in says:
         shown = known.get((say.index, "presentation"))
-        return Mail(
-            binding,
-            say,
-            known.get((say.index, "wake")),
-            shown if shown is not None and shown.session_id == binding.session_id else None,
-            lease_end if lease is not None and _will_take(lease, say) else None,
-        )
-
-    return [piece(say) for say in says]
+        if shown is not None and shown.session_id != binding.session_id:
+            shown = None
+        catch_until = lease_end if lease is not None and _will_take(lease, say) else None
+        mail.append(Mail(binding, say, known.get((say.index, "wake")), shown, catch_until))
+    return mail
 
 
 def _will_take(lease: CatchLease, say: DirectedHead) -> bool:

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from typing import Literal
 
 from msgspec import Struct
 
@@ -77,7 +78,7 @@ class Presenter:
                 try:
                     show(offer.page.text)
                 except OSError as error:
-                    self.failed(offer, str(error))
+                    self.give_up(offer, "failed", str(error))
                     raise
                 self.shown(offer)
             return offer is not None
@@ -110,15 +111,8 @@ class Presenter:
                 self._record(tx, unsigned, "presented")
                 self._record(tx, offer.page.clipped, "clipped")
 
-    def failed(self, offer: Offer, message: str) -> None:
-        """Record that the host did not take the page."""
-        self._give_up(offer, "failed", message)
-
-    def withdraw(self, offer: Offer, why: str) -> None:
-        """Take a page back through no fault of the host's."""
-        self._give_up(offer, "released", why)
-
-    def _give_up(self, offer: Offer, outcome: Outcome, message: str) -> None:
+    def give_up(self, offer: Offer, outcome: Literal["failed", "released"], message: str) -> None:
+        """Record that the host `failed` to take a page, or that we `released` it by taking it back."""
         with self._ledger.journal.write() as tx:
             if self._claim(tx):  # Whoever took the claim over may be showing it.
                 self._record(tx, offer.mail, outcome, message)

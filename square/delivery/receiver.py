@@ -154,7 +154,7 @@ class Receiver:
             self._counted.update(map(_key, offer.mail))
             self._presenter.shown(offer)
         else:
-            self._presenter.failed(offer, failure)
+            self._presenter.give_up(offer, "failed", failure)
 
     def _cancel(self) -> None:
         lifecycle.cancel(self._ledger, self._session)
@@ -163,7 +163,7 @@ class Receiver:
     def _withdraw(self, why: str) -> None:
         offer, self._offer = self._offer, None
         if offer is not None:
-            self._presenter.withdraw(offer, why)
+            self._presenter.give_up(offer, "released", why)
 
     def _post_lookouts(self, bindings: list[Binding]) -> None:
         seats = {binding.seat for binding in bindings}

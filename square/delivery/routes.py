@@ -34,11 +34,8 @@ def route_to(session: Session, binding: Binding, now: int) -> Route | None:
 
 def published(routes: Sequence[Route], new: Route) -> list[Route]:
     """Put a route at the end, in place of all with its identity, unless just one is as good and fresh."""
-    same = [
-        route
-        for route in routes
-        if route.session_id == new.session_id and _is_for(route, new.participant, new.location)
-    ]
+    for_name = [route for route in routes if _is_for(route, new.participant, new.location)]
+    same = [route for route in for_name if route.session_id == new.session_id]
     if len(same) == 1 and _terms(same[0]) == _terms(new) and same[0].updated_at > new.updated_at - FRESH_MS:
         return list(routes)
     return [*(route for route in routes if route not in same), new]
@@ -51,10 +48,8 @@ def without(routes: Sequence[Route], name: str, location: str | None = None) -> 
 
 def has_rival(routes: Sequence[Route], new: Route) -> bool:
     """Return whether another session has published a route for the same name."""
-    return any(
-        route.session_id != new.session_id and _is_for(route, new.participant, new.location)
-        for route in routes
-    )
+    for_name = [route for route in routes if _is_for(route, new.participant, new.location)]
+    return any(route.session_id != new.session_id for route in for_name)
 
 
 def selected(routes: Sequence[Route], binding: Binding) -> list[Route]:

@@ -72,7 +72,8 @@ def nudge(kind: str, mail: Sequence[Mail]) -> str:
         f"attention: {activity_id(one.say.index)} for {_name(seat.participant)} from {_name(one.say.actor)}"
         for one in mail[:_WAKE_LINES]
     ]
-    lines += [f"and {len(mail) - _WAKE_LINES} more"] if len(mail) > _WAKE_LINES else []
+    if len(mail) > _WAKE_LINES:
+        lines.append(f"and {len(mail) - _WAKE_LINES} more")
     lines.append(f"Unless you have been shown it: {_command(seat, '--now')}")
     inside = "\n".join(lines).replace("<", "&lt;")
     return f'<system-reminder source="square" wake="{kind}">\n{inside}\n</system-reminder>'
@@ -93,12 +94,10 @@ def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
         f"from {_name(mail.say.actor)} to {_name(seat.participant)} ({mail.say.route})\n\n{shown}"
     )
     fence = "`" * max([3, *(len(run) + 1 for run in _BACKTICKS.findall(inside))])
-    rest = (
-        ""
-        if shown == safe
-        else f"\nCut short. For all {len(body):,} characters:\n{_command(seat, '--id', id)}"
-    )
-    return f"{fence}square-activity\n{inside}\n{fence}{rest}", not rest
+    block = f"{fence}square-activity\n{inside}\n{fence}"
+    if shown == safe:
+        return block, True
+    return f"{block}\nCut short. For all {len(body):,} characters:\n{_command(seat, '--id', id)}", False
 
 
 def _inert(text: str) -> str:

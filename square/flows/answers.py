@@ -7,27 +7,23 @@ import msgspec
 
 from square.rules.names import activity_id
 
-YES = frozenset(
-    (
-        "yes",
-        "y",
-        "yep",
-        "yeah",
-        "ok",
-        "okay",
-        "sure",
-        "true",
-        "approve",
-        "approved",
-        "confirm",
-        "confirmed",
-        "lgtm",
-        "👍",
-    )
-)
-NO = frozenset(
-    ("no", "n", "nope", "false", "deny", "denied", "reject", "rejected", "decline", "declined", "👎")
-)
+YES = {
+    "yes",
+    "y",
+    "yep",
+    "yeah",
+    "ok",
+    "okay",
+    "sure",
+    "true",
+    "approve",
+    "approved",
+    "confirm",
+    "confirmed",
+    "lgtm",
+    "👍",
+}
+NO = {"no", "n", "nope", "false", "deny", "denied", "reject", "rejected", "decline", "declined", "👎"}
 
 _DECORATION = " \t\n.,!:;*_`'\"“”‘’"  # noqa: RUF001
 _END_OF_WORD = re.compile(r"[\s,;:\N{EM DASH}\N{EN DASH}]+")

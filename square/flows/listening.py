@@ -78,11 +78,9 @@ class _Mentions:
             if origin and not origin.run:
                 continue
             if depth > self._max_depth:
-                body = (
-                    "Stopping here: "
-                    f"flows have answered each other {self._max_depth} times in a row (max_depth)."
-                )
-                notified += [one.name for one in notify(tx, self._name, body, reply=say.index).audience]
+                why = f"flows have answered each other {self._max_depth} times in a row (max_depth)"
+                notice = notify(tx, self._name, f"Stopping here: {why}.", reply=say.index)
+                notified += [one.name for one in notice.audience]
             else:
                 start(self._flow(_storable(say)), id=self._id_for(tx, say), labels={DEPTH_LABEL: str(depth)})
         return partial(wake, names=notified) if notified else None

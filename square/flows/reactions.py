@@ -39,9 +39,8 @@ def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
     asked = questions.find(tx, origin.run, origin.question)
     if asked is None or not is_open(tx, asked):
         by = f": {asked.answer.by} has answered it" if asked and asked.answer and asked.answer.by else ""
-        return notify(
-            tx, asker, f"The question {activity_id(reply.reply)} has closed{by}.", reply=reply.index
-        )
+        closed = f"The question {activity_id(reply.reply)} has closed{by}."
+        return notify(tx, asker, closed, reply=reply.index)
     request, body, via = asked.request, reply.body or "", activity_id(reply.index)
     try:
         value = plain_answer(read_answer(body, request.kind, request.options or (), asker))

@@ -105,10 +105,8 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
             raise Suspend("square", topic=topics.RESUMED, until=until, detail=refusal.message) from None
         raise
     activity = expressed.activity
-    record_origin(
-        now.tx,
-        Origin(activity.index, now.run_id, now.address, _depth_of(now.tx, now.run_id), question, tuple(to)),
-    )
+    depth = _depth_of(now.tx, now.run_id)
+    record_origin(now.tx, Origin(activity.index, now.run_id, now.address, depth, question, tuple(to)))
     gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
     now.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
     return Said(activity, reached, (gone,) if gone else ())

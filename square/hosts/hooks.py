@@ -111,6 +111,5 @@ def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, patient: boo
     for location in sorted(locations):
         with suppress(*ACCESS_ERRORS):
             if (left := deadline - time.monotonic()) > 0:
-                wake.sweep(
-                    ledger, ledger.square_journal(location), limit=limit, patient=patient, seconds=left
-                )
+                journal = ledger.square_journal(location)
+                wake.sweep(ledger, journal, limit=limit, patient=patient, seconds=left)

@@ -172,23 +172,7 @@ class Participants(_Tool):
         return {"participants": app.square.participants()}
 
 
-TOOLS = {
-    tool.__name__.lower(): tool
-    for tool in (
-        Join,
-        Express,
-        Catch,
-        History,
-        Listen,
-        Ignore,
-        Listening,
-        Hold,
-        Resume,
-        Done,
-        Status,
-        Participants,
-    )
-}
+TOOLS = {tool.__name__.lower(): tool for tool in _Tool.__subclasses__()}
 
 
 def serve(app: Application, as_json: Callable[[SquareError], object]) -> None:
@@ -235,9 +219,8 @@ def _parse(request: types.CallToolRequestParams) -> _Tool:
 
 def _result(value: object, *, is_error: bool = False) -> types.CallToolResult:
     # A migrated square may hold lone surrogates, which the SDK cannot send.
-    text = (
-        json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins).encode(errors="replace").decode()
-    )
+    text = json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+    text = text.encode(errors="replace").decode()
     return types.CallToolResult(
         content=[types.TextContent(text=text)], structured_content=json.loads(text), is_error=is_error
     )

@@ -35,11 +35,11 @@ class _Failed(msgspec.Struct, tag="failed"):
 
 
 class _Cancel(msgspec.Struct, tag="cancel"):
-    pass
+    """The user interrupted the session."""
 
 
 class _End(msgspec.Struct, tag="end"):
-    pass
+    """The session is over, so its names leave."""
 
 
 _DECODER = msgspec.json.Decoder(_Shown | _Failed | _Cancel | _End)

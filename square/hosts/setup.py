@@ -23,6 +23,7 @@ from square.results import Result
 
 # Without -P, a project's own `square` or `journal` folder would be imported in place of ours.
 _COMMAND = (sys.executable, "-P", "-m", "square")
+_ENDINGS = ("Interrupt", "SessionEnd")
 _MARK = "// Written by `square install`, which replaces it. `square uninstall` removes it."
 
 
@@ -72,7 +73,7 @@ class _Hooks:
 
     name: str
     file: str
-    timeouts: Mapping[str, int]
+    events: tuple[str, ...]
     next_step: str
 
     def __init__(self, folder: Path) -> None:
@@ -96,8 +97,8 @@ class _Hooks:
     def _wanted(self) -> dict[str, dict[str, Any]]:
         command = shlex.join([*_COMMAND, f"{self.name}-hook"])
         return {
-            event: {"type": "command", "command": command, "timeout": timeout}
-            for event, timeout in self.timeouts.items()
+            event: {"type": "command", "command": command, "timeout": 3 if event in _ENDINGS else 5}
+            for event in self.events
         }
 
     def _change(self, wanted: dict[str, dict[str, Any]]) -> bool:
@@ -149,9 +150,7 @@ class _Hooks:
 class _Claude(_Hooks):
     name = "claude"
     file = "settings.json"
-    timeouts = dict.fromkeys(("SessionStart", "UserPromptSubmit", "PostToolBatch", "Stop"), 5) | {
-        "SessionEnd": 3
-    }
+    events = ("SessionStart", "UserPromptSubmit", "PostToolBatch", "Stop", "SessionEnd")
     next_step = "Start a new Claude Code session."
 
     def findings(self) -> Iterator[Finding]:
@@ -163,9 +162,7 @@ class _Claude(_Hooks):
 class _Codex(_Hooks):
     name = "codex"
     file = "hooks.json"
-    timeouts = dict.fromkeys(("SessionStart", "UserPromptSubmit", "PostToolUse", "Stop"), 5) | dict.fromkeys(
-        ("Interrupt", "SessionEnd"), 3
-    )
+    events = ("SessionStart", "UserPromptSubmit", "PostToolUse", "Stop", "Interrupt", "SessionEnd")
     next_step = (
         "In Codex, open /hooks and trust the new hooks: it runs none until then. "
         "Its sandbox must let commands write to the host ledger: `square harness doctor codex` checks that."
@@ -209,9 +206,8 @@ class _Plugin:
         if current is not None and not current.startswith(_MARK):
             backup = self.path.with_name(f"{self.path.name}.bak")
             if not force or backup.exists():
-                fix = (
-                    f"move {backup.name} away first" if force else f"with --force it is kept as {backup.name}"
-                )
+                kept = backup.name
+                fix = f"move {kept} away first" if force else f"with --force it is kept as {kept}"
                 raise SquareError("conflict", f"{self.path} was not written by square: {fix}")
             settings.write_text(backup, current)
         if current != self._source():

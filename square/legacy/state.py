@@ -44,7 +44,7 @@ class Counts(Struct, frozen=True):
 
 
 class _Closed(Struct, forbid_unknown_fields=True, rename="camel", kw_only=True):
-    pass
+    """A JSON object in which an unknown key is an error."""
 
 
 class _Act(_Closed, tag_field="kind", tag=lambda name: name[1:].lower(), kw_only=True):

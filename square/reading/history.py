@@ -64,11 +64,8 @@ def history(tx: Transaction, query: Query, *, count_matches: bool = False) -> Fo
     page = list(islice(heads, query.limit))
     beyond = sum(1 for _ in (heads if search and count_matches else islice(heads, 1)))
     page.sort(key=lambda head: head.index, reverse=query.order == "desc")
-    return Found(
-        [activity_of(facts.hydrate(tx, head)) for head in page],
-        beyond > 0,
-        len(page) + beyond if search and count_matches else None,
-    )
+    matches = len(page) + beyond if search and count_matches else None
+    return Found([activity_of(facts.hydrate(tx, head)) for head in page], beyond > 0, matches)
 
 
 def _filter(tx: Transaction, query: Query, *, searching: bool) -> ActivityFilter:

@@ -25,11 +25,9 @@ def check_name(name: str) -> None:
     if not isinstance(name, str):
         raise SquareError("invalid_name", f"a name is text, not {type(name).__name__}")
     if not all(map(_is_segment, name.split("/"))):
-        fix = (
-            "leave out the @"
-            if name.startswith("@")
-            else "use letters, digits, emoji, _ and -, with / between parts"
-        )
+        fix = "use letters, digits, emoji, _ and -, with / between parts"
+        if name.startswith("@"):
+            fix = "leave out the @"
         raise SquareError("invalid_name", f"{quoted(name)} is not a name: {fix}")
 
 

@@ -48,6 +48,13 @@ def require_standing(fact: ParticipantFact) -> None:
         raise _not_joined(fact.name)
 
 
+def standing_name(tx: Transaction, name: str) -> str:
+    """Return the roster's spelling of a name, and refuse a name that is not standing."""
+    found = actor(tx, name)
+    require_standing(found)
+    return found.name
+
+
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """Take one name as a list of one, and not as a list of letters."""
     return (names,) if isinstance(names, str) else tuple(names)

@@ -107,7 +107,6 @@ class Vigil:
         now = facts.lease_time(tx)
         only = LeaseFilter(self._wanted.from_, self._name if self._wanted.mention else None)
         expiry = now + self._timings.watch_stale_ms
-        facts.put_lease(
-            tx, self._name, CatchLease(self._lease_id, now, expiry, None if only == LeaseFilter() else only)
-        )
+        lease = CatchLease(self._lease_id, now, expiry, None if only == LeaseFilter() else only)
+        facts.put_lease(tx, self._name, lease)
         self._heartbeat_due = tx.now + self._timings.watch_heartbeat_ms

@@ -1,4 +1,4 @@
-"""Building, coming and going, attention and holds.
+"""Building a square, joining and leaving it, and listening to a name or ignoring it.
 
 Like `express` and `catch`, each is a function of a write transaction: it reads facts, decides,
 appends and rings. It refuses before it writes, so a caller may catch the refusal and carry on.
@@ -10,7 +10,7 @@ from journal import WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, Context, Kind
 from square.errors import SquareError, invalid
-from square.limits import MAX_LISTENS, check_text, tidy
+from square.limits import MAX_LISTENS
 from square.results import Acted, Activity, Entered, activity_of
 from square.rules import roster, topics
 
@@ -36,11 +36,11 @@ def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
     if fact is not None and fact.joined:
         kind = "taken-over" if takeover else "reconnected"
     if kind == "taken-over":
-        _land(tx, "done", name)
+        land_activity(tx, "done", name)
         if lease := facts.lease(tx, name):
             facts.remove_lease(tx, name, lease.lease_id)  # Or its catch would take the newcomer's mail.
         tx.ring(topics.inbox(name))
-    landed = None if kind == "reconnected" else _land(tx, "join", name)
+    landed = None if kind == "reconnected" else land_activity(tx, "join", name)
     count = facts.headcount(tx)
     return Entered(name, landed, kind, count.standing + count.done)
 
@@ -56,7 +56,7 @@ def join_implicitly(tx: WriteTransaction, name: str) -> Literal["joined", "activ
 def done(tx: WriteTransaction, name: str, body: str = "") -> Acted:
     """Leave. Whom the participant listened to is forgotten; whom they ignored is not."""
     refuse_parting_words(body)
-    landed = _land(tx, "done", _standing(tx, name))
+    landed = land_activity(tx, "done", roster.standing_name(tx, name))
     count = facts.headcount(tx)
     if count.known - count.done <= 1:
         tx.ring(topics.EVERYONE)
@@ -79,32 +79,12 @@ def attend(tx: WriteTransaction, name: str, kind: Literal["listen", "ignore"], t
         return Acted(None)
     if kind == "listen" and sum(fact.kind == kind for fact in facts.attention(tx, name)) >= MAX_LISTENS:
         raise invalid(f"@{actor.name} listens to {MAX_LISTENS} names, the most allowed: ignore one first")
-    return Acted(_land(tx, kind, actor.name, target=target))
+    return Acted(land_activity(tx, kind, actor.name, target=target))
 
 
-def hold(tx: WriteTransaction, name: str, reason: str = "") -> Acted:
-    """Stop all says and waiting catches until anyone resumes."""
-    actor = _standing(tx, name)
-    check_text(reason, "the reason")
-    tx.ring(topics.EVERYONE)
-    return Acted(_land(tx, "hold", actor, body=tidy(reason)))
-
-
-def resume(tx: WriteTransaction, name: str) -> Acted:
-    """End a hold. Callers use `square.holds.resume`, which also wakes the flows that wait to speak."""
-    actor = _standing(tx, name)
-    tx.ring(topics.EVERYONE)
-    return Acted(_land(tx, "resume", actor))
-
-
-def _standing(tx: WriteTransaction, name: str) -> str:
-    actor = roster.actor(tx, name)
-    roster.require_standing(actor)
-    return actor.name
-
-
-def _land(
+def land_activity(
     tx: WriteTransaction, kind: Kind, actor: str, *, body: str | None = None, target: str | None = None
 ) -> Activity:
+    """Record any activity but a say, and ring those who follow the square."""
     tx.ring(topics.ACTIVITY)
     return activity_of(facts.land(tx, Act(kind, actor, tx.now, body=body, target=target)))

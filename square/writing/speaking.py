@@ -6,7 +6,7 @@ from typing import TypeAlias
 from journal import Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
-from projections.square.origins import has_origin, origin_of
+from projections.square.origins import origin_of
 from square import admission
 from square.admission import Floor, Utterance
 from square.errors import SquareError, invalid
@@ -36,7 +36,7 @@ def land_say(tx: WriteTransaction, say: Act, take_answer: TakeAnswer) -> Express
     tx.ring(topics.ACTIVITY, *(topics.inbox(recipient.name) for recipient in audience))
     if say.ordinal == facts.header(tx).hard_cap:
         tx.ring(topics.inbox(say.actor or ""))  # The speaker's own waiting catch is now over.
-    notice = take_answer(tx, say) if say.reply is not None and has_origin(tx, say.reply) else None
+    notice = take_answer(tx, say) if say.reply is not None and origin_of(tx, say.reply) else None
     return Expressed(activity_of(say), tuple(audience), _absent_author(tx, say), notice=notice)
 
 

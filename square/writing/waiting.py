@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,7 +36,6 @@ class Sleep(Struct, frozen=True):
 
 Script: TypeAlias = Generator[Callable[[WriteTransaction], Any] | Sleep, Any, T]
 
-
 Guard: TypeAlias = Callable[[WriteTransaction], object]
 """Called first in each of a script's write transactions, which it may refuse."""
 
@@ -53,8 +52,7 @@ def run(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
                     driver.reply = refusal
             elif watch := driver.watch_for(step):
                 watch.sleep(until=step.until, timeout=step.timeout)
-        result: T = driver.reply
-        return result
+        return cast(T, driver.reply)
 
 
 async def arun(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
@@ -68,8 +66,7 @@ async def arun(journal: Journal, script: Script[T], guard: Guard | None = None) 
                     driver.reply = refusal
             elif watch := driver.watch_for(step):
                 await watch.asleep(until=step.until, timeout=step.timeout)
-        result: T = driver.reply
-        return result
+        return cast(T, driver.reply)
 
 
 class _Driver(ExitStack):
