@@ -1,4 +1,4 @@
-"""Whether a say may land. These are pure functions of facts and a time; the first objection wins."""
+"""Whether a say is allowed. These are pure functions of facts and a time, which raise the first refusal."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,29 +16,29 @@ from square.rules.roster import require_standing
 _PREVIEWS = 3
 
 
-class _Manner(Struct, frozen=True, kw_only=True):
-    """An utterance's options. msgspec makes fields keyword-only a class at a time."""
+class _UtteranceOptions(Struct, frozen=True, kw_only=True):
+    """The options of an utterance. They have their own class so that msgspec makes only them keyword-only."""
 
     mentions: tuple[str, ...] = ()
     no_mention: bool = False
-    """Take no `@` in the body for a mention."""
+    """Do not treat an `@` in the body as a mention."""
     bell: bool = False
     reply: str | None = None
     force: bool = False
-    """Speak although behind. It overrides nothing else."""
+    """Speak although there are unread says. It overrides no other refusal."""
 
 
-class Utterance(_Manner, frozen=True):
+class Utterance(_UtteranceOptions, frozen=True):
     """What someone asks to say. The options are those of `Participant.express`, with `mentions` a tuple."""
 
     body: str
 
 
-class PointedUtterance(Utterance, frozen=True):
-    """One that is refused if it names nobody, unless `no_mention` shows that this is meant."""
+class AddressedUtterance(Utterance, frozen=True):
+    """An utterance that is refused if it names nobody, unless `no_mention` shows that this is meant."""
 
 
-class Floor(Struct, frozen=True):
+class SpeakingFacts(Struct, frozen=True):
     """The facts that decide whether a speaker may speak now."""
 
     header: Header
@@ -48,8 +48,8 @@ class Floor(Struct, frozen=True):
     """The times of the latest says within the throttle's window, at most as many as it allows."""
 
 
-def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
-    """Check the words, and return whom they mention: those named outright, then those in the body."""
+def resolve_mentions(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
+    """Check the body, and return the names mentioned: those in `mentions`, then those in the body."""
     check_text(utterance.body, "the body")
     if not trim(utterance.body):
         raise invalid("the body is blank: say something")
@@ -60,13 +60,13 @@ def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
         if not isinstance(name, str) or len(name) <= MAX_NAME_CHARACTERS:
             check_name(name)
         if name_key(name) not in spelling:
-            raise _nobody_here([name], standing, "not_standing", "mention someone who is")
-        _add(mentioned, [spelling[name_key(name)]])
+            raise _not_in_square([name], standing, "not_standing", "mention someone who is")
+        _add_mentions(mentioned, [spelling[name_key(name)]])
     if not utterance.no_mention:
         matched, unmatched = mentions.scan(utterance.body, standing)
-        _add(mentioned, matched)
+        _add_mentions(mentioned, matched)
         if unmatched and not utterance.bell:
-            raise _nobody_here(
+            raise _not_in_square(
                 unmatched, standing, "unmatched_mention", "put it in backticks if it is no name"
             )
 
@@ -76,7 +76,7 @@ def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
             reason="bell_mention_conflict",
         )
     has_reach = mentioned or utterance.bell or utterance.no_mention or utterance.reply
-    if isinstance(utterance, PointedUtterance) and not has_reach:
+    if isinstance(utterance, AddressedUtterance) and not has_reach:
         raise invalid(
             "this is addressed to nobody: add an @name, --mention NAME, --reply ID or --bell, "
             "or --no-mention to reach listeners only",
@@ -85,11 +85,11 @@ def address(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
     return tuple(mentioned)
 
 
-def admit(floor: Floor, *, bell: bool, now: int, timings: Timings) -> None:
+def require_may_speak(speaking: SpeakingFacts, *, bell: bool, now: int, timings: Timings) -> None:
     """Refuse a speaker who has left, or whom a hold, the cap, the bell quota or the throttle stops."""
-    speaker, header = floor.speaker, floor.header
+    speaker, header = speaking.speaker, speaking.header
     require_standing(speaker)
-    if hold := floor.hold:
+    if hold := speaking.hold:
         by = f" by @{hold.actor}" if hold.actor else ""
         why = f" for {quoted(hold.body)}" if hold.body else ""
         raise SquareError(
@@ -108,8 +108,8 @@ def admit(floor: Floor, *, bell: bool, now: int, timings: Timings) -> None:
             f"@{speaker.name} rang within the hour: mention names, or wait {math.ceil(wait / 60_000)} min",
             {"retry_after_ms": wait},
         )
-    if header.throttle is not None and len(floor.recent_says) >= header.throttle:
-        wait = max(1, floor.recent_says[0] + timings.throttle_window_ms - now)
+    if header.throttle is not None and len(speaking.recent_says) >= header.throttle:
+        wait = max(1, speaking.recent_says[0] + timings.throttle_window_ms - now)
         raise SquareError(
             "throttled",
             f"the square is at its limit of {header.throttle} a minute: wait {math.ceil(wait / 1000)} s",
@@ -123,7 +123,7 @@ def is_capped(header: Header, fact: ParticipantFact) -> bool:
 
 
 def is_overdue(say: DirectedHead, now: int, timings: Timings) -> bool:
-    """Return whether a say is too old to have crossed with the one being written."""
+    """Return whether a say is old enough that the speaker should have read it before speaking."""
     return now - say.at > timings.unread_block_grace_ms
 
 
@@ -154,13 +154,13 @@ def _summaries(unread: Sequence[DirectedHead], now: int) -> list[dict[str, Any]]
     return sorted(summaries, key=lambda summary: (summary["age_ms"], name_order(summary["name"])))
 
 
-def _add(mentioned: dict[str, None], names: Iterable[str]) -> None:
+def _add_mentions(mentioned: dict[str, None], names: Iterable[str]) -> None:
     mentioned.update(dict.fromkeys(names))
     if len(mentioned) > MAX_MENTIONS:
         raise invalid(f"a say mentions at most {MAX_MENTIONS} names: mention fewer, or ring the bell")
 
 
-def _nobody_here(targets: list[str], standing: Sequence[str], reason: str, otherwise: str) -> SquareError:
+def _not_in_square(targets: list[str], standing: Sequence[str], reason: str, otherwise: str) -> SquareError:
     shown = targets[:MAX_MENTIONS]
     suggestions = {typed: name for typed in shown if (name := mentions.likely_name(typed, standing))}
     typed = ", ".join(f"@{target[:60]}" for target in shown) + (" and more" if targets != shown else "")

@@ -1,4 +1,4 @@
-"""Taking what was said to you. Choosing the says and recording their receipts share a transaction."""
+"""Catching: taking the says that reached you. They are chosen and marked as seen in one transaction."""
 
 from typing import Literal, TypeAlias
 
@@ -15,7 +15,7 @@ from square.rules import roster
 from square.rules.names import activity_id, parse_id
 
 Outcome: TypeAlias = Literal["caught", "empty-now", "capped", "quorum", "stale", "replaced"]
-Ended: TypeAlias = tuple[Outcome, Caught]
+CatchEnding: TypeAlias = tuple[Outcome, Caught]
 
 
 class Wanted(Struct, frozen=True, kw_only=True):
@@ -33,9 +33,9 @@ class Wanted(Struct, frozen=True, kw_only=True):
         return DirectedFilter(unseen_only=True, senders=self.from_, addressed_only=bool(self.mention))
 
 
-def check(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = False) -> ParticipantFact:
+def checked_viewer(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = False) -> ParticipantFact:
     """Return the viewer, who need not be standing, and refuse options that do not fit together."""
-    viewer = roster.known(tx, name)
+    viewer = roster.require_known(tx, name)
     if wanted.limit is not None:
         check_count(wanted.limit, "limit", most=MAX_PAGE)
     if wanted.id is not None and (waits or wanted != Wanted(id=wanted.id)):
@@ -50,7 +50,7 @@ def has_mail(tx: Transaction, viewer: ParticipantFact, wanted: Wanted) -> bool:
 
 def catch(tx: WriteTransaction, name: str, wanted: Wanted) -> Caught:
     """Return the oldest matching says, even from before the viewer last joined, and mark them seen."""
-    viewer = check(tx, name, wanted)
+    viewer = checked_viewer(tx, name, wanted)
     if wanted.id is None:
         page = facts.directed(tx, viewer.name, wanted.filter, limit=wanted.limit or DEFAULT_PAGE)
         indexes = [say.index for say in page.items]
@@ -58,14 +58,14 @@ def catch(tx: WriteTransaction, name: str, wanted: Wanted) -> Caught:
         indexes = [_addressed(tx, viewer, wanted.id)]
     says = tuple(activity_of(act, "full") for act in facts.activities(tx, indexes))
     facts.mark_seen(tx, viewer.name, indexes, tx.now)
-    return outcome(tx, name, wanted, says)
+    return result(tx, name, wanted, says)
 
 
-def outcome(
+def result(
     tx: Transaction, name: str, wanted: Wanted, says: tuple[Activity, ...] = (), *, idle_expired: bool = False
 ) -> Caught:
-    """Describe where a viewer stands, having caught these says."""
-    cursor = presence.cursor(tx, roster.known(tx, name))
+    """Return the result of a catch that took these says, with the viewer's cursor and what remains."""
+    cursor = presence.cursor(tx, roster.require_known(tx, name))
     remaining = facts.directed_count(tx, name, wanted.filter)
     return Caught(says, None if cursor < 0 else activity_id(cursor), remaining, idle_expired)
 

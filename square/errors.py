@@ -1,4 +1,4 @@
-"""The square's refusals."""
+"""`SquareError`, which the square raises whenever it refuses something, and helpers that word one."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -35,7 +35,7 @@ class SquareError(Exception):
 
 
 def invalid(message: str, **facts: Any) -> SquareError:
-    """Return the refusal of an argument."""
+    """Return the error for an invalid argument."""
     return SquareError("invalid_args", message, facts)
 
 

@@ -26,6 +26,6 @@ def resume(tx: WriteTransaction, name: str) -> Acted:
 def wake_held_flows(tx: WriteTransaction) -> None:
     """Let the flows that found the square held try again, if this journal has any flows."""
     if "flows" in tx.catalog():
-        from square.flows.reactions import wake_speakers  # Only a journal with flows loads flowkit.
+        from square.flows.reactions import wake_waiting_speakers  # Only a journal with flows loads flowkit.
 
-        wake_speakers(tx)
+        wake_waiting_speakers(tx)

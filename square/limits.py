@@ -80,13 +80,13 @@ def check_text(text: str, what: str) -> None:
 
 
 def check_count(value: int, what: str, *, least: int = 1, most: int = MAX_INDEX) -> None:
-    """Refuse a number out of its range. None is ever clamped."""
+    """Refuse anything but a whole number from `least` to `most`."""
     if type(value) is not int or not least <= value <= most:
         span = f"from {least} up" if most == MAX_INDEX else f"from {least} to {most}"
         raise invalid(f"{what} must be a whole number {span}, not {value!r}")
 
 
-def span_ms(duration: Duration, what: str) -> int:
+def checked_wait_ms(duration: Duration, what: str) -> int:
     """Return a time to wait in milliseconds, and refuse one that is negative or endless."""
     try:
         return checked_milliseconds(duration, what, zero=True)

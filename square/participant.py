@@ -1,4 +1,4 @@
-"""One name's handle on a square."""
+"""`Participant`, which acts in a square under one name."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,7 +9,7 @@ from square import holds
 from square.admission import Utterance
 from square.catch import Wanted
 from square.express import express
-from square.limits import DEFAULT_PAGE, Timings, span_ms
+from square.limits import DEFAULT_PAGE, Timings, checked_wait_ms
 from square.reading import views
 from square.results import Acted, Activity, Caught, Entered, Expressed
 from square.rules import roster
@@ -54,7 +54,7 @@ class Participant:
         utterance = Utterance(
             body, mentions=named, no_mention=no_mention, bell=bell, reply=reply, force=force
         )
-        said = waiting.run(self._journal, self._expressing(utterance, wait))
+        said = waiting.run(self._journal, self._express_script(utterance, wait))
         return wake_audience(self._journal, said, self._timings)
 
     async def aexpress(
@@ -73,7 +73,7 @@ class Participant:
         utterance = Utterance(
             body, mentions=named, no_mention=no_mention, bell=bell, reply=reply, force=force
         )
-        said = await waiting.arun(self._journal, self._expressing(utterance, wait))
+        said = await waiting.arun(self._journal, self._express_script(utterance, wait))
         return await awake_audience(self._journal, said, self._timings)
 
     def catch(
@@ -90,7 +90,7 @@ class Participant:
         `idle` is how long to wait if there are none. `from_` keeps to some senders, and `mention`
         leaves out what came only by listening. `id` alone takes one say, even for a second time.
         """
-        return waiting.run(self._journal, self._catching(id, idle, from_, mention, limit))
+        return waiting.run(self._journal, self._catch_script(id, idle, from_, mention, limit))
 
     async def acatch(
         self,
@@ -102,20 +102,20 @@ class Participant:
         limit: int | None = None,
     ) -> Caught:
         """Like `catch`, without blocking the event loop."""
-        return await waiting.arun(self._journal, self._catching(id, idle, from_, mention, limit))
+        return await waiting.arun(self._journal, self._catch_script(id, idle, from_, mention, limit))
 
     def listen(self, target: str) -> Acted:
         """Get all that `target` says from now on."""
-        return self._write(operations.attend, "listen", target)
+        return self._write(operations.set_attention, "listen", target)
 
     def ignore(self, target: str) -> Acted:
         """Get nothing but bells from `target` from now on."""
-        return self._write(operations.attend, "ignore", target)
+        return self._write(operations.set_attention, "ignore", target)
 
     def listening(self) -> list[str]:
         """Return whom this name listens to, oldest first."""
         with self._journal.read() as tx:
-            return list(views.listening(tx, roster.actor(tx, self.name).name))
+            return list(views.listening(tx, roster.require_actor(tx, self.name).name))
 
     def hold(self, reason: str = "") -> Acted:
         """Stop everyone from speaking until someone resumes."""
@@ -157,12 +157,12 @@ class Participant:
         with self._journal.write() as tx:
             return operation(tx, self.name, *args, **kwargs)
 
-    def _expressing(self, utterance: Utterance, wait: Duration) -> waiting.Script[Expressed]:
-        patience = span_ms(wait, "wait")
+    def _express_script(self, utterance: Utterance, wait: Duration) -> waiting.Script[Expressed]:
+        wait_ms = checked_wait_ms(wait, "wait")
         speak = partial(express, name=self.name, utterance=utterance, timings=self._timings)
-        return waiting.expressing(self._journal, speak, held_ms=patience, throttled_ms=patience)
+        return waiting.express_script(self._journal, speak, held_ms=wait_ms, throttled_ms=wait_ms)
 
-    def _catching(
+    def _catch_script(
         self,
         id: str | None,
         idle: Duration | None,
@@ -172,5 +172,5 @@ class Participant:
     ) -> waiting.Script[Caught]:
         senders = None if from_ is None else roster.as_names(from_)
         wanted = Wanted(id=id, from_=senders, mention=mention, limit=limit)
-        idle_ms = None if idle is None else span_ms(idle, "idle")
-        return waiting.catching(self._journal, self.name, wanted, idle_ms)
+        idle_ms = None if idle is None else checked_wait_ms(idle, "idle")
+        return waiting.catch_script(self._journal, self.name, wanted, idle_ms)

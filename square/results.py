@@ -55,7 +55,7 @@ def activity_of(act: Act, perception: Perception | None = None) -> Activity:
 
 
 class Acted(Result, frozen=True):
-    """What landed, which is nothing if the square already was as asked."""
+    """The activity that was recorded, or None if the square already was as asked."""
 
     activity: Activity | None
 
@@ -105,13 +105,13 @@ class Caught(Result, frozen=True):
 
     activities: tuple[Activity, ...]
     consumed_through: str | None
-    """The viewer has missed nothing since their latest join, up to this activity."""
+    """The last activity before the first say, since their latest join, that the viewer has not seen."""
     remaining: int
     idle_expired: bool
 
 
 class ParticipantStatus(Result, frozen=True):
-    """How one participant stands. `activity_count` counts says."""
+    """The state of one participant. `activity_count` counts their says."""
 
     name: str
     state: Literal["active", "done", "not joined"]
@@ -119,7 +119,7 @@ class ParticipantStatus(Result, frozen=True):
     activity_count: int
     last_active_at: Time
     unread_activity_count: int
-    """Says for them from their first unseen one on, including any that they have picked out since."""
+    """How many says reached them from the first unseen one on, including any later ones that they saw."""
     pending_mention_count: int
     """Says for them that they have not seen, since their latest join."""
     listening: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""A square, as a program holds it.
+"""`Square`, which builds or opens a square and reads it.
 
 Every command loads this module, so what only a build, a history or a stream needs is imported there.
 """
@@ -139,19 +139,19 @@ class Square:
 
         `last` starts so many back, and `after` starts after an id. Nothing is marked as seen.
         """
-        from square.reading.stream import Follower
+        from square.reading.stream import ActivityStream
 
-        follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) for act, _ in follower if act.kind != "read")
+        activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
+        return (activity_of(act) for act, _ in activities if act.kind != "read")
 
     def astream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
     ) -> AsyncIterator[Activity]:
         """Like `stream`, without blocking the event loop."""
-        from square.reading.stream import Follower
+        from square.reading.stream import ActivityStream
 
-        follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) async for act, _ in follower if act.kind != "read")
+        activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
+        return (activity_of(act) async for act, _ in activities if act.kind != "read")
 
     def status(self) -> Status:
         """Return the square at a glance."""
@@ -159,7 +159,7 @@ class Square:
             return views.status(tx, self.timings)
 
     def participants(self) -> list[ParticipantStatus]:
-        """Return how everyone stands, the latest active first."""
+        """Return the status of every participant, the most recently active first."""
         with self.journal.read() as tx:
             return views.participants(tx, self.timings)
 

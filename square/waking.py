@@ -1,4 +1,4 @@
-"""What follows a say's commit: waking those of its audience who are idle agents with a route."""
+"""Waking the idle agents that a say reached, once it has committed."""
 
 from collections.abc import Iterable
 from contextlib import suppress

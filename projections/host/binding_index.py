@@ -62,7 +62,7 @@ def put(tx: Tables, event: Bound) -> None:
 
 
 def cancel(tx: Tables, event: Cancelled) -> None:
-    """Raise a binding's cancellation, which never falls."""
+    """Raise a binding's `cancelled_through`, which never falls."""
     tx.execute(
         f"UPDATE host_bindings SET cancelled_through = ? WHERE {AT_SEAT} AND cancelled_through < ?",
         (event.through, *key_of(unescape(event.seat)), event.through),

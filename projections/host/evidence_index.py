@@ -1,4 +1,4 @@
-"""The latest attempt on each say, for each seat and means."""
+"""The latest attempt to deliver each say, for each seat and each means (a wake or a presentation)."""
 
 import msgspec
 
@@ -23,7 +23,7 @@ CREATE TABLE host_evidence (
 
 
 def evidence(tx: Transaction, seat: Seat, first: int = 0) -> dict[tuple[int, Means], Evidence]:
-    """Return what is known of a seat's says from an index on, by index and means."""
+    """Return the latest attempts for a seat's says from index `first` on, by index and means."""
     rows = tx.execute(
         f"SELECT idx, means, evidence FROM host_evidence WHERE {AT_SEAT} AND idx >= ?", (*key_of(seat), first)
     )

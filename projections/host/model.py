@@ -28,7 +28,7 @@ class Seat(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True):
-    """That a session has a seat. A name has one binding at most, and each new one has a higher epoch."""
+    """A record that a session has a seat. A name has at most one, and each new one has a higher epoch."""
 
     seat: Seat
     session_id: str
@@ -43,7 +43,7 @@ class Binding(Struct, frozen=True):
 
 
 class Evidence(Struct, frozen=True, omit_defaults=True):
-    """How the latest attempt went to bring a say to a session, by one means."""
+    """The outcome of the latest attempt to bring a say to a session by a wake or a presentation."""
 
     means: Means
     outcome: Outcome

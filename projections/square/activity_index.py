@@ -57,7 +57,7 @@ def activity_heads(
 def walk_activities(
     tx: Reader, which: ActivityFilter, *, newest: bool = False, expected: int = PAGE_SIZE
 ) -> Iterator[ActivityHead]:
-    """Yield all that match, from one edge to the other. The first page holds the `expected` number."""
+    """Yield all that match, oldest or newest first. The first query reads `expected` of them."""
     for limit in page_sizes(expected):
         page = activity_heads(tx, which, newest=newest, limit=limit)
         yield from reversed(page.items) if newest else page.items
@@ -75,7 +75,7 @@ def activity_count(tx: Reader, which: ActivityFilter) -> int:
 
 
 def hydrate(tx: Transaction, head: ActivityHead) -> Act:
-    """Return the whole of an activity."""
+    """Return an activity with its text, which is read from its event."""
     record = tx.event(STREAM, head.version)
     if record is None or getattr(record.event, "index", None) != head.index:
         raise Damaged(f"the event that holds act/{head.index} is missing: run `square doctor`")
@@ -100,7 +100,7 @@ def say_ordinals(tx: Reader, indexes: Iterable[int]) -> dict[int, int]:
 
 
 def context_indexes(tx: Reader, centres: Iterable[int], before: int, after: int) -> list[int]:
-    """Return those centres that exist, each with so many neighbours. Gaps take no place."""
+    """Return those of `centres` that exist, each with its neighbours. Gaps in the indexes are skipped."""
     found: set[int] = set()
     for centre in centres:
         if activity_head(tx, centre):

@@ -29,7 +29,7 @@ def incoming_attention(tx: Reader, sender: str) -> list[AttentionFact]:
 
 
 def relation(tx: Reader, listener: str, target: str) -> AttentionFact | None:
-    """Return how one participant stands towards a name."""
+    """Return whether one participant listens to or ignores a name, or None if neither."""
     return next(iter(_select(tx, "listener_key = ? AND target_key = ?", listener, target)), None)
 
 

@@ -34,7 +34,7 @@ _FROM = "FROM square_audience d CROSS JOIN square_activities a WHERE a.idx = d.i
 
 
 class Entry(Struct):
-    """That a say reached someone: in which place of its audience, and as which of their says."""
+    """A row of the table: a say reached a recipient, at `place` in its audience, as their `ordinal`th say."""
 
     recipient: Recipient
     index: int
@@ -76,7 +76,7 @@ def directed(
 def walk_directed(
     tx: Reader, recipient: str, which: DirectedFilter, *, newest: bool = False, expected: int = PAGE_SIZE
 ) -> Iterator[list[DirectedHead]]:
-    """Yield every page of `directed`, from one edge to the other. The first holds the `expected` number."""
+    """Yield every page of `directed`, oldest or newest first. The first holds `expected` says."""
     for limit in page_sizes(expected):
         page = directed(tx, recipient, which, newest=newest, limit=limit)
         yield page.items
@@ -128,8 +128,8 @@ def insert_all(tx: Tables, entries: Iterable[Entry]) -> None:
     tx.execute_many("INSERT INTO square_audience VALUES (?, ?, ?, ?, ?, ?)", map(Entry.row, entries))
 
 
-def settle(tx: Tables, recipient: str, index: int) -> bool:
-    """Move a say out of a recipient's unseen ones, and say whether it was among them."""
+def mark_seen(tx: Tables, recipient: str, index: int) -> bool:
+    """Mark a say as seen by a recipient, and return whether it was unseen."""
     sql = "UPDATE square_audience SET seen = 1 WHERE recipient_key = ? AND seen = 0 AND idx = ? RETURNING idx"
     return bool(tx.execute(sql, (stored_key(recipient), index)))
 

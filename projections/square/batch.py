@@ -33,12 +33,12 @@ _FIRST_ACT = attrgetter("first_index")
 
 
 class Batch:
-    """Its reads see its own writes. The tables see them at `flush`, after which it starts afresh."""
+    """A write-back cache. Its reads see its writes at once, and the tables get them at `flush`."""
 
     def __init__(self, tx: Tables) -> None:
         self._tx = tx
         self._head: Head | None = None
-        self._people: dict[str, ParticipantFact | None] = {}
+        self._participants: dict[str, ParticipantFact | None] = {}
         self._changed: dict[str, ParticipantFact] = {}
         self._incoming: dict[str, list[AttentionFact]] = {}
         self._actors: dict[int, str | None] = {}
@@ -54,32 +54,32 @@ class Batch:
 
     def participant(self, name: str) -> ParticipantFact | None:
         key = name_key(name)
-        if key not in self._people:
-            self._people[key] = participant_index.participant(self._tx, name)
-        return self._people[key]
+        if key not in self._participants:
+            self._participants[key] = participant_index.participant(self._tx, name)
+        return self._participants[key]
 
     def standing(self) -> list[str]:
         """Return the names of all who are standing, in roster order."""
-        self._learn(participant_index.standing(self._tx))
-        return _standing(self._people.values())
+        self._cache(participant_index.standing(self._tx))
+        return _standing(self._participants.values())
 
     def standing_among(self, names: Collection[str]) -> list[str]:
         """Return those of these names that are standing, as the roster spells and orders them."""
         keys = set(map(name_key, names))
-        if unknown := [name for name in names if name_key(name) not in self._people]:
-            self._learn(participant_index.standing(self._tx, unknown))
-        return _standing(map(self._people.get, keys))
+        if unknown := [name for name in names if name_key(name) not in self._participants]:
+            self._cache(participant_index.standing(self._tx, unknown))
+        return _standing(map(self._participants.get, keys))
 
     def put(self, fact: ParticipantFact) -> None:
         key = name_key(fact.name)
-        self._people[key] = self._changed[key] = fact
+        self._participants[key] = self._changed[key] = fact
 
     def incoming_attention(self, sender: str) -> list[AttentionFact]:
         if sender not in self._incoming:
             self._incoming[sender] = attention_index.incoming_attention(self._tx, sender)
         return self._incoming[sender]
 
-    def attend(self, fact: AttentionFact) -> None:
+    def set_attention(self, fact: AttentionFact) -> None:
         attention_index.put(self._tx, fact)
         self._incoming.clear()
 
@@ -118,7 +118,7 @@ class Batch:
             index if index > old.latest_index and self.actor_of(index) is not None else old.latest_index,
         )
         fact = self.participant(owner)
-        if fact is not None and fact.name == owner and self._settle(owner, index):
+        if fact is not None and fact.name == owner and self._mark_seen(owner, index):
             was_pending = fact.joined and fact.last_join_index < index
             unseen, pending = fact.unseen_count - 1, fact.pending_count - was_pending
             self.put(replace(fact, unseen_count=unseen, pending_count=pending))
@@ -133,15 +133,15 @@ class Batch:
         receipt_index.insert_all(tx, self._receipts, self._readers)
         Batch.__init__(self, tx)
 
-    def _learn(self, facts: Iterable[ParticipantFact]) -> None:
+    def _cache(self, facts: Iterable[ParticipantFact]) -> None:
         for fact in facts:
-            self._people.setdefault(name_key(fact.name), fact)
+            self._participants.setdefault(name_key(fact.name), fact)
 
-    def _settle(self, owner: str, index: int) -> bool:
+    def _mark_seen(self, owner: str, index: int) -> bool:
         """Mark a say as seen by a recipient, and say whether it had reached them unseen."""
         entry = self._audience.get((owner, index))
         if entry is None:
-            return audience_index.settle(self._tx, owner, index)
+            return audience_index.mark_seen(self._tx, owner, index)
         was_seen, entry.seen = entry.seen, True
         return not was_seen
 

@@ -1,4 +1,4 @@
-"""The one row that holds the square's limits and totals, so that nobody counts history."""
+"""The one row that holds the square's limits and totals, so that no read has to count the history."""
 
 from msgspec.structs import astuple, replace
 
@@ -81,7 +81,7 @@ class Head:
         self._totals = replace(self._totals, revision=self._revision())
 
     def advance(self, act: Act) -> Header:
-        """Count an activity in, raise the revision as `revise` does, and return the new totals."""
+        """Add an activity to the totals, raise the revision as `revise` does, and return the new totals."""
         old, index, kind = self._totals, act.index, act.kind
         self._totals = replace(
             old,

@@ -1,8 +1,8 @@
-"""What follows from one activity: the square's only transition.
+"""How one activity changes the square's state, which is called its *landing*.
 
-Live writes, rebuilds, migration and the doctor all come through `derive_landing`. It asks no
-permission. Whether an activity was allowed is decided before it is recorded, and a migrated history
-may hold what nobody would be allowed today, such as a say before any join.
+Live writes, rebuilds, migration and the doctor all come through `derive_landing`. It checks no
+rules. Whether an activity was allowed is decided before it is recorded, and a migrated history may
+hold what nobody would be allowed today, such as a say before any join.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from projections.square.model import Act, AttentionFact, ParticipantFact, Reach,
 
 
 class LandingFacts(Struct, frozen=True):
-    """As much of the square before an activity as its landing depends on."""
+    """The parts of the square's state, before an activity, that its landing depends on."""
 
     actor: ParticipantFact | None = None
     standing: Sequence[str] = ()
@@ -23,11 +23,11 @@ class LandingFacts(Struct, frozen=True):
     """For a say: who listens to or ignores its actor."""
     reply_author: str | None = None
     relation: AttentionFact | None = None
-    """For a listen or an ignore: how its actor stands towards its target."""
+    """For a listen or an ignore: whether its actor already listens to or ignores its target."""
 
 
 class LandingEffect(Struct, frozen=True):
-    """How the indices change."""
+    """The changes that an activity makes to the tables."""
 
     participant: ParticipantFact | None = None
     ordinal: int | None = None
@@ -72,13 +72,13 @@ def _audience(say: Act, speaker: str, facts: LandingFacts) -> list[Recipient]:
         return [Recipient(name, "bell") for name in reachable.values()]
 
     attention = {name_key(fact.listener): fact.kind for fact in facts.incoming}
-    claims: list[tuple[str, Reach]] = [(name_key(name), "mention") for name in say.mentions or ()]
+    candidates: list[tuple[str, Reach]] = [(name_key(name), "mention") for name in say.mentions or ()]
     if facts.reply_author is not None:
-        claims.append((name_key(facts.reply_author), "reply"))
-    claims += [(key, "attention") for key in reachable if attention.get(key) == "listen"]
-    # Taking a name out of `reachable` leaves its first claim, which is its strongest, as the only one.
+        candidates.append((name_key(facts.reply_author), "reply"))
+    candidates += [(key, "attention") for key in reachable if attention.get(key) == "listen"]
+    # Taking a name out of `reachable` leaves its first route, which is its strongest, as the only one.
     return [
         Recipient(reachable.pop(key), route)
-        for key, route in claims
+        for key, route in candidates
         if key in reachable and attention.get(key) != "ignore"
     ]

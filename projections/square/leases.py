@@ -1,4 +1,4 @@
-"""Catch leases. They are liveness rows, not events, so waiting never grows the log."""
+"""The leases of waiting catches. They are rows and not events, so waiting never grows the log."""
 
 import msgspec
 

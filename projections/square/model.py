@@ -107,11 +107,11 @@ class ParticipantFact(Struct, frozen=True):
     last_join_index: int = -1
     last_bell_at: Time | None = None
     directed_count: int = 0
-    """Says that ever reached them."""
+    """How many says have ever reached them."""
     unseen_count: int = 0
-    """Those without a receipt."""
+    """How many of those have no receipt."""
     pending_count: int = 0
-    """Those without a receipt since their latest join; none once they have left."""
+    """How many since their latest join have no receipt. It is zero once they have left."""
 
 
 class Headcount(Struct, frozen=True):
@@ -123,7 +123,7 @@ class Headcount(Struct, frozen=True):
 
 
 class AttentionFact(Struct, frozen=True):
-    """That one participant listens to, or ignores, a name."""
+    """A record that one participant listens to, or ignores, a name."""
 
     listener: str
     target: str
@@ -160,7 +160,7 @@ class PendingGroup(Struct, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
-    """That an owner, spelled exactly so, has seen an index."""
+    """A record that `owner`, in exactly this spelling, has seen the activity at `index`."""
 
     owner: str
     index: int
@@ -168,7 +168,7 @@ class Receipt(Struct, frozen=True):
 
 
 class ReceiptFacts(Struct, frozen=True):
-    """What one owner's receipts say about where they have been."""
+    """When one owner last saw something, and the furthest activity that they have seen."""
 
     latest_at: Time | None = None
     latest_index: int = -1
@@ -183,7 +183,7 @@ class LeaseFilter(Struct, frozen=True, omit_defaults=True):
 
 
 class CatchLease(Struct, frozen=True, omit_defaults=True):
-    """The sign that a catch is waiting."""
+    """A lease that shows that a catch is waiting."""
 
     lease_id: str
     heartbeat_at: Time
@@ -230,7 +230,7 @@ class DirectedFilter(Struct, frozen=True):
 
 
 class Page(Struct, Generic[T], frozen=True):
-    """Items in ascending order, and whether more match beyond the edge that they were read from."""
+    """Items in ascending order, and whether more match in the direction of reading."""
 
     items: list[T]
     has_more: bool

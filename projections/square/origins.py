@@ -10,7 +10,7 @@ class Origin(Event, tag="square.origin", omit_defaults=True):
     index: int
     run: str = ""
     step: str = ""
-    """The run and the step that said it. A notice about an answer or a ring of mentions has neither."""
+    """The run and the step that said it. A notice, such as of an unclear answer, has neither."""
     depth: int = 0
     """How many runs, each started by a mention from the one before, led to it."""
     question: str = ""

@@ -48,7 +48,7 @@ def _land(tx: Tables, event: Landed) -> None:
         if effect.stops_listening:
             batch.stop_listening(effect.participant.name)
     if effect.attention is not None:
-        batch.attend(effect.attention)
+        batch.set_attention(effect.attention)
     for place, recipient in enumerate(effect.audience):
         batch.add_recipient(act.index, place, recipient)
 

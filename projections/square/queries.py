@@ -13,7 +13,7 @@ T = TypeVar("T")
 PAGE_SIZE = 100
 
 Reader: TypeAlias = Transaction | Tables
-"""Handlers use the same reads as everyone else."""
+"""What a read takes. The projection's handlers use the same reads as everyone else."""
 
 
 def stored_key(name: str) -> str:
@@ -32,11 +32,11 @@ def upper_bound(before: int | None) -> int:
 
 
 def page_sizes(expected: int) -> Iterator[int]:
-    """Yield the sizes of a walk's pages, for a reader who will probably stop after so many items."""
+    """Yield the page sizes for a reader who will probably stop after `expected` items."""
     return chain([min(expected, PAGE_SIZE)], repeat(PAGE_SIZE))
 
 
 def page_of(found: list[T], limit: int, newest: bool) -> Page[T]:
-    """Make a page from items that were read from one edge, with one over the limit if there was one."""
+    """Make a page from the result of a query that asked for `limit + 1` items."""
     items = found[:limit]
     return Page(items[::-1] if newest else items, len(found) > limit)

@@ -1,7 +1,7 @@
 """Who has seen what. Receipts are sparse: seeing one say implies nothing about earlier ones.
 
 An owner is an exact spelling, and need not be on the roster; an index need not hold an activity. A
-migrated square has such receipts, and they come to life if that spelling ever joins.
+migrated square has such receipts, and they take effect if that spelling ever joins.
 """
 
 from collections.abc import Iterable, Mapping

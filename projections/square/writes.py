@@ -1,4 +1,4 @@
-"""Appending to the square. These keep the record well formed; who may do what is decided above."""
+"""Appending to the square. These keep the log well formed. The `square` package decides who may do what."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Reading what people type and pipe."""
+"""Parsing the command's arguments and its standard input."""
 
 import io
 import re
@@ -15,7 +15,7 @@ _ROOM_FOR_BLANKS = 4096
 
 
 def duration_ms(text: str) -> int:
-    """Return a time to wait, such as `30m`."""
+    """Parse a time to wait, such as `30m` or `1.5h`, into milliseconds."""
     try:
         return checked_milliseconds(parse_duration(text), "the time to wait")
     except ValueError as error:
@@ -23,7 +23,7 @@ def duration_ms(text: str) -> int:
 
 
 def moment(text: str, now: int) -> int:
-    """Return a time given as an offset from now, or as a date. One without a zone is local."""
+    """Parse a time that is an offset from now, such as `-2h`, or a date. A date without a zone is local."""
     with suppress(ValueError):
         offset = milliseconds(parse_duration(text.strip().removeprefix("-")))
         return now - offset if text.strip().startswith("-") else now + offset

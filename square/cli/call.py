@@ -1,6 +1,6 @@
-"""One run of the command: where it acts, as whom, and how it answers.
+"""One run of the command: which square it acts in, under which name, and how it prints its answer.
 
-Everything is printed through `Call`, which is what keeps stored text from driving a terminal.
+Everything is printed through `Call`, which escapes control characters in stored text.
 """
 
 import os
@@ -41,11 +41,11 @@ _SESSION_VARIABLES = {
     "PI_SESSION_ID": "pi",
     "PASEO_AGENT_ID": "paseo",
 }
-"""The first that is set names the caller's session, and so its channel."""
+"""The first of these variables that is set gives the caller's session id, and so its channel."""
 
 
-class _SetClock(Clock):
-    """Stands at a set time until the command first waits, and runs on from there so that waits end."""
+class _PresetClock(Clock):
+    """The clock of SQUARE_NOW_MS. It stands still until the first wait, then runs so that waits end."""
 
     def __init__(self, at: int) -> None:
         self._at = at
@@ -61,7 +61,7 @@ class _SetClock(Clock):
 
 
 class Call(ExitStack):
-    """What every subcommand is given. Leaving it closes what it opened."""
+    """The settings and output that every subcommand is given. On exit it closes what it opened."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,8 +79,8 @@ class Call(ExitStack):
     @property
     def name(self) -> str:
         """Who is acting: whoever was named, or else the only name that this session has in the square."""
-        if self.given_name is None and (tenant := self._tenant(self.square)):
-            names = tenant.names()
+        if self.given_name is None and (session_names := self._session_names(self.square)):
+            names = session_names.names()
             if len(names) > 1:
                 raise invalid(
                     f"this session has several names here: pass --as with one of {', '.join(names)}"
@@ -93,7 +93,7 @@ class Call(ExitStack):
     def clock(self) -> Clock:
         """Return the system's clock, unless SQUARE_NOW_MS sets the time."""
         at = read_variable(os.environ, "SQUARE_NOW_MS", least=0)
-        return Clock() if at is None else _SetClock(at)
+        return Clock() if at is None else _PresetClock(at)
 
     def square(self, *, read_only: bool = True) -> Square:
         """Open the square for the rest of the call."""
@@ -105,7 +105,7 @@ class Call(ExitStack):
     def application(self) -> Application:
         """Open the square to act in it."""
         name, square = self.name, self.square(read_only=False)
-        return Application(square, name, self._tenant(lambda: square))
+        return Application(square, name, self._session_names(lambda: square))
 
     def ledger(self) -> "Ledger":
         """Open this user's host ledger for the rest of the call."""
@@ -114,7 +114,7 @@ class Call(ExitStack):
         timings = Timings.from_environment(os.environ)
         return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
 
-    def _tenant(self, square: Callable[[], Square]) -> "SessionNames | None":
+    def _session_names(self, square: Callable[[], Square]) -> "SessionNames | None":
         for variable, channel in _SESSION_VARIABLES.items():
             if session_id := os.environ.get(variable, "").strip():
                 from square.delivery.ownership import SessionNames  # Only a host's session needs these.
@@ -163,12 +163,12 @@ class Call(ExitStack):
         if self.wants_json:
             self.print_json({"error": error_json(refusal)})
         else:
-            commands = self.remedies(refusal) if commands is None else commands
+            commands = self.suggested_commands(refusal) if commands is None else commands
             self.print([f"✕ {refusal}", *details, *commands], to_stderr=to_stderr)
         return exit_code or (REFUSED if refusal.code == "not_found" else MISUSED)
 
-    def remedies(self, refusal: SquareError) -> list[str]:
-        """Return the commands that get past a refusal, whichever command met it."""
+    def suggested_commands(self, refusal: SquareError) -> list[str]:
+        """Return the commands to suggest after a refusal, whichever command met it."""
         if refusal.facts.get("reason") == "owned_by_another_session":
             return [self.command("join", "--kick")]
         if refusal.code in ("not_joined", "already_done"):

@@ -9,7 +9,7 @@ import msgspec
 from journal import Transaction
 from projections.square.model import name_key
 from square.application import Application
-from square.catch import Ended, Outcome, Wanted
+from square.catch import CatchEnding, Outcome, Wanted
 from square.cli import show
 from square.cli.arguments import duration_ms, listed
 from square.cli.call import REFUSED, Call, command
@@ -74,7 +74,7 @@ def catch_command(
     return REFUSED if outcome == "capped" else None
 
 
-def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> Ended:
+def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> CatchEnding:
     import signal  # Only a wait needs it.
 
     # A host that times a command out sends these. Unwinding gives the lease back for the next catch.

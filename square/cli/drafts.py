@@ -1,4 +1,4 @@
-"""Keeping the words of a say that was not sent."""
+"""Saving the body of a say that was not sent, so that it can be sent later."""
 
 import hashlib
 import itertools

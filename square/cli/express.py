@@ -18,7 +18,7 @@ from square.reading import presence
 from square.results import Expressed, activity_of
 from square.rules import roster
 
-_NOT_NOW = ("behind", "capped", "held", "throttled", "bell_quota")
+_REFUSALS = ("behind", "capped", "held", "throttled", "bell_quota")
 _OPTIONS_AT_FAULT = ("invalid_reply", "not_standing", "bell_mention_conflict", "explicit_reach_required")
 _UNREAD_SHOWN = 3
 _SENDERS_SHOWN = 10
@@ -30,8 +30,8 @@ _TIPS = (
 )
 
 
-class _TakesProse(click.Command):
-    """Takes "- first point" for a body, since no option has a space in its name."""
+class _BodyMayStartWithDash(click.Command):
+    """Accepts "- first point" as a body, since no option has a space in its name."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         prose = [word for word in args if re.match(r"-[^=\s]*\s", word)]
@@ -40,7 +40,7 @@ class _TakesProse(click.Command):
         return super().parse_args(ctx, args)
 
 
-@command("express", _TakesProse)
+@command("express", _BodyMayStartWithDash)
 @click.argument("body", required=False)
 @click.option("--mention", "mentions", multiple=True, metavar="NAME", help="Reach this name. Repeatable.")
 @click.option("--no-mention", is_flag=True, help="Reach listeners only, whatever the body holds.")
@@ -77,20 +77,20 @@ def express_command(
     flags = [word for name in mentions for word in ("--mention", name)]
     if reply is not None:
         flags += ["--reply", reply]
-    failure = _Failure(call, raw, flags + [flag for flag, is_set in switches.items() if is_set])
+    unsent = _UnsentSay(call, raw, flags + [flag for flag, is_set in switches.items() if is_set])
     try:
-        app = failure.app = call.application()
+        app = unsent.app = call.application()
         said = app.express(
             utterance, wait=not no_wait, on_wait=lambda why: call.print([f"◎ waiting: {why}"], to_stderr=True)
         )
     except SquareError as refusal:
-        return failure.refused(refusal)
+        return unsent.refused(refusal)
     except LockTimeout as error:
-        return failure.refused(SquareError("unavailable", str(error)))
+        return unsent.refused(SquareError("unavailable", str(error)))
     except JournalError as error:
-        return failure.uncertain(SquareError("io", str(error)))
+        return unsent.uncertain(SquareError("io", str(error)))
     except KeyboardInterrupt:
-        failure.uncertain(SquareError("io", "interrupted"))
+        unsent.uncertain(SquareError("io", "interrupted"))
         raise
     try:
         call.answer(said, lambda: _describe(call, app, said))
@@ -115,7 +115,7 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
         if say.number and say.number % _SAYS_PER_TIP == 0:
             yield f"Tip: {_TIPS[say.number // _SAYS_PER_TIP % len(_TIPS)]}"
 
-        speaker = roster.known(tx, app.name)
+        speaker = roster.require_known(tx, app.name)
         if unread := presence.latest_unread(tx, speaker, _UNREAD_SHOWN):
             yield from ("", f"{presence.unread_count(tx, speaker)} unread for you:")
             for act in facts.activities(tx, [one.index for one in unread]):
@@ -123,8 +123,8 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
             yield call.command("catch", "--now")
 
 
-class _Failure:
-    """Reports a say that was not sent, or may not have been, and keeps its words."""
+class _UnsentSay:
+    """Reports a say that was not sent, or may not have been, and saves its body as a draft."""
 
     def __init__(self, call: Call, body: str, flags: list[str]) -> None:
         self.app: Application | None = None
@@ -135,7 +135,7 @@ class _Failure:
     def refused(self, refusal: SquareError) -> int:
         refusal.facts["activity_unsent"] = True
         details, draft = self._save(refusal)
-        commands = self._call.remedies(refusal)
+        commands = self._call.suggested_commands(refusal)
         if refusal.code == "behind":
             details = [*self._previews(refusal), *details]
             commands = [self._call.command("catch", "--now")]
@@ -147,13 +147,13 @@ class _Failure:
             commands.append(f"{self._call.command('express', *self._flags, '-')} < {draft}")
             if refusal.code == "behind":
                 commands.append(f"{self._call.command('express', *self._flags, '--force', '-')} < {draft}")
-        not_now = refusal.code in _NOT_NOW
+        is_refusal = refusal.code in _REFUSALS
         return self._call.refuse(
             refusal,
             details=details,
             commands=commands,
-            exit_code=REFUSED if not_now else MISUSED,
-            to_stderr=not not_now,
+            exit_code=REFUSED if is_refusal else MISUSED,
+            to_stderr=not is_refusal,
         )
 
     def uncertain(self, error: SquareError) -> int:

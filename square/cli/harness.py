@@ -1,4 +1,4 @@
-"""The commands that attach the square to agent hosts, and check on it."""
+"""`square install`, `square uninstall` and `square harness doctor`."""
 
 import os
 from collections import Counter
@@ -20,7 +20,7 @@ from square.rules.names import activity_id
 
 _NAMES = ("claude", "codex", "opencode", "pi")
 _DETAILS = 20
-_LEDGER_PATIENCE_SECONDS = 5
+_LEDGER_TIMEOUT_SECONDS = 5
 
 _targets = click.argument("names", nargs=-1, type=click.Choice(_NAMES), metavar="[HOST]...")
 _all = click.option("--all", "every", is_flag=True, help=f"Every host: {', '.join(_NAMES)}.")
@@ -92,9 +92,9 @@ def harness_command(call: Call, action: str, target: str | None) -> int | None:
             lines += _describe(name, findings[name])
     findings["ledger"] = _check_ledger(call)
     lines += _describe("ledger", findings["ledger"])
-    is_well = not any(findings.values())
-    call.answer({"ok": is_well, "findings": findings}, lambda: lines)
-    return None if is_well else MISUSED
+    is_ok = not any(findings.values())
+    call.answer({"ok": is_ok, "findings": findings}, lambda: lines)
+    return None if is_ok else MISUSED
 
 
 def _check_host(host: Host) -> list[Finding]:
@@ -108,7 +108,7 @@ def _check_ledger(call: Call) -> list[Finding]:
     if not ledger_path(os.environ).exists():
         return []
     try:
-        with call.ledger().journal.write(timeout=_LEDGER_PATIENCE_SECONDS):
+        with call.ledger().journal.write(timeout=_LEDGER_TIMEOUT_SECONDS):
             return []
     except ACCESS_ERRORS as error:
         return [Finding(str(error))]
@@ -122,7 +122,7 @@ def _describe(name: str, findings: list[Finding]) -> list[str]:
 def _check_delivery(call: Call) -> int | None:
     square, ledger = call.square(), call.ledger()
     location = canonical(square.journal.location)
-    waiting = health.survey(ledger, square.journal)
+    waiting = health.unseen_says(ledger, square.journal)
     counts = Counter(one.state for one in waiting)
     details = sorted(waiting, key=lambda one: one.state not in health.PROBLEMS)[:_DETAILS]
     with ledger.journal.read() as tx:
@@ -131,7 +131,7 @@ def _check_delivery(call: Call) -> int | None:
             for name, index, evidence in ledger_facts.releases(tx, location, _DETAILS)
         ]
     obstacle = _obstacle_to_hooks(ledger, location)
-    is_well = obstacle is None and counts.keys().isdisjoint(health.PROBLEMS)
+    is_ok = obstacle is None and counts.keys().isdisjoint(health.PROBLEMS)
 
     with square.journal.read() as tx:
         lines = show.header(square, tx)
@@ -150,16 +150,16 @@ def _check_delivery(call: Call) -> int | None:
         show.dotted(f"○ {one['id']} to {show.name(one['recipient'])}", "released", one_line(one["why"]))
         for one in releases
     ]
-    if not is_well:
+    if not is_ok:
         advice = "Nothing is lost. Once the cause is mended, to send failed wakes again:"
         lines += ["", advice, call.command("wake")]
-    result = {"ok": is_well, "obstacle": obstacle, "counts": counts, "waiting": details, "releases": releases}
+    result = {"ok": is_ok, "obstacle": obstacle, "counts": counts, "waiting": details, "releases": releases}
     call.answer(result, lambda: lines)
-    return None if is_well else MISUSED
+    return None if is_ok else MISUSED
 
 
 def _obstacle_to_hooks(ledger: Ledger, location: str) -> str | None:
-    """Open a square as a hook would, from what the ledger keeps of its location."""
+    """Open a square as a hook would, from its location in the ledger, and return the error if any."""
     try:
         ledger.square_journal(location)
     except ACCESS_ERRORS as error:

@@ -15,9 +15,9 @@ from square.cli.call import MISUSED, Call, command
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
 from square.reading import presence
-from square.reading.history import Found, Query, history
+from square.reading.history import HistoryPage, Query, history
 from square.reading.search import Search
-from square.reading.stream import Follower
+from square.reading.stream import ActivityStream
 from square.results import Activity
 
 _SNIPPET_LEAD = 40
@@ -85,48 +85,52 @@ def history_command(
             context_after=(around or 0) if later is None else later,
         )
         as_text = not call.wants_json and columns is None
-        found = history(tx, query, count_matches=as_text)
-        if at and limit is None and found.has_more:
+        page = history(tx, query, count_matches=as_text)
+        if at and limit is None and page.has_more:
             raise invalid(f"that is over {MAX_PAGE} activities: ask for less context, or page with --limit")
-        lines = [*show.header(square, tx), *_describe(call, tx, query, found, no_truncate)] if as_text else []
+        lines = [*show.header(square, tx), *_describe(call, tx, query, page, no_truncate)] if as_text else []
     if as_text:
         call.print(lines)
         return
-    for activity in found.activities:
+    for activity in page.activities:
         if call.wants_json:
             call.print_json(_record(activity))
         else:
             call.print(["\t".join(_cell(_record(activity), column) for column in columns or ())])
 
 
-def _describe(call: Call, tx: Transaction, query: Query, found: Found, no_truncate: bool) -> Iterator[str]:
+def _describe(
+    call: Call, tx: Transaction, query: Query, page: HistoryPage, no_truncate: bool
+) -> Iterator[str]:
     search = Search.of(query.grep, query.fixed)
-    whole = no_truncate or len(found.activities) == 1
+    whole = no_truncate or len(page.activities) == 1
     if search is not None:
-        yield f"{len(found.activities)} of {counted(found.matches or 0, 'match', 'matches')}"
-        for one in found.activities:
+        yield f"{len(page.activities)} of {counted(page.matches or 0, 'match', 'matches')}"
+        for one in page.activities:
             yield show.dotted(one.id, show.name(one.actor), show.timestamp(one.at))
             yield from show.indented((one.body or "") if whole else _snippet(one.body or "", search))
-    elif not found.activities:
+    elif not page.activities:
         in_future = query.since is not None and query.since > tx.now
         hint = ": --since is in the future, and the past takes a minus" if in_future else ""
         yield f"○ nothing here{hint}"
     else:
-        yield from _timeline(call, tx, found, width=None if whole else show.BODY_PREVIEW, raw=bool(query.at))
-    if found.has_more:
-        yield from ("", "Earlier:" if query.after is None else "Later:", _next_page(call, query, found))
+        yield from _timeline(call, tx, page, width=None if whole else show.BODY_PREVIEW, raw=bool(query.at))
+    if page.has_more:
+        yield from ("", "Earlier:" if query.after is None else "Later:", _next_page(call, query, page))
 
 
-def _timeline(call: Call, tx: Transaction, found: Found, *, width: int | None, raw: bool) -> Iterator[str]:
-    anchored: dict[int, list[str]] = {}
+def _timeline(
+    call: Call, tx: Transaction, page: HistoryPage, *, width: int | None, raw: bool
+) -> Iterator[str]:
+    got_as_far_as: dict[int, list[str]] = {}
     for fact in facts.roster(tx):
-        anchored.setdefault(presence.anchor(tx, fact), []).append(fact.name)
-    for one in found.activities:
+        got_as_far_as.setdefault(presence.last_witnessed(tx, fact), []).append(fact.name)
+    for one in page.activities:
         if raw or one.kind not in ("listen", "ignore", "read"):
             yield from show.activity(one, tx.now, width)
-        if others := [name for name in anchored.get(one.index, ()) if name != one.actor]:
+        if others := [name for name in got_as_far_as.get(one.index, ()) if name != one.actor]:
             yield f"↳ {show.names(others)} got this far"
-    if cut := [one.id for one in found.activities if width and len(one.body or "") > width]:
+    if cut := [one.id for one in page.activities if width and len(one.body or "") > width]:
         yield from ("", "In full:", call.command("history", "--at", ",".join(cut), "--no-truncate"))
 
 
@@ -136,10 +140,10 @@ def _snippet(body: str, search: Search) -> str:
     return ("…" if start else "") + " ".join(body[start:end].split()) + ("…" if end < len(body) else "")
 
 
-def _next_page(call: Call, query: Query, found: Found) -> str:
+def _next_page(call: Call, query: Query, page: HistoryPage) -> str:
     """Return the command as it was typed, moved on by a page."""
     context = click.get_current_context()
-    edge = (min if query.after is None else max)(found.activities, key=lambda one: one.index)
+    edge = (min if query.after is None else max)(page.activities, key=lambda one: one.index)
     given = context.params | {"before" if query.after is None else "after": edge.id}
     words: list[object] = []
     for option in context.command.params:
@@ -191,7 +195,7 @@ def stream_command(
     except SquareError as refusal:
         return call.refuse(refusal, exit_code=MISUSED)
     last = DEFAULT_PAGE if last is None and after is None else last or 0
-    for act, route in Follower(journal, recipient=recipient, last=last, after=after):
+    for act, route in ActivityStream(journal, recipient=recipient, last=last, after=after):
         fields = msgspec.structs.asdict(act) | {"ordinal": None, "route": route}
         present = {field: value for field, value in fields.items() if value is not None}
         call.print_json({"seq": act.index, "square": journal.location, **present})

@@ -1,4 +1,4 @@
-"""The commands that a host runs: its hooks, a plugin's receiver, and the MCP server."""
+"""The commands that an agent host runs: `claude-hook`, `codex-hook`, `receive` and `mcp-server`."""
 
 import os
 import sys
@@ -26,8 +26,8 @@ def codex_hook_command(call: Call) -> None:
 
 
 def _hook(call: Call, channel: str) -> None:
-    # To a host, a hook's complaint is text for the model or an order not to stop. So it has none:
-    # the mail keeps, and `harness doctor` says what is wrong.
+    # A host takes a hook's error as text for the model or as an order not to stop, so none is reported.
+    # The mail stays unseen, and `harness doctor` says what is wrong.
     with suppress(Exception):
         hooks.run(channel, sys.stdin.buffer, call.print_json, call.clock())
 

@@ -1,4 +1,4 @@
-"""The commands about mail that has not been seen yet: `inbox` and `wake`."""
+"""`square inbox` and `square wake`, which deal with says that have not been seen yet."""
 
 from collections.abc import Iterator
 
@@ -55,7 +55,7 @@ def inbox_command(call: Call, session_id: str, limit: int) -> None:
 def wake_command(call: Call) -> int | None:
     """Try again, now, every wake that failed or was never sent."""
     journal = call.square(read_only=False).journal
-    delivery = wake.sweep(call.ledger(), journal, limit=None, patient=False)
+    delivery = wake.sweep(call.ledger(), journal, limit=None, back_off=False)
     lines = list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
     call.answer(delivery, lambda: lines)
     return REFUSED if delivery.failed or delivery.unknown else None

@@ -18,7 +18,7 @@ from square.results import Entered
 from square.rules import roster
 from square.writing import operations
 
-_ENTRIES = {"joined": "joined", "reconnected": "is already here", "taken-over": "was taken over"}
+_JOIN_PHRASES = {"joined": "joined", "reconnected": "is already here", "taken-over": "was taken over"}
 
 
 @command("join")
@@ -35,8 +35,9 @@ def join_command(call: Call, last: int, kick: bool) -> None:
 def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Iterator[str]:
     with app.square.journal.read() as tx:
         yield from show.header(app.square, tx)
-        again = " again" if entered.kind == "joined" and roster.known(tx, app.name).join_count > 1 else ""
-        yield f"✓ {show.name(entered.participant)} {_ENTRIES[entered.kind]}{again}"
+        joiner = roster.require_known(tx, app.name)
+        again = " again" if entered.kind == "joined" and joiner.join_count > 1 else ""
+        yield f"✓ {show.name(entered.participant)} {_JOIN_PHRASES[entered.kind]}{again}"
         context = facts.context(tx)
         if entered.kind != "reconnected" and context.warmup:
             yield from ("", *context.warmup)
@@ -46,12 +47,11 @@ def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Itera
             if recent.items:
                 yield from ("", "## Lately", "")
             for head in recent.items:
-                seen = presence.perceive(tx, facts.hydrate(tx, head), app.name)
+                seen = presence.as_seen_by(tx, facts.hydrate(tx, head), app.name)
                 yield from show.activity(seen, tx.now, show.BODY_PREVIEW)
-        unseen = roster.known(tx, app.name).unseen_count
-    if unseen:
+    if unseen := joiner.unseen_count:
         yield from ("", f"{unseen} unseen for you:", call.command("catch", "--now"))
-    if app.tenant is None or not app.tenant.session.is_reached_when_idle:
+    if app.session_names is None or not app.session_names.session.is_reached_when_idle:
         yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
 
 
@@ -60,6 +60,6 @@ def done_command(call: Call) -> None:
     """Leave. Say any last words first, with express."""
     # A host may leave standard input open for ever, so only what is already there counts.
     if stdin_is_piped() and select.select([sys.stdin], [], [], 0)[0]:
-        operations.refuse_parting_words(trim(read_stdin("the text")))
+        operations.refuse_done_body(trim(read_stdin("the text")))
     app = call.application()
     show.confirm(call, app, app.done(), "left")

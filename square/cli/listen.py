@@ -11,7 +11,7 @@ from square.cli.call import Call, command
 def listen_command(call: Call, name: str) -> None:
     """Get all that NAME says from now on."""
     app = call.application()
-    show.confirm(call, app, app.attend("listen", name), f"listens to {show.name(name)}")
+    show.confirm(call, app, app.set_attention("listen", name), f"listens to {show.name(name)}")
 
 
 @command("ignore")
@@ -19,7 +19,7 @@ def listen_command(call: Call, name: str) -> None:
 def ignore_command(call: Call, name: str) -> None:
     """Get nothing but bells from NAME from now on."""
     app = call.application()
-    show.confirm(call, app, app.attend("ignore", name), f"ignores {show.name(name)}")
+    show.confirm(call, app, app.set_attention("ignore", name), f"ignores {show.name(name)}")
 
 
 @command("listening")

@@ -13,7 +13,7 @@ from square.legacy import Counts, export, migrate
 def migrate_command(call: Call) -> None:
     """Convert an older file in place, with nothing lost."""
     counts, where = migrate(call.location), show.path(call.location)
-    line = f"✓ {where} is current already" if counts is None else f"✓ migrated {where}: {_carried(counts)}"
+    line = f"✓ {where} is current already" if counts is None else f"✓ migrated {where}: {_describe(counts)}"
     call.answer({"migrated": counts is not None, **(msgspec.to_builtins(counts) or {})}, lambda: [line])
 
 
@@ -22,11 +22,11 @@ def migrate_command(call: Call) -> None:
 def export_command(call: Call, path: str) -> None:
     """Write a copy in the older version 2 format."""
     counts = export(call.square(), path)
-    line = f"✓ exported to {show.path(path)}: {_carried(counts)}"
+    line = f"✓ exported to {show.path(path)}: {_describe(counts)}"
     call.answer({"path": path, **msgspec.to_builtins(counts)}, lambda: [line])
 
 
-def _carried(counts: Counts) -> str:
+def _describe(counts: Counts) -> str:
     activities = counted(counts.activities, "activity", "activities")
     rest = ((counts.receipts, "receipt"), (counts.leases, "lease"), (counts.routes, "route"))
     return ", ".join([activities, *(counted(number, noun) for number, noun in rest)])

@@ -13,7 +13,7 @@ from projections import square as facts
 from projections.square.model import Time
 from square.application import Application
 from square.cli.call import Call
-from square.reading.opening import abbreviated
+from square.reading.opening import display_location
 from square.results import Acted, Activity, Delivery, ParticipantStatus
 from square.square import Square
 
@@ -55,11 +55,11 @@ def confirm(call: Call, app: Application, acted: Acted, what: str, *more: str) -
 
 def path(location: str) -> str:
     """Return a location in one line."""
-    return one_line(abbreviated(location), LINE_WIDTH)
+    return one_line(display_location(location), LINE_WIDTH)
 
 
 def dotted(*parts: str | None) -> str:
-    """Join those parts of a line that are there."""
+    """Join the parts of a line with dots, and leave out the empty ones."""
     return " · ".join(filter(None, parts))
 
 
@@ -69,7 +69,7 @@ def name(who: str | None) -> str:
 
 
 def names(everyone: Iterable[str], most: int = 10) -> str:
-    """Return the first so many names, and a count of the rest."""
+    """Return the first `most` names, and a count of the rest."""
     everyone = list(everyone)
     rest = len(everyone) - most
     return " ".join(map(name, everyone[:most])) + (f" and {rest} more" if rest > 0 else "")

@@ -63,7 +63,7 @@ def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
     if latest or joins.items:
         yield ""
     if latest:
-        yield from show.activity(presence.perceive(tx, latest, viewer), tx.now, show.BODY_PREVIEW)
+        yield from show.activity(presence.as_seen_by(tx, latest, viewer), tx.now, show.BODY_PREVIEW)
     if joins.has_more:
         yield f"○ {facts.activity_count(tx, later_joins) - _JOINS_SHOWN} more joined, and then:"
     for join in joins.items:

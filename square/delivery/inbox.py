@@ -1,7 +1,7 @@
-"""A session's mail, and what may be done with each piece.
+"""A session's mail, which is the says that it has yet to see, and what may be done with each.
 
-Mail is read afresh every time, from the says without a receipt and the ledger's evidence about them.
-Nothing remembers how far it got, so nothing that was passed over once can be forgotten.
+Mail is read afresh every time, from the says without a receipt and the ledger's record of attempts.
+No position is kept between reads, so a say that was skipped once is never forgotten.
 """
 
 from msgspec import Struct
@@ -30,11 +30,11 @@ class Mail(Struct, frozen=True):
     presentation: Evidence | None = None
     """The latest attempt to show it in this session."""
     catch_until: Time | None = None
-    """When the lease runs out of a waiting catch that will take it."""
+    """If a waiting catch will take this say, when its lease expires."""
 
     @property
     def was_shown(self) -> bool:
-        """Whether the session has had it, though cut short or without a receipt to show for it."""
+        """Whether the session was shown it, although it was cut short or its receipt could not be written."""
         return self.presentation is not None and self.presentation.outcome in ("presented", "clipped")
 
     @property
@@ -53,7 +53,7 @@ class Mail(Struct, frozen=True):
 
 
 def retry_at(attempt: Evidence | None) -> int:
-    """Return when to try again unasked. The wait doubles with each failure, so none can cause a spin."""
+    """Return when a failed attempt is retried. The wait doubles with each failure, so retries never spin."""
     if attempt is None or attempt.outcome != "failed":
         return 0
     return attempt.at + int(backoff(_FIRST_RETRY_MS, attempt.attempt, longest=_LONGEST_RETRY_MS))
@@ -68,7 +68,7 @@ def mail_of(ledger: Ledger, tx: Transaction, binding: Binding) -> list[Mail]:
         return []
     lease = facts.lease(tx, name)
     lease_end = None
-    if lease is not None and presence.is_fresh(lease, facts.lease_time(tx), ledger.timings):
+    if lease is not None and presence.is_lease_fresh(lease, facts.lease_time(tx), ledger.timings):
         lease_end = min(lease.expires_at, lease.heartbeat_at + ledger.timings.watch_stale_ms + 1)
 
     with ledger.journal.read() as ledger_tx:

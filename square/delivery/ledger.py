@@ -1,7 +1,7 @@
-"""The host ledger as a process holds it: its journal, its claims, and the squares that it points to.
+"""The open host ledger: its journal, its claims, and the squares that its bindings point to.
 
-A claim keeps two processes from doing the same thing at once. It is a lease that also carries its
-holder's lifeline, so it ends as soon as the holder dies, and at its expiry if the holder hangs.
+A claim keeps two processes from doing the same thing at once. It is a lease that also names its
+holder's liveness lock, so it ends as soon as the holder dies, and at its expiry if the holder hangs.
 """
 
 import os
@@ -17,12 +17,12 @@ from projections.host.model import Binding
 from projections.square.text import escape
 from square.errors import SquareError
 from square.limits import DEFAULT_TIMINGS, Timings
-from square.reading.opening import attach_square, explained, is_file, with_password
+from square.reading.opening import as_square_errors, attach_square, is_file, with_password
 
 ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
 
 ACCESS_ERRORS = (JournalError, SquareError)
-"""What one bad square or ledger raises, which must not keep anyone from the others."""
+"""The errors of one square or ledger that cannot be used, which must not block work on the others."""
 
 _TURN = "host.turn"
 _TURN_MS = 600_000
@@ -91,7 +91,7 @@ class Ledger(ExitStack):
     def square_journal(self, location: str) -> Journal:
         """Return the journal of the square at a location, and keep it open."""
         if location not in self._squares:
-            with ExitStack() as cleanup, explained(location):
+            with ExitStack() as cleanup, as_square_errors(location):
                 journal = Journal(
                     with_password(location), mode="write", clock=self.journal.clock, timeout=self._timeout
                 )
@@ -125,13 +125,13 @@ class Ledger(ExitStack):
         return tx.leases(kind).remove(escape(name), holder)
 
     def is_in_turn(self, tx: Transaction, session_id: str) -> bool:
-        """Return whether a session is at work, and so will come to a boundary without being woken."""
+        """Return whether a session is in the middle of a turn, and so will run a hook without being woken."""
         turns = tx.leases(_TURN)
         turn = turns.get(escape(session_id))
         return turn is not None and turn.expires_at > turns.now
 
     def mark_turn(self, session_id: str, *, in_turn: bool) -> None:
-        """Note that a session is at work, or is not. The note runs out, since a host may die in a turn."""
+        """Record whether a session is in a turn. The record expires, since a host may die during one."""
         name = escape(session_id)
         with self.journal.read() as tx:
             turn = tx.leases(_TURN).get(name)
@@ -144,7 +144,7 @@ class Ledger(ExitStack):
                 tx.leases(_TURN).remove(name, "")
 
     def clear_expired(self, tx: WriteTransaction) -> None:
-        """Drop the claims and notes of processes that never came back for them."""
+        """Remove the claims and turn records that have expired."""
         for leases in map(tx.leases, ("host.presentation", "host.wake", _TURN)):
             for lease in leases.all():
                 if lease.expires_at <= leases.now:

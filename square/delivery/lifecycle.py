@@ -24,14 +24,14 @@ def public_square(folder: Path) -> Path | None:
 
 
 def start(ledger: Ledger, session: Session, folder: Path, name: str | None = None) -> None:
-    """Bring back the names that this session's own end retired, and join the folder's public square."""
+    """Rejoin the names that left when this session last ended, and join the folder's public square."""
     with ledger.journal.read() as tx:
         known = host.bindings_of(tx, session.id)
     wanted = [(one.seat.location, one.seat.participant) for one in known if one.ended == "retired"]
     if public := public_square(folder):
         location = canonical(str(public))
         if name or all(one.seat.location != location for one in known):
-            wanted.append((location, name or _made_up_name(session)))
+            wanted.append((location, name or _generated_name(session)))
     for location, participant in wanted:
         with suppress(*ACCESS_ERRORS):
             _enter(ledger, session, location, participant)
@@ -44,15 +44,15 @@ def renew(ledger: Ledger, session: Session, bindings: list[Binding]) -> None:
             with suppress(*ACCESS_ERRORS):
                 journal = ledger.square_journal(binding.seat.location)
                 with journal.read() as tx:
-                    holds = is_in_force(tx, binding)
-                if holds:
+                    in_force = is_in_force(tx, binding)
+                if in_force:
                     SessionNames(ledger, session, journal).bind(binding.seat.participant)
                 else:
                     unbind(ledger, binding, "left")
 
 
 def cancel(ledger: Ledger, session: Session) -> None:
-    """Let nothing said so far wake a session that its user has interrupted. It all stays catchable."""
+    """Keep the says so far from waking a session that its user has interrupted. They can still be caught."""
     for binding in ledger.bindings(session.id):
         with suppress(*ACCESS_ERRORS):
             with ledger.square_journal(binding.seat.location).read() as tx:
@@ -72,8 +72,8 @@ def end(ledger: Ledger, session: Session) -> None:
 
 def _enter(ledger: Ledger, session: Session, location: str, name: str) -> None:
     journal = ledger.square_journal(location)
-    tenant = SessionNames(ledger, session, journal)
-    old = tenant.latest(name)
+    session_names = SessionNames(ledger, session, journal)
+    old = session_names.latest(name)
     with journal.write() as tx:
         fact = facts.participant(tx, name)
         if fact and old and old.ended == "retired" and old.seat.stay == stay_of(tx, fact):
@@ -82,21 +82,21 @@ def _enter(ledger: Ledger, session: Session, location: str, name: str) -> None:
             return  # Someone else has joined under it since.
         else:
             operations.join_implicitly(tx, name)
-    tenant.bind(name)
+    session_names.bind(name)
 
 
 def _retire(ledger: Ledger, session: Session, binding: Binding) -> None:
     journal, name = ledger.square_journal(binding.seat.location), binding.seat.participant
     with journal.read() as tx:
-        holds = is_in_force(tx, binding)
+        in_force = is_in_force(tx, binding)
     # The ledger goes first: if the host kills us now, the name is free, and is not taken to have left.
-    unbind(ledger, binding, "retired" if holds else "left")
+    unbind(ledger, binding, "retired" if in_force else "left")
     with journal.write() as tx:
         if is_in_force(tx, binding):
             SessionNames(ledger, session, journal).drop_routes(tx, name)
             operations.done(tx, name)
 
 
-def _made_up_name(session: Session) -> str:
+def _generated_name(session: Session) -> str:
     digest = sha256(session.id.encode(errors="surrogatepass")).hexdigest()
     return f"{session.channel.removesuffix('-code')}-{digest[:12]}"

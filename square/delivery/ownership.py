@@ -1,10 +1,10 @@
 """Which session has a name.
 
-A binding is for one stay, so it lapses by itself when the name leaves, is taken over or its square
-is rebuilt, whoever did that and whether or not they could tell the ledger. That lets the square go
-first: a session joins, which is harmless to repeat, and then binds the stay. Of two that race, the
-ledger's write lock picks one. A crash between the steps leaves a name that nobody has, and the next
-session to act under it gets it.
+A *stay* lasts from a join until the name leaves. A *binding* gives one stay to one session, so it
+lapses by itself when the name leaves, is taken over or its square is rebuilt, whether or not anyone
+told the ledger. So the square is written first: a session joins, which is harmless to repeat, and then
+binds the stay. If two race, the ledger's write lock picks one. A crash between the steps leaves a name
+that nobody has, and the next session to act under it gets it.
 """
 
 from journal import Journal, Transaction, WriteTransaction
@@ -20,12 +20,12 @@ from square.errors import Code, SquareError, quoted
 
 
 def stay_of(tx: Transaction, fact: ParticipantFact) -> str:
-    """Return what tells a participant's latest stay from every other, in this square or one before it."""
+    """Return an id for a participant's latest stay, which is unique even across rebuilds of the square."""
     return _stay(tx, facts.activity_head(tx, fact.last_join_index))
 
 
 def is_in_force(tx: Transaction, binding: Binding) -> bool:
-    """Return whether a binding is for the stay that is going on in a square."""
+    """Return whether a binding has not ended, and is for its participant's present stay."""
     fact = facts.participant(tx, binding.seat.participant)
     is_standing = fact is not None and fact.joined and stay_of(tx, fact) == binding.seat.stay
     return is_standing and binding.ended is None
@@ -41,7 +41,7 @@ def unbind(ledger: Ledger, binding: Binding, ending: Ending) -> None:
 
 
 class SessionNames:
-    """One session's hold on its names in one square."""
+    """The names that one session has in one square. It checks, takes, renews and gives them up."""
 
     def __init__(self, ledger: Ledger, session: Session, journal: Journal) -> None:
         self.session = session
@@ -64,10 +64,10 @@ class SessionNames:
         """Refuse a name that another session has."""
         owner = self.latest(name)
         if owner is not None and owner.session_id != self.session.id and is_in_force(tx, owner):
-            raise _taken(owner, code)
+            raise _owned_by_another(owner, code)
 
     def bind(self, name: str, *, takeover: bool = False) -> None:
-        """Take a standing name that nobody has, or renew the hold on it, and publish its route."""
+        """Take a standing name that no session has, or renew its binding, and publish its route."""
         binding, is_new = self.latest(name), False
         with self._journal.read() as tx:
             is_ours = (
@@ -103,13 +103,13 @@ class SessionNames:
             seat = Seat(self._location, fact.name, stay_of(tx, fact))
             is_held = old is not None and is_in_force(tx, old)
             succeeds = old is not None and (old.ended == "retired" or (takeover and old.ended is None))
-            inherits = old is not None and succeeds and _follows(tx, fact, old)
+            inherits = old is not None and succeeds and _is_this_or_previous_stay(tx, fact, old)
 
         epoch, after, cancelled = 1 + (old.epoch if old else 0), fact.last_join_index, -1
         if old is not None and is_held and old.session_id == self.session.id:
             epoch, after, cancelled = old.epoch, old.after, old.cancelled_through
         elif old is not None and is_held and not takeover:
-            raise _taken(old, "already_joined")
+            raise _owned_by_another(old, "already_joined")
         elif old is not None and inherits:
             after = old.after  # The name never chose to leave, so its mail from before is still due.
 
@@ -137,7 +137,7 @@ class SessionNames:
                 facts.replace_routes(tx, new)
 
 
-def _follows(tx: Transaction, fact: ParticipantFact, old: Binding) -> bool:
+def _is_this_or_previous_stay(tx: Transaction, fact: ParticipantFact, old: Binding) -> bool:
     """Return whether a binding was for a participant's present stay, or for the one just before it."""
     joins = ActivityFilter(kinds=["join"], actors=[fact.name])
     stays = [_stay(tx, join) for join in facts.activity_heads(tx, joins, newest=True, limit=2).items]
@@ -148,7 +148,7 @@ def _stay(tx: Transaction, join: ActivityHead | None) -> str:
     return f"{facts.header(tx).built}/{join.index}/{join.at}" if join else ""
 
 
-def _taken(owner: Binding, code: Code) -> SquareError:
+def _owned_by_another(owner: Binding, code: Code) -> SquareError:
     return SquareError(
         code,
         f"@{owner.seat.participant} belongs to another session ({owner.channel} {quoted(owner.session_id)}): "

@@ -1,10 +1,10 @@
 """Showing a session its mail once.
 
-    claim -> read -> hand the text to the host -> receipts -> evidence for what got none
+    claim -> read -> give the text to the host -> write receipts -> record the says that got none
 
-The claim is on the session, so of several hooks that fire together one speaks. Receipts come only
-after the host has the text: a presenter that dies before that loses nothing, and one that dies just
-after it causes a repeat.
+The claim is on the session, so only one of several simultaneous hooks shows the mail. Receipts are
+written only after the host has the text: a presenter that dies before that loses nothing, and one that
+dies just after it causes a repeat.
 """
 
 import os
@@ -29,7 +29,7 @@ _HOOK_CLAIM_MS = 5000
 
 
 class Offer(Struct, frozen=True):
-    """A page that a host is being given. `mail` is all that it stands for, shown or only counted."""
+    """A page of text that a host is being given. `mail` has the says that it shows or only counts."""
 
     id: str
     page: wording.Page
@@ -40,32 +40,33 @@ class Presenter:
     """Presents to one session, from every square in which it has a name. Its claim lasts `claim_ms`."""
 
     def __init__(self, ledger: Ledger, session_id: str, claim_ms: int = _HOOK_CLAIM_MS) -> None:
-        self.met_trouble = False
-        """Whether the latest survey had to pass over a square that it could not read."""
+        self.skipped_a_square = False
+        """Whether the latest `unshown_mail` had to skip a square that it could not read."""
         self._ledger = ledger
         self._session_id = session_id
         self._claim_ms = claim_ms
         self._holder = os.urandom(8).hex()
 
-    def survey(self, bindings: Sequence[Binding]) -> list[Mail]:
+    def unshown_mail(self, bindings: Sequence[Binding]) -> list[Mail]:
         """Return the mail for the session's bindings that it has not been shown."""
-        self.met_trouble = False
+        self.skipped_a_square = False
         found: list[Mail] = []
         for binding in bindings:
             try:
                 with self._ledger.square_journal(binding.seat.location).read() as tx:
                     found += mail_of(self._ledger, tx, binding)
             except ACCESS_ERRORS:
-                self.met_trouble = True
+                self.skipped_a_square = True
         # These were shown whole while their square could not be written.
-        self._sign_for([one for one in found if one.presentation and one.presentation.outcome == "presented"])
+        presented = [one for one in found if one.presentation and one.presentation.outcome == "presented"]
+        self._write_receipts(presented)
         return [one for one in found if not one.was_shown]
 
     def at_boundary(self, show: Callable[[str], object]) -> bool:
         """Call `show` with what is waiting, if anything is, and return whether it was called."""
 
         def look() -> list[Mail]:
-            return self.survey(self._ledger.bindings(self._session_id))
+            return self.unshown_mail(self._ledger.bindings(self._session_id))
 
         waiting = {one.binding.seat.location for one in look() if one.catch_until is None}
         # Where no receipt can be written, the same words would come back at every boundary.
@@ -91,13 +92,13 @@ class Presenter:
             return self._claim(tx)
 
     def release(self) -> None:
-        """Let another present."""
+        """Give up the claim, so that another presenter can take it."""
         with self._ledger.journal.write() as tx:
             self._ledger.release(tx, "host.presentation", self._session_id, self._holder)
 
-    def offer(self, surveyed: Sequence[Mail], is_due: Callable[[Mail], bool]) -> Offer | None:
-        """Make a page of the mail that is due, from a survey made under the claim."""
-        waiting = [one for one in surveyed if one.catch_until is None]
+    def offer(self, unshown: Sequence[Mail], is_due: Callable[[Mail], bool]) -> Offer | None:
+        """Make a page of the mail that is due. `unshown` must have been read while holding the claim."""
+        waiting = [one for one in unshown if one.catch_until is None]
         if not (due := list(filter(is_due, waiting))):
             return None
         page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due))
@@ -105,10 +106,10 @@ class Presenter:
 
     def shown(self, offer: Offer) -> None:
         """Record that the host has the page. Only a say that was shown whole counts as seen."""
-        unsigned = self._sign_for(offer.page.whole)
-        if unsigned or offer.page.clipped:
+        without_receipt = self._write_receipts(offer.page.whole)
+        if without_receipt or offer.page.clipped:
             with self._ledger.journal.write() as tx:
-                self._record(tx, unsigned, "presented")
+                self._record(tx, without_receipt, "presented")
                 self._record(tx, offer.page.clipped, "clipped")
 
     def give_up(self, offer: Offer, outcome: Literal["failed", "released"], message: str) -> None:
@@ -129,9 +130,9 @@ class Presenter:
             evidence = Evidence("presentation", outcome, self._session_id, tx.now, attempt, message=message)
             host.record(tx, Attempted(seat, tuple(attempts), evidence))
 
-    def _sign_for(self, mail: Sequence[Mail]) -> list[Mail]:
+    def _write_receipts(self, mail: Sequence[Mail]) -> list[Mail]:
         """Write receipts, and return the mail whose square would not take them."""
-        unsigned = []
+        without_receipt = []
         for binding, group in groupby(mail, lambda one: one.binding):
             pieces, seat = list(group), binding.seat
             try:
@@ -139,8 +140,8 @@ class Presenter:
                     if is_in_force(tx, binding):  # After a takeover it is the newcomer's to catch.
                         facts.mark_seen(tx, seat.participant, [one.say.index for one in pieces], tx.now)
             except ACCESS_ERRORS:
-                unsigned += pieces
-        return unsigned
+                without_receipt += pieces
+        return without_receipt
 
     def _can_write(self, location: str) -> bool:
         with suppress(*ACCESS_ERRORS), self._ledger.square_journal(location).write():

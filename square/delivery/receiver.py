@@ -1,17 +1,17 @@
-"""Discovering a session's mail for as long as the session lasts, whether or not anyone pushes it.
+"""Offering a session its mail for as long as the session lasts, even if no sender wakes it.
 
-The receiver looks again when a journal has moved on, or when a time comes at which something that it
-withheld may be due. Rings make that prompt, and are only hints: each journal's position is also
-compared every two seconds. Three rules keep it right:
+The receiver looks at the mail again when a journal's position has changed, or when mail that it
+withheld may have become due. Rings make that prompt, but are only hints: each journal's position is
+also compared every two seconds. Three rules keep it right:
 
 - A position is noted before the look that it causes, so a change during a look causes another.
 - A look reads each square in one snapshot, so it ends however busy the writers are.
-- Withheld mail leaves a time to look again, because a lease runs out without any write.
+- Withheld mail sets a time to look again, because a lease expires without any write.
 
-It claims the session ahead of any mail, so an offer takes no write, and a crowd that hears one bell
-does not queue for the ledger. One page is with the host at a time. What a shown page only counted is
-not offered again, or a long backlog would start turn after turn; it stays catchable, and later pages
-count it too.
+It claims the session before any mail arrives, so an offer needs no write, and the many recipients of
+one bell do not queue for the ledger. The host has one page at a time. Says that a shown page only
+counted are not offered again, or a long backlog would start turn after turn. They can still be caught,
+and later pages count them too.
 """
 
 import math
@@ -42,7 +42,7 @@ class Receiver:
 
     def __init__(self, ledger: Ledger, session: Session, deliver: Callable[[Offer], object]) -> None:
         self.looks = 0
-        """How often it has read the mail, for whoever wants to know that it is not spinning."""
+        """How often it has read the mail, which shows whether it is spinning."""
         self._ledger = ledger
         self._session = session
         self._deliver = deliver
@@ -50,7 +50,7 @@ class Receiver:
         self._watch = ledger.journal.watch(session_topic(session.id))
         self._requests: deque[Callable[[], object]] = deque()
         self._seats: set[Seat] = set()
-        self._lookouts: dict[str, _Lookout] = {}
+        self._watchers: dict[str, _SquareWatcher] = {}
         self._offer: Offer | None = None
         self._offer_ends = 0
         self._claim_due = 0
@@ -60,11 +60,11 @@ class Receiver:
 
     def shown(self, offer_id: str) -> None:
         """Acknowledge that the model has an offer's text."""
-        self._request(lambda: self._settle(offer_id, None))
+        self._request(lambda: self._close_offer(offer_id, None))
 
     def failed(self, offer_id: str, message: str) -> None:
         """Report that the host did not take an offer. It is made again, after a wait that grows."""
-        self._request(lambda: self._settle(offer_id, message))
+        self._request(lambda: self._close_offer(offer_id, message))
 
     def cancel(self) -> None:
         """Report that the user interrupted the session."""
@@ -96,7 +96,7 @@ class Receiver:
                 if not self._requests:
                     self._watch.sleep(until=self._look_at)
         finally:
-            self._dismiss_lookouts()
+            self._stop_watchers()
             self._watch.close()
             with suppress(*ACCESS_ERRORS):
                 self._withdraw("the receiver stopped")
@@ -111,11 +111,11 @@ class Receiver:
         """Make an offer if one is due, and return when to look again even if nothing changes."""
         self.looks += 1
         lifecycle.renew(self._ledger, self._session, bindings)
-        self._post_lookouts(bindings)
+        self._start_watchers(bindings)
         soon = now + _RECHECK_MS
         times = [max(binding.updated_at + FRESH_MS, soon) for binding in bindings]
         if self._offer is not None and now >= self._offer_ends:
-            self._settle(self._offer.id, "the host neither showed it nor said why")
+            self._close_offer(self._offer.id, "the host neither showed it nor said why")
         if bindings and now >= self._claim_due and self._presenter.claim():
             self._claim_due = now + _CLAIM_MS // 2
         if now < self._claim_due:
@@ -123,29 +123,30 @@ class Receiver:
             times += [self._offer_ends] if self._offer else self._make_offer(bindings, now)
         elif bindings:
             times.append(soon)  # Another has the claim, and may die with it.
-        if self._presenter.met_trouble or len(self._lookouts) < len({seat.location for seat in self._seats}):
+        has_unwatched = any(seat.location not in self._watchers for seat in self._seats)
+        if self._presenter.skipped_a_square or has_unwatched:
             times.append(soon)
         return min(times, default=None)
 
     def _make_offer(self, bindings: list[Binding], now: int) -> list[int]:
         """Offer what is due, and return the times at which what was withheld may be."""
 
-        def is_news(mail: Mail) -> bool:
+        def may_offer(mail: Mail) -> bool:
             return not mail.is_cancelled and _key(mail) not in self._counted
 
-        waiting = self._presenter.survey(bindings)
-        if not self._presenter.met_trouble:
+        waiting = self._presenter.unshown_mail(bindings)
+        if not self._presenter.skipped_a_square:
             self._counted &= set(map(_key, waiting))
         self._offer = self._presenter.offer(
-            waiting, lambda one: is_news(one) and retry_at(one.presentation) <= now
+            waiting, lambda one: may_offer(one) and retry_at(one.presentation) <= now
         )
         if self._offer is not None:
             self._offer_ends = now + _OFFER_MS
             self._deliver(self._offer)
             return [self._offer_ends]
-        return [_next_chance(mail, now) for mail in filter(is_news, waiting)]
+        return [_next_look(mail, now) for mail in filter(may_offer, waiting)]
 
-    def _settle(self, offer_id: str, failure: str | None) -> None:
+    def _close_offer(self, offer_id: str, failure: str | None) -> None:
         offer = self._offer
         if offer is None or offer.id != offer_id:
             return
@@ -165,46 +166,46 @@ class Receiver:
         if offer is not None:
             self._presenter.give_up(offer, "released", why)
 
-    def _post_lookouts(self, bindings: list[Binding]) -> None:
+    def _start_watchers(self, bindings: list[Binding]) -> None:
         seats = {binding.seat for binding in bindings}
         if seats != self._seats:
-            self._dismiss_lookouts()
+            self._stop_watchers()
             self._ledger.close_squares()
             self._seats = seats
-        for location in {seat.location for seat in seats} - self._lookouts.keys():
+        for location in {seat.location for seat in seats} - self._watchers.keys():
             names = [seat.participant for seat in seats if seat.location == location]
             with suppress(*ACCESS_ERRORS):
                 journal = self._ledger.square_journal(location)
-                self._lookouts[location] = _Lookout(journal, names, lambda: self._request(lambda: None))
+                self._watchers[location] = _SquareWatcher(journal, names, lambda: self._request(lambda: None))
 
-    def _dismiss_lookouts(self) -> None:
-        while self._lookouts:
-            self._lookouts.popitem()[1].dismiss()
+    def _stop_watchers(self) -> None:
+        while self._watchers:
+            self._watchers.popitem()[1].stop()
 
 
-class _Lookout(threading.Thread):
-    """Calls back whenever a square has moved on since this was made."""
+class _SquareWatcher(threading.Thread):
+    """A thread that calls `on_change` whenever the position of a square's journal changes."""
 
     def __init__(self, journal: Journal, names: Iterable[str], on_change: Callable[[], object]) -> None:
-        super().__init__(name="square-lookout", daemon=True)
+        super().__init__(name="square-watcher", daemon=True)
         self._journal = journal
         self._on_change = on_change
         self._position = self._read_position()
         self._watch = journal.watch(*map(topics.inbox, names))
-        self._is_dismissed = False
+        self._is_stopped = False
         self.start()
 
     def run(self) -> None:
         with self._watch:
-            while not self._is_dismissed:
+            while not self._is_stopped:
                 position = self._read_position()
                 if position != self._position:
                     self._position = position
                     self._on_change()
                 self._watch.sleep()
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def stop(self) -> None:
+        self._is_stopped = True
         self._watch.interrupt()
         self.join()
 
@@ -214,7 +215,7 @@ class _Lookout(threading.Thread):
         return None
 
 
-def _next_chance(mail: Mail, now: int) -> int:
+def _next_look(mail: Mail, now: int) -> int:
     if mail.catch_until is None:
         return retry_at(mail.presentation)
     # A catch may give its lease back early, which moves no position, and a server's clock may be behind ours.

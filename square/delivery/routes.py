@@ -14,7 +14,7 @@ from square.delivery.ledger import canonical
 from square.delivery.session import Session
 
 FRESH_MS = DAY_MS
-"""How long a route or a binding goes without being renewed."""
+"""A route or a binding is renewed once it is this old."""
 
 
 def route_to(session: Session, binding: Binding, now: int) -> Route | None:
@@ -33,7 +33,7 @@ def route_to(session: Session, binding: Binding, now: int) -> Route | None:
 
 
 def published(routes: Sequence[Route], new: Route) -> list[Route]:
-    """Put a route at the end, in place of all with its identity, unless just one is as good and fresh."""
+    """Put a route last, in place of the session's others for the name, unless an equal one is still fresh."""
     for_name = [route for route in routes if _is_for(route, new.participant, new.location)]
     same = [route for route in for_name if route.session_id == new.session_id]
     if len(same) == 1 and _terms(same[0]) == _terms(new) and same[0].updated_at > new.updated_at - FRESH_MS:
@@ -53,7 +53,7 @@ def has_rival(routes: Sequence[Route], new: Route) -> bool:
 
 
 def selected(routes: Sequence[Route], binding: Binding) -> list[Route]:
-    """Return the newest of the routes that a binding vouches for. Ties keep their order."""
+    """Return the newest of the routes that match a binding. Ties keep their order."""
     owned = [
         route
         for route in routes

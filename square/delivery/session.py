@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""`Session`, which says which agent is calling."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class Session(Struct, frozen=True):
-    """One conversation of one agent in its host. Paseo runs other hosts, so it may come on top of one."""
+    """One conversation of one agent. `channel` names its host, which Paseo may run as `paseo_agent`."""
 
     id: str
     channel: str

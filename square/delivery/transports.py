@@ -96,7 +96,7 @@ class Program:
         self._name = environment.get(self._variable, "").strip() or name
 
     def missing(self) -> str | None:
-        """Say what to do if the program is not there."""
+        """Return a message that says what to do if the program is not found, and None if it is."""
         if shutil.which(self._name, path=self._environment.get("PATH", os.defpath)):
             return None
         return f"{self._name} was not found: put it on the PATH, or set {self._variable}"
@@ -133,7 +133,7 @@ def transports(environment: Mapping[str, str]) -> dict[RouteKind, Transport]:
 
 
 def redacted(text: str, environment: Mapping[str, str]) -> str:
-    """Return a host's complaint as one short line that is fit to store."""
+    """Return a host's error output as one short line without secrets, so that it can be stored."""
     for name, value in environment.items():
         if len(value) >= 6 and re.search("PASSWORD|TOKEN|SECRET|KEY", name):
             text = text.replace(value, "[redacted]")

@@ -36,12 +36,12 @@ SWEEP_LIMIT = 8
 
 _AT_ONCE = 8
 _ROUNDS = 6
-"""A round of wakes may take so many times one send's timeout. What it does not get to stays eligible."""
+"""A round of wakes may take this many times one send's timeout. Sessions that it misses stay eligible."""
 _SHORTEST_SEND_SECONDS = 0.5
 
 
-class Sleeper(Struct, frozen=True):
-    """A session that could be woken, the ways to do it, and what for."""
+class WakeTarget(Struct, frozen=True):
+    """A session that may be woken, with its usable routes and the mail to wake it for."""
 
     binding: Binding
     routes: list[Route]
@@ -55,7 +55,7 @@ def after_say(journal: Journal, recipients: Collection[str], timings: Timings) -
         if not path.exists():
             return NOBODY_WOKEN
         with Ledger(path, clock=journal.clock, timings=timings, timeout=5) as ledger:
-            return dispatch(ledger, journal, sleepers(ledger, journal, recipients))
+            return dispatch(ledger, journal, targets(ledger, journal, recipients))
     except (*ACCESS_ERRORS, OSError):
         return Delivery(1, 0, 1, 0, 0)
 
@@ -65,26 +65,26 @@ def sweep(
     journal: Journal,
     *,
     limit: int | None = SWEEP_LIMIT,
-    patient: bool = True,
+    back_off: bool = True,
     seconds: float | None = None,
 ) -> Delivery:
-    """Wake for the oldest `limit` eligible says. What is withheld takes up none of the limit.
+    """Wake sessions for the oldest `limit` eligible says. Says that are withheld do not count towards it.
 
-    A `patient` sweep waits longer after each failure.
+    With `back_off`, a wake that failed is retried only after a wait that grows with each failure.
     """
     now = journal.clock.now()
 
     def is_due(mail: Mail) -> bool:
-        return not patient or retry_at(mail.wake) <= now
+        return not back_off or retry_at(mail.wake) <= now
 
-    found = sleepers(ledger, journal)
+    found = targets(ledger, journal)
     oldest = set(sorted({mail.say.index for one in found for mail in filter(is_due, one.mail)})[:limit])
     chosen = [one for one in found if any(mail.say.index in oldest and is_due(mail) for mail in one.mail)]
     return dispatch(ledger, journal, chosen, seconds)
 
 
-def sleepers(ledger: Ledger, journal: Journal, names: Collection[str] | None = None) -> list[Sleeper]:
-    """Return those of these names, or of all, that may be woken now, in roster order."""
+def targets(ledger: Ledger, journal: Journal, names: Collection[str] | None = None) -> list[WakeTarget]:
+    """Return the sessions that may be woken now, in roster order. `names` limits them to those names."""
     location, wanted = canonical(journal.location), None if names is None else set(map(name_key, names))
     found = []
     with journal.read() as tx:
@@ -99,16 +99,16 @@ def sleepers(ledger: Ledger, journal: Journal, names: Collection[str] | None = N
                 binding = host.binding(ledger_tx, location, fact.name)
                 if binding is None or ledger.is_in_turn(ledger_tx, binding.session_id):
                     continue
-            ways = routes.selected(by_name[key], binding)
-            if ways and (mail := [one for one in mail_of(ledger, tx, binding) if one.may_wake(tx.now)]):
-                found.append(Sleeper(binding, ways, mail))
+            usable = routes.selected(by_name[key], binding)
+            if usable and (mail := [one for one in mail_of(ledger, tx, binding) if one.may_wake(tx.now)]):
+                found.append(WakeTarget(binding, usable, mail))
     return found
 
 
 def dispatch(
-    ledger: Ledger, journal: Journal, chosen: Sequence[Sleeper], seconds: float | None = None
+    ledger: Ledger, journal: Journal, chosen: Sequence[WakeTarget], seconds: float | None = None
 ) -> Delivery:
-    """Wake these sessions, a few at a time and within so many seconds, and count how it went."""
+    """Wake these sessions, a few at a time and within `seconds`, and count the outcomes."""
     if not chosen:
         return NOBODY_WOKEN
     # A hook with nobody to wake should not pay for these.
@@ -117,18 +117,18 @@ def dispatch(
     from square.delivery.transports import transports
 
     available = transports(os.environ)
-    patience = ledger.timings.notify_delivery_wait_ms / 1000
-    deadline = time.monotonic() + (max(_ROUNDS * patience, 1) if seconds is None else seconds)
+    send_timeout = ledger.timings.notify_delivery_wait_ms / 1000
+    deadline = time.monotonic() + (max(_ROUNDS * send_timeout, 1) if seconds is None else seconds)
 
-    def wake(sleeper: Sleeper) -> str:
+    def wake(target: WakeTarget) -> str:
         outcome = "not_capable"
-        for route in sleeper.routes:
+        for route in target.routes:
             left = deadline - time.monotonic()
             if left < _SHORTEST_SEND_SECONDS:
                 return "released"
             if route.kind in available and outcome in ("not_capable", "failed"):
-                attempt = _Attempt(ledger, journal, sleeper.binding, route)
-                outcome = attempt.make(available[route.kind], min(patience, left))
+                attempt = _Attempt(ledger, journal, target.binding, route)
+                outcome = attempt.make(available[route.kind], min(send_timeout, left))
         return outcome
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -138,7 +138,7 @@ def dispatch(
 
 
 class _Attempt:
-    """One try at one route."""
+    """One attempt to wake a session through one route."""
 
     def __init__(self, ledger: Ledger, journal: Journal, binding: Binding, route: Route) -> None:
         self._ledger = ledger
@@ -180,7 +180,7 @@ class _Attempt:
         mail = [one for one in mail if one.say.index in unseen]
         if not mail:
             return "released", "it was seen before the wake was sent"
-        sent = transport.send(self._route.address, wording.nudge(self._route.kind, mail), timeout)
+        sent = transport.send(self._route.address, wording.wake_message(self._route.kind, mail), timeout)
         if sent.outcome != "gone":
             return sent.outcome, sent.message
         with suppress(*ACCESS_ERRORS), self._journal.write() as tx:

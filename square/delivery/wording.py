@@ -14,7 +14,7 @@ from msgspec import Struct
 from journal.common.terminal import one_line, printable
 from projections.host.model import Seat
 from square.delivery.inbox import Mail
-from square.reading.opening import abbreviated
+from square.reading.opening import display_location
 from square.rules.names import activity_id
 
 BUDGET = 1200
@@ -29,7 +29,7 @@ _SHORT_BODY, _NAME_LIMIT, _PATH_LIMIT, _COMMAND_LIMIT = 40, 48, 120, 240
 
 
 class Page(Struct, frozen=True):
-    """What one boundary shows. The mail that is in neither list was only counted."""
+    """The text that is shown at one time. Mail that is neither `whole` nor `clipped` is only counted."""
 
     text: str
     whole: list[Mail]
@@ -47,7 +47,8 @@ def page(mail: Sequence[Mail], body_of: Callable[[Mail], str], *, also_waiting: 
         return "\n\n".join([_LEAD, *(block for block, _ in blocks.values()), *tail])
 
     def fits(place: int, block: tuple[str, bool]) -> bool:
-        return units(text({**blocks, place: block})) + 2 <= BUDGET  # A host puts a newline at each end.
+        # A host puts a newline at each end.
+        return utf16_length(text({**blocks, place: block})) + 2 <= BUDGET
 
     for place, one in enumerate(mail[:_SAYS_TRIED]):
         if blocks and not fits(place, _block(one, "", 0)):  # A body may be a megabyte: read none in vain.
@@ -64,7 +65,7 @@ def page(mail: Sequence[Mail], body_of: Callable[[Mail], str], *, also_waiting: 
     )
 
 
-def nudge(kind: str, mail: Sequence[Mail]) -> str:
+def wake_message(kind: str, mail: Sequence[Mail]) -> str:
     """Return a wake's message for one seat. It arrives as if from the user, so it holds nobody's words."""
     seat = mail[0].binding.seat
     lines = [f"square: {_path(seat.location)}"]
@@ -79,7 +80,7 @@ def nudge(kind: str, mail: Sequence[Mail]) -> str:
     return f'<system-reminder source="square" wake="{kind}">\n{inside}\n</system-reminder>'
 
 
-def units(text: str) -> int:
+def utf16_length(text: str) -> int:
     """Return the length of a text as JavaScript counts it."""
     # Python has "utf-16" built in, which begins with a byte order mark. "utf-16-le" would cost an import.
     return len(text.encode("utf-16")) // 2 - 1
@@ -87,7 +88,7 @@ def units(text: str) -> int:
 
 def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
     seat, id = mail.binding.seat, activity_id(mail.say.index)
-    safe = _inert(printable(body[: 2 * limit + 2].replace("\r\n", "\n")))
+    safe = _escape_closing_tags(printable(body[: 2 * limit + 2].replace("\r\n", "\n")))
     shown = _cut(safe, limit)
     inside = (
         f"{_path(seat.location)} · {id}\n"
@@ -100,7 +101,7 @@ def _block(mail: Mail, body: str, limit: int) -> tuple[str, bool]:
     return f"{block}\nCut short. For all {len(body):,} characters:\n{_command(seat, '--id', id)}", False
 
 
-def _inert(text: str) -> str:
+def _escape_closing_tags(text: str) -> str:
     return text.replace("</", "<\\/")
 
 
@@ -113,12 +114,12 @@ def _name(name: str) -> str:
 
 
 def _path(location: str) -> str:
-    return _shortened(abbreviated(location), _PATH_LIMIT)
+    return _shortened(display_location(location), _PATH_LIMIT)
 
 
 def _shortened(text: str, limit: int) -> str:
-    line = _inert(one_line(text))
-    return line if units(line) <= limit else f"{_cut(line, limit - 1)}…"
+    line = _escape_closing_tags(one_line(text))
+    return line if utf16_length(line) <= limit else f"{_cut(line, limit - 1)}…"
 
 
 def _command(seat: Seat, *options: str) -> str:
@@ -126,4 +127,4 @@ def _command(seat: Seat, *options: str) -> str:
     whole = one_line(
         shlex.join(["square", "--location", seat.location, "--as", seat.participant, "catch", *options])
     )
-    return whole if units(whole) <= _COMMAND_LIMIT else shlex.join(["square", "catch", *options])
+    return whole if utf16_length(whole) <= _COMMAND_LIMIT else shlex.join(["square", "catch", *options])

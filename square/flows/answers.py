@@ -1,4 +1,4 @@
-"""Reading an answer out of what someone has typed. Pure."""
+"""Parsing a reply as the answer to a flow's question, and telling people how to reply."""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _END_OF_WORD = re.compile(r"[\s,;:\N{EM DASH}\N{EN DASH}]+")
 _FENCED = re.compile(r"(`{3,})[a-z]*\n(.*)\n\1|`(.*)`", re.DOTALL)
 
 
-class Unclear(ValueError):
+class UnclearAnswer(ValueError):
     """The text is no answer of the kind that was asked for."""
 
 
@@ -58,7 +58,7 @@ def read_answer(body: str, kind: str, options: Sequence[str], asker: str) -> obj
 def _yes_or_no(text: str) -> bool:
     word = _END_OF_WORD.split(text.strip(_DECORATION), maxsplit=1)[0].strip(_DECORATION).lower()
     if word not in YES | NO:
-        raise Unclear("it must begin with yes or no")
+        raise UnclearAnswer("it must begin with yes or no")
     return word in YES
 
 
@@ -71,7 +71,7 @@ def _option(text: str, options: Sequence[str]) -> str:
         return alike[0]
     numbered = {str(number): option for number, option in enumerate(options, 1)}
     if alike or bare not in numbered:
-        raise Unclear(f"it must be one of the options, or a number from 1 to {len(options)}")
+        raise UnclearAnswer(f"it must be one of the options, or a number from 1 to {len(options)}")
     return numbered[bare]
 
 
@@ -80,4 +80,4 @@ def _json(text: str) -> object:
     try:
         return msgspec.json.decode((fenced[2] or fenced[3] or "") if fenced else text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise Unclear(f"it is not JSON ({error})") from None
+        raise UnclearAnswer(f"it is not JSON ({error})") from None

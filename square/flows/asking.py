@@ -14,7 +14,7 @@ from projections import square as facts
 from square.admission import Utterance
 from square.errors import invalid
 from square.flows.answers import how_to_answer
-from square.flows.speaking import as_list, by_presence, enter, speak
+from square.flows.speaking import as_list, join_from_flow, speak, split_by_standing
 
 __flowkit_library__ = True
 
@@ -54,8 +54,8 @@ def _ask(codec: ValueCodec[T], name: str, request: Request, to: Sequence[str]) -
         tx = step().tx
         if not to:
             raise invalid("`to` is empty, so nobody could answer")
-        enter(tx, name)
-        present, absent = by_presence(tx, to)
+        join_from_flow(tx, name)
+        present, absent = split_by_standing(tx, to)
         body = _wording(request, absent, facts.header(tx).next_index)
         utterance = Utterance(body, mentions=tuple(present), no_mention=True, force=True)
         said = speak(name, utterance, question=question, to=to)

@@ -1,4 +1,4 @@
-"""From an activity to the step that made it, and back."""
+"""Finding the step that made an activity, and the activities that a run made."""
 
 from contextlib import suppress
 

@@ -41,10 +41,10 @@ def on_mention(
         flow.contract.signature.bind(None)
     except (AttributeError, TypeError):
         raise invalid(f"on_mention takes a flow whose one parameter is an Activity, not {flow!r}") from None
-    return _Mentions(name, flow, max_depth)
+    return _MentionTrigger(name, flow, max_depth)
 
 
-class _Mentions:
+class _MentionTrigger:
     def __init__(self, name: str, flow: Any, max_depth: int) -> None:
         self.flows = (flow,)
         self.topics = (topics.inbox(name), topics.EVERYONE)

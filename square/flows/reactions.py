@@ -1,4 +1,4 @@
-"""What the square's own operations do for flows, in their own transaction and with no worker."""
+"""What a reply or a resume does to waiting flows. It happens in the same transaction, with no worker."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ from projections import square as facts
 from projections.flows import questions
 from projections.square.model import Act, name_key
 from projections.square.origins import Origin, origin_of, record_origin
-from square.flows.answers import Unclear, how_to_answer, read_answer
+from square.flows.answers import UnclearAnswer, how_to_answer, read_answer
 from square.results import Expressed
 from square.rules import topics
 from square.rules.names import activity_id
@@ -20,14 +20,14 @@ from square.writing.speaking import land_say
 _QUOTED_CHARACTERS = 500
 
 
-def wake_speakers(tx: WriteTransaction) -> None:
+def wake_waiting_speakers(tx: WriteTransaction) -> None:
     """Let the flows that found the square held try again."""
     tx.attach(projections=[flows.PROJECTION], events=flows.EVENTS)
     wake(tx, topics.RESUMED)
 
 
 def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
-    """If someone who was asked replies to a flow's question, give the answer or a notice of why not."""
+    """Answer a flow's question with this reply, if its speaker was asked. Return a notice if it fails."""
     assert reply.reply is not None
     origin, question = origin_of(tx, reply.reply), facts.activity_head(tx, reply.reply)
     speaker, asker = reply.actor or "", (question and question.actor) or ""
@@ -44,7 +44,7 @@ def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
     request, body, via = asked.request, reply.body or "", activity_id(reply.index)
     try:
         value = plain_answer(read_answer(body, request.kind, request.options or (), asker))
-    except (Unclear, Refused) as unclear:
+    except (UnclearAnswer, Refused) as unclear:
         quoted = msgspec.Raw(msgspec.json.encode(body[:_QUOTED_CHARACTERS]))
         sent_back = send_back(tx, asked, quoted, str(unclear), by=speaker, via=via)
     else:
@@ -56,7 +56,7 @@ def take_answer(tx: WriteTransaction, reply: Act) -> Expressed | None:
 
 
 def notify(tx: WriteTransaction, name: str, body: str, *, reply: int) -> Expressed:
-    """Answer a say on a flow's behalf. No cap or throttle stops a notice, and none starts a flow."""
+    """Reply on a flow's behalf with a notice. No cap or throttle stops a notice, and none starts a flow."""
     speaker = operations.join(tx, name).participant
     notice = land_say(tx, Act("say", speaker, tx.now, body=body, mentions=(), reply=reply), take_answer)
     record_origin(tx, Origin(notice.activity.index))

@@ -1,4 +1,4 @@
-"""Saying something from a flow. The activity and the step's settlement are one commit."""
+"""Saying something from a flow. The activity and the step's result are written in one commit."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ DEPTH_LABEL = "square.depth"
 
 
 class Said(Struct, frozen=True):
-    """What a flow has said, whom it reached, and whom it named in vain."""
+    """What a flow has said, whom it reached, and which of the names it mentioned were absent."""
 
     activity: Activity
     reached: tuple[str, ...]
@@ -58,9 +58,9 @@ def _say(
     _: object, name: str, body: str, to: Sequence[str], reply: str | None, bell: bool, no_mention: bool
 ) -> Said:
     tx = step().tx
-    enter(tx, name)
+    join_from_flow(tx, name)
     matched, unmatched = ([], []) if no_mention or bell else scanner.scan(body, facts.standing_names(tx))
-    present, absent = by_presence(tx, to)
+    present, absent = split_by_standing(tx, to)
     utterance = Utterance(
         body, mentions=(*present, *matched), no_mention=True, bell=bell, reply=reply, force=True
     )
@@ -73,8 +73,8 @@ def as_list(to: Sequence[str]) -> Sequence[str]:
     return [to] if isinstance(to, str) else to
 
 
-def enter(tx: WriteTransaction, name: str) -> None:
-    """Make the square's tables usable in a flow's transaction, and have `name` standing."""
+def join_from_flow(tx: WriteTransaction, name: str) -> None:
+    """Attach the square's tables to a flow's transaction, and join under `name` unless it is standing."""
     if not facts.is_built(tx):
         raise SquareError(
             "not_found", "the engine's journal holds no square: call Square.build on the same location first"
@@ -83,7 +83,7 @@ def enter(tx: WriteTransaction, name: str) -> None:
     operations.join(tx, name)
 
 
-def by_presence(tx: Transaction, names: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_by_standing(tx: Transaction, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """Divide names into those that are standing and those that are not."""
     for name in names:
         check_name(name)
@@ -94,26 +94,27 @@ def by_presence(tx: Transaction, names: Sequence[str]) -> tuple[list[str], list[
 
 def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[str] = ()) -> Said:
     """In a step's transaction, land a say with its origin, or suspend until the square allows one."""
-    now = step()
+    current = step()
+    tx = current.tx
     try:
-        expressed = land_say(now.tx, admit_say(now.tx, name, utterance), take_answer)
+        expressed = land_say(tx, admit_say(tx, name, utterance), take_answer)
     except SquareError as refusal:
         if refusal.code == "held":
             raise Suspend("square", topic=topics.RESUMED, detail=refusal.message) from None
         if refusal.code in ("throttled", "bell_quota"):
-            until = now.tx.now + int(refusal.facts["retry_after_ms"])
+            until = tx.now + int(refusal.facts["retry_after_ms"])
             raise Suspend("square", topic=topics.RESUMED, until=until, detail=refusal.message) from None
         raise
     activity = expressed.activity
-    depth = _depth_of(now.tx, now.run_id)
-    record_origin(now.tx, Origin(activity.index, now.run_id, now.address, depth, question, tuple(to)))
+    depth = _depth_of(tx, current.run_id)
+    record_origin(tx, Origin(activity.index, current.run_id, current.address, depth, question, tuple(to)))
     gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
-    now.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
+    current.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
     return Said(activity, reached, (gone,) if gone else ())
 
 
 def _depth_of(tx: Transaction, run: str) -> int:
-    """Return the depth of a run's family, so that a child cannot start the count again."""
+    """Return the depth of a run's root, so that a child run cannot restart the count."""
     started = runs.admission(tx, run)
     while started.parent is not None:
         started = runs.admission(tx, started.parent)

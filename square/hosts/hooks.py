@@ -28,7 +28,7 @@ _MAX_INPUT_BYTES = 32 << 20
 
 _IN_TURN = ("UserPromptSubmit", "PostToolUse", "PostToolBatch")
 _EVENTS = ("SessionStart", *_IN_TURN, "Stop", "Interrupt", "SessionEnd")
-_LOCK_PATIENCE_SECONDS = 1
+_LOCK_TIMEOUT_SECONDS = 1
 _BUDGET_MS = 4500
 _MARGIN_SECONDS = 0.5
 
@@ -73,7 +73,7 @@ def _handle(
 
     session = Session.of(event.session_id, channel, os.environ)
     timings = Timings.from_environment(os.environ)
-    with Ledger(path, clock=clock, timings=timings, timeout=_LOCK_PATIENCE_SECONDS) as ledger:
+    with Ledger(path, clock=clock, timings=timings, timeout=_LOCK_TIMEOUT_SECONDS) as ledger:
         if kind == "SessionStart":
             lifecycle.start(ledger, session, folder, os.environ.get("SQUARE_PARTICIPANT_NAME", "").strip())
         elif kind == "Interrupt":
@@ -102,14 +102,14 @@ def _handle(
         locations = {*(binding.seat.location for binding in bindings), *nearby}
         # The end of a turn may be the last sweep for a long time, and a hook can often send what a
         # sandboxed command could not.
-        _sweep(ledger, locations, deadline, patient=kind != "Stop")
+        _sweep(ledger, locations, deadline, back_off=kind != "Stop")
 
 
-def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, patient: bool) -> None:
+def _sweep(ledger: Ledger, locations: set[str], deadline: float, *, back_off: bool) -> None:
     limit = read_variable(os.environ, "SQUARE_NOTIFY_SWEEP_LIMIT") or wake.SWEEP_LIMIT
     deadline = min(deadline, time.monotonic() + ledger.timings.notify_delivery_wait_ms / 1000)
     for location in sorted(locations):
         with suppress(*ACCESS_ERRORS):
             if (left := deadline - time.monotonic()) > 0:
                 journal = ledger.square_journal(location)
-                wake.sweep(ledger, journal, limit=limit, patient=patient, seconds=left)
+                wake.sweep(ledger, journal, limit=limit, back_off=back_off, seconds=left)

@@ -34,7 +34,7 @@ _Milliseconds = Annotated[int, msgspec.Meta(ge=0, le=86_400_000, description="Mi
 
 
 class _Tool(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
-    """A tool's arguments. Its name is its class's, and its description is its docstring."""
+    """Each subclass is a tool: the class gives its name, description (the docstring) and arguments."""
 
     async def call(self, app: Application) -> object:
         return await asyncio.to_thread(self.run, app)
@@ -111,7 +111,7 @@ class Listen(_Tool):
     target: str
 
     def run(self, app: Application) -> object:
-        return app.attend("listen", self.target)
+        return app.set_attention("listen", self.target)
 
 
 class Ignore(_Tool):
@@ -120,7 +120,7 @@ class Ignore(_Tool):
     target: str
 
     def run(self, app: Application) -> object:
-        return app.attend("ignore", self.target)
+        return app.set_attention("ignore", self.target)
 
 
 class Listening(_Tool):

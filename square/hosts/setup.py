@@ -1,4 +1,4 @@
-"""Attaching the square to each host, detaching it, and saying what is wrong with an attachment.
+"""Installing the square's hooks or plugin in each agent host, removing them, and checking them.
 
 What is installed runs this very interpreter, so it works whatever the host's PATH is. Nothing here
 runs a host's own program.
@@ -35,20 +35,20 @@ class Finding(Result, frozen=True):
 
 
 class Host(Protocol):
-    """One host's attachment. `folder` holds the host's settings, and `path` is the file that we change."""
+    """The setup of one agent host. `folder` holds its settings, and `path` is the file that we change."""
 
     folder: Path
     path: Path
     next_step: str
 
     def install(self, *, force: bool) -> bool:
-        """Attach, and return whether that changed anything."""
+        """Install the hooks or the plugin, and return whether that changed anything."""
 
     def uninstall(self) -> bool:
-        """Detach, and return whether that changed anything."""
+        """Remove the hooks or the plugin, and return whether that changed anything."""
 
     def findings(self) -> Iterator[Finding]:
-        """Yield whatever keeps the attachment from working."""
+        """Yield whatever keeps the hooks or the plugin from working."""
 
 
 def hosts(environment: Mapping[str, str]) -> dict[str, Host]:
@@ -193,7 +193,7 @@ class _Codex(_Hooks):
 
 
 class _Plugin:
-    """A host that loads one file of ours."""
+    """A host that loads a plugin file, which we write."""
 
     def __init__(self, name: str, folder: Path, file: str, next_step: str) -> None:
         self.folder = folder

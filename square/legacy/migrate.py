@@ -1,7 +1,7 @@
-"""Converting an older file where it lies.
+"""Converting an older file in place.
 
-Its activities are appended as events, with their own indexes and times, and land as live ones do.
-Nothing is admitted again, and nothing is added. It is all one transaction, so the revision stays put.
+Its activities are appended as events, with their own indexes and times, and are projected as new ones
+are. They are not checked against the rules again. It is all one transaction, so the revision is kept.
 """
 
 import os
@@ -16,7 +16,7 @@ from projections.square.text import escape
 from square.errors import SquareError
 from square.legacy.reading import check_format, read_state
 from square.legacy.state import Counts, State
-from square.reading.opening import explained, refuse_url
+from square.reading.opening import as_square_errors, refuse_url
 from square.square import Square
 
 
@@ -30,7 +30,7 @@ def migrate(location: Location) -> Counts | None:
             raise
     else:
         return None
-    with explained(location):
+    with as_square_errors(location):
         counts = _convert(os.fspath(location))
     Square.open(location).close()  # This switches the file to WAL.
     return counts

@@ -35,7 +35,7 @@ Finite: TypeAlias = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_i
 
 
 class Counts(Struct, frozen=True):
-    """How much a migration or an export carried."""
+    """How many of each thing a migration or an export copied."""
 
     activities: int
     receipts: int
@@ -43,11 +43,11 @@ class Counts(Struct, frozen=True):
     routes: int
 
 
-class _Closed(Struct, forbid_unknown_fields=True, rename="camel", kw_only=True):
+class _Strict(Struct, forbid_unknown_fields=True, rename="camel", kw_only=True):
     """A JSON object in which an unknown key is an error."""
 
 
-class _Act(_Closed, tag_field="kind", tag=lambda name: name[1:].lower(), kw_only=True):
+class _Act(_Strict, tag_field="kind", tag=lambda name: name[1:].lower(), kw_only=True):
     index: Index
     at: Finite
 
@@ -91,7 +91,7 @@ class _Ignore(_Listen):
     pass
 
 
-class _Route(_Closed):
+class _Route(_Strict):
     kind: RouteKind
     location: str
     participant: str
@@ -103,17 +103,17 @@ class _Route(_Closed):
     epoch: Any = UNSET
 
 
-class _Observation(_Closed):
+class _Observation(_Strict):
     state: Literal["seen"]
     at: Finite
 
 
-class _Filter(_Closed):
+class _Filter(_Strict):
     participants: tuple[str, ...] | UnsetType = UNSET
     mention: str | UnsetType = UNSET
 
 
-class _Lease(_Closed):
+class _Lease(_Strict):
     lease_id: Name
     heartbeat_at: Finite
     expires_at: Finite
@@ -124,7 +124,7 @@ class _Lease(_Closed):
             raise ValueError("a lease cannot expire before its heartbeat")
 
 
-class _Runtime(_Closed):
+class _Runtime(_Strict):
     next_act_index: Index
     observations: dict[Name, dict[str, _Observation]]
     leases: dict[Name, _Lease]
@@ -133,7 +133,7 @@ class _Runtime(_Closed):
 ROUTE_KEYS = frozenset(_Route.__struct_encode_fields__) - {"extra"}
 
 
-class State(_Closed):
+class State(_Strict):
     """The JSON document of a version 1 file, with each route's unknown keys gathered under `extra`."""
 
     hard_cap: Positive | None
@@ -157,7 +157,7 @@ class State(_Closed):
     def activities(self) -> Iterator[Act]:
         """Yield the activities in order."""
         for act in self.acts:
-            yield Act(**{"kind": act.__struct_config__.tag, "actor": None, **_present(act)})
+            yield Act(**{"kind": act.__struct_config__.tag, "actor": None, **_given_fields(act)})
 
     def receipts(self) -> Iterator[Receipt]:
         """Yield the receipts, under their owners' exact spellings."""
@@ -168,12 +168,12 @@ class State(_Closed):
     def leases(self) -> Iterator[tuple[str, CatchLease]]:
         """Yield each lease with its owner."""
         for owner, lease in self.runtime.leases.items():
-            only = None if lease.filter is UNSET else LeaseFilter(**_present(lease.filter))
-            yield owner, CatchLease(**{**_present(lease), "filter": only})
+            only = None if lease.filter is UNSET else LeaseFilter(**_given_fields(lease.filter))
+            yield owner, CatchLease(**{**_given_fields(lease), "filter": only})
 
     def route_list(self) -> list[Route]:
         """Return the routes in order."""
-        return [Route(**_present(route)) for route in self.routes]
+        return [Route(**_given_fields(route)) for route in self.routes]
 
 
 def parse_json(text: str) -> Any:
@@ -187,7 +187,7 @@ def _number(text: str) -> Time:
     return as_time(number)
 
 
-def _present(struct: Struct) -> dict[str, Any]:
+def _given_fields(struct: Struct) -> dict[str, Any]:
     return {
         field: as_time(value) if isinstance(value, float) else value
         for field, value in msgspec.structs.asdict(struct).items()

@@ -1,4 +1,4 @@
-"""Reading back. Filters come before the limit, and the page is chosen before it is put in order."""
+"""Reading the history. Filters apply before the limit, and the page is chosen before it is sorted."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -39,12 +39,12 @@ class Query(Struct, frozen=True):
     fixed: str | None = None
     since: Time | None = None
     at: tuple[str, ...] | None = None
-    """Only these activities, and so many neighbours of each."""
+    """Only these activities, each with `context_before` and `context_after` neighbours."""
     context_before: int = 0
     context_after: int = 0
 
 
-class Found(Struct, frozen=True):
+class HistoryPage(Struct, frozen=True):
     """A page of history."""
 
     activities: list[Activity]
@@ -54,7 +54,7 @@ class Found(Struct, frozen=True):
     """How many match in all, if a search was asked to count."""
 
 
-def history(tx: Transaction, query: Query, *, count_matches: bool = False) -> Found:
+def history(tx: Transaction, query: Query, *, count_matches: bool = False) -> HistoryPage:
     """Return the page that a query asks for. Only a search reads bodies that it does not return."""
     search = Search.of(query.grep, query.fixed)
     newest = query.after is None
@@ -65,7 +65,7 @@ def history(tx: Transaction, query: Query, *, count_matches: bool = False) -> Fo
     beyond = sum(1 for _ in (heads if search and count_matches else islice(heads, 1)))
     page.sort(key=lambda head: head.index, reverse=query.order == "desc")
     matches = len(page) + beyond if search and count_matches else None
-    return Found([activity_of(facts.hydrate(tx, head)) for head in page], beyond > 0, matches)
+    return HistoryPage([activity_of(facts.hydrate(tx, head)) for head in page], beyond > 0, matches)
 
 
 def _filter(tx: Transaction, query: Query, *, searching: bool) -> ActivityFilter:
@@ -89,7 +89,7 @@ def _filter(tx: Transaction, query: Query, *, searching: bool) -> ActivityFilter
         before=None if query.before is None else parse_id(query.before),
         indexes=window,
         kinds=PUBLIC_KINDS if searching else None if is_raw else VISIBLE_KINDS,
-        actors=None if query.from_ is None else [roster.known(tx, name).name for name in query.from_],
+        actors=None if query.from_ is None else [roster.require_known(tx, name).name for name in query.from_],
         after_at=query.since,
     )
 
@@ -99,7 +99,7 @@ def _candidates(tx: Transaction, query: Query, which: ActivityFilter, newest: bo
     if query.mention is None:
         yield from facts.walk_activities(tx, which, newest=newest, expected=expected)
         return
-    recipient = roster.known(tx, query.mention).name
+    recipient = roster.require_known(tx, query.mention).name
     window = None if which.indexes is None else set(which.indexes)
     reached = DirectedFilter(which.after, which.before, senders=which.actors)
     for page in facts.walk_directed(tx, recipient, reached, newest=newest, expected=expected):

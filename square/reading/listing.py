@@ -17,8 +17,8 @@ _SUFFIXES = (".square", ".journal")
 _SKIPPED = frozenset({".git", "node_modules", "dist"})
 
 
-class Listed(Result, frozen=True):
-    """A square in a few words. Its path is relative to the folder searched."""
+class SquareSummary(Result, frozen=True):
+    """One row of `square list`. Its path is relative to the folder that was searched."""
 
     path: str
     modified_at: int
@@ -30,14 +30,14 @@ class Listed(Result, frozen=True):
 class Listing(Result, frozen=True):
     """A page of squares, by path."""
 
-    squares: list[Listed]
+    squares: list[SquareSummary]
     has_more: bool
     stopped_early: bool
     """Whether the search gave up after `MAX_ENTRIES` files and folders."""
 
 
 def list_squares(folder: Path, *, depth: int, limit: int, after: str = "") -> Listing:
-    """Return the squares down to so many folders deep. Links and files that cannot be read are left out."""
+    """Return the squares at most `depth` folders deep. Links and unreadable files are left out."""
     entries = list(islice(_walk(folder, depth), MAX_ENTRIES + 1))
     paths = sorted(
         os.path.relpath(entry.path, folder)
@@ -61,12 +61,13 @@ def _walk(folder: Path, depth: int) -> Iterator[os.DirEntry[str]]:
                         level.append(entry.path)
 
 
-def _describe(folder: Path, path: str) -> Listed | None:
+def _describe(folder: Path, path: str) -> SquareSummary | None:
     with suppress(SquareError, JournalError, OSError):
         # Recent commits may still be in the write-ahead log. Look before opening makes an empty one.
         files = [file for file in (folder / path, folder / f"{path}-wal") if file.exists()]
         modified_at = max((file.stat().st_mtime_ns // 1_000_000 for file in files), default=0)
         with open_journal(folder / path, "read") as journal, attach_square(journal).read() as tx:
             lines = [line for line in facts.context(tx).preamble if line.strip()]
-            return Listed(path, modified_at, facts.standing_names(tx), facts.header(tx).say_count, lines[:2])
+            say_count = facts.header(tx).say_count
+            return SquareSummary(path, modified_at, facts.standing_names(tx), say_count, lines[:2])
     return None

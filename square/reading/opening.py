@@ -1,4 +1,4 @@
-"""Opening the journal that holds a square, and saying in the square's words why one cannot be."""
+"""Opening the journal that holds a square, and turning a failure to open it into a `SquareError`."""
 
 import os
 import shlex
@@ -20,14 +20,14 @@ def is_file(location: str) -> bool:
     return location != ":memory:" and not is_url(location)
 
 
-def abbreviated(location: str) -> str:
+def display_location(location: str) -> str:
     """Return a location as it is shown: with the home folder as `~`, and without a password."""
     home = f"{Path('~').expanduser()}/"
     return f"~/{location.removeprefix(home)}" if location.startswith(home) else shown(location)
 
 
 def with_password(location: str) -> str:
-    """Return a location as SQUARE_LOCATION has it, if they differ only by what is never printed or stored."""
+    """Return SQUARE_LOCATION if it is this location with its password, and otherwise the location."""
     given = os.environ.get("SQUARE_LOCATION", "").strip()
     return given if shown(given) == location else location
 
@@ -40,7 +40,7 @@ def refuse_url(location: Location, why: str) -> None:
 
 def open_journal(location: Location, mode: Mode, clock: Clock | None = None) -> Journal:
     """Open a journal, without the square's projection."""
-    with explained(location):
+    with as_square_errors(location):
         return Journal(location, mode=mode, clock=clock)
 
 
@@ -55,15 +55,15 @@ def require_square(journal: Journal) -> None:
 
 def attach_square(journal: Journal) -> Journal:
     """Make the tables of the square in a journal usable, and return the journal."""
-    with explained(journal.location):
+    with as_square_errors(journal.location):
         require_square(journal)
         journal.attach(projections=[facts.PROJECTION])
     return journal
 
 
 @contextmanager
-def explained(location: Location) -> Iterator[None]:
-    """Turn what the journal says about a location into a `SquareError`."""
+def as_square_errors(location: Location) -> Iterator[None]:
+    """Turn the journal's errors about a location into `SquareError`."""
     try:
         yield
     except Foreign as error:

@@ -1,10 +1,9 @@
-"""Where a participant is in the conversation. Three measures differ on purpose.
+"""How far a participant has read. There are four measures, which differ on purpose.
 
-The *cursor* is how far they have missed nothing. It stops before the first say for them, since their
-latest join, that they have not seen, and passes over whatever was not for them. All that is for them
-beyond it is *unread*, even a say that they have picked out since. *Pending* says are just the unseen
-ones. The *anchor* is the last say or done that they were demonstrably there for: they acted, or took
-a receipt, at it or later.
+The *cursor* is the last activity before the first say for them, since their latest join, that they
+have not seen. Every say for them after the cursor is *unread*, even one that they have since caught by
+its id. A say is *pending* only if they have not seen it. The *last witnessed* activity is the last
+say or done that they were certainly present for: they acted, or saw a say, at it or later.
 """
 
 from typing import Literal
@@ -27,30 +26,30 @@ from square.results import Activity, activity_of
 
 
 def cursor(tx: Transaction, fact: ParticipantFact) -> int:
-    """Return the index up to which a participant has missed nothing, or -1."""
-    hole = _first_unseen(tx, fact)
-    passed = ActivityFilter(
-        after=fact.last_join_index, before=hole.index if hole else None, kinds=VISIBLE_KINDS, has_actor=True
-    )
+    """Return the index of the last activity before a participant's first unseen say, or -1."""
+    missed = _first_unseen(tx, fact)
+    before = missed.index if missed else None
+    passed = ActivityFilter(after=fact.last_join_index, before=before, kinds=VISIBLE_KINDS, has_actor=True)
     last = facts.activity_heads(tx, passed, newest=True, limit=1).items
     return last[0].index if last else fact.last_join_index
 
 
 def unread_count(tx: Transaction, fact: ParticipantFact) -> int:
     """Count the says for a participant that lie beyond their cursor."""
-    hole = _first_unseen(tx, fact)
-    return 0 if hole is None else fact.directed_count - hole.ordinal + 1
+    missed = _first_unseen(tx, fact)
+    return 0 if missed is None else fact.directed_count - missed.ordinal + 1
 
 
 def latest_unread(tx: Transaction, fact: ParticipantFact, limit: int) -> list[DirectedHead]:
     """Return the last of the says beyond a participant's cursor."""
-    hole = _first_unseen(tx, fact)
-    if hole is None:
+    missed = _first_unseen(tx, fact)
+    if missed is None:
         return []
-    return facts.directed(tx, fact.name, DirectedFilter(after=hole.index - 1), newest=True, limit=limit).items
+    unread = DirectedFilter(after=missed.index - 1)
+    return facts.directed(tx, fact.name, unread, newest=True, limit=limit).items
 
 
-def anchor(tx: Transaction, fact: ParticipantFact) -> int:
+def last_witnessed(tx: Transaction, fact: ParticipantFact) -> int:
     """Return the last say or done that a participant was there for since their latest join, or -1."""
     evidence = facts.activity_head(tx, max(fact.last_index, facts.receipt_facts(tx, fact.name).latest_index))
     if fact.last_join_index < 0 or evidence is None or evidence.last_public < fact.last_join_index:
@@ -58,7 +57,7 @@ def anchor(tx: Transaction, fact: ParticipantFact) -> int:
     return evidence.last_public
 
 
-def ending(tx: Transaction, fact: ParticipantFact) -> Literal["capped", "quorum"] | None:
+def end_of_conversation(tx: Transaction, fact: ParticipantFact) -> Literal["capped", "quorum"] | None:
     """Return why the conversation is over for a participant: no says left, or every peer gone."""
     if is_capped(facts.header(tx), fact):
         return "capped"
@@ -67,13 +66,13 @@ def ending(tx: Transaction, fact: ParticipantFact) -> Literal["capped", "quorum"
     return "quorum" if peers > 0 and count.done - fact.done == peers else None
 
 
-def is_fresh(lease: CatchLease | None, now: int, timings: Timings) -> bool:
+def is_lease_fresh(lease: CatchLease | None, now: int, timings: Timings) -> bool:
     """Return whether a lease shows that its catch is still waiting."""
     return lease is not None and lease.expires_at > now and now - lease.heartbeat_at <= timings.watch_stale_ms
 
 
-def perceive(tx: Transaction, act: Act, viewer: str | None) -> Activity:
-    """Return an activity as a viewer sees it in passing: a say that was not for them has no body."""
+def as_seen_by(tx: Transaction, act: Act, viewer: str | None) -> Activity:
+    """Return an activity as a viewer may see it: a say that did not reach them has no body."""
     if act.kind != "say":
         return activity_of(act, "full")
     concerned = viewer is not None and (

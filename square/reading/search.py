@@ -34,7 +34,7 @@ def _check_size(pattern: str) -> None:
 
 
 class Search:
-    """One pass of a pattern over activities, ignoring case."""
+    """A pattern that ignores case, with the time that its search may still take."""
 
     @classmethod
     def of(cls, grep: str | None, fixed: str | None) -> Self | None:

@@ -1,4 +1,4 @@
-"""Following the square as it goes on. A follower consumes nothing, and holds no snapshot while it waits."""
+"""Following a square's new activities. A stream marks nothing as seen, and waits outside transactions."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -17,8 +17,8 @@ Item: TypeAlias = tuple[Act, Reach | None]
 """An activity, and how it reached the recipient if there is one."""
 
 
-class Follower:
-    """A place in the square: after an id, or before the last so many. With a recipient, only their says."""
+class ActivityStream:
+    """Yields activities after an id, or from `last` back. With a recipient, only says that reach them."""
 
     def __init__(self, journal: Journal, *, recipient: str | None, last: int, after: str | None) -> None:
         check_count(last, "last", least=0, most=MAX_PAGE)

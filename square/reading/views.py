@@ -17,7 +17,7 @@ def listening(tx: Transaction, name: str) -> tuple[str, ...]:
 
 
 def participants(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> list[ParticipantStatus]:
-    """Return how everyone stands, the latest active first."""
+    """Return the status of every participant, the most recently active first."""
     watching = _watching(tx, timings)
     statuses = [_status_of(tx, fact, fact.name in watching) for fact in facts.roster(tx)]
     return sorted(statuses, key=lambda status: (-status.last_active_at, name_order(status.name)))
@@ -68,8 +68,8 @@ def snapshot(tx: Transaction, timings: Timings = DEFAULT_TIMINGS) -> Snapshot:
 
 
 def _watching(tx: Transaction, timings: Timings) -> set[str]:
-    now = facts.lease_time(tx)
-    return {owner for owner, lease in facts.all_leases(tx).items() if presence.is_fresh(lease, now, timings)}
+    now, leases = facts.lease_time(tx), facts.all_leases(tx)
+    return {owner for owner, lease in leases.items() if presence.is_lease_fresh(lease, now, timings)}
 
 
 def _status_of(tx: Transaction, fact: ParticipantFact, is_watching: bool) -> ParticipantStatus:

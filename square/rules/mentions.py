@@ -1,4 +1,4 @@
-"""Finding whom a body addresses. Every step is linear in the body's length."""
+"""Finding the `@` mentions in a body. Every step takes time linear in the body's length."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence

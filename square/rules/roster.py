@@ -1,4 +1,4 @@
-"""Turning a name as typed into a participant, or into the right refusal."""
+"""Looking a name up on the roster, with the right error for one that is missing or has left."""
 
 from collections.abc import Iterable
 
@@ -22,16 +22,16 @@ def look_up(tx: Transaction, name: str) -> ParticipantFact | None:
     return found
 
 
-def actor(tx: Transaction, name: str) -> ParticipantFact:
-    """Return someone who is about to act, and so must be on the roster."""
+def require_actor(tx: Transaction, name: str) -> ParticipantFact:
+    """Return the participant who is about to act, or raise `not_joined`."""
     found = look_up(tx, name)
     if found is None:
         raise _not_joined(name)
     return found
 
 
-def known(tx: Transaction, name: str) -> ParticipantFact:
-    """Return someone who is named in an argument, and so must be on the roster."""
+def require_known(tx: Transaction, name: str) -> ParticipantFact:
+    """Return a participant whom an argument names, or raise an error that suggests a similar name."""
     found = look_up(tx, name)
     if found is None:
         likely = likely_name(name, [fact.name for fact in facts.roster(tx)])
@@ -50,13 +50,13 @@ def require_standing(fact: ParticipantFact) -> None:
 
 def standing_name(tx: Transaction, name: str) -> str:
     """Return the roster's spelling of a name, and refuse a name that is not standing."""
-    found = actor(tx, name)
+    found = require_actor(tx, name)
     require_standing(found)
     return found.name
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """Take one name as a list of one, and not as a list of letters."""
+    """Return names as a tuple. A single string is one name, and not a sequence of letters."""
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -1,15 +1,15 @@
-"""What waiters listen for. A say rings only those it concerns, so a crowd sleeps through the rest."""
+"""The topics that the square's writers ring. A say rings only those it reaches, so others stay asleep."""
 
 from projections.square.model import name_key
 
 ACTIVITY = "square/activity"
-"""Any activity landed."""
+"""Rings for every activity."""
 
 EVERYONE = "square/everyone"
-"""Something that may end anyone's wait: a hold, a resume, a reset, or the last peer leaving."""
+"""Rings for what may end anyone's wait: a hold, a resume, a reset, or the last peer leaving."""
 
 RESUMED = "square/resumed"
-"""What a flow that found the square held waits on."""
+"""A flow that found the square held waits on this topic."""
 
 
 def inbox(name: str) -> str:

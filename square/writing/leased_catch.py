@@ -1,7 +1,7 @@
-"""The command's waiting catch, which holds a lease and knows when the conversation is over.
+"""`square catch --idle`, which waits under a lease and knows when the conversation is over.
 
 The lease tells others that this participant is listening, and keeps a second catch from competing
-with the first. It is renewed by heartbeats, so that of a killed catch runs out by itself.
+with the first. Heartbeats renew it, so the lease of a killed catch expires by itself.
 """
 
 import os
@@ -11,7 +11,7 @@ from journal import Journal, JournalError, Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import CatchLease, LeaseFilter
 from square import catch
-from square.catch import Ended, Outcome, Wanted
+from square.catch import CatchEnding, Outcome, Wanted
 from square.errors import SquareError
 from square.limits import Timings
 from square.reading import presence
@@ -20,8 +20,8 @@ from square.rules import roster, topics
 from square.writing.waiting import Script, Sleep
 
 
-class Vigil:
-    """One wait. `keep` is its script."""
+class LeasedCatch:
+    """One waiting catch. Give its `script` to `waiting.run`."""
 
     def __init__(self, journal: Journal, name: str, wanted: Wanted, idle_ms: int, timings: Timings) -> None:
         self._journal = journal
@@ -34,9 +34,9 @@ class Vigil:
         self._last_hold_change: int | None = None
         self._quiet_until: int | None = None
 
-    def keep(self, *, replace: bool) -> Script[Ended]:
+    def script(self, *, replace: bool) -> Script[CatchEnding]:
         """Take the lease, wait for an outcome, and give the lease back however the wait ends."""
-        ended: Ended | None = None
+        ended: CatchEnding | None = None
         try:
             ended = yield lambda tx: self._begin(tx, replace)
             while ended is None:
@@ -55,11 +55,11 @@ class Vigil:
                 with suppress(JournalError), self._journal.write(timeout=2) as tx:
                     facts.remove_lease(tx, self._name, self._lease_id)
 
-    def _begin(self, tx: WriteTransaction, replace: bool) -> Ended | None:
-        viewer = catch.check(tx, self._name, self._wanted, waits=True)
+    def _begin(self, tx: WriteTransaction, replace: bool) -> CatchEnding | None:
+        viewer = catch.checked_viewer(tx, self._name, self._wanted, waits=True)
         for sender in self._wanted.from_ or ():
-            roster.known(tx, sender)
-        if presence.is_fresh(facts.lease(tx, viewer.name), facts.lease_time(tx), self._timings):
+            roster.require_known(tx, sender)
+        if presence.is_lease_fresh(facts.lease(tx, viewer.name), facts.lease_time(tx), self._timings):
             if not replace:
                 raise SquareError(
                     "conflict",
@@ -71,13 +71,13 @@ class Vigil:
         self._renew(tx)
         return self._end(tx)
 
-    def _end_or_renew(self, tx: WriteTransaction) -> Ended | None:
+    def _end_or_renew(self, tx: WriteTransaction) -> CatchEnding | None:
         ended = self._end(tx)
         if ended is None:
             self._renew(tx)
         return ended
 
-    def _end(self, tx: WriteTransaction) -> Ended | None:
+    def _end(self, tx: WriteTransaction) -> CatchEnding | None:
         outcome = self._outcome(tx)
         if outcome is None:
             return None
@@ -86,13 +86,14 @@ class Vigil:
             return outcome, catch.catch(tx, self._name, self._wanted)
         if facts.participant(tx, self._name) is None:  # The square was reset.
             return outcome, Caught((), None, 0, False)
-        return outcome, catch.outcome(tx, self._name, self._wanted, idle_expired=outcome == "stale")
+        return outcome, catch.result(tx, self._name, self._wanted, idle_expired=outcome == "stale")
 
     def _outcome(self, tx: Transaction) -> Outcome | None:
-        """Return how the wait ends, if it does now. Unread says come before a farewell."""
+        """Return how the wait ends, if it ends now. Unseen says come before the end of the conversation."""
         lease, viewer = facts.lease(tx, self._name), facts.participant(tx, self._name)
         is_ours = lease is not None and lease.lease_id == self._lease_id
-        if viewer is None or not is_ours or not presence.is_fresh(lease, facts.lease_time(tx), self._timings):
+        is_fresh = presence.is_lease_fresh(lease, facts.lease_time(tx), self._timings)
+        if viewer is None or not is_ours or not is_fresh:
             return "replaced"
         if (change := facts.header(tx).last_hold_change) != self._last_hold_change:
             self._last_hold_change = change
@@ -101,7 +102,7 @@ class Vigil:
             return None
         if catch.has_mail(tx, viewer, self._wanted):
             return "caught"
-        return presence.ending(tx, viewer) or ("stale" if tx.now >= self._quiet_until else None)
+        return presence.end_of_conversation(tx, viewer) or ("stale" if tx.now >= self._quiet_until else None)
 
     def _renew(self, tx: WriteTransaction) -> None:
         now = facts.lease_time(tx)

@@ -29,7 +29,7 @@ def build(
 
 
 def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
-    """Make a name standing. If it is, do nothing, or with `takeover` let it leave and come back."""
+    """Join under a name. If it is standing already, do nothing, or with `takeover` leave and rejoin."""
     fact = roster.look_up(tx, name)
     name = name if fact is None else fact.name
     kind: Literal["joined", "reconnected", "taken-over"] = "joined"
@@ -46,7 +46,7 @@ def join(tx: WriteTransaction, name: str, *, takeover: bool = False) -> Entered:
 
 
 def join_implicitly(tx: WriteTransaction, name: str) -> Literal["joined", "active", "done"]:
-    """Join a name that nobody asked to join, unless it has chosen to leave, and return its state."""
+    """Join a name automatically, unless it has chosen to leave, and return its state."""
     fact = roster.look_up(tx, name)
     if fact is not None and fact.done:
         return "done"
@@ -55,7 +55,7 @@ def join_implicitly(tx: WriteTransaction, name: str) -> Literal["joined", "activ
 
 def done(tx: WriteTransaction, name: str, body: str = "") -> Acted:
     """Leave. Whom the participant listened to is forgotten; whom they ignored is not."""
-    refuse_parting_words(body)
+    refuse_done_body(body)
     landed = land_activity(tx, "done", roster.standing_name(tx, name))
     count = facts.headcount(tx)
     if count.known - count.done <= 1:
@@ -63,15 +63,15 @@ def done(tx: WriteTransaction, name: str, body: str = "") -> Acted:
     return Acted(landed)
 
 
-def refuse_parting_words(body: str) -> None:
+def refuse_done_body(body: str) -> None:
     """Refuse a body for `done`, which would reach nobody."""
     if body:
         raise invalid("done carries no words: express them first, then leave", reason="invalid_done_body")
 
 
-def attend(tx: WriteTransaction, name: str, kind: Literal["listen", "ignore"], target: str) -> Acted:
+def set_attention(tx: WriteTransaction, name: str, kind: Literal["listen", "ignore"], target: str) -> Acted:
     """Listen to a name or ignore it, whether or not anyone has it yet."""
-    actor = roster.actor(tx, name)
+    actor = roster.require_actor(tx, name)
     roster.look_up(tx, target)
     roster.require_standing(actor)
     current = facts.relation(tx, actor.name, target)

@@ -8,7 +8,7 @@ from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
 from projections.square.origins import origin_of
 from square import admission
-from square.admission import Floor, Utterance
+from square.admission import SpeakingFacts, Utterance
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings
 from square.reading import presence
@@ -42,16 +42,16 @@ def land_say(tx: WriteTransaction, say: Act, take_answer: TakeAnswer) -> Express
 
 def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -> Act:
     reply = None if utterance.reply is None else parse_id(utterance.reply, reason="invalid_reply")
-    speaker = roster.actor(tx, name)
-    mentions = admission.address(utterance, facts.standing_names(tx))
+    speaker = roster.require_actor(tx, name)
+    mentions = admission.resolve_mentions(utterance, facts.standing_names(tx))
     header = facts.header(tx)
     if reply is not None and reply >= header.next_index:
         raise invalid(f"{utterance.reply} has not happened yet: check the id", reason="invalid_reply")
 
     window = tx.now - timings.throttle_window_ms
     recent = [] if header.throttle is None else facts.recent_say_times(tx, window, header.throttle)
-    floor = Floor(header, speaker, facts.hold(tx), recent)
-    admission.admit(floor, bell=utterance.bell, now=tx.now, timings=timings)
+    speaking = SpeakingFacts(header, speaker, facts.hold(tx), recent)
+    admission.require_may_speak(speaking, bell=utterance.bell, now=tx.now, timings=timings)
     if not utterance.force:
         _require_caught_up(tx, speaker, reply, timings)
     return Act(

@@ -1,9 +1,9 @@
-"""Operations that wait, written once for threads and for event loops.
+"""Operations that wait, written once for both threads and event loops.
 
-Each is a script: a generator that reads the journal as it likes, which blocks nobody, and yields
-whenever it would block. It yields a function to have it run in a write transaction, or `Sleep`.
-`run` and `arun` drive it. A sleep may end early, so a script always looks again; and it looks in a
-read first, so that idle waiters never queue for the write lock.
+Each is a *script*: a generator that yields whenever it would block. It yields a function to have it
+run in a write transaction, or a `Sleep` to wait. It reads the journal directly, since a read blocks
+nobody. `run` and `arun` drive a script. A sleep may end early, so a script always checks again, and
+it checks in a read first, so that idle waiters never queue for the write lock.
 """
 
 import math
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Sleep(Struct, frozen=True):
-    """Wait for one of the topics, at most until a time on the journal's clock, or for so many seconds."""
+    """Wait until a topic rings, the journal's clock reaches `until`, or `timeout` seconds pass."""
 
     topics: Sequence[str]
     until: int | None
@@ -103,13 +103,13 @@ class _Driver(ExitStack):
         return None
 
 
-def once(work: Callable[[WriteTransaction], T]) -> Script[T]:
+def one_write(work: Callable[[WriteTransaction], T]) -> Script[T]:
     """Make a script of a single transaction."""
     result: T = yield work
     return result
 
 
-def expressing(
+def express_script(
     journal: Journal,
     speak: Callable[[WriteTransaction], Expressed],
     *,
@@ -117,7 +117,7 @@ def expressing(
     throttled_ms: float,
     on_wait: Callable[[SquareError], object] | None = None,
 ) -> Script[Expressed]:
-    """Try to speak, and go on trying for so long under a hold, and for so long under the throttle."""
+    """Try to speak. Retry for up to `held_ms` during a hold, and `throttled_ms` under the throttle."""
     started = journal.clock.now()
     waited = False
     while True:
@@ -140,15 +140,15 @@ def expressing(
         yield Sleep([topics.EVERYONE], until)
 
 
-def catching(journal: Journal, name: str, wanted: Wanted, idle_ms: int | None) -> Script[Caught]:
-    """Catch what is there, or wait so long for the first say that matches."""
+def catch_script(journal: Journal, name: str, wanted: Wanted, idle_ms: int | None) -> Script[Caught]:
+    """Catch what is there, or wait up to `idle_ms` for the first say that matches."""
     deadline = journal.clock.now() + (idle_ms or 0)
     while True:
         with journal.read() as tx:
-            viewer = catch.check(tx, name, wanted, waits=idle_ms is not None)
+            viewer = catch.checked_viewer(tx, name, wanted, waits=idle_ms is not None)
             ready = wanted.id is not None or catch.has_mail(tx, viewer, wanted)
             if not ready and (not idle_ms or tx.now >= deadline):
-                return catch.outcome(tx, name, wanted, idle_expired=bool(idle_ms))
+                return catch.result(tx, name, wanted, idle_expired=bool(idle_ms))
         if not ready:
             yield Sleep([topics.inbox(name)], deadline)
             continue

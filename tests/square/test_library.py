@@ -197,7 +197,7 @@ def test_a_say_for_someone_else_is_perceived_without_its_body(build):
     rei.express("@aoi between us")
     with square.journal.read() as tx:
         seen = [
-            presence.perceive(tx, facts.activity(tx, 3), viewer) for viewer in ("REI", "aoi", "kai", None)
+            presence.as_seen_by(tx, facts.activity(tx, 3), viewer) for viewer in ("REI", "aoi", "kai", None)
         ]
     assert [one.body for one in seen] == ["@aoi between us"] * 2 + [None] * 2
     assert seen[2].mentions == ("aoi",)

@@ -116,7 +116,7 @@ def test_a_stream_starts_where_asked_survives_a_reset_and_ends_with_the_square(b
     assert list(stream) == []
 
 
-def vigil(asleep, square, name, **options):
+def leased_catch(asleep, square, name, **options):
     return asleep(Application(square, name).catch_idle, Wanted(), 100_000, **options)
 
 
@@ -139,10 +139,10 @@ def test_a_waiting_catch_holds_a_lease_that_heartbeats_renew_without_events(buil
 
 def test_a_second_waiting_catch_is_refused_unless_it_replaces_the_first(build, asleep):
     square, rei, aoi = build("rei", "aoi")
-    first = vigil(asleep, square, "aoi")
+    first = leased_catch(asleep, square, "aoi")
     with pytest.raises(SquareError, match="another catch"):
         Application(square, "AOI").catch_idle(Wanted(), 1)
-    second = vigil(asleep, square, "aoi", replace=True)
+    second = leased_catch(asleep, square, "aoi", replace=True)
     assert first.result(PATIENCE)[0] == "replaced"
     assert presence(square, "aoi") == "watching"
     aoi.join(takeover=True)
@@ -155,7 +155,7 @@ def test_a_hold_keeps_a_waiting_catch_waiting_and_a_resume_restarts_its_timer(bu
     square, rei, _, _ = build("rei", "aoi", "kai")
     rei.express("@aoi before the hold")
     rei.hold()
-    aoi_waits, kai_waits = vigil(asleep, square, "aoi"), vigil(asleep, square, "kai")
+    aoi_waits, kai_waits = leased_catch(asleep, square, "aoi"), leased_catch(asleep, square, "kai")
     slept = len(asleep.sleeps)
     clock.advance(150)
     eventually(lambda: len(set(asleep.sleeps[slept:])) == 2)
@@ -172,7 +172,7 @@ def test_a_hold_keeps_a_waiting_catch_waiting_and_a_resume_restarts_its_timer(bu
 
 def test_last_words_are_handed_over_before_the_end_is_reported(build, asleep):
     square, rei, aoi = build("rei", "aoi", cap=1)
-    waiting = vigil(asleep, square, "rei")
+    waiting = leased_catch(asleep, square, "rei")
     rei.express("@aoi goodbye")
     assert waiting.result(PATIENCE)[0] == "capped"
     rei.done()
@@ -180,7 +180,7 @@ def test_last_words_are_handed_over_before_the_end_is_reported(build, asleep):
     assert outcomes == ["caught", "quorum"]
 
     square.join("kai")
-    waiting = vigil(asleep, square, "kai")
+    waiting = leased_catch(asleep, square, "kai")
     aoi.done()
     assert waiting.result(PATIENCE)[0] == "quorum"
 

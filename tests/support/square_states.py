@@ -50,8 +50,8 @@ def state_of(square):
                     "behind": presence.unread_count(tx, fact),
                     "pending": waiting.get(fact.name, []),
                     "unseen": unseen(tx, fact.name),
-                    "presence_anchor": presence.anchor(tx, fact),
-                    "terminal": presence.ending(tx, fact),
+                    "presence_anchor": presence.last_witnessed(tx, fact),
+                    "terminal": presence.end_of_conversation(tx, fact),
                     "status": {
                         "presence": statuses[fact.name].presence,
                         "last_active_at": statuses[fact.name].last_active_at,

@@ -78,7 +78,7 @@ def home(location, tmp_path, monkeypatch):
     # However loaded the machine is, nothing may time out unless a test means it to.
     monkeypatch.setenv("SQUARE_CODEX_HOOK_BUDGET_MS", "170000")
     monkeypatch.setenv("SQUARE_NOTIFY_DELIVERY_WAIT_MS", "60000")
-    monkeypatch.setattr("square.hosts.hooks._LOCK_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("square.hosts.hooks._LOCK_TIMEOUT_SECONDS", 60)
     return tmp_path
 
 

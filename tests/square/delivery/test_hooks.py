@@ -52,7 +52,7 @@ def test_four_hooks_at_once_show_a_mention_once(build, agent):
         import sys
         from square.cli import program
         from square.hosts import hooks
-        hooks._LOCK_PATIENCE_SECONDS = 60
+        hooks._LOCK_TIMEOUT_SECONDS = 60
         print(flush=True)
         sys.exit(program.run(["claude-hook"]))
     """
@@ -195,7 +195,7 @@ class TestAHookIsSilent:
 
     @pytest.mark.parametrize("locked", ["square", "ledger"])
     def test_while_a_journal_is_locked(self, build, agent, host, location, locked, monkeypatch):
-        monkeypatch.setattr("square.hosts.hooks._LOCK_PATIENCE_SECONDS", 0.05)
+        monkeypatch.setattr("square.hosts.hooks._LOCK_TIMEOUT_SECONDS", 0.05)
         _, rei = build("rei")
         aoi = agent(host, "aoi")
         rei.express("@aoi ready?")

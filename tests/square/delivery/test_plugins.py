@@ -70,7 +70,7 @@ def mention(square, words):
 
 def reasons(square):
     with Ledger(ledger_path(os.environ)) as ledger:
-        return " ".join(one.why for one in health.survey(ledger, square.journal))
+        return " ".join(one.why for one in health.unseen_says(ledger, square.journal))
 
 
 def test_pi_is_steered_and_only_its_echo_counts_as_seen(public, load):

@@ -240,7 +240,7 @@ def test_sweeps_that_run_together_wake_once(build, agent, codex, ledger):
     codex.does("exit 1")
     rei.express("@aoi ready?")
     codex.does(CODEX)
-    chosen = wake.sleepers(ledger, square.journal)
+    chosen = wake.targets(ledger, square.journal)
     assert wake.dispatch(ledger, square.journal, chosen * 4) == WOKEN
     assert len(codex.calls) == 1
 
@@ -253,7 +253,7 @@ def test_what_is_withheld_takes_up_none_of_a_sweeps_limit(build, agent, codex, l
     codex.does("exit 1")
     ids = [rei.express(f"@{name} hello").activity.id for name in ("first", "second")]
     codex.does(CODEX)
-    assert wake.sweep(ledger, square.journal, limit=1, patient=False) == WOKEN
+    assert wake.sweep(ledger, square.journal, limit=1, back_off=False) == WOKEN
     assert woken(codex)[3:] == [(agents[1].id, ids[:1])]
 
 

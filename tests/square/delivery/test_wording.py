@@ -103,6 +103,6 @@ def test_a_printed_command_survives_a_shell():
 
 @given(hostile)
 def test_no_name_gets_out_of_a_wake(sender):
-    lines = wording.nudge("paseo", mail(7, sender)).splitlines()
+    lines = wording.wake_message("paseo", mail(7, sender)).splitlines()
     assert (len(lines), lines[-1]) == (10, "</system-reminder>")
     assert "<" not in "".join(lines[1:-1])
