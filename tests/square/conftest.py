@@ -6,8 +6,7 @@ import pytest
 from journal import ManualClock
 from square import Square
 from square.cli.program import run
-
-NOW = 1_900_000_000_000
+from tests.support.square_clock import NOW
 
 
 @pytest.fixture

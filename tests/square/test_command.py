@@ -14,6 +14,7 @@ import pytest
 
 from journal.errors import StorageFailed
 from square import Square
+from square.application import Application
 from square.cli.program import COMMANDS
 from tools.harness.processes import PATIENCE, command, eventually, started
 
@@ -285,6 +286,32 @@ def test_express_waits_under_a_hold_for_its_budget(build, cli, monkeypatch):
     facts = json.loads(ran.out)["error"]["facts"]
     assert (ran.code, facts["holdReason"], facts["activityUnsent"]) == (1, "lunch", True)
     assert "waiting" in ran.err
+
+
+@pytest.mark.parametrize(("idle", "ms"), [("1.5h", 5_400_000), ("1d", 86_400_000), ("2w", 1_209_600_000)])
+def test_idle_takes_fractions_days_and_weeks(build, cli, monkeypatch, idle, ms):
+    _, rei, _ = build("rei", "aoi")
+    rei.express("@aoi ready?")
+    waits, catch_idle = [], Application.catch_idle
+
+    def noting(app, wanted, idle_ms, **options):
+        waits.append(idle_ms)
+        return catch_idle(app, wanted, idle_ms, **options)
+
+    monkeypatch.setattr(Application, "catch_idle", noting)
+    ran = cli("--as", "aoi", "catch", "--idle", idle)
+    assert (ran.code, waits) == (0, [ms])
+    assert "ready?" in ran.out
+
+
+@pytest.mark.parametrize(("since", "ms"), [("-1.5h", 5_400_000), ("-1d", 86_400_000), ("-1w", 604_800_000)])
+def test_since_takes_fractions_days_and_weeks(build, cli, clock, since, ms):
+    _, rei = build("rei")
+    rei.express("just too old")
+    clock.set(clock.now() + 1)
+    rei.express("just in time")
+    clock.set(clock.now() - 1 + ms)
+    assert cli("history", "--since", since, "--format", "body").out == "just in time\n"
 
 
 def test_catch_pages_and_then_tells_that_the_conversation_is_over(build, cli):

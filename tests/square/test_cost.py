@@ -11,8 +11,8 @@ from projections import square as facts
 from projections.square.events import STREAM, Ignored, Listened, Said
 from projections.square.model import Act, ActivityFilter
 from square import Square
-from tests.square.conftest import NOW
 from tests.support.counting import Counted, counted_sql
+from tests.support.square_clock import NOW
 from tools.harness.processes import output_of
 
 

@@ -16,7 +16,7 @@ from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square.delivery.ledger import ledger_path
 from square.delivery.presenter import Presenter
-from tests.square.delivery.conftest import text_of, unseen
+from tests.support.agent_hosts import text_of, unseen
 from tools.harness.processes import PATIENCE, python, started
 
 BOUNDARIES = [

@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from square import Square
-from tests.square.delivery.conftest import unseen
+from tests.support.agent_hosts import unseen
 
 TOOLS = "join express catch history listen ignore listening hold resume done status participants"
 

@@ -17,7 +17,7 @@ from square import Square
 from square.delivery import routes
 from square.delivery.ledger import ledger_path
 from square.delivery.session import Session
-from tests.square.delivery.conftest import unseen
+from tests.support.agent_hosts import unseen
 from tools.harness.processes import PATIENCE, python
 
 

@@ -13,7 +13,7 @@ import pytest
 from square import Square
 from square.delivery import health
 from square.delivery.ledger import Ledger, ledger_path
-from tests.square.delivery.conftest import Program, unseen
+from tests.support.agent_hosts import Program, unseen
 from tools.harness.processes import PATIENCE, eventually, started
 
 NODE = shutil.which("node")

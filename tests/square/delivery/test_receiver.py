@@ -1,4 +1,4 @@
-"""A resident receiver finds its own mail, whether or not anyone pushes it."""
+"""A plugin's receiver finds its own mail, whether or not anyone pushes it."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from square.delivery.ledger import Ledger, ledger_path
 from square.delivery.receiver import Receiver
 from square.delivery.session import Session
 from square.flows import Said, say
-from tests.square.delivery.conftest import unseen
+from tests.support.agent_hosts import unseen
 from tools.harness.processes import PATIENCE, eventually, started
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.square.delivery.conftest import text_of
+from tests.support.agent_hosts import text_of
 from tools.harness.processes import PATIENCE
 
 FILES = {"claude": ".claude/settings.json", "codex": ".codex/hooks.json"}

@@ -26,7 +26,7 @@ from square.flows import Said, ask_in_square, on_mention, say
 from square.hosts import hooks
 from square.results import NOBODY_WOKEN, Delivery
 from square.waking import wake as wake_names
-from tests.square.delivery.conftest import CODEX, Program, text_of, unseen
+from tests.support.agent_hosts import CODEX, Program, text_of, unseen
 from tools.harness.processes import eventually, python
 
 SLEEP = shutil.which("sleep")
