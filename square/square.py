@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Literal, Self
 
 from journal import Clock, Journal, Location
+from journal.journal import Mode
 from projections import square as facts
 from square import holds
 from square.errors import SquareError, invalid
@@ -182,12 +183,7 @@ class Square:
         return f"Square({self.journal.location!r})"
 
 
-def _journal_at(
-    location: Location | Journal,
-    mode: Literal["create", "write", "read"],
-    clock: Clock | None,
-    cleanup: ExitStack,
-) -> Journal:
+def _journal_at(location: Location | Journal, mode: Mode, clock: Clock | None, cleanup: ExitStack) -> Journal:
     if not isinstance(location, Journal):
         return cleanup.enter_context(open_journal(location, mode, clock))
     if clock is not None and clock is not location.clock:

@@ -13,6 +13,7 @@ def main() -> NoReturn:
     from square.cli.program import run
 
     gc.freeze()
+    gc.set_threshold(20_000)  # The subcommand and the store have yet to be imported.
     gc.enable()
     # Everything has been closed and flushed, and taking the modules apart would only cost more.
     os._exit(run(sys.argv[1:]))

@@ -5,7 +5,6 @@ The libraries that know Unicode are slow to load, so ASCII never touches them.
 """
 
 import re
-import unicodedata
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -41,6 +40,10 @@ def end_of_name(text: str, start: int) -> int:
 
 def name_order(name: str) -> tuple[str, str]:
     """Return a key that sorts names as a dictionary would: by their letters, then by accents."""
+    if name.isascii():
+        return name_key(name), name_key(name)
+    import unicodedata
+
     letters = unicodedata.normalize("NFD", name_key(name))
     return "".join(letter for letter in letters if not unicodedata.combining(letter)), letters
 
@@ -82,12 +85,17 @@ def _end_of_segment(text: str, at: int) -> int:
 
 
 def _end_of_emoji(text: str, at: int) -> int:
-    is_symbol = not text[at].isascii() and unicodedata.category(text[at]) in ("So", "Sk", "Sm", "Cn")
-    if is_symbol or text.startswith(_AS_EMOJI, at + 1):
+    if (not text[at].isascii() and _is_symbol(text[at])) or text.startswith(_AS_EMOJI, at + 1):
         for end in range(min(len(text), at + _LONGEST_EMOJI), at, -1):
             if text[at:end] in _emoji():
                 return end
     return at
+
+
+def _is_symbol(character: str) -> bool:
+    import unicodedata
+
+    return unicodedata.category(character) in ("So", "Sk", "Sm", "Cn")
 
 
 @cache

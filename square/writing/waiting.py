@@ -105,8 +105,7 @@ class _Driver(ExitStack):
 
 def one_write(work: Callable[[WriteTransaction], T]) -> Script[T]:
     """Make a script of a single transaction."""
-    result: T = yield work
-    return result
+    return cast(T, (yield work))
 
 
 def express_script(
