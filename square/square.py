@@ -1,4 +1,4 @@
-"""A square, as a program holds it.
+"""`Square`, which builds or opens a square and reads it.
 
 Every command loads this module, so what only a build, a history or a stream needs is imported there.
 """
@@ -8,13 +8,17 @@ from contextlib import ExitStack
 from typing import Literal, Self
 
 from journal import Clock, Journal, Location
+from journal.journal import Mode
 from projections import square as facts
-from square import operations, roster, views
+from square import holds
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
-from square.opening import explained, no_square, open_journal
 from square.participant import Participant
+from square.reading import views
+from square.reading.opening import attach_square, open_journal
 from square.results import Activity, ParticipantStatus, Snapshot, Status, activity_of
+from square.rules import roster
+from square.writing import operations
 
 
 class Square:
@@ -63,6 +67,7 @@ class Square:
             journal.attach(projections=[facts.PROJECTION])
             with journal.write() as tx:
                 operations.build(tx, text, cap=cap, throttle=throttle, force=force)
+                holds.wake_held_flows(tx)
             return cls(journal, timings, cleanup.pop_all())
 
     @classmethod
@@ -77,12 +82,7 @@ class Square:
         """Open a square that has been built. Nothing is created, and a refused file is left as it was."""
         with ExitStack() as cleanup:
             journal = _journal_at(location, "read" if read_only else "write", clock, cleanup)
-            with explained(journal.location):
-                with journal.read() as tx:
-                    if not facts.is_built(tx):
-                        raise no_square(journal.location)
-                journal.attach(projections=[facts.PROJECTION])
-            return cls(journal, timings, cleanup.pop_all())
+            return cls(attach_square(journal), timings, cleanup.pop_all())
 
     @classmethod
     def in_memory(
@@ -127,7 +127,7 @@ class Square:
         `mention` keeps the says that reached a participant. `grep` is a regular expression and `fixed`
         a plain text, sought in the id, actor and body of says and dones, ignoring case.
         """
-        from square.history import Query, history
+        from square.reading.history import Query, history
 
         senders = None if from_ is None else roster.as_names(from_)
         with self.journal.read() as tx:
@@ -140,19 +140,19 @@ class Square:
 
         `last` starts so many back, and `after` starts after an id. Nothing is marked as seen.
         """
-        from square.stream import Follower
+        from square.reading.stream import ActivityStream
 
-        follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) for act, _ in follower if act.kind != "read")
+        activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
+        return (activity_of(act) for act, _ in activities if act.kind != "read")
 
     def astream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
     ) -> AsyncIterator[Activity]:
         """Like `stream`, without blocking the event loop."""
-        from square.stream import Follower
+        from square.reading.stream import ActivityStream
 
-        follower = Follower(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) async for act, _ in follower if act.kind != "read")
+        activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
+        return (activity_of(act) async for act, _ in activities if act.kind != "read")
 
     def status(self) -> Status:
         """Return the square at a glance."""
@@ -160,7 +160,7 @@ class Square:
             return views.status(tx, self.timings)
 
     def participants(self) -> list[ParticipantStatus]:
-        """Return how everyone stands, the latest active first."""
+        """Return the status of every participant, the most recently active first."""
         with self.journal.read() as tx:
             return views.participants(tx, self.timings)
 
@@ -183,12 +183,7 @@ class Square:
         return f"Square({self.journal.location!r})"
 
 
-def _journal_at(
-    location: Location | Journal,
-    mode: Literal["create", "write", "read"],
-    clock: Clock | None,
-    cleanup: ExitStack,
-) -> Journal:
+def _journal_at(location: Location | Journal, mode: Mode, clock: Clock | None, cleanup: ExitStack) -> Journal:
     if not isinstance(location, Journal):
         return cleanup.enter_context(open_journal(location, mode, clock))
     if clock is not None and clock is not location.clock:

@@ -32,9 +32,8 @@ AT_SEAT = "location = ? AND name_key = ? AND stay = ?"
 
 def binding(tx: Transaction, location: str, name: str) -> Binding | None:
     """Return a name's latest binding, which may have ended."""
-    return next(
-        iter(_select(tx, "location = ? AND name_key = ?", [escape(location), stored_key(name)])), None
-    )
+    found = _select(tx, "location = ? AND name_key = ?", [escape(location), stored_key(name)])
+    return found[0] if found else None
 
 
 def bindings_of(tx: Transaction, session_id: str) -> list[Binding]:
@@ -63,7 +62,7 @@ def put(tx: Tables, event: Bound) -> None:
 
 
 def cancel(tx: Tables, event: Cancelled) -> None:
-    """Raise a binding's cancellation, which never falls."""
+    """Raise a binding's `cancelled_through`, which never falls."""
     tx.execute(
         f"UPDATE host_bindings SET cancelled_through = ? WHERE {AT_SEAT} AND cancelled_through < ?",
         (event.through, *key_of(unescape(event.seat)), event.through),

@@ -1,4 +1,4 @@
-"""Reading what people type and pipe."""
+"""Parsing the command's arguments and its standard input."""
 
 import io
 import re
@@ -9,13 +9,13 @@ from datetime import datetime
 
 from journal.common.durations import checked_milliseconds, milliseconds, parse_duration
 from square.errors import invalid, quoted
-from square.limits import MAX_BODY_BYTES, check_count
+from square.limits import MAX_BODY_BYTES
 
 _ROOM_FOR_BLANKS = 4096
 
 
 def duration_ms(text: str) -> int:
-    """Return a time to wait, such as `30m`."""
+    """Parse a time to wait, such as `30m` or `1.5h`, into milliseconds."""
     try:
         return checked_milliseconds(parse_duration(text), "the time to wait")
     except ValueError as error:
@@ -23,7 +23,7 @@ def duration_ms(text: str) -> int:
 
 
 def moment(text: str, now: int) -> int:
-    """Return a time given as an offset from now, or as a date. One without a zone is local."""
+    """Parse a time that is an offset from now, such as `-2h`, or a date. A date without a zone is local."""
     with suppress(ValueError):
         offset = milliseconds(parse_duration(text.strip().removeprefix("-")))
         return now - offset if text.strip().startswith("-") else now + offset
@@ -42,12 +42,6 @@ def listed(values: Sequence[str], flag: str) -> tuple[str, ...] | None:
     if values and not items:
         raise invalid(f"{flag} is empty: give it a value, or leave it out")
     return items or None
-
-
-def at_most(value: int | None, flag: str, most: int, *, least: int = 1) -> None:
-    """Refuse a number out of its range, if one was given."""
-    if value is not None:
-        check_count(value, flag, least=least, most=most)
 
 
 def stdin_is_piped() -> bool:

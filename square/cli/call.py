@@ -1,6 +1,6 @@
-"""One run of the command: where it acts, as whom, and how it answers.
+"""One run of the command: which square it acts in, under which name, and how it prints its answer.
 
-Everything is printed through `Call`, which is what keeps stored text from driving a terminal.
+Everything is printed through `Call`, which escapes control characters in stored text.
 """
 
 import os
@@ -17,15 +17,15 @@ import msgspec
 from journal import Clock
 from journal.common.locations import shown
 from journal.common.terminal import one_line, printable, printable_json
-from square.application import SESSION_VARIABLES, Application
+from square.application import Application
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
-from square.opening import with_password
+from square.reading.opening import with_password
 from square.square import Square
 
 if TYPE_CHECKING:
     from square.delivery.ledger import Ledger
-    from square.delivery.ownership import Tenant
+    from square.delivery.ownership import SessionNames
 
 REFUSED = 1
 """The exit code when the square said no, or is not there."""
@@ -33,9 +33,19 @@ REFUSED = 1
 MISUSED = 2
 """The exit code when the request was at fault."""
 
+_SESSION_VARIABLES = {
+    "SQUARE_SESSION_ID": "other",
+    "CLAUDE_CODE_SESSION_ID": "claude-code",
+    "CODEX_THREAD_ID": "codex",
+    "OPENCODE_SESSION_ID": "opencode",
+    "PI_SESSION_ID": "pi",
+    "PASEO_AGENT_ID": "paseo",
+}
+"""The first of these variables that is set gives the caller's session id, and so its channel."""
 
-class _SetClock(Clock):
-    """Stands at a set time until the command first waits, and runs on from there so that waits end."""
+
+class _PresetClock(Clock):
+    """The clock of SQUARE_NOW_MS. It stands still until the first wait, then runs so that waits end."""
 
     def __init__(self, at: int) -> None:
         self._at = at
@@ -51,7 +61,7 @@ class _SetClock(Clock):
 
 
 class Call(ExitStack):
-    """What every subcommand is given. Leaving it closes what it opened."""
+    """The settings and output that every subcommand is given. On exit it closes what it opened."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,8 +79,8 @@ class Call(ExitStack):
     @property
     def name(self) -> str:
         """Who is acting: whoever was named, or else the only name that this session has in the square."""
-        if self.given_name is None and (tenant := self._tenant(self.square)):
-            names = tenant.names()
+        if self.given_name is None and (session_names := self._session_names(self.square)):
+            names = session_names.names()
             if len(names) > 1:
                 raise invalid(
                     f"this session has several names here: pass --as with one of {', '.join(names)}"
@@ -83,7 +93,7 @@ class Call(ExitStack):
     def clock(self) -> Clock:
         """Return the system's clock, unless SQUARE_NOW_MS sets the time."""
         at = read_variable(os.environ, "SQUARE_NOW_MS", least=0)
-        return Clock() if at is None else _SetClock(at)
+        return Clock() if at is None else _PresetClock(at)
 
     def square(self, *, read_only: bool = True) -> Square:
         """Open the square for the rest of the call."""
@@ -95,7 +105,7 @@ class Call(ExitStack):
     def application(self) -> Application:
         """Open the square to act in it."""
         name, square = self.name, self.square(read_only=False)
-        return Application(square, name, self._tenant(lambda: square))
+        return Application(square, name, self._session_names(lambda: square))
 
     def ledger(self) -> "Ledger":
         """Open this user's host ledger for the rest of the call."""
@@ -104,14 +114,15 @@ class Call(ExitStack):
         timings = Timings.from_environment(os.environ)
         return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
 
-    def _tenant(self, square: Callable[[], Square]) -> "Tenant | None":
-        if not any(os.environ.get(variable) for variable in SESSION_VARIABLES):
-            return None
-        from square.delivery.ownership import Tenant
-        from square.delivery.session import Session
+    def _session_names(self, square: Callable[[], Square]) -> "SessionNames | None":
+        for variable, channel in _SESSION_VARIABLES.items():
+            if session_id := os.environ.get(variable, "").strip():
+                from square.delivery.ownership import SessionNames  # Only a host's session needs these.
+                from square.delivery.session import Session
 
-        session = Session.from_environment(os.environ)
-        return None if session is None else Tenant(self.ledger(), session, square().journal)
+                session = Session.of(session_id, channel, os.environ)
+                return SessionNames(self.ledger(), session, square().journal)
+        return None
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""
@@ -152,12 +163,12 @@ class Call(ExitStack):
         if self.wants_json:
             self.print_json({"error": error_json(refusal)})
         else:
-            commands = self.remedies(refusal) if commands is None else commands
+            commands = self.suggested_commands(refusal) if commands is None else commands
             self.print([f"✕ {refusal}", *details, *commands], to_stderr=to_stderr)
         return exit_code or (REFUSED if refusal.code == "not_found" else MISUSED)
 
-    def remedies(self, refusal: SquareError) -> list[str]:
-        """Return the commands that get past a refusal, whichever command met it."""
+    def suggested_commands(self, refusal: SquareError) -> list[str]:
+        """Return the commands to suggest after a refusal, whichever command met it."""
         if refusal.facts.get("reason") == "owned_by_another_session":
             return [self.command("join", "--kick")]
         if refusal.code in ("not_joined", "already_done"):

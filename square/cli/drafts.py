@@ -1,4 +1,4 @@
-"""Keeping the words of a say that was not sent."""
+"""Saving the body of a say that was not sent, so that it can be sent later."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ from journal.common.terminal import one_line
 from square.cli.call import Call
 from square.errors import SquareError
 from square.limits import trim
-from square.opening import is_file
+from square.reading.opening import is_file
 
 
 def save_draft(call: Call, body: str, error: SquareError) -> tuple[list[str], str | None]:
@@ -39,7 +39,10 @@ def _stem(call: Call, body: str) -> str:
 
 def _write(folder: Path, stem: str, body: str) -> Path:
     folder.mkdir(exist_ok=True)
-    _keep_out_of_git(folder)
+    # The folder may be the project's own, so only names like ours are kept out of git.
+    itself = [] if (folder / ".gitignore").exists() else ["/.gitignore"]
+    with suppress(OSError):
+        ignore_in(folder, [*itself, "/????-??-??T??-??-??Z-*.md"])
     for number in itertools.count(1):
         path = folder / (f"{stem}.md" if number == 1 else f"{stem}-{number}.md")
         with suppress(FileExistsError):
@@ -47,10 +50,3 @@ def _write(folder: Path, stem: str, body: str) -> Path:
             break
     path.write_bytes(body.encode())
     return path
-
-
-def _keep_out_of_git(folder: Path) -> None:
-    """The folder may be the project's own, so only names like ours are ignored."""
-    itself = [] if (folder / ".gitignore").exists() else ["/.gitignore"]
-    with suppress(OSError):
-        ignore_in(folder, [*itself, "/????-??-??T??-??-??Z-*.md"])

@@ -1,4 +1,4 @@
-"""The commands that a host runs: its hooks, a plugin's receiver, and the MCP server."""
+"""The commands that an agent host runs: `claude-hook`, `codex-hook`, `receive` and `mcp-server`."""
 
 import os
 import sys
@@ -26,8 +26,8 @@ def codex_hook_command(call: Call) -> None:
 
 
 def _hook(call: Call, channel: str) -> None:
-    # To a host, a hook's complaint is text for the model or an order not to stop. So it has none:
-    # the mail keeps, and `harness doctor` says what is wrong.
+    # A host takes a hook's error as text for the model or as an order not to stop, so none is reported.
+    # The mail stays unseen, and `harness doctor` says what is wrong.
     with suppress(Exception):
         hooks.run(channel, sys.stdin.buffer, call.print_json, call.clock())
 
@@ -40,7 +40,7 @@ def _hook(call: Call, channel: str) -> None:
 )
 def receive_command(call: Call, session: str, channel: str, cwd: str) -> None:
     """For a plugin to run: offer a session its mail."""
-    from square.hosts.resident import serve  # A hook should not pay for it.
+    from square.hosts.plugin_receiver import serve  # A hook should not pay for it.
 
     if not session.strip():
         raise invalid("--session is blank: give the host's id for the session")

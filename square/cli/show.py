@@ -11,8 +11,10 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import Time
-from square.opening import abbreviated
-from square.results import Activity, Delivery, ParticipantStatus
+from square.application import Application
+from square.cli.call import Call
+from square.reading.opening import display_location
+from square.results import Acted, Activity, Delivery, ParticipantStatus
 from square.square import Square
 
 BODY_PREVIEW = 200
@@ -39,13 +41,25 @@ def header(square: Square, tx: Transaction) -> list[str]:
     return [dotted(*parts, "held" if facts.hold(tx) else None), ""]
 
 
+def under_header(square: Square, *lines: str) -> list[str]:
+    """Return a short answer: the header, and these lines."""
+    with square.journal.read() as tx:
+        return [*header(square, tx), *lines]
+
+
+def confirm(call: Call, app: Application, acted: Acted, what: str, *more: str) -> None:
+    """Print that the caller did something, or that it was so already."""
+    who = name(acted.activity.actor) if acted.activity else f"{name(app.name)} already"
+    call.answer(acted, lambda: under_header(app.square, f"✓ {who} {what}", *more))
+
+
 def path(location: str) -> str:
     """Return a location in one line."""
-    return one_line(abbreviated(location), LINE_WIDTH)
+    return one_line(display_location(location), LINE_WIDTH)
 
 
 def dotted(*parts: str | None) -> str:
-    """Join those parts of a line that are there."""
+    """Join the parts of a line with dots, and leave out the empty ones."""
     return " · ".join(filter(None, parts))
 
 
@@ -55,7 +69,7 @@ def name(who: str | None) -> str:
 
 
 def names(everyone: Iterable[str], most: int = 10) -> str:
-    """Return the first so many names, and a count of the rest."""
+    """Return the first `most` names, and a count of the rest."""
     everyone = list(everyone)
     rest = len(everyone) - most
     return " ".join(map(name, everyone[:most])) + (f" and {rest} more" if rest > 0 else "")
@@ -76,9 +90,10 @@ def age(at: Time, now: int) -> str:
     """Return how long ago something was, or its date after thirty days."""
     if now - at >= _OLDEST_AGE_MS:
         return timestamp(at)
-    return next(
-        (f"{int((now - at) // ms)}{unit} ago" for unit, ms in _AGE_UNITS if now - at >= ms), "just now"
-    )
+    for unit, ms in _AGE_UNITS:
+        if now - at >= ms:
+            return f"{int((now - at) // ms)}{unit} ago"
+    return "just now"
 
 
 def indented(text: str, width: int | None = None) -> Iterator[str]:

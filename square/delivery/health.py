@@ -11,8 +11,8 @@ from square.delivery import routes
 from square.delivery.inbox import Mail, mail_of
 from square.delivery.ledger import Ledger, canonical
 from square.delivery.ownership import is_in_force
-from square.names import activity_id
 from square.results import Result
+from square.rules.names import activity_id
 
 State: TypeAlias = Literal[
     "presented-not-delivered", "wake-accepted", "wake-unknown", "unreachable", "awaiting"
@@ -21,7 +21,7 @@ State: TypeAlias = Literal[
 PROBLEMS: tuple[State, ...] = ("wake-unknown", "unreachable")
 
 
-class Waiting(Result, frozen=True):
+class UnseenSay(Result, frozen=True):
     """A say that one recipient has not seen."""
 
     id: str
@@ -33,7 +33,7 @@ class Waiting(Result, frozen=True):
 
 
 def classify(mail: Mail | None, *, has_route: bool, in_turn: bool, is_overdue: bool) -> tuple[State, str]:
-    """Return the first state that fits a say, and the reason. It is mail only if a session has the name."""
+    """Return the first state that fits a say, and the reason. `mail` is None if no session has the name."""
     if mail is None:
         return "unreachable" if is_overdue else "awaiting", "no session of yours has this name: it must catch"
     if mail.was_shown:
@@ -53,9 +53,9 @@ def classify(mail: Mail | None, *, has_route: bool, in_turn: bool, is_overdue: b
     return "unreachable" if is_overdue else "awaiting", "no sender can wake this session: it must look"
 
 
-def survey(ledger: Ledger, journal: Journal) -> list[Waiting]:
+def unseen_says(ledger: Ledger, journal: Journal) -> list[UnseenSay]:
     """Return every say that someone standing has not seen, oldest first, without loading any text."""
-    found: list[tuple[DirectedHead, Waiting]] = []
+    found: list[tuple[DirectedHead, UnseenSay]] = []
     with journal.read() as tx, ledger.journal.read() as ledger_tx:
         all_routes = facts.routes(tx)
         bindings = {
@@ -70,15 +70,13 @@ def survey(ledger: Ledger, journal: Journal) -> list[Waiting]:
             mail = {one.say.index: one for one in mail_of(ledger, tx, binding)} if binding else {}
             has_route = binding is not None and bool(routes.selected(all_routes, binding))
             in_turn = binding is not None and ledger.is_in_turn(ledger_tx, binding.session_id)
-            unseen = DirectedFilter(
-                after=binding.after if binding else fact.last_join_index, unseen_only=True
-            )
+            after = binding.after if binding else fact.last_join_index
+            unseen = DirectedFilter(after=after, unseen_only=True)
             for say in (say for page in facts.walk_directed(tx, fact.name, unseen) for say in page):
                 is_overdue = tx.now - say.at > ledger.timings.notify_delivery_wait_ms
-                state = classify(
-                    mail.get(say.index), has_route=has_route, in_turn=in_turn, is_overdue=is_overdue
-                )
-                found.append((say, Waiting(activity_id(say.index), fact.name, say.actor, say.at, *state)))
+                piece = mail.get(say.index)
+                state = classify(piece, has_route=has_route, in_turn=in_turn, is_overdue=is_overdue)
+                found.append((say, UnseenSay(activity_id(say.index), fact.name, say.actor, say.at, *state)))
     return [waiting for _, waiting in sorted(found, key=lambda pair: pair[0].index)]
 
 

@@ -8,16 +8,19 @@ from msgspec.structs import replace
 
 from flowkit.extending import MAX_ID_CHARACTERS, Declaration, Starter, Trigger, id_for_key
 from journal import Journal, Transaction, WriteTransaction
+from journal.common.names import name_fault
 from projections import square as facts
 from projections.square.model import Act, DirectedFilter
 from projections.square.origins import origin_of
-from square import operations, topics
 from square.errors import invalid
-from square.flows.speaking import DEPTH_LABEL, notify
+from square.flows.reactions import notify
+from square.flows.speaking import DEPTH_LABEL
 from square.limits import check_count
-from square.names import activity_id, check_name
 from square.results import Activity, activity_of
+from square.rules import topics
+from square.rules.names import activity_id, check_name
 from square.waking import wake
+from square.writing import operations
 
 DEFAULT_MAX_DEPTH = 8
 
@@ -38,10 +41,10 @@ def on_mention(
         flow.contract.signature.bind(None)
     except (AttributeError, TypeError):
         raise invalid(f"on_mention takes a flow whose one parameter is an Activity, not {flow!r}") from None
-    return _Mentions(name, flow, max_depth)
+    return _MentionTrigger(name, flow, max_depth)
 
 
-class _Mentions:
+class _MentionTrigger:
     def __init__(self, name: str, flow: Any, max_depth: int) -> None:
         self.flows = (flow,)
         self.topics = (topics.inbox(name), topics.EVERYONE)
@@ -75,11 +78,9 @@ class _Mentions:
             if origin and not origin.run:
                 continue
             if depth > self._max_depth:
-                body = (
-                    "Stopping here: "
-                    f"flows have answered each other {self._max_depth} times in a row (max_depth)."
-                )
-                notified += [one.name for one in notify(tx, self._name, body, reply=say.index).audience]
+                why = f"flows have answered each other {self._max_depth} times in a row (max_depth)"
+                notice = notify(tx, self._name, f"Stopping here: {why}.", reply=say.index)
+                notified += [one.name for one in notice.audience]
             else:
                 start(self._flow(_storable(say)), id=self._id_for(tx, say), labels={DEPTH_LABEL: str(depth)})
         return partial(wake, names=notified) if notified else None
@@ -87,9 +88,7 @@ class _Mentions:
     def _id_for(self, tx: Transaction, say: Act) -> str:
         built = facts.header(tx).built
         id = f"{self._name}/{activity_id(say.index)}" + (f"~{built}" if built > 1 else "")
-        return (
-            id if id.isprintable() and len(id) <= MAX_ID_CHARACTERS else id_for_key("on_mention", ascii(id))
-        )
+        return id_for_key("on_mention", ascii(id)) if name_fault(id, "an id", MAX_ID_CHARACTERS) else id
 
 
 def _storable(say: Act) -> Activity:

@@ -34,7 +34,7 @@ _Milliseconds = Annotated[int, msgspec.Meta(ge=0, le=86_400_000, description="Mi
 
 
 class _Tool(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
-    """A tool's arguments. Its name is its class's, and its description is its docstring."""
+    """Each subclass is a tool: the class gives its name, description (the docstring) and arguments."""
 
     async def call(self, app: Application) -> object:
         return await asyncio.to_thread(self.run, app)
@@ -111,7 +111,7 @@ class Listen(_Tool):
     target: str
 
     def run(self, app: Application) -> object:
-        return app.attend("listen", self.target)
+        return app.set_attention("listen", self.target)
 
 
 class Ignore(_Tool):
@@ -120,7 +120,7 @@ class Ignore(_Tool):
     target: str
 
     def run(self, app: Application) -> object:
-        return app.attend("ignore", self.target)
+        return app.set_attention("ignore", self.target)
 
 
 class Listening(_Tool):
@@ -172,23 +172,7 @@ class Participants(_Tool):
         return {"participants": app.square.participants()}
 
 
-TOOLS = {
-    tool.__name__.lower(): tool
-    for tool in (
-        Join,
-        Express,
-        Catch,
-        History,
-        Listen,
-        Ignore,
-        Listening,
-        Hold,
-        Resume,
-        Done,
-        Status,
-        Participants,
-    )
-}
+TOOLS = {tool.__name__.lower(): tool for tool in _Tool.__subclasses__()}
 
 
 def serve(app: Application, as_json: Callable[[SquareError], object]) -> None:
@@ -235,9 +219,8 @@ def _parse(request: types.CallToolRequestParams) -> _Tool:
 
 def _result(value: object, *, is_error: bool = False) -> types.CallToolResult:
     # A migrated square may hold lone surrogates, which the SDK cannot send.
-    text = (
-        json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins).encode(errors="replace").decode()
-    )
+    text = json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+    text = text.encode(errors="replace").decode()
     return types.CallToolResult(
         content=[types.TextContent(text=text)], structured_content=json.loads(text), is_error=is_error
     )

@@ -6,9 +6,11 @@ from journal import Event, Unstorable
 from projections import square as facts
 from projections import verify
 from projections.square.model import Route
-from square import Square, SquareError, operations, presence
+from square import Square, SquareError
 from square.admission import Utterance
 from square.express import express
+from square.reading import presence
+from square.writing import operations
 from tests.support.square_states import state_of
 
 
@@ -195,7 +197,7 @@ def test_a_say_for_someone_else_is_perceived_without_its_body(build):
     rei.express("@aoi between us")
     with square.journal.read() as tx:
         seen = [
-            presence.perceive(tx, facts.activity(tx, 3), viewer) for viewer in ("REI", "aoi", "kai", None)
+            presence.as_seen_by(tx, facts.activity(tx, 3), viewer) for viewer in ("REI", "aoi", "kai", None)
         ]
     assert [one.body for one in seen] == ["@aoi between us"] * 2 + [None] * 2
     assert seen[2].mentions == ("aoi",)
@@ -225,7 +227,7 @@ def test_history_filters_before_it_limits_across_many_pages(build):
     ],
 )
 def test_a_bad_or_runaway_search_stops_with_a_message(build, monkeypatch, pattern, complaint):
-    monkeypatch.setattr("square.search._ALLOWANCE_SECONDS", 0.1)
+    monkeypatch.setattr("square.reading.search._ALLOWANCE_SECONDS", 0.1)
     square, rei = build("rei")
     rei.express("a" * 80 + "!")
     assert complaint in str(refusal(square.history, grep=pattern))

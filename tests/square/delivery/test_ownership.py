@@ -17,7 +17,7 @@ from square import Square
 from square.delivery import routes
 from square.delivery.ledger import ledger_path
 from square.delivery.session import Session
-from tests.square.delivery.conftest import unseen
+from tests.support.agent_hosts import unseen
 from tools.harness.processes import PATIENCE, python
 
 
@@ -81,7 +81,7 @@ def test_of_sessions_that_race_for_a_name_one_gets_it(build, location):
     square, _ = build("rei", clock=None)
     source = """
         import sys
-        from square.cli import program, standing
+        from square.cli import join, program
         from square.delivery import ownership
         print()
         input()

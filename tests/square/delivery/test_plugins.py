@@ -13,7 +13,7 @@ import pytest
 from square import Square
 from square.delivery import health
 from square.delivery.ledger import Ledger, ledger_path
-from tests.square.delivery.conftest import Program, unseen
+from tests.support.agent_hosts import Program, unseen
 from tools.harness.processes import PATIENCE, eventually, started
 
 NODE = shutil.which("node")
@@ -70,7 +70,7 @@ def mention(square, words):
 
 def reasons(square):
     with Ledger(ledger_path(os.environ)) as ledger:
-        return " ".join(one.why for one in health.survey(ledger, square.journal))
+        return " ".join(one.why for one in health.unseen_says(ledger, square.journal))
 
 
 def test_pi_is_steered_and_only_its_echo_counts_as_seen(public, load):

@@ -8,15 +8,14 @@ import msgspec
 
 from journal import Transaction
 from projections.square.model import name_key
-from square import views
 from square.application import Application
-from square.catch import Wanted
+from square.catch import CatchEnding, Outcome, Wanted
 from square.cli import show
 from square.cli.arguments import duration_ms, listed
 from square.cli.call import REFUSED, Call, command
 from square.errors import SquareError, invalid
+from square.reading import views
 from square.results import Caught
-from square.vigil import Ended, Outcome
 
 _NEARBY_MS = 8 * 3_600_000
 _NEARBY_SHOWN = 5
@@ -56,8 +55,10 @@ def catch_command(
         raise invalid("--replace is for a catch that waits: add --idle DUR, or leave it out")
     wanted = Wanted(id=id, from_=listed(senders, "--from"), mention=mention or None, limit=limit)
     filters = ["--from", ",".join(wanted.from_)] if wanted.from_ else []
-    filters += ["--mention"] if mention else []
-    filters += [] if limit is None else ["--limit", str(limit)]
+    if mention:
+        filters.append("--mention")
+    if limit is not None:
+        filters += ["--limit", str(limit)]
 
     idle_ms = None if idle is None else duration_ms(idle)
     app = call.application()
@@ -73,7 +74,7 @@ def catch_command(
     return REFUSED if outcome == "capped" else None
 
 
-def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> Ended:
+def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> CatchEnding:
     import signal  # Only a wait needs it.
 
     # A host that times a command out sends these. Unwinding gives the lease back for the next catch.

@@ -9,14 +9,13 @@ from journal import Transaction
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from projections.square.model import ActivityFilter, name_key
-from square import presence, views
 from square.cli import show
-from square.cli.arguments import at_most
 from square.cli.call import Call, command
-from square.limits import MAX_PAGE
-from square.listing import MAX_ENTRIES, Listing, list_squares
-from square.names import activity_id
+from square.limits import MAX_PAGE, check_count
+from square.reading import presence, views
+from square.reading.listing import MAX_ENTRIES, Listing, list_squares
 from square.results import Status
+from square.rules.names import activity_id
 
 _DEFAULT_ROWS = 20
 _PEOPLE_SHOWN = 10
@@ -52,10 +51,8 @@ def _people(call: Call, status: Status) -> Iterator[str]:
         waiting = one.pending_mention_count if may_see else 0
         yield show.participant(one, status.now, f"{waiting} waiting" if waiting else None)
     if len(here) > _PEOPLE_SHOWN:
-        yield from (
-            f"And {len(here) - _PEOPLE_SHOWN} more:",
-            call.command("participants", "--limit", MAX_PAGE),
-        )
+        yield f"And {len(here) - _PEOPLE_SHOWN} more:"
+        yield call.command("participants", "--limit", MAX_PAGE)
 
 
 def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
@@ -66,7 +63,7 @@ def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
     if latest or joins.items:
         yield ""
     if latest:
-        yield from show.activity(presence.perceive(tx, latest, viewer), tx.now, show.BODY_PREVIEW)
+        yield from show.activity(presence.as_seen_by(tx, latest, viewer), tx.now, show.BODY_PREVIEW)
     if joins.has_more:
         yield f"○ {facts.activity_count(tx, later_joins) - _JOINS_SHOWN} more joined, and then:"
     for join in joins.items:
@@ -81,7 +78,7 @@ def _latest(tx: Transaction, viewer: str | None) -> Iterator[str]:
 @click.option("--limit", type=int, default=_DEFAULT_ROWS, help="At most so many: 20 by default, up to 100.")
 def participants_command(call: Call, limit: int) -> None:
     """List everyone, the latest active first."""
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(limit, "--limit", most=MAX_PAGE)
     square = call.square()
     with square.journal.read() as tx:
         everyone = views.participants(tx, square.timings)
@@ -99,8 +96,8 @@ def participants_command(call: Call, limit: int) -> None:
 @click.option("--after", default="", metavar="PATH", help="Go on after this path.")
 def list_command(call: Call, depth: int, limit: int, after: str) -> None:
     """Find the squares under the current folder."""
-    at_most(depth, "--depth", _MAX_DEPTH, least=0)
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(depth, "--depth", least=0, most=_MAX_DEPTH)
+    check_count(limit, "--limit", most=MAX_PAGE)
     listing = list_squares(Path.cwd(), depth=depth, limit=limit, after=after)
     call.answer(listing, lambda: _describe(call, listing, ["--depth", depth, "--limit", limit]))
 

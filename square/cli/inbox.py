@@ -1,4 +1,4 @@
-"""The commands about mail that has not been seen yet: `inbox` and `wake`."""
+"""`square inbox` and `square wake`, which deal with says that have not been seen yet."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,12 @@ import click
 
 from journal.common.terminal import one_line
 from square.cli import show
-from square.cli.arguments import at_most
 from square.cli.call import REFUSED, Call, command
 from square.delivery import wake
 from square.delivery.inbox import mail_of
-from square.delivery.ledger import TROUBLE
+from square.delivery.ledger import ACCESS_ERRORS
 from square.delivery.ownership import is_in_force
-from square.limits import MAX_PAGE
+from square.limits import MAX_PAGE, check_count
 
 _ROWS = 20
 
@@ -24,14 +23,14 @@ _ROWS = 20
 @click.option("--limit", type=int, default=_ROWS, help="At most so many names: 20, up to 100.")
 def inbox_command(call: Call, session_id: str, limit: int) -> None:
     """Count what waits for each name that a session has. Nothing is marked as seen."""
-    at_most(limit, "--limit", MAX_PAGE)
+    check_count(limit, "--limit", most=MAX_PAGE)
     ledger, found = call.ledger(), []
     for binding in ledger.bindings(session_id):
         try:
-            with ledger.square(binding.seat.location).journal.read() as tx:
+            with ledger.square_journal(binding.seat.location).read() as tx:
                 if is_in_force(tx, binding):
                     found.append((binding.seat, len(mail_of(ledger, tx, binding))))
-        except TROUBLE as error:
+        except ACCESS_ERRORS as error:
             call.print([f"✕ {one_line(str(error))}"], to_stderr=True)
 
     def describe() -> Iterator[str]:
@@ -56,8 +55,7 @@ def inbox_command(call: Call, session_id: str, limit: int) -> None:
 def wake_command(call: Call) -> int | None:
     """Try again, now, every wake that failed or was never sent."""
     journal = call.square(read_only=False).journal
-    delivery = wake.sweep(call.ledger(), journal, limit=None, patient=False)
-    call.answer(
-        delivery, lambda: list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
-    )
+    delivery = wake.sweep(call.ledger(), journal, limit=None, back_off=False)
+    lines = list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
+    call.answer(delivery, lambda: lines)
     return REFUSED if delivery.failed or delivery.unknown else None

@@ -1,4 +1,4 @@
-"""Turning a name as typed into a participant, or into the right refusal."""
+"""Looking a name up on the roster, with the right error for one that is missing or has left."""
 
 from collections.abc import Iterable
 
@@ -7,8 +7,8 @@ from projections import square as facts
 from projections.square.model import ParticipantFact
 from square.errors import SquareError, invalid, quoted
 from square.limits import MAX_NAME_CHARACTERS
-from square.mentions import likely_name
-from square.names import check_name
+from square.rules.mentions import likely_name
+from square.rules.names import check_name
 
 
 def look_up(tx: Transaction, name: str) -> ParticipantFact | None:
@@ -22,16 +22,16 @@ def look_up(tx: Transaction, name: str) -> ParticipantFact | None:
     return found
 
 
-def actor(tx: Transaction, name: str) -> ParticipantFact:
-    """Return someone who is about to act, and so must be on the roster."""
+def require_actor(tx: Transaction, name: str) -> ParticipantFact:
+    """Return the participant who is about to act, or raise `not_joined`."""
     found = look_up(tx, name)
     if found is None:
         raise _not_joined(name)
     return found
 
 
-def known(tx: Transaction, name: str) -> ParticipantFact:
-    """Return someone who is named in an argument, and so must be on the roster."""
+def require_known(tx: Transaction, name: str) -> ParticipantFact:
+    """Return a participant whom an argument names, or raise an error that suggests a similar name."""
     found = look_up(tx, name)
     if found is None:
         likely = likely_name(name, [fact.name for fact in facts.roster(tx)])
@@ -48,8 +48,15 @@ def require_standing(fact: ParticipantFact) -> None:
         raise _not_joined(fact.name)
 
 
+def standing_name(tx: Transaction, name: str) -> str:
+    """Return the roster's spelling of a name, and refuse a name that is not standing."""
+    found = require_actor(tx, name)
+    require_standing(found)
+    return found.name
+
+
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """Take one name as a list of one, and not as a list of letters."""
+    """Return names as a tuple. A single string is one name, and not a sequence of letters."""
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -11,7 +11,7 @@ from typing import Self
 
 from projections.square.model import Act
 from square.errors import invalid, quoted
-from square.names import activity_id
+from square.rules.names import activity_id
 
 MAX_PATTERN_CHARACTERS = 4096
 _MAX_UNROLLED = 200_000
@@ -34,7 +34,7 @@ def _check_size(pattern: str) -> None:
 
 
 class Search:
-    """One pass of a pattern over activities, ignoring case."""
+    """A pattern that ignores case, with the time that its search may still take."""
 
     @classmethod
     def of(cls, grep: str | None, fixed: str | None) -> Self | None:
