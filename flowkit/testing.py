@@ -22,7 +22,7 @@ from flowkit.runs.views import steps_of
 from flowkit.runs.waking import existing
 from journal import Duration, Journal, Location, ManualClock, Transaction, WriteTransaction
 from journal.common.durations import milliseconds
-from journal.core.group import Done, Group, Work
+from journal.core.group_commit import Done, GroupCommit, Work
 from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 
@@ -126,7 +126,7 @@ class TestEngine(Engine):
         self._serve_every_pool()
         return super()._new_worker()
 
-    def _writes(self) -> Group:
+    def _writes(self) -> GroupCommit:
         return _MortalWrites(super()._writes(), self._dies_before, self._dies_after, self._crash)
 
     def _look_again(self) -> None:
@@ -235,12 +235,12 @@ class _CautiousCatalog(Catalog):
             raise PlanError("unfaked_action", message, site)
 
 
-class _MortalWrites(Group):
+class _MortalWrites(GroupCommit):
     """One worker's writes, of which none is taken after its crash."""
 
     def __init__(
         self,
-        writes: Group,
+        writes: GroupCommit,
         dies_before: Callable[[int], bool],
         dies_after: Callable[[Transaction, int], bool],
         crash: Callable[[], None],
@@ -254,9 +254,6 @@ class _MortalWrites(Group):
         self._current: WriteTransaction | None = None
         self._dead = False
         self._reported = False
-
-    def hurry(self) -> None:
-        self._writes.hurry()
 
     def post(self, work: Work, done: Done) -> None:
         def mortal_work(tx: WriteTransaction) -> object:

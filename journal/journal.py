@@ -35,7 +35,7 @@ from journal.errors import (
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from journal.core.group import Group
+    from journal.core.group_commit import GroupCommit
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class Journal:
         self._standing: Standing | None = None
         self._last_commit: _LastCommit | None = None
         self._watches = Watches()
-        self._groups: dict[AbstractEventLoop, Group] = {}
+        self._groups: dict[AbstractEventLoop, GroupCommit] = {}
         self._closed = False
         self._store: Store = (
             open_store(location, mode=mode, durability=durability, timeout=self._timeout)
@@ -190,16 +190,16 @@ class Journal:
         """
         return self.group_commit().submit(work)
 
-    def group_commit(self) -> "Group":
+    def group_commit(self) -> "GroupCommit":
         """Return what `awrite` hands this event loop's work to. The engine posts to it directly."""
         import asyncio  # Costs a short command more than its work does.
 
         loop = asyncio.get_running_loop()
         group = self._groups.get(loop)
         if group is None:
-            from journal.core.group import Group
+            from journal.core.group_commit import GroupCommit
 
-            group = Group(loop, self.write, remote=self._store.remote)
+            group = GroupCommit(loop, self.write, remote=self._store.remote)
             self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
                 loop: group
             }

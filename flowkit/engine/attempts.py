@@ -151,10 +151,7 @@ class AttemptedStep(StepRun):
         # From here on a worker that is closing lets an irreversible step finish, or it would be in doubt.
         context = self.context = StepContext(self, number, started_at)
         if must_commit:
-            committed = ledger.commit()
-            if record is None:  # Retries with no delay would otherwise never let the loop turn.
-                self.drive.hurry_if_alone(self)
-            await committed
+            await ledger.commit()
         if self.stopping:
             return
         try:

@@ -186,13 +186,6 @@ class Drive:
             self._settle(step.cell, record, step)
             self.advance()
         self.ledger.flush()
-        if nest is not None and not nest.live_steps:
-            self.hurry_if_alone(step, nest.step)
-
-    def hurry_if_alone(self, *waiting: StepRun) -> None:
-        """Spare a commit its turn of the loop, if only the steps that are waiting for it are at work."""
-        if self._busy <= len(waiting) and len(self.worker.owned) == 1:
-            self.ledger.hurry()
 
     def count_busy(self, change: int) -> None:
         self._busy += change

@@ -43,7 +43,7 @@ from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
 from journal.common.durations import checked_milliseconds, seconds
 from journal.common.terminal import one_line
-from journal.core.group import Group
+from journal.core.group_commit import GroupCommit
 from journal.errors import Closed
 from projections.flows import EVENTS, PROJECTION, Run, Status, runs
 from projections.flows.events import MessageSent, Signalled
@@ -411,7 +411,7 @@ class Engine:
             self.journal, self._writes(), self._catalog, self._settings, self._triggers, self._starter
         )
 
-    def _writes(self) -> Group:
+    def _writes(self) -> GroupCommit:
         return self.journal.group_commit()
 
     async def _anew_worker(self) -> Worker:

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from flowkit.engine.logs import log
 from journal import Clock, Event, LockTimeout, Record, WriteTransaction
-from journal.core.group import Group
+from journal.core.group_commit import GroupCommit
 from journal.errors import StorageFailed
 from projections.flows import History
 from projections.flows import events as e
@@ -52,7 +52,7 @@ class _Work(Struct):
 class Desk:
     """What the ledgers of one worker share."""
 
-    def __init__(self, writes: Group, clock: Clock) -> None:
+    def __init__(self, writes: GroupCommit, clock: Clock) -> None:
         self.writes = writes
         self.clock = clock
         self.loop = asyncio.get_running_loop()
@@ -130,10 +130,6 @@ class Ledger:
             self._urgent = True
         elif self._queue:
             self._submit()
-
-    def hurry(self) -> None:
-        """Commit what has been flushed at once, for a caller who knows that nobody else could join it."""
-        self._desk.writes.hurry()
 
     def flush_if_left(self) -> None:
         """Flush, unless commits come often enough by themselves that the next will take what is queued."""

@@ -27,7 +27,7 @@ from flowkit.runs.admission import Request, first_events, joined, link, offer
 from flowkit.runs.waking import SETTLED, existing, grant_slots, pool_topic, slots_to_grant, worker_topic
 from flowkit.values.failures import record_error
 from journal import Journal, JournalError, LockTimeout, WriteTransaction
-from journal.core.group import Group, resolve
+from journal.core.group_commit import GroupCommit, resolve
 from journal.core.watch import Watch
 from journal.errors import Closed, OutcomeUnknown, StorageFailed
 from projections.flows import Run, Status, runs
@@ -45,7 +45,7 @@ class Worker:
     def __init__(
         self,
         journal: Journal,
-        writes: Group,
+        writes: GroupCommit,
         catalog: Catalog,
         settings: Settings,
         triggers: list[Trigger],

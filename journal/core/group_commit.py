@@ -23,7 +23,7 @@ _BRIEF_SECONDS = 0.01
 _MAY_PASS = (LockTimeout, NestedTransaction, StorageFailed)
 
 
-class Group:
+class GroupCommit:
     """Collects one loop's writes and commits them, in the order asked.
 
     A free lock is taken on the loop itself, since handing each commit to a thread costs a third of
@@ -46,7 +46,6 @@ class Group:
         self._works: list[Work] = []
         self._callbacks: list[Done] = []
         self._busy = False
-        self._scheduled: asyncio.TimerHandle | None = None
 
     def submit(self, work: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
         """Call `work` in the next commit, unless the future is cancelled first."""
@@ -61,22 +60,12 @@ class Group:
         if not self._busy:
             self._schedule()
 
-    def hurry(self) -> None:
-        """Commit what is waiting now, and not in the next turn, unless a commit is under way.
-
-        The members hear of it within this call, so awaiting it afterwards may not let the loop turn.
-        """
-        if self._scheduled is not None:
-            self._scheduled.cancel()
-            self._start()
-
     def _schedule(self) -> None:
         # A timer that is due runs last in the next turn, so the tasks just made can still join its commit.
         self._busy = True
-        self._scheduled = self._loop.call_at(0, self._start)
+        self._loop.call_at(0, self._start)
 
     def _start(self) -> None:
-        self._scheduled = None
         works, callbacks, self._works, self._callbacks = self._works, self._callbacks, [], []
         may_be_slow = self._remote and self._last_took * len(works) > _BRIEF_SECONDS
         outcomes = None if may_be_slow else self._commit(works, timeout=0)
