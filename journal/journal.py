@@ -13,13 +13,15 @@ from journal.common.clock import Clock
 from journal.common.durations import Duration, seconds
 from journal.common.locations import Location, is_url, parsed_url
 from journal.core import catalog
-from journal.core.catalog import Projector, Standing
+from journal.core.catalog import Comparison
 from journal.core.envelope import Record
 from journal.core.events import Event, EventTypes
 from journal.core.log import Selection, decode_page, read_page, select
 from journal.core.pruning import Pruned
 from journal.core.store import FORMAT, LivenessLock, Session, Store
-from journal.core.transaction import APPENDED, Transaction, WriteTransaction
+from journal.core.tables import Projector
+from journal.core.transaction import Transaction, WriteTransaction
+from journal.core.transaction_state import APPENDED, ReadState, WriteState
 from journal.core.watch import Watch, Watches
 from journal.errors import (
     BadStatement,
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from journal.core.group_commit import GroupCommit
 
 T = TypeVar("T")
+S = TypeVar("S", bound=ReadState)
 
 Mode: TypeAlias = Literal["create", "write", "read"]
 
@@ -69,7 +72,7 @@ def postgres() -> ModuleType:
     return journal.stores.postgres
 
 
-def _patience(timeout: Duration) -> float:
+def _lock_timeout(timeout: Duration) -> float:
     # To a lock, a negative timeout means for ever and an infinite one is an error.
     return min(length, _LONGEST_WAIT) if (length := seconds(timeout)) > 0 else 0.0
 
@@ -114,10 +117,10 @@ class Journal:
             raise ValueError("mode is 'create', 'write' or 'read', and durability is 'full' or 'normal'")
         self.clock = clock or Clock()
         self._read_only = mode == "read"
-        self._timeout = _patience(timeout)
+        self._timeout = _lock_timeout(timeout)
         self._types = EventTypes()
         self._projectors: Mapping[str, Projector] = {}
-        self._standing: Standing | None = None
+        self._comparison: Comparison | None = None
         self._last_commit: _LastCommit | None = None
         self._watches = Watches()
         self._groups: dict[AbstractEventLoop, GroupCommit] = {}
@@ -147,7 +150,7 @@ class Journal:
         """Add projections and event classes to an open journal, and bring the projections up to date."""
         self._types.add(events)
         before = self._projectors
-        self._projectors = catalog.joined(before, projections, self._types)
+        self._projectors = catalog.add_projectors(before, projections, self._types)
         try:
             with self.read():
                 pass
@@ -158,28 +161,35 @@ class Journal:
     @contextmanager
     def read(self) -> Iterator[Transaction]:
         """Open a snapshot, in which every attached projection is up to date. It blocks nobody."""
-        tx = self._begin_read()
+        state = self._begin_read()
         try:
-            yield tx
+            yield Transaction(state, self._types, self.clock)
         finally:
-            tx._end()
+            state.close()
 
     @contextmanager
     def write(self, *, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
         """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
-        tx = self._begin_write(self._timeout if timeout is None else _patience(timeout))
+        session = self._writable_store().begin_write(
+            self._timeout if timeout is None else _lock_timeout(timeout)
+        )
+        state = self._start(WriteState, session)
         try:
-            tx._catch_up()
+            _thread.writing = True
+            last, self._last_commit = self._last_commit, None
+            if last and (last.continuity, last.position) == (session.continuity, state.head):
+                state.versions = last.versions
+            tx = WriteTransaction(state, self._types, self.clock)
             yield tx
-            tx._commit()
-            if len(tx._versions) <= _REMEMBERED_STREAMS:
-                self._last_commit = _LastCommit(tx._unended().continuity, tx.position, tx._versions)
+            state.commit(tx.position)
+            if len(state.versions) <= _REMEMBERED_STREAMS:
+                self._last_commit = _LastCommit(session.continuity, tx.position, state.versions)
         finally:
             _thread.writing = False
-            tx._end()
-        if len(tx._standing.projectors) > len(self._projectors):
-            self._projectors = tx._standing.projectors
-        self._watches.ring(tx._topics)
+            state.close()
+        if len(state.comparison.projectors) > len(self._projectors):  # The transaction attached some.
+            self._projectors = state.comparison.projectors
+        self._watches.ring(state.topics)
 
     def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
         """Call `work` in a write transaction, and give its result once that has committed.
@@ -301,25 +311,26 @@ class Journal:
             raise Closed(f"{self.location} has been closed: open it again")
         return self._store
 
-    def _begin_read(self) -> Transaction:
-        session, position, standing = self._greet(self._open_store().begin_read())
-        while standing.behind:
-            session.close()
+    def _begin_read(self) -> ReadState:
+        """Open a snapshot. If an attached projection is behind, first bring it up to date as a writer."""
+        state = self._start(ReadState, self._open_store().begin_read())
+        while behind := state.comparison.behind:
+            state.close()
             if self._read_only:
                 raise ReadOnly(
-                    f"projection {standing.behind[0].name!r} of {self.location} is out of date: "
+                    f"projection {behind[0].name!r} of {self.location} is out of date: "
                     "open the journal once for writing"
                 )
-            writer = self._begin_write(self._timeout)
+            writer = self._start(WriteState, self._writable_store().begin_write(self._timeout))
             try:
-                writer._catch_up()
-                writer._commit()
+                _thread.writing = True
+                writer.commit(WriteTransaction(writer, self._types, self.clock).position)
                 # The snapshot opens before the next writer gets in, who might outdate it again.
-                session, position, standing = self._greet(self._store.begin_read())
+                state = self._start(ReadState, self._store.begin_read())
             finally:
                 _thread.writing = False
-                writer._end()
-        return Transaction(session, self._types, position, self.clock)
+                writer.close()
+        return state
 
     def _writable_store(self) -> Store:
         if self._read_only:
@@ -330,28 +341,17 @@ class Journal:
             )
         return self._open_store()
 
-    def _begin_write(self, timeout: float) -> WriteTransaction:
-        session, position, standing = self._greet(self._writable_store().begin_write(timeout))
-        _thread.writing = True
-        last, self._last_commit = self._last_commit, None
-        versions = (
-            last.versions
-            if last and (last.continuity, last.position) == (session.continuity, position)
-            else {}
-        )
-        return WriteTransaction(session, self._types, position, self.clock, standing, versions)
-
-    def _greet(self, session: Session) -> tuple[Session, int, Standing]:
-        """Learn the last position, and how our projections stand, at the start of a transaction."""
+    def _start(self, kind: type[S], session: Session) -> S:
+        """Read what a new transaction must know: the last position, and which projections are behind."""
         try:
-            position, counter = self._read_head(session)
-            standing = self._standing
-            if standing is None or standing.counter != counter or standing.projectors is not self._projectors:
-                standing = catalog.compare(counter, catalog.read_entries(session), self._projectors)
-                # A read inside a write may see a counter that is then rolled back and used again.
+            position, version = self._read_head(session)
+            known = self._comparison
+            if known is None or known.catalog_version != version or known.projectors is not self._projectors:
+                known = catalog.compare(version, catalog.read_entries(session), self._projectors)
+                # A read inside a write may see a version that is then rolled back and used again.
                 if not _thread.writing:
-                    self._standing = standing
-            return session, position, standing
+                    self._comparison = known
+            return kind(session, position, known)
         except BaseException:
             session.close()
             raise
@@ -361,14 +361,14 @@ class Journal:
             rows = session.head()
         except BadStatement:
             rows = []
-        stored_format, position, counter = rows[0] if len(rows) == 1 else (None, None, None)
+        stored_format, position, catalog_version = rows[0] if len(rows) == 1 else (None, None, None)
         if type(stored_format) is int and stored_format > FORMAT:
             raise TooNew(
                 f"{self.location} has journal format {stored_format}, and this version of flowsquare "
                 f"reads up to {FORMAT}: upgrade flowsquare"
             )
-        if type(stored_format) is int and type(position) is int and type(counter) is int:
-            return position, counter
+        if type(stored_format) is int and type(position) is int and type(catalog_version) is int:
+            return position, catalog_version
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:

@@ -10,9 +10,10 @@ from contextlib import closing
 from journal import Journal, Location
 from journal.common.locations import is_url
 from journal.core import catalog
-from journal.core.catalog import Entry, Projector
+from journal.core.catalog import Entry
 from journal.core.statements import split_schema
 from journal.core.store import Session
+from journal.core.tables import Projector
 from journal.errors import BadStatement, Damaged
 from journal.maintenance.checking import sound, survey
 from journal.maintenance.copying import fill, new_journal

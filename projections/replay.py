@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from journal import Journal, Transaction
-from journal.core.catalog import Projector
+from journal.core.tables import Projector
 from journal.errors import Damaged, Unavailable
 from journal.maintenance.checking import check_log, sound, survey
 from journal.maintenance.copying import Copied, fill_from_the_past

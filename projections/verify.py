@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from journal import Journal, Transaction
-from journal.core.catalog import STALE, Definition, Entry, Projector
+from journal.core.catalog import STALE, Definition, Entry
 from journal.core.store import Row, ServerSession, Session
-from journal.core.transaction import apply_records
+from journal.core.tables import Projector, apply_records
 from journal.errors import BadStatement, Damaged, NestedTransaction, StorageFailed, TooNew
 from journal.maintenance.checking import Problem, check_log
 from journal.maintenance.progress import Progress, silently, tracked

@@ -5,36 +5,19 @@ types that each projection handles, and a writer who appends one of them without
 projection's code marks it as having missed events from there on. Unmarked means current.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
-from journal.core.events import Event, EventTypes
+from journal.core.events import EventTypes
 from journal.core.store import Session
+from journal.core.tables import Projector
 from journal.errors import BadDefinition, Damaged, TooNew
-
-if TYPE_CHECKING:
-    from journal.core.tables import Tables
 
 STALE = 0
 """As `missed_from`: the tables hold events that have been pruned, and must be built again."""
-
-
-class Projector(Protocol):
-    """What the journal needs of a projection; `projections.Projection` provides it."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def version(self) -> int: ...
-    @property
-    def statements(self) -> Sequence[str]: ...
-    @property
-    def tables(self) -> Sequence[str]: ...
-    @property
-    def handlers(self) -> Mapping[type[Event], Sequence[Callable[["Tables", Any], None]]]: ...
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -59,17 +42,16 @@ class Entry(NamedTuple):
     """The position of the first event that it has not applied, if there is one."""
 
 
-class Standing(NamedTuple):
-    """How one process's projections stand against one state of the catalog."""
+class Comparison(NamedTuple):
+    """The projections that one process has attached, compared with one state of the catalog."""
 
-    counter: int
+    catalog_version: int
     projectors: Mapping[str, Projector]
     behind: Sequence[Projector]
-    """Ours that must be built, rebuilt or caught up before anyone reads."""
-    ours: Mapping[str, Sequence[Projector]]
-    """By tag, ours that handle it."""
-    others: Mapping[str, Sequence[str]]
-    """By tag, the names of unmarked projections that handle it and whose code we lack."""
+    """The attached projections that must be built, rebuilt or caught up before anyone reads."""
+    attached_by_tag: Mapping[str, Sequence[Projector]]
+    unattached_by_tag: Mapping[str, Sequence[str]]
+    """The names of projections that are up to date, and whose code this process lacks."""
 
 
 def read_entries(session: Session) -> dict[str, Entry]:
@@ -84,10 +66,10 @@ def read_entries(session: Session) -> dict[str, Entry]:
         raise Damaged("the list of projections is damaged: run `journal salvage`") from None
 
 
-def joined(
+def add_projectors(
     projectors: Mapping[str, Projector], more: Iterable[Projector], types: EventTypes
 ) -> dict[str, Projector]:
-    """Return these projections with more, whose event classes become known."""
+    """Return `projectors` together with `more`, and add the new ones' event classes to `types`."""
     together = dict(projectors)
     for projector in more:
         if together.setdefault(projector.name, projector) is not projector:
@@ -97,19 +79,19 @@ def joined(
     return together
 
 
-def compare(counter: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Standing:
-    """Judge our projections against the catalog, and refuse any that this code is too old for."""
+def compare(version: int, entries: Mapping[str, Entry], projectors: Mapping[str, Projector]) -> Comparison:
+    """Compare the attached projections with the catalog, and refuse any whose code is too old."""
     behind = [projector for projector in projectors.values() if _is_behind(projector, entries)]
-    ours: dict[str, list[Projector]] = {}
+    attached: dict[str, list[Projector]] = {}
     for projector in projectors.values():
         for kind in projector.handlers:
-            ours.setdefault(kind.__tag__, []).append(projector)
-    others: dict[str, list[str]] = {}
+            attached.setdefault(kind.__tag__, []).append(projector)
+    unattached: dict[str, list[str]] = {}
     for name, entry in entries.items():
         if name not in projectors and entry.missed_from is None:
             for tag in entry.definition.tags:
-                others.setdefault(tag, []).append(name)
-    return Standing(counter, projectors, behind, ours, others)
+                unattached.setdefault(tag, []).append(name)
+    return Comparison(version, projectors, behind, attached, unattached)
 
 
 def _is_behind(projector: Projector, entries: Mapping[str, Entry]) -> bool:
@@ -156,7 +138,7 @@ def write_entry(session: Session, name: str, entry: Entry) -> None:
         "INSERT INTO journal_projections VALUES (?, ?, ?, ?)",
         (name, entry.version, msgspec.json.encode(entry.definition).decode(), entry.missed_from),
     )
-    _announce_change(session)
+    _raise_catalog_version(session)
 
 
 def mark_current(session: Session, projector: Projector) -> None:
@@ -170,8 +152,8 @@ def mark_missed(session: Session, names: Iterable[str], position: int) -> None:
         "UPDATE journal_projections SET missed_from = ? WHERE name = ? AND missed_from IS NULL",
         [(position, name) for name in names],
     )
-    _announce_change(session)
+    _raise_catalog_version(session)
 
 
-def _announce_change(session: Session) -> None:
+def _raise_catalog_version(session: Session) -> None:
     session.execute("UPDATE journal_head SET catalog = catalog + 1")

@@ -11,6 +11,7 @@ from journal.core.store import Row, Session
 from journal.errors import Damaged
 
 COLUMNS = "position, txn, stream, version, type, shape, at, data, checksum"
+INSERT_EVENT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 PAGE_EVENTS = 1000
 PAGE_CHARACTERS = 8 << 20

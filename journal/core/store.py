@@ -52,15 +52,8 @@ class Space(NamedTuple):
     tables: dict[str, int]
 
 
-class Session(Protocol):
-    """One open database transaction. Its methods raise only `JournalError`."""
-
-    @property
-    def continuity(self) -> int:
-        """While this stays the same, no commit has been lost."""
-
-    def head(self) -> list[Row]:
-        """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
+class Executor(Protocol):
+    """Something that runs SQL in a transaction."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one statement and return all of its rows.
@@ -71,6 +64,17 @@ class Session(Protocol):
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         """Run one statement for each row of parameters."""
+
+
+class Session(Executor, Protocol):
+    """One open database transaction. Its methods raise only `JournalError`."""
+
+    @property
+    def continuity(self) -> int:
+        """While this stays the same, no commit has been lost."""
+
+    def head(self) -> list[Row]:
+        """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         """Yield a query's rows without holding them all."""

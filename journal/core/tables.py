@@ -1,15 +1,30 @@
-"""Applying events to a projection, and what its handlers get."""
+"""Applying events to a projection's tables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from journal.core.catalog import Projector
 from journal.core.envelope import Record
+from journal.core.events import Event
 from journal.core.statements import effect_of
-from journal.core.store import Row
+from journal.core.store import Executor, Row
 from journal.errors import BadStatement
 
 _BATCH_EVENTS = 1000
+
+
+class Projector(Protocol):
+    """What the journal needs of a projection; `projections.Projection` provides it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def statements(self) -> Sequence[str]: ...
+    @property
+    def tables(self) -> Sequence[str]: ...
+    @property
+    def handlers(self) -> Mapping[type[Event], Sequence[Callable[["Tables", Any], None]]]: ...
 
 
 class _Buffer(Protocol):
@@ -22,31 +37,25 @@ B = TypeVar("B", bound=_Buffer)
 class Tables:
     """What a projection's handler gets: its own tables, and the record that it is applying."""
 
-    __slots__ = ("_buffers", "_projector", "_run", "_run_many", "record")
+    __slots__ = ("_buffers", "_executor", "_projector", "record")
 
     record: Record
 
-    def __init__(
-        self,
-        projector: Projector,
-        run: Callable[[str, Sequence[object]], list[Row]],
-        run_many: Callable[[str, Iterable[Sequence[object]]], None],
-    ) -> None:
+    def __init__(self, projector: Projector, executor: Executor, buffers: dict[object, Any]) -> None:
         self._projector = projector
-        self._run = run
-        self._run_many = run_many
-        self._buffers: dict[object, Any] = {}
+        self._executor = executor
+        self._buffers = buffers
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one statement, with `?` for each parameter, and return its rows."""
-        self._refuse_others(sql)
-        return self._run(sql, parameters)
+        self._refuse_other_tables(sql)
+        return self._executor.execute(sql, parameters)
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         """Run one statement for each row of parameters, and ignore what it returns."""
-        self._refuse_others(sql)
+        self._refuse_other_tables(sql)
         if listed := list(rows):
-            self._run_many(sql, listed)
+            self._executor.execute_many(sql, listed)
 
     def buffer(self, make: "Callable[[Tables], B]") -> B:
         """Return the one `make(tx)` of this batch of events. Its `flush()` is called when the batch ends.
@@ -59,35 +68,36 @@ class Tables:
             kept = self._buffers[make] = make(self)
         return kept
 
-    def _apply(self, records: Iterable[Record]) -> None:
-        handlers = self._projector.handlers
-        for count, record in enumerate(records, 1):
-            self.record, event = record, record.event
-            try:
-                for handler in handlers[type(event)]:
-                    handler(self, event)
-            except BaseException as error:
-                self._blame(error, f"{self.record.type} at")
-                raise
-            if count % _BATCH_EVENTS == 0:
-                self._flush()
-        if self._buffers:
-            self._flush()
-
-    def _flush(self) -> None:
-        try:
-            while self._buffers:
-                self._buffers.pop(next(iter(self._buffers))).flush()
-        except BaseException as error:
-            self._blame(error, "the events up to")
-            raise
-
-    def _blame(self, error: BaseException, what: str) -> None:
-        error.add_note(f"projection {self._projector.name!r}, {what} position {self.record.position}")
-
-    def _refuse_others(self, sql: str) -> None:
+    def _refuse_other_tables(self, sql: str) -> None:
         for table in effect_of(sql).writes:
             if table not in self._projector.tables:
                 raise BadStatement(
                     f"projection {self._projector.name!r} may write only its own tables, not {table}"
                 )
+
+
+def apply_records(executor: Executor, projector: Projector, records: Iterable[Record]) -> None:
+    """Run a projection's handlers on records. An error gets a note that says where it arose."""
+    buffers: dict[object, _Buffer] = {}
+    tables, handlers = Tables(projector, executor, buffers), projector.handlers
+    for count, record in enumerate(records, 1):
+        tables.record, event = record, record.event
+        try:
+            for handler in handlers[type(event)]:
+                handler(tables, event)
+        except BaseException as error:
+            error.add_note(f"projection {projector.name!r}, {record.type} at position {record.position}")
+            raise
+        if count % _BATCH_EVENTS == 0:
+            _flush(buffers, projector, record.position)
+    if buffers:
+        _flush(buffers, projector, tables.record.position)
+
+
+def _flush(buffers: dict[object, _Buffer], projector: Projector, position: int) -> None:
+    try:
+        while buffers:  # Flushing one buffer may make another.
+            buffers.pop(next(iter(buffers))).flush()
+    except BaseException as error:
+        error.add_note(f"projection {projector.name!r}, the events up to position {position}")
+        raise

@@ -1,13 +1,12 @@
 """Transactions: what a reader sees, and what a writer may do."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
 
 from journal.common.clock import Clock
 from journal.core import catalog, pruning
-from journal.core.catalog import Entry, Projector, Standing
+from journal.core.catalog import Entry
 from journal.core.codec import check_text
 from journal.core.envelope import Envelope, Record, checksum
 from journal.core.events import Event, EventTypes
@@ -23,42 +22,27 @@ from journal.core.log import (
 )
 from journal.core.statements import effect_of
 from journal.core.store import Row, Session
-from journal.core.tables import Tables
-from journal.errors import (
-    BadStatement,
-    Closed,
-    Damaged,
-    JournalError,
-    Unstorable,
-    VersionConflict,
-)
+from journal.core.tables import Projector, apply_records
+from journal.core.transaction_state import ReadState, WriteState
+from journal.errors import BadStatement, Damaged, Unstorable, VersionConflict
 
 T = TypeVar("T")
-
-APPENDED = "journal/appended"
-"""The topic that every commit with events rings."""
 
 MAX_STREAM_CHARACTERS = 600
 MAX_EVENT_BYTES = 256 << 20
 
 _UNSENT_LIMIT = 256
-_INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
-
-def apply_records(session: Session, projector: Projector, records: Iterable[Record]) -> None:
-    """Run a projection's handlers on the tables that a session holds."""
-    Tables(projector, session.execute, session.execute_many)._apply(records)
 
 
 class Transaction:
     """A snapshot of the log and its projections. It is dead after its `with` block."""
 
-    def __init__(self, session: Session, types: EventTypes, position: int, clock: Clock) -> None:
-        self.position = position
+    def __init__(self, state: ReadState, types: EventTypes, clock: Clock) -> None:
+        self.position = state.head
         """The position of the last event, or 0."""
         self.now = int(clock.now())
         """The time at which the transaction began, which is the time of the events it appends."""
-        self._open_session: Session | None = session
+        self._state = state
         self._types = types
         self._clock = clock
 
@@ -70,8 +54,8 @@ class Transaction:
                 f"only a projection's handler may write to {min(effect.writes)}: append an event instead"
             )
         if effect.reads_log:
-            self._flush()
-        return self._run(sql, parameters)
+            self._state.flush()
+        return self._state.execute(sql, parameters)
 
     def events(
         self,
@@ -85,7 +69,7 @@ class Transaction:
         """Yield the events that pass every filter given, oldest first."""
         selection: Selection | None = select(self._types, after, through, stream, stream_prefix, types)
         while selection is not None:
-            self._flush()
+            self._state.flush()
             page, selection = read_page(self.session, selection)
             yield from decode_page(page, self._types)
 
@@ -94,7 +78,7 @@ class Transaction:
         check_text(name, "the stream's name")
         more = True
         while more:
-            self._flush()
+            self._state.flush()
             page, more = read_stream_page(self.session, name, after_version)
             yield from decode_page(page, self._types)
             after_version = page[-1][3] if page else after_version
@@ -108,19 +92,21 @@ class Transaction:
 
     def envelopes(self, *, after: int = 0, through: int | None = None) -> Iterator[Envelope]:
         """Yield events as they are stored, whether or not they are intact."""
-        self._flush()
+        self._state.flush()
         for envelope in read_envelopes(self.session, Selection(after, through)):
             yield envelope
-            self._ensure_usable()
+            self._state.check_usable()
 
     def version(self, stream: str) -> int:
         """Return the number of events in a stream, which is 0 again once it has been pruned."""
-        version: int | None = self._run("SELECT max(version) FROM events WHERE stream = ?", (stream,))[0][0]
+        version: int | None = self._state.execute(
+            "SELECT max(version) FROM events WHERE stream = ?", (stream,)
+        )[0][0]
         return version or 0
 
     def leases(self, kind: str) -> Leases:
         """Return the leases of one kind."""
-        return Leases(kind, self._lease_time(), self._run)
+        return Leases(kind, self._lease_time(), self._state.execute)
 
     def catalog(self) -> dict[str, Entry]:
         """Return the projections that the journal holds, by name, with or without their code."""
@@ -129,56 +115,25 @@ class Transaction:
     @property
     def session(self) -> Session:
         """The store's own transaction, for tools that check or repair a journal. It guards nothing."""
-        return self._unended()
+        return self._state.session()
 
     def _lease_time(self) -> int:
         """Return the time that holders of leases share, unless a clock of the caller's own rules."""
-        session = self._ensure_usable()
+        session = self._state.check_usable()
         return session.lease_time(self.now) if type(self._clock) is Clock else self.now
-
-    def _unended(self) -> Session:
-        if self._open_session is None:
-            raise Closed("this transaction ended with its `with` block: open another")
-        return self._open_session
-
-    def _end(self) -> None:
-        session, self._open_session = self._unended(), None
-        session.close()
-
-    def _run(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        return self.session.execute(sql, parameters)
-
-    def _flush(self) -> None:
-        """Make appended events visible to queries."""
-
-    def _ensure_usable(self) -> Session:
-        return self._unended()
 
 
 class WriteTransaction(Transaction):
     """The journal's only writer, until its `with` block commits or an exception rolls it back."""
 
-    def __init__(
-        self,
-        session: Session,
-        types: EventTypes,
-        position: int,
-        clock: Clock,
-        standing: Standing,
-        versions: dict[str, int],
-    ) -> None:
-        super().__init__(session, types, position, clock)
-        self._began_after = position
-        self._transaction = position + 1
-        self._standing = standing
-        self._unsent: list[Row] = []
-        self._versions = versions
+    _state: WriteState
+
+    def __init__(self, state: WriteState, types: EventTypes, clock: Clock) -> None:
+        """Begin by bringing the attached projections up to date."""
+        super().__init__(state, types, clock)
+        self._transaction = state.head + 1
         self._marked_tags: set[str] = set()
-        self._topics: set[str] = set()
-        # How deep in `isolated` we are, and how many of those levels have needed a savepoint so far.
-        self._depth = self._saved = 0
-        # Set when a write stopped halfway. Catching that exception must not lead to a commit.
-        self._failure: BaseException | None = None
+        self._catch_up()
 
     def append(self, stream: str, *events: Event, expected_version: int | None = None) -> int:
         """Add events to a stream, apply them to the projections, and return the stream's new version.
@@ -189,20 +144,21 @@ class WriteTransaction(Transaction):
         version = self.version(stream)
         if expected_version is not None and expected_version != version:
             raise VersionConflict(stream, expected_version, version)
+        state = self._state
         position, transaction, now = self.position, self._transaction, self.now
         batches: dict[Projector, list[Record]] = {}
         for data, event in [self._encode(event) for event in events]:
             version += 1
             self.position = position = position + 1
             tag, shape = event.__tag__, event.__shape__
-            sealed = checksum(position, transaction, stream, version, tag, shape, now, data)
-            self._unsent.append((position, transaction, stream, version, tag, shape, now, data, sealed))
-            self._versions[stream] = version
-            for projector in self._standing.ours.get(tag, ()):
+            crc = checksum(position, transaction, stream, version, tag, shape, now, data)
+            state.unsent.append((position, transaction, stream, version, tag, shape, now, data, crc))
+            state.versions[stream] = version
+            for projector in state.comparison.attached_by_tag.get(tag, ()):
                 record = Record(position, transaction, stream, version, tag, now, event)
                 batches.setdefault(projector, []).append(record)
-            if tag in self._standing.others:
-                self._mark_others(tag)
+            if tag in state.comparison.unattached_by_tag:
+                self._mark_unattached_as_behind(tag)
         for projector, records in batches.items():
             self._apply(projector, records)
         return version
@@ -216,15 +172,15 @@ class WriteTransaction(Transaction):
         """
         if isinstance(streams, str):
             raise TypeError(f"prune takes several streams: write [{streams!r}]")
-        attached = self._standing.projectors
+        attached = self._state.comparison.projectors
         spared = {projector.name for projector in tidied} & attached.keys()
-        self._flush()
-        with self._all_or_nothing() as session:
+        self._state.flush()
+        with self._state.all_or_nothing() as session:
             counts = pruning.doom(session, streams)
             for event in pruning.remove_doomed(session):
                 self.append(pruning.STREAM, event)
-                self._flush()
-            self._versions.clear()
+                self._state.flush()
+            self._state.versions.clear()
             for name, entry in self.catalog().items():
                 if name in spared or counts.keys().isdisjoint(entry.definition.tags):
                     continue
@@ -236,29 +192,30 @@ class WriteTransaction(Transaction):
 
     def restore(self, envelopes: Iterable[Envelope]) -> int:
         """Add another journal's events as they are, with their positions and times, and count them."""
+        state = self._state
         count = transaction = 0
-        with self._all_or_nothing():
+        with state.all_or_nothing():
             for envelope in envelopes:
                 if fault := self._fault_of(envelope, transaction):
                     raise Damaged(f"the event at position {envelope.position} {fault}")
                 self.position, transaction = envelope.position, envelope.transaction
-                self._unsent.append(envelope)
-                self._versions[envelope.stream] = envelope.version
-                for projector in self._standing.ours.get(envelope.type, ()):
+                state.unsent.append(envelope)
+                state.versions[envelope.stream] = envelope.version
+                for projector in state.comparison.attached_by_tag.get(envelope.type, ()):
                     self._apply(projector, decode_page([envelope], self._types))
-                if envelope.type in self._standing.others:
-                    self._mark_others(envelope.type)
-                if len(self._unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
-                    self._flush()
-                    self._versions.clear()
+                if envelope.type in state.comparison.unattached_by_tag:
+                    self._mark_unattached_as_behind(envelope.type)
+                if len(state.unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
+                    state.flush()
+                    state.versions.clear()
                 count += 1
-        self._flush()
+        state.flush()
         self._transaction = self.position + 1
         return count
 
     def rebuild(self, projector: Projector, records: Iterable[Record] | None = None) -> None:
         """Drop a projection's tables, and fill new ones from the log, or from `records` in its place."""
-        with self._all_or_nothing() as session:
+        with self._state.all_or_nothing() as session:
             with catalog.reset(session, projector, self.catalog()) as building:
                 records = self.events(types=projector.handlers) if records is None else records
                 apply_records(building, projector, records)
@@ -266,90 +223,63 @@ class WriteTransaction(Transaction):
 
     def ring(self, *topics: str) -> None:
         """Wake those who watch these topics, once this transaction has committed."""
-        self._ensure_usable()
-        self._topics.update(topics)
+        self._state.check_usable()
+        self._state.topics.update(topics)
 
     def version(self, stream: str) -> int:
-        self._ensure_usable()
-        version = self._versions.get(stream)
+        self._state.check_usable()
+        version = self._state.versions.get(stream)
         if version is None:
             if not isinstance(stream, str) or not 0 < len(stream) <= MAX_STREAM_CHARACTERS:
                 raise Unstorable(f"a stream's name is text of 1 to {MAX_STREAM_CHARACTERS} characters")
             check_text(stream, "the stream's name")
-            version = self._versions[stream] = super().version(stream)
+            version = self._state.versions[stream] = super().version(stream)
         return version
 
     def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
         # A writer mostly asks for what it has just appended, which is still at hand.
-        self._ensure_usable()
-        if name in self._versions and (count := self._versions[name] - after_version) >= 0:
-            newest_first = (row for row in reversed(self._unsent) if row[2] == name)
+        self._state.check_usable()
+        if name in self._state.versions and (count := self._state.versions[name] - after_version) >= 0:
+            newest_first = (row for row in reversed(self._state.unsent) if row[2] == name)
             if len(rows := list(islice(newest_first, count))) == count:
                 return decode_page(rows[::-1], self._types)
         return super().stream(name, after_version)
 
     def leases(self, kind: str) -> WritableLeases:
-        return WritableLeases(kind, self._lease_time(), self._run)
+        return WritableLeases(kind, self._lease_time(), self._state.execute)
 
     def attach(self, *, projections: Iterable[Projector] = (), events: Iterable[type[Event]] = ()) -> None:
         """Like `Journal.attach`, for code that finds out only in a transaction what it needs."""
         self._types.add(events)
-        before = self._standing.projectors
-        projectors = catalog.joined(before, projections, self._types)
+        state = self._state
+        before = state.comparison.projectors
+        projectors = catalog.add_projectors(before, projections, self._types)
         if len(projectors) > len(before):
-            with self._all_or_nothing():
-                self._standing = catalog.compare(self._standing.counter, self.catalog(), projectors)
+            with state.all_or_nothing():
+                state.comparison = catalog.compare(
+                    state.comparison.catalog_version, self.catalog(), projectors
+                )
                 self._catch_up()
 
     def isolated(self, work: "Callable[[WriteTransaction], T]") -> T:
         """Call `work`. If it raises, undo what it did, and leave the rest of the transaction usable."""
-        # Work that only appends runs no statement, and is undone by forgetting. So a savepoint waits
-        # until something needs the session, and a whole group's events can go out together.
-        self._ensure_usable()
-        position, unsent, count, standing = self.position, self._unsent, len(self._unsent), self._standing
-        self._depth += 1
+        state = self._state
+        position, comparison, unsent, count = self.position, state.comparison, state.unsent, len(state.unsent)
+        state.begin_isolated()
         try:
             result = work(self)
-            session = self._ensure_usable()
-            if self._saved == self._depth:
-                session.release(f"isolated_{self._depth}")
+            state.keep_isolated()
         except Exception as error:
-            self._standing = standing
-            self._undo(position, unsent[:count], error)
+            self.position, state.comparison = position, comparison
+            self._marked_tags.clear()
+            state.undo_isolated(unsent[:count], error)
             raise
         finally:
-            self._depth -= 1
-            self._saved = min(self._saved, self._depth)
+            state.end_isolated()
         return result
 
-    @property
-    def session(self) -> Session:
-        session = self._unended()
-        self._save(session)
-        return session
-
-    def _save(self, session: Session) -> None:
-        while self._saved < self._depth:
-            self._saved += 1
-            session.savepoint(f"isolated_{self._saved}")
-
-    def _undo(self, position: int, unsent: list[Row], cause: Exception) -> None:
-        if self._saved == self._depth:
-            try:
-                self._unended().undo(f"isolated_{self._depth}")
-            except JournalError as error:  # The store has dropped the whole transaction.
-                is_a_consequence = isinstance(error, BadStatement | Closed)
-                self._failure = (self._failure or cause) if is_a_consequence else error
-                return
-        self._failure = None
-        self.position = position
-        self._unsent = unsent
-        self._versions.clear()
-        self._versions.update((row[2], row[3]) for row in unsent)
-        self._marked_tags.clear()
-
     def _catch_up(self) -> None:
-        for projector in self._standing.behind:
+        for projector in self._state.comparison.behind:
             entry = self.catalog().get(projector.name)
             if entry and entry.version == projector.version and entry.missed_from:
                 self._apply(projector, self.events(after=entry.missed_from - 1, types=projector.handlers))
@@ -385,57 +315,13 @@ class WriteTransaction(Transaction):
 
     def _apply(self, projector: Projector, records: Iterable[Record]) -> None:
         try:
-            Tables(projector, self._run, self._run_many)._apply(records)
+            apply_records(self._state, projector, records)
         except BaseException as error:
-            self._failure = error
+            self._state.failure = error
             raise
 
-    def _mark_others(self, tag: str) -> None:
+    def _mark_unattached_as_behind(self, tag: str) -> None:
         if tag not in self._marked_tags:
-            with self._all_or_nothing() as session:
-                catalog.mark_missed(session, self._standing.others[tag], self.position)
+            with self._state.all_or_nothing() as session:
+                catalog.mark_missed(session, self._state.comparison.unattached_by_tag[tag], self.position)
             self._marked_tags.add(tag)
-
-    def _run(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        session = self._ensure_usable()
-        try:
-            if self._saved < self._depth:
-                self._save(session)
-            return session.execute(sql, parameters)
-        except BaseException as error:
-            self._failure = error
-            raise
-
-    def _run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        with self._all_or_nothing() as session:
-            session.execute_many(sql, rows)
-
-    def _flush(self) -> None:
-        if self._unsent:
-            rows, self._unsent = self._unsent, []
-            self._run_many(_INSERT, rows)
-
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[Session]:
-        session = self._ensure_usable()
-        try:
-            self._save(session)
-            yield session
-        except BaseException as error:
-            self._failure = error
-            raise
-
-    def _ensure_usable(self) -> Session:
-        session = self._open_session or self._unended()
-        if self._failure is not None:
-            raise self._failure
-        return session
-
-    def _commit(self) -> None:
-        session = self._ensure_usable()
-        if self._unsent:  # Not by `_flush`, whose care for a caught failure each commit would pay for.
-            session.execute_many(_INSERT, self._unsent)
-        if self.position > self._began_after:
-            session.execute("UPDATE journal_head SET position = ?", (self.position,))
-            self._topics.add(APPENDED)
-        session.commit(self._topics)

@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 
 from journal.core.envelope import Envelope
-from journal.core.log import COLUMNS, read_stream_page
+from journal.core.log import INSERT_EVENT, read_stream_page
 from journal.core.pruning import STREAM, accounting_for
 from journal.core.transaction import Transaction
 from journal.errors import Damaged
 from journal.journal import Journal
 from journal.maintenance.checking import Problem, survey
-
-_INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) -> None:
@@ -27,7 +25,7 @@ def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) 
                             f"version {version} of stream {stream!r} is changed or missing: "
                             "run `journal doctor`"
                         )
-                tx.session.execute_many(_INSERT, page)
+                tx.session.execute_many(INSERT_EVENT, page)
 
 
 def seal(archive: Journal, last: int) -> None:

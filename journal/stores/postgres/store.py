@@ -18,7 +18,7 @@ from functools import partial
 from psycopg.pq.abc import PGresult
 
 from journal.common import forks
-from journal.core.transaction import APPENDED
+from journal.core.transaction_state import APPENDED
 from journal.errors import Damaged, JournalError, LockTimeout
 from journal.stores import liveness
 from journal.stores.postgres import tables
