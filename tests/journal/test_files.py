@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
+import apsw
 import pytest
 
 from flowkit import Engine, action
@@ -243,6 +244,43 @@ def test_a_backup_copied_over_an_open_journal_is_noticed_and_kept(path, tmp_path
         with pytest.raises(Displaced, match=r"app\.journal was overwritten"):
             deposit(journal, "a", 1)
     assert path.read_bytes() == (tmp_path / "backup").read_bytes()
+
+
+def test_a_backup_copied_over_during_a_commit_is_noticed_and_kept(path, tmp_path, monkeypatch):
+    to_copy = []
+
+    def on_commit():
+        if to_copy:
+            shutil.copyfile(to_copy.pop(), path)
+        return False
+
+    monkeypatch.setattr(apsw, "connection_hooks", [lambda connection: connection.set_commit_hook(on_commit)])
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        to_copy.append(tmp_path / "backup")
+        with pytest.raises(Displaced, match=r"app\.journal was overwritten"):
+            deposit(journal, "a", 1)
+    assert path.read_bytes() == (tmp_path / "backup").read_bytes()
+
+
+def test_compacting_spares_a_backup_that_was_copied_over(path, tmp_path):
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        deposit(journal, "a", 1)
+        shutil.copyfile(tmp_path / "backup", path)
+        with pytest.raises(Displaced, match=r"app\.journal was overwritten"):
+            journal.compact()
+    assert path.read_bytes() == (tmp_path / "backup").read_bytes()
+
+
+@pytest.mark.parametrize("side", ["", "-wal", "-shm"])
+def test_compacting_notices_a_deleted_file(path, open_journal, side):
+    deposit(journal := open_journal(path), "a", 1)
+    Path(f"{path}{side}").unlink()
+    with pytest.raises(Displaced, match="was deleted"):
+        journal.compact()
 
 
 def test_an_emptied_log_takes_no_commit(path, open_journal):

@@ -141,8 +141,8 @@ class FileStore:
         return session.starting_with(statement)
 
     def compact(self, timeout: float) -> None:
-        with closing(self.begin_write(timeout, statement="VACUUM")) as session:
-            session.empty_log()  # Only then does the file shrink.
+        with closing(self.begin_write(timeout, statement="")) as session:
+            session.compact()
 
     def listen(self, topics: Collection[str]) -> bells.FifoListener:
         return bells.FifoListener(self._folder, topics)

@@ -1,7 +1,7 @@
 """Transactions on a file, with the checks that its files are still the ones that were opened."""
 
 from collections.abc import Callable, Collection, Generator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import apsw
 
@@ -10,6 +10,8 @@ from journal.errors import Displaced
 from journal.stores.sqlite.open_files import OpenFiles
 from journal.stores.sqlite.pool import Pool
 from journal.stores.sqlite.session import SqliteSession, explain
+
+T = TypeVar("T")
 
 _LOST_LOG = (
     "it was copied or moved without its -wal file, so it may lack its latest commits: "
@@ -36,20 +38,25 @@ class FileSession(SqliteSession):
         return [_LOST_LOG, *super().faults()] if self._files.has_lost_log else super().faults()
 
     def commit(self, topics: Collection[str]) -> None:
+        self._write_checked(super().commit, topics)
+
+    def compact(self) -> None:
+        """Rewrite the database without its free space. No transaction may be open."""
+        self._write_checked(self.execute, "VACUUM")
+        try:
+            self._files.empty_log(self._connection)  # Only then does the file shrink.
+        except apsw.Error as error:
+            raise explain(error, self._location) from error
+
+    def _write_checked(self, write: Callable[[T], object], argument: T) -> None:
         self._check()
         try:
-            self._files.before_commit()
-            super().commit(topics)
+            self._files.check_files()
+            write(argument)
             self._files.after_commit(self._connection)
         except Displaced as error:
             self._pool.give_up(error)
             raise
-
-    def empty_log(self) -> None:
-        try:
-            self._files.empty_log(self._connection)
-        except apsw.Error as error:
-            raise explain(error, self._location) from error
 
 
 class SessionWithoutLog(FileSession):

@@ -249,7 +249,7 @@ class OpenFiles:
         ranges.unlock(self._database, layout.WRITING)
         self._one_writer.release()
 
-    def before_commit(self) -> None:
+    def check_files(self) -> None:
         self.check_names()
         if self._wal is not None and (name := self._wal.overwritten_file()):
             raise Displaced(
@@ -259,7 +259,7 @@ class OpenFiles:
 
     def after_commit(self, connection: apsw.Connection) -> None:
         """Raise if the commit must not be acknowledged. Else checkpoint, if it is time."""
-        self.check_names()
+        self.check_files()
         if (wal := self._wal) is not None:
             index = wal.index()
             if index.frames >= _CHECKPOINT_FRAMES and wal.may_change_database():

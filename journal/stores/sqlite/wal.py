@@ -75,7 +75,8 @@ class Wal:
         """Return a file that something other than SQLite has written to. Call it as the writer."""
         database, log, _ = self._inodes
         index, before = self.index(), self._seen
-        if not index.describes(self._log):
+        # Another program's checkpoint may empty the log, but it changes the index first.
+        if not index.describes(self._log) and self.index() == index:
             return log
         now = self._refreshed(index)
         if now.checksum != before.checksum and now.checkpoint and now.checkpoint == before.checkpoint:
