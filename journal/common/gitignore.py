@@ -22,7 +22,8 @@ def exclude(folder: Path, patterns: Iterable[str]) -> None:
     """Add patterns to the untracked `info/exclude` of this user's repository around a folder, if any."""
     with suppress(OSError):
         for root in (folder, *folder.parents):
-            if (git := _git_folder(root)) is not None:
+            # Some tools leave an empty `.git`, which is no repository.
+            if (git := _git_folder(root)) is not None and (git / "HEAD").exists():
                 if git.stat().st_uid == os.geteuid():  # Another user's might lead our writes anywhere.
                     (git / "info").mkdir(exist_ok=True)
                     _add_lines(git / "info/exclude", patterns)

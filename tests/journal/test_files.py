@@ -478,6 +478,16 @@ def test_side_files_keep_themselves_out_of_git(tmp_path, open_journal, name, lin
     assert deposit(journal, "a", 1) == 2
 
 
+@pytest.mark.parametrize("pointer", [b"", bytes(64), b"gitdir: .\n", None])
+def test_a_dot_git_that_is_no_repository_is_left_alone(path, tmp_path, open_journal, pointer):
+    if pointer is None:
+        (tmp_path / ".git").mkdir()
+    else:
+        (tmp_path / ".git").write_bytes(pointer)
+    assert deposit(open_journal(path), "a", 1) == 1
+    assert list(tmp_path.rglob("info")) == []
+
+
 def test_drafts_keep_themselves_out_of_git_and_spare_a_folder_of_that_name(tmp_path):
     git(tmp_path, "init")
     (tmp_path / "drafts").mkdir()
