@@ -21,6 +21,7 @@ from journal.stores.sqlite.open_files import OpenFiles, open_files
 from journal.stores.sqlite.pool import Pool, roll_back
 from journal.stores.sqlite.runway import Runway
 from journal.stores.sqlite.session import SqliteSession, explain
+from journal.stores.sqlite.transaction_locks import SnapshotLock
 
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
@@ -59,7 +60,7 @@ class FileStore:
             if read_only
             else f"PRAGMA synchronous = {_SYNCHRONOUS[durability]}; PRAGMA fullfsync = ON; "
             f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}; "
-            "PRAGMA wal_autocheckpoint = 0"  # `OpenFiles` decides when.
+            "PRAGMA wal_autocheckpoint = 0"  # `Wal` decides when.
         )
         self._timeout = timeout
         self._lenient = lenient
@@ -107,15 +108,16 @@ class FileStore:
 
     def _open_snapshot(self, statement: str) -> SqliteSession:
         connection = self._pool.borrow()
+        lock = self._files.wal.snapshot_lock if self._files.wal else None
         try:
-            self._files.begin_read(self._timeout)
+            if lock is not None:
+                lock.acquire(self._timeout)
         except BaseException:
             self._pool.give_back(connection)
             raise
         kind = SessionWithoutLog if self._files.reads_without_log(connection) else FileSession
-        return kind(connection, self.location, self._end_read, self._pool, self._files).starting_with(
-            statement
-        )
+        session = kind(connection, self.location, partial(self._end_read, lock), self._pool, self._files)
+        return session.starting_with(statement)
 
     def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> FileSession:
         """Wait for our turn, and run `statement` in it."""
@@ -129,7 +131,7 @@ class FileStore:
                 raise LockTimeout.held_by("another writer", self.location, timeout)
             self._runway.before_write()
             connection = self._pool.borrow()
-            if not self._files.begin_write(deadline - time.monotonic()):
+            if not self._files.write_lock.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
         except BaseException:
             if connection is not None:
@@ -169,9 +171,12 @@ class FileStore:
         if in_child:
             self._one_thread = threading.Lock()
 
-    def _end_read(self, connection: apsw.Connection, topics: Collection[str]) -> None:
+    def _end_read(
+        self, lock: SnapshotLock | None, connection: apsw.Connection, topics: Collection[str]
+    ) -> None:
         if self._pool.has_lent(connection):  # Or else it is the parent process's.
-            self._files.end_read()
+            if lock is not None:
+                lock.release()
             self._pool.give_back(connection)
 
     def _end_write(self, connection: apsw.Connection, topics: Collection[str]) -> None:
@@ -180,7 +185,7 @@ class FileStore:
         try:
             connection.set_busy_timeout(_as_busy_timeout(self._timeout))
             roll_back(connection)
-            self._files.end_write()
+            self._files.write_lock.release()
             self._pool.give_back(connection)
         finally:
             self._leave_queue()

@@ -44,16 +44,22 @@ class FileSession(SqliteSession):
         """Rewrite the database without its free space. No transaction may be open."""
         self._write_checked(self.execute, "VACUUM")
         try:
-            self._files.empty_log(self._connection)  # Only then does the file shrink.
+            if self._files.wal is not None:
+                self._files.wal.empty(self._connection)  # Only then does the file shrink.
         except apsw.Error as error:
             raise explain(error, self._location) from error
 
     def _write_checked(self, write: Callable[[T], object], argument: T) -> None:
         self._check()
         try:
-            self._files.check_files()
-            write(argument)
-            self._files.after_commit(self._connection)
+            if (wal := self._files.wal) is not None:
+                wal.check_contents(wal.check_names())
+                write(argument)
+                wal.after_commit(self._connection)
+            else:
+                self._files.check_names()
+                write(argument)
+                self._files.check_names()
         except Displaced as error:
             self._pool.give_up(error)
             raise

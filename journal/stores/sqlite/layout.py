@@ -5,7 +5,8 @@ SQLite's part of this is fixed by https://sqlite.org/fileformat2.html and https:
 
 import os
 import struct
-from typing import NamedTuple, Self
+
+import msgspec
 
 from journal.common.forks import PrivateFile
 from journal.common.journal_files import page_bytes
@@ -27,6 +28,7 @@ READ_MARK_0 = Range(123)
 """While this is held, nothing is copied from the log into the database file."""
 READ_MARK_1 = Range(124)
 """While this is held, nothing after `WalIndex.read_mark` is copied, and the log is not started again."""
+BOTH_READ_MARKS = Range(123, 2)
 INDEX_IN_USE = Range(128)
 """Whoever finds this free takes the index for stale, and clears it."""
 
@@ -34,13 +36,14 @@ INDEX_IN_USE = Range(128)
 SIGNATURES = Range(1 << 41, 1 << 32)
 """Each process locks the one byte here that stands for the three files that it has open."""
 
+UNUSED_MARK = 0xFFFFFFFF
+
 _INDEX = struct.Struct("=14xHI4xII8s56xI4xI20xI")
-_UNUSED_MARK = 0xFFFFFFFF
 _LOG_HEADER_BYTES = 32
 _FRAME_HEADER_BYTES = 24
 
 
-class WalIndex(NamedTuple):
+class WalIndex(msgspec.Struct, gc=False):
     """The start of the `-shm` file: how far the log goes, and how much of it the database file has."""
 
     page_size: int
@@ -51,18 +54,11 @@ class WalIndex(NamedTuple):
     copied: int
     read_mark: int
     copying: int
-
-    @classmethod
-    def read(cls, index: PrivateFile) -> Self:
-        return cls._make(_INDEX.unpack(os.pread(index.descriptor, _INDEX.size, 0).ljust(_INDEX.size, b"\0")))
-
-    @property
-    def has_read_mark(self) -> bool:
-        return self.read_mark != _UNUSED_MARK
+    """How many frames the latest checkpoint set out to copy."""
 
     @property
     def checkpoint(self) -> tuple[bytes, int, int]:
-        """Something that changes whenever SQLite writes to the database file."""
+        """A value that changes whenever SQLite writes to the database file."""
         return self.salt, self.copied, self.copying
 
     def describes(self, log: PrivateFile) -> bool:
@@ -72,3 +68,7 @@ class WalIndex(NamedTuple):
         offset = _LOG_HEADER_BYTES + (self.frames - 1) * (_FRAME_HEADER_BYTES + page_bytes(self.page_size))
         ending = self.salt + struct.pack(">II", self.checksum_1, self.checksum_2)
         return os.pread(log.descriptor, _FRAME_HEADER_BYTES, offset).endswith(ending)
+
+
+def read_index(file: PrivateFile) -> WalIndex:
+    return WalIndex(*_INDEX.unpack(os.pread(file.descriptor, _INDEX.size, 0).ljust(_INDEX.size, b"\0")))

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import struct
 import sys
+from functools import lru_cache
 from typing import NamedTuple
 
 from journal.common.forks import PrivateFile
@@ -30,7 +31,7 @@ EVERYTHING = Range(0, 0)
 def lock(file: PrivateFile, range: Range, *, exclusive: bool = False) -> bool:
     """Take a lock, or change the kind of one that this file holds. Return false if another is in the way."""
     try:
-        _request(file, range, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
+        _call(file, _request(range, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK))
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -38,21 +39,25 @@ def lock(file: PrivateFile, range: Range, *, exclusive: bool = False) -> bool:
 
 def unlock(file: PrivateFile, range: Range) -> None:
     """Give up whatever this file holds in a range."""
-    _request(file, range, fcntl.F_UNLCK)
+    _call(file, _request(range, fcntl.F_UNLCK))
 
 
 def is_locked(file: PrivateFile, range: Range) -> bool:
     """Return whether anyone but this open file holds a lock in a range."""
-    return _request(file, range, fcntl.F_WRLCK, only_ask=True) != fcntl.F_UNLCK
+    answer = _call(file, _request(range, fcntl.F_WRLCK), only_ask=True)
+    return answer is not None and _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK
 
 
-def _request(file: PrivateFile, range: Range, kind: int, *, only_ask: bool = False) -> int:
+@lru_cache(maxsize=256)
+def _request(range: Range, kind: int) -> bytes:
+    return _FLOCK.pack(kind, 0, *range, 0)
+
+
+def _call(file: PrivateFile, request: bytes, *, only_ask: bool = False) -> bytes | None:
     if sys.platform == "linux":
-        command = fcntl.F_OFD_GETLK if only_ask else fcntl.F_OFD_SETLK
         try:
-            answer = fcntl.fcntl(file.descriptor, command, _FLOCK.pack(kind, 0, *range, 0))
-            return int(_FLOCK.unpack(answer)[0])
+            return fcntl.fcntl(file.descriptor, fcntl.F_OFD_GETLK if only_ask else fcntl.F_OFD_SETLK, request)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-    return fcntl.F_UNLCK
+    return None

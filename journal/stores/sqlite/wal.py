@@ -1,7 +1,7 @@
 """The write-ahead log that this process has open, and the checks that a commit into it will be found again.
 
 SQLite goes on writing through its descriptors whatever becomes of the files' names, and trusts that
-nobody else writes to them. So around each commit we check both.
+nobody else writes to them. So before and after each commit we check both.
 
 A copy of the database file alone looks whole, and lacks the commits that were still in the log. To
 make that show, the file gets one spare page of zeros for as long as the log holds anything that it
@@ -13,18 +13,24 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 from zlib import crc32
 
+import apsw
+
 from journal.common.forks import PrivateFile
 from journal.common.journal_files import Header
+from journal.errors import Displaced
 from journal.stores.sqlite import layout, ranges
-from journal.stores.sqlite.layout import WalIndex
+from journal.stores.sqlite.layout import WalIndex, read_index
 from journal.stores.sqlite.ranges import Range
+from journal.stores.sqlite.transaction_locks import SnapshotLock
 
+_CHECKPOINT_FRAMES = 1000
+_CHECKPOINT_TIMEOUT_MS = 2000
 _COMPARED_BYTES = 64 << 10
 """The start of the file has the journal's head and leases, so no two states of it agree there."""
 
 
-class _Seen(NamedTuple):
-    """The database file, as it was at the last look."""
+class _Fingerprint(NamedTuple):
+    """The database file as it was last read, by which an overwrite is noticed."""
 
     size: int
     modified: int
@@ -37,105 +43,141 @@ class Wal:
     """The log and its index, beside one database file. Make it once a connection has opened both."""
 
     def __init__(self, path: str, database: PrivateFile) -> None:
+        self._path = path
         self._database = database
         with ExitStack() as opened:
             self._log = PrivateFile(f"{path}-wal", os.O_RDONLY)
             opened.callback(self._log.close)
             self._index = PrivateFile(f"{path}-shm", os.O_RDONLY)
             opened.pop_all()
-        files = {path: database, f"{path}-wal": self._log, f"{path}-shm": self._index}
-        self._inodes = {name: os.fstat(file.descriptor).st_ino for name, file in files.items()}
-        self._signature = Range(layout.SIGNATURES.start + crc32(repr([*self._inodes.values()]).encode()))
-        # A reader who may not write the index does not use it, and must not vouch for it either.
+        self.snapshot_lock = SnapshotLock(path, self._index)
+        files = {f"{path}-wal": self._log, f"{path}-shm": self._index}
+        self._inode = os.fstat(database.descriptor).st_ino
+        self._side_inodes = {name: os.fstat(file.descriptor).st_ino for name, file in files.items()}
+        inodes = [self._inode, *self._side_inodes.values()]
+        self._signature = Range(layout.SIGNATURES.start + crc32(repr(inodes).encode()))
+        # A reader who may not write the index does not use it, and must not mark it as in use either.
         if ranges.is_locked(self._index, layout.INDEX_IN_USE):
             ranges.lock(self._index, layout.INDEX_IN_USE)
         ranges.lock(database, layout.SHARED)
         for file in (database, self._index):
             ranges.lock(file, self._signature)
-        self._seen = self._look(index := self.index())
-        is_empty = not index.frames and self.index() == index
-        self.was_lost = is_empty and self._seen.size > self._seen.header.length
+        self._known = self._read_fingerprint(index := read_index(self._index))
+        is_empty = not index.frames and read_index(self._index) == index
+        self.was_lost = is_empty and self._known.size > self._known.header.length
         """Whether the database file was parted from an earlier log, which held commits."""
 
-    def index(self) -> WalIndex:
-        return WalIndex.read(self._index)
-
-    def is_disputed(self) -> bool:
+    def is_open_with_other_files(self) -> bool:
         """Return whether someone has one of these files open along with other files than we have."""
         first, count = layout.SIGNATURES
         ours = self._signature.start
         others = (Range(first - 1, ours - first + 1), Range(ours + 1, first + count - ours))
         return any(ranges.is_locked(file, each) for file in (self._database, self._index) for each in others)
 
-    def displaced_file(self) -> str | None:
-        """Return a name that no longer leads to the file that we have open."""
-        return next((name for name, inode in self._inodes.items() if inode_at(name) != inode), None)
+    def check_names(self) -> os.stat_result:
+        """Raise `Displaced` unless each name leads to the file that we have open. Return the database's."""
+        status = check_name(self._path, self._inode)
+        for name, inode in self._side_inodes.items():
+            check_name(name, inode)
+        return status
 
-    def overwritten_file(self) -> str | None:
-        """Return a file that something other than SQLite has written to. Call it as the writer."""
-        database, log, _ = self._inodes
-        index, before = self.index(), self._seen
+    def check_contents(self, status: os.stat_result) -> WalIndex:
+        """Raise `Displaced` if anything but SQLite has written to the log or to the database file."""
+        index, known = read_index(self._index), self._known
         # Another program's checkpoint may empty the log, but it changes the index first.
-        if not index.describes(self._log) and self.index() == index:
-            return log
-        now = self._refreshed(index)
-        if now.checksum != before.checksum and now.checkpoint and now.checkpoint == before.checkpoint:
-            return database
-        self._seen = now
-        return None
+        if not index.describes(self._log) and read_index(self._index) == index:
+            raise _overwritten(f"{self._path}-wal")
+        if (status.st_size, status.st_mtime_ns, index.checkpoint) != known[:3]:
+            now = self._read_fingerprint(index)
+            if now.checksum != known.checksum and now.checkpoint and now.checkpoint == known.checkpoint:
+                raise _overwritten(self._path)
+            self._known = now
+        return index
 
-    def mark_database(self, index: WalIndex) -> None:
-        """Give the database file its spare page, if the log is ahead of it. Call it as the writer."""
-        self._seen = seen = self._refreshed(index)
-        if index.frames > index.copied and seen.size <= seen.header.length and self.may_change_database():
-            with suppress(OSError):  # The commit stands, even on a full disk.
-                os.write(self._database.descriptor, bytes(seen.header.page_size))
+    def after_commit(self, connection: apsw.Connection) -> None:
+        """Raise if the commit must not be acknowledged. Otherwise checkpoint, if it is time."""
+        index = self.check_contents(self.check_names())
+        if index.frames >= _CHECKPOINT_FRAMES and self._may_change_database():
+            with suppress(apsw.Error):  # The commit stands, and the next one tries again.
+                connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
+            self._known = self._read_fingerprint(index := read_index(self._index))
+        self._add_spare_page(index)
 
-    def may_change_database(self) -> bool:
-        return not ranges.is_locked(self._database, layout.READING_WITHOUT_LOG)
+    def empty(self, connection: apsw.Connection) -> None:
+        """Copy the log into the database file. Readers who prevent that are not worth a long wait."""
+        if self._may_change_database():
+            with suppress(apsw.BusyError):
+                _checkpoint_and_truncate(connection)
+            self._known = self._read_fingerprint(index := read_index(self._index))
+            self._add_spare_page(index)
 
-    def keep_snapshots(self) -> bool:
-        """Keep checkpoints from spoiling any snapshot that opens from now on. False means: try again."""
-        # A mark is never later than the last commit, so it protects every later snapshot too.
-        # As SQLite does, prefer the first when the log holds nothing new: it lets the log start again.
-        index = self.index()
-        if index.frames > index.copied and ranges.lock(self._index, layout.READ_MARK_1):
-            if self.index().has_read_mark:
-                return True
-            ranges.unlock(self._index, layout.READ_MARK_1)
-        return ranges.lock(self._index, layout.READ_MARK_0)
+    def before_disconnect(self, connection: apsw.Connection, *, is_last: bool) -> None:
+        """Have the log copied into the database file if nobody else will, unless either was overwritten."""
+        with suppress(Displaced):
+            try:
+                self.check_names()
+            except Displaced:
+                # The log's commits would vanish with its descriptor, or be applied to another database.
+                self.check_contents(os.fstat(self._database.descriptor))
+                with suppress(apsw.Error):
+                    _checkpoint_and_truncate(connection)
+            else:
+                if is_last and ranges.lock(self._database, layout.IN_USE, exclusive=True):
+                    self.check_contents(os.fstat(self._database.descriptor))
+                    self._unlock()
 
-    def release_snapshots(self) -> None:
-        ranges.unlock(self._index, Range(layout.READ_MARK_0.start, 2))
+    def close(self) -> None:
+        self._unlock()  # Closing is not enough while a child that is being started shares the files.
+        self._index.close()
+        self._log.close()
 
-    def let_go(self) -> None:
-        """Drop the locks that keep SQLite from folding the log into the database file and removing it."""
+    def _unlock(self) -> None:
+        """Drop the locks that keep SQLite from copying the log into the database file and removing it."""
         ranges.unlock(self._index, ranges.EVERYTHING)
         ranges.unlock(self._database, self._signature)
         ranges.unlock(self._database, layout.SHARED)
 
-    def close(self) -> None:
-        self.let_go()  # Closing is not enough while a child that is being started shares the files.
-        self._index.close()
-        self._log.close()
+    def _add_spare_page(self, index: WalIndex) -> None:
+        """Give the database file its spare page, if the log is ahead of it and it has none."""
+        known = self._known
+        if index.frames > index.copied and known.size <= known.header.length and self._may_change_database():
+            with suppress(OSError):  # The commit stands, even on a full disk.
+                os.write(self._database.descriptor, bytes(known.header.page_size))
 
-    def _refreshed(self, index: WalIndex) -> _Seen:
-        status = os.fstat(self._database.descriptor)
-        unchanged = (status.st_size, status.st_mtime_ns, index.checkpoint) == self._seen[:3]
-        return self._seen if unchanged else self._look(index)
+    def _may_change_database(self) -> bool:
+        return not ranges.is_locked(self._database, layout.READING_WITHOUT_LOG)
 
-    def _look(self, index: WalIndex) -> _Seen:
+    def _read_fingerprint(self, index: WalIndex) -> _Fingerprint:
         was_quiet = not ranges.is_locked(self._index, layout.CHECKPOINTING)
         status = os.fstat(self._database.descriptor)
         start = os.pread(self._database.descriptor, _COMPARED_BYTES, 0)
         header = Header.parse(start)
         # What was read during a checkpoint proves nothing.
-        checkpoint = index.checkpoint if was_quiet and self.index().checkpoint == index.checkpoint else None
-        return _Seen(status.st_size, status.st_mtime_ns, checkpoint, header, crc32(start[: header.length]))
+        is_reliable = was_quiet and read_index(self._index).checkpoint == index.checkpoint
+        checkpoint, checksum = index.checkpoint if is_reliable else None, crc32(start[: header.length])
+        return _Fingerprint(status.st_size, status.st_mtime_ns, checkpoint, header, checksum)
 
 
-def inode_at(path: str) -> int | None:
+def check_name(path: str, inode: int) -> os.stat_result:
+    """Return the status of the file at a path, or raise `Displaced` if it is not the one with this inode."""
     try:
-        return os.stat(path).st_ino  # noqa: PTH116 (each commit pays for this)
+        if (status := os.stat(path)).st_ino == inode:  # noqa: PTH116 (each commit pays for this)
+            return status
     except OSError:
-        return None
+        pass
+    raise Displaced(
+        f"{path} was deleted, moved or replaced while the journal was open: open it again, "
+        "and keep it where nothing tidies it away"
+    )
+
+
+def _overwritten(path: str) -> Displaced:
+    return Displaced(
+        f"{path} was overwritten while the journal was open: to restore a backup, close the journal "
+        "everywhere, remove its -wal and -shm files, and copy the backup again"
+    )
+
+
+def _checkpoint_and_truncate(connection: apsw.Connection) -> None:
+    connection.set_busy_timeout(_CHECKPOINT_TIMEOUT_MS)
+    connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
