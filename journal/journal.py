@@ -18,21 +18,12 @@ from journal.core.envelope import Record
 from journal.core.events import Event, EventTypes
 from journal.core.log import Selection, decode_page, read_page, select
 from journal.core.pruning import Pruned
-from journal.core.store import FORMAT, LivenessLock, Session, Store
+from journal.core.store import LivenessLock, Session, Store, check_format
 from journal.core.tables import Projector
 from journal.core.transaction import Transaction, WriteTransaction
 from journal.core.transaction_state import APPENDED, ReadState, WriteState
 from journal.core.watch import Watch, Watches
-from journal.errors import (
-    BadStatement,
-    Closed,
-    ConnectionLost,
-    Damaged,
-    NestedTransaction,
-    ReadOnly,
-    TooNew,
-    Unavailable,
-)
+from journal.errors import Closed, ConnectionLost, Damaged, NestedTransaction, ReadOnly, Unavailable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -43,7 +34,6 @@ T = TypeVar("T")
 S = TypeVar("S", bound=ReadState)
 
 Mode: TypeAlias = Literal["create", "write", "read"]
-
 
 _LONGEST_WAIT = 365 * 86_400.0
 _REMEMBERED_STREAMS = 20_000
@@ -170,9 +160,8 @@ class Journal:
     @contextmanager
     def write(self, *, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
         """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
-        session = self._writable_store().begin_write(
-            self._timeout if timeout is None else _lock_timeout(timeout)
-        )
+        wait = self._timeout if timeout is None else _lock_timeout(timeout)
+        session = self._writable_store().begin_write(wait)
         state = self._start(WriteState, session)
         try:
             _thread.writing = True
@@ -205,14 +194,12 @@ class Journal:
         import asyncio  # Costs a short command more than its work does.
 
         loop = asyncio.get_running_loop()
-        group = self._groups.get(loop)
-        if group is None:
+        if (group := self._groups.get(loop)) is None:
             from journal.core.group_commit import GroupCommit
 
             group = GroupCommit(loop, self.write, remote=self._store.remote)
-            self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
-                loop: group
-            }
+            still_open = {other: its for other, its in self._groups.items() if not other.is_closed()}
+            self._groups = {**still_open, loop: group}
         return group
 
     def events(
@@ -357,18 +344,12 @@ class Journal:
             raise
 
     def _read_head(self, session: Session) -> tuple[int, int]:
-        try:
-            rows = session.head()
-        except BadStatement:
-            rows = []
+        rows = session.head()
         stored_format, position, catalog_version = rows[0] if len(rows) == 1 else (None, None, None)
-        if type(stored_format) is int and stored_format > FORMAT:
-            raise TooNew(
-                f"{self.location} has journal format {stored_format}, and this version of flowsquare "
-                f"reads up to {FORMAT}: upgrade flowsquare"
-            )
-        if type(stored_format) is int and type(position) is int and type(catalog_version) is int:
-            return position, catalog_version
+        if type(stored_format) is int:
+            check_format(stored_format, self._store.location)
+            if type(position) is int and type(catalog_version) is int:
+                return position, catalog_version
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:

@@ -1,5 +1,6 @@
 """Saving what can be trusted of a damaged journal: every whole commit before the first bad event."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -130,11 +131,8 @@ def _ends_its_commit(session: Session, last: Envelope, bad: int) -> bool:
 
 
 def _count_intact(session: Session, *, after: int) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for found in survey(session, MAX_INTEGER, pruned=()):
-        if isinstance(found, Envelope) and found.position > after:
-            counts[found.type] = counts.get(found.type, 0) + 1
-    return counts
+    intact = (found for found in survey(session, MAX_INTEGER, pruned=()) if isinstance(found, Envelope))
+    return dict(Counter(event.type for event in intact if event.position > after))
 
 
 def _if_readable(session: Session, sql: str) -> list[Row]:

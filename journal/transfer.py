@@ -11,9 +11,9 @@ from typing import IO, Annotated, TypeVar
 import msgspec
 
 from journal.core.envelope import MAX_INTEGER, Envelope
-from journal.core.store import FORMAT
+from journal.core.store import FORMAT, check_format
 from journal.core.transaction import MAX_EVENT_BYTES
-from journal.errors import BadImport, Damaged, TooNew, Unreadable, Unstorable
+from journal.errors import BadImport, Damaged, Unreadable, Unstorable
 from journal.journal import Journal
 from journal.maintenance.checking import check_log, sound, survey
 from journal.maintenance.copying import Copied, fill
@@ -100,11 +100,7 @@ class _Reader:
         if not line:
             raise BadImport("the file is empty: give one that `journal export` wrote")
         header = self._parse(line, msgspec.json.Decoder(_Header), "the header that `journal export` writes")
-        if header.journal_format > FORMAT:
-            raise TooNew(
-                f"the file has journal format {header.journal_format}, and this version of flowsquare "
-                f"reads up to {FORMAT}: upgrade flowsquare"
-            )
+        check_format(header.journal_format, "the file")
         return header
 
     def envelopes(self, last: int) -> Iterator[Envelope]:

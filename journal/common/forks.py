@@ -9,10 +9,9 @@ with its parent, and would keep it held after the parent's death, so it closes t
 import os
 import threading
 import weakref
-from typing import Protocol
 
 
-class ForkAware(Protocol):
+class ForkAware:
     """Something that must put itself in order around a fork."""
 
     def before_fork(self) -> None: ...

@@ -8,6 +8,8 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from journal.errors import TooNew
+
 Row: TypeAlias = tuple[Any, ...]
 
 FORMAT = 1
@@ -42,6 +44,14 @@ SCHEMA = (
         note TEXT NOT NULL,
         PRIMARY KEY (kind, name))""",
 )
+
+
+def check_format(found: int, where: str) -> None:
+    if found > FORMAT:
+        raise TooNew(
+            f"{where} has journal format {found}, and this version of flowsquare "
+            f"reads up to {FORMAT}: upgrade flowsquare"
+        )
 
 
 class Space(NamedTuple):

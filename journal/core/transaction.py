@@ -5,21 +5,12 @@ from itertools import islice
 from typing import TypeVar
 
 from journal.common.clock import Clock
-from journal.core import catalog, pruning
+from journal.core import catalog, log, pruning
 from journal.core.catalog import Entry
 from journal.core.codec import check_text
 from journal.core.envelope import Envelope, Record, checksum
 from journal.core.events import Event, EventTypes
 from journal.core.leases import Leases, WritableLeases
-from journal.core.log import (
-    COLUMNS,
-    Selection,
-    decode_page,
-    read_envelopes,
-    read_page,
-    read_stream_page,
-    select,
-)
 from journal.core.statements import effect_of
 from journal.core.store import Row, Session
 from journal.core.tables import Projector, apply_records
@@ -67,11 +58,12 @@ class Transaction:
         types: Iterable[type[Event] | str] | None = None,
     ) -> Iterator[Record]:
         """Yield the events that pass every filter given, oldest first."""
-        selection: Selection | None = select(self._types, after, through, stream, stream_prefix, types)
+        selection: log.Selection | None
+        selection = log.select(self._types, after, through, stream, stream_prefix, types)
         while selection is not None:
             self._state.flush()
-            page, selection = read_page(self.session, selection)
-            yield from decode_page(page, self._types)
+            page, selection = log.read_page(self.session, selection)
+            yield from log.decode_page(page, self._types)
 
     def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
         """Yield the events of one stream that follow a stream version, oldest first."""
@@ -79,21 +71,21 @@ class Transaction:
         more = True
         while more:
             self._state.flush()
-            page, more = read_stream_page(self.session, name, after_version)
-            yield from decode_page(page, self._types)
+            page, more = log.read_stream_page(self.session, name, after_version)
+            yield from log.decode_page(page, self._types)
             after_version = page[-1][3] if page else after_version
 
     def event(self, stream: str, version: int) -> Record | None:
         """Return one event of a stream."""
         rows = self.execute(
-            f"SELECT {COLUMNS} FROM events WHERE stream = ? AND version = ?", (stream, version)
+            f"SELECT {log.COLUMNS} FROM events WHERE stream = ? AND version = ?", (stream, version)
         )
-        return next(decode_page(rows, self._types), None)
+        return next(log.decode_page(rows, self._types), None)
 
     def envelopes(self, *, after: int = 0, through: int | None = None) -> Iterator[Envelope]:
         """Yield events as they are stored, whether or not they are intact."""
         self._state.flush()
-        for envelope in read_envelopes(self.session, Selection(after, through)):
+        for envelope in log.read_envelopes(self.session, log.Selection(after, through)):
             yield envelope
             self._state.check_usable()
 
@@ -202,7 +194,7 @@ class WriteTransaction(Transaction):
                 state.unsent.append(envelope)
                 state.versions[envelope.stream] = envelope.version
                 for projector in state.comparison.attached_by_tag.get(envelope.type, ()):
-                    self._apply(projector, decode_page([envelope], self._types))
+                    self._apply(projector, log.decode_page([envelope], self._types))
                 if envelope.type in state.comparison.unattached_by_tag:
                     self._mark_unattached_as_behind(envelope.type)
                 if len(state.unsent) >= _UNSENT_LIMIT or len(envelope.data) > 1 << 16:
@@ -242,7 +234,7 @@ class WriteTransaction(Transaction):
         if name in self._state.versions and (count := self._state.versions[name] - after_version) >= 0:
             newest_first = (row for row in reversed(self._state.unsent) if row[2] == name)
             if len(rows := list(islice(newest_first, count))) == count:
-                return decode_page(rows[::-1], self._types)
+                return log.decode_page(rows[::-1], self._types)
         return super().stream(name, after_version)
 
     def leases(self, kind: str) -> WritableLeases:

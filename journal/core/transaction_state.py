@@ -15,8 +15,6 @@ from journal.errors import BadStatement, Closed, JournalError
 APPENDED = "journal/appended"
 """The topic that every commit with events rings."""
 
-_ENDED = "this transaction ended with its `with` block: open another"
-
 
 class ReadState:
     """A store's session, until it is closed. `head` is the log's last position when it began."""
@@ -29,7 +27,7 @@ class ReadState:
     def check_usable(self) -> Session:
         """Return the session, or raise if the transaction cannot go on."""
         if self._session is None:
-            raise Closed(_ENDED)
+            raise Closed("this transaction ended with its `with` block: open another")
         return self._session
 
     def session(self) -> Session:
@@ -53,24 +51,21 @@ class WriteState(ReadState):
     """Holds appended events back until a query or the commit needs them, so that they go out together."""
 
     def __init__(self, session: Session, head: int, comparison: Comparison) -> None:
-        self._session = session
-        self.head = head
-        self.comparison = comparison
+        super().__init__(session, head, comparison)
         self.unsent: list[Row] = []
         self.versions: dict[str, int] = {}
         """The version of each stream that has been looked up or appended to."""
         self.topics: set[str] = set()
         self.failure: BaseException | None = None
         """Set when a write stopped halfway. Catching that exception must not lead to a commit."""
-        self._depth = 0
-        self._savepoints = 0
+        # How deep in `isolated` we are, and how many of those levels have needed a savepoint so far.
+        self._depth = self._savepoints = 0
 
     def check_usable(self) -> Session:
-        if self._session is None:
-            raise Closed(_ENDED)
+        session = self._session or super().check_usable()
         if self.failure is not None:
             raise self.failure
-        return self._session
+        return session
 
     def session(self) -> Session:
         session = super().check_usable()

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from journal.core.envelope import Envelope
 from journal.core.log import INSERT_EVENT, read_stream_page
-from journal.core.pruning import STREAM, accounting_for
 from journal.core.transaction import Transaction
 from journal.errors import Damaged
 from journal.journal import Journal
-from journal.maintenance.checking import Problem, survey
+from journal.maintenance.copying import record_gaps_as_pruned
 
 
 def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) -> None:
@@ -33,7 +32,4 @@ def seal(archive: Journal, last: int) -> None:
     with archive.write() as tx:
         tx.session.execute("UPDATE journal_head SET position = ?", (last,))
     with archive.write() as tx:
-        findings = survey(tx.session, last, through=last, pruned=())
-        gaps = ((found.position, found.through) for found in findings if isinstance(found, Problem))
-        for event in accounting_for(gaps):
-            tx.append(STREAM, event)
+        record_gaps_as_pruned(tx, already=())

@@ -79,14 +79,20 @@ def fill_from_the_past(tx: WriteTransaction, envelopes: Iterable[Envelope], held
     That prune is not copied, so the copy gets a record of its own for those gaps.
     """
     events = fill(tx, envelopes)
-    last, pruned_later = tx.position, 0
-    if events < last:
-        findings = survey(tx.session, last, through=last)
-        gaps = ((found.position, found.through) for found in findings if isinstance(found, Problem))
-        for event in pruning.accounting_for(gaps):
-            tx.append(pruning.STREAM, event)
-            pruned_later += sum(end - start + 1 for start, end in event.positions)
+    last = tx.position
+    pruned_later = record_gaps_as_pruned(tx) if events < last else 0
     return Copied(events, last, list(held), pruned_later)
+
+
+def record_gaps_as_pruned(tx: WriteTransaction, already: Iterable[pruning.Range] | None = None) -> int:
+    """Append a record of the positions that are missing and not `already` pruned, and count them."""
+    findings = survey(tx.session, tx.position, through=tx.position, pruned=already)
+    gaps = ((found.position, found.through) for found in findings if isinstance(found, Problem))
+    count = 0
+    for event in pruning.accounting_for(gaps):
+        tx.append(pruning.STREAM, event)
+        count += sum(end - start + 1 for start, end in event.positions)
+    return count
 
 
 def _sync(path: Path) -> None:

@@ -18,7 +18,7 @@ _NAME = re.compile(r"life-[0-9a-f]{16}")
 
 
 class Folder(Protocol):
-    """Where liveness are kept."""
+    """Where the files of liveness locks are kept."""
 
     def path_of(self, name: str) -> str: ...
     def open_file(self, name: str) -> PrivateFile: ...
@@ -57,25 +57,30 @@ class FileLivenessLock:
             self._file.close()
 
 
-def has_died(folder: Folder, proof: str) -> bool:
-    """Return true only if the very file of this proof can be locked."""
-    name = proof.partition(" ")[0]
-    if not _NAME.fullmatch(name):
-        return False
-    try:
-        with closing(PrivateFile(folder.path_of(name), os.O_RDONLY)) as file:
-            # Shared, so that two who ask at once do not take each other for the holder.
-            fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return _proof_of(name, file) == proof
-    except OSError:
-        return False
+class LivenessLocks:
+    """The part of every store that makes liveness locks, and judges those of other processes."""
 
+    liveness_folder: Folder | None = None
 
-def remove_stale(folder: Folder, proof: str) -> None:
-    """Remove a dead holder's file."""
-    if has_died(folder, proof):
-        with suppress(OSError):
-            Path(folder.path_of(proof.partition(" ")[0])).unlink()
+    def liveness_lock(self) -> FileLivenessLock:
+        return FileLivenessLock(self.liveness_folder)
+
+    def has_died(self, proof: str) -> bool:
+        name = proof.partition(" ")[0]
+        if self.liveness_folder is None or not _NAME.fullmatch(name):
+            return False
+        try:
+            with closing(PrivateFile(self.liveness_folder.path_of(name), os.O_RDONLY)) as file:
+                # Shared, so that two who ask at once do not take each other for the holder.
+                fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return _proof_of(name, file) == proof
+        except OSError:
+            return False
+
+    def remove_stale(self, proof: str) -> None:
+        if self.liveness_folder is not None and self.has_died(proof):
+            with suppress(OSError):
+                Path(self.liveness_folder.path_of(proof.partition(" ")[0])).unlink()
 
 
 def _proof_of(name: str, file: PrivateFile) -> str:

@@ -48,7 +48,7 @@ def lock_timeout(seconds: float) -> str:
     return str(max(1, min(round(seconds * 1000), 2**31 - 1)))
 
 
-class Pool:
+class Pool(forks.ForkAware):
     """One journal's connections. `timeout` is how long to wait for a lock, or for the server to come back."""
 
     def __init__(self, address: Address, *, durability: str, timeout: float) -> None:

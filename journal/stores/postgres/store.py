@@ -20,7 +20,7 @@ from psycopg.pq.abc import PGresult
 from journal.common import forks
 from journal.core.transaction_state import APPENDED
 from journal.errors import Damaged, JournalError, LockTimeout
-from journal.stores import liveness
+from journal.stores.liveness import LivenessLocks, TemporaryFolder
 from journal.stores.postgres import tables
 from journal.stores.postgres.address import Address
 from journal.stores.postgres.connection import Connection, NotInSchema, Standby
@@ -63,7 +63,7 @@ _WRITE_MARKER = (
 )
 
 
-class PostgresStore:
+class PostgresStore(LivenessLocks, forks.ForkAware):
     """A journal's store. Until `has_head` is set, transactions do not read the journal's own tables."""
 
     remote = True
@@ -77,7 +77,8 @@ class PostgresStore:
         self._backends: set[tuple[object, ...]] = set()
         self._continuity = 0
         self._has_written = False
-        self._lifeline_folder = liveness.TemporaryFolder()
+        # A dropped connection proves nothing. Only a process on the same machine can prove a death.
+        self.liveness_folder = TemporaryFolder()
         self._reset_process_state()
         forks.register(self)
 
@@ -110,25 +111,12 @@ class PostgresStore:
     def listen(self, topics: Collection[str]) -> ChannelListener:
         return self._notifier.listen(topics)
 
-    def liveness_lock(self) -> liveness.FileLivenessLock:
-        # A dropped connection proves nothing. Only a process on the same machine can prove a death.
-        return liveness.FileLivenessLock(self._lifeline_folder)
-
-    def has_died(self, proof: str) -> bool:
-        return liveness.has_died(self._lifeline_folder, proof)
-
-    def remove_stale(self, proof: str) -> None:
-        liveness.remove_stale(self._lifeline_folder, proof)
-
     def close(self) -> None:
         self._notifier.close()
         # Delete our marker, unless a commit may still need it, and those of processes killed long ago.
         sql = f"DELETE FROM {self.pool.address.table('journal_receipts')} WHERE writer = ? OR at < ?"
         cleanup = bind(sql, (self._writer, self._committed_at - _MARKER_KEPT_MS))
         self.pool.close(cleanup if self._commits and not self._writer_lock.locked() else None)
-
-    def before_fork(self) -> None:
-        pass
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:

@@ -12,7 +12,7 @@ import apsw
 
 from journal.common import forks
 from journal.errors import Displaced, LockTimeout, ReadOnly, Unavailable
-from journal.stores import liveness
+from journal.stores.liveness import LivenessLocks
 from journal.stores.sqlite import bells
 from journal.stores.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.stores.sqlite.folder import Folder
@@ -35,7 +35,7 @@ def _as_busy_timeout(seconds: float) -> int:
     return int(min(seconds, 86_400) * 1000) if seconds > 0 else 0
 
 
-class FileStore:
+class FileStore(LivenessLocks, forks.ForkAware):
     """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through.
 
     A `lenient` reader takes a file that is shorter than its header says, for salvage.
@@ -68,7 +68,7 @@ class FileStore:
             self._files = open_files(self._path)
         except OSError as error:
             raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None
-        self._folder = Folder(self._path, may_create=not read_only)
+        self._folder = self.liveness_folder = Folder(self._path, may_create=not read_only)
         self._pool = Pool(
             self._path,
             self._files,
@@ -93,10 +93,7 @@ class FileStore:
             self._check_names_at = now + _NAMES_CHECKED_SECONDS
         if self._files.is_writable or self._lenient:
             return self._open_snapshot("BEGIN")
-        return self._begin_unwritable_read()
-
-    def _begin_unwritable_read(self) -> SqliteSession:
-        """A writer who has just come is rebuilding the log's index, and SQLite has no such reader wait."""
+        # While a new writer rebuilds the log's index, SQLite refuses a reader who may not write. So retry.
         deadline = time.monotonic() + _INDEX_REBUILT_SECONDS
         while True:
             try:
@@ -149,23 +146,11 @@ class FileStore:
     def listen(self, topics: Collection[str]) -> bells.FifoListener:
         return bells.FifoListener(self._folder, topics)
 
-    def liveness_lock(self) -> liveness.FileLivenessLock:
-        return liveness.FileLivenessLock(self._folder)
-
-    def has_died(self, proof: str) -> bool:
-        return liveness.has_died(self._folder, proof)
-
-    def remove_stale(self, proof: str) -> None:
-        liveness.remove_stale(self._folder, proof)
-
     def close(self) -> None:
         self._closed = True
         self._pool.close()
         if self._one_thread.acquire(blocking=False):
             self._leave_queue()
-
-    def before_fork(self) -> None:
-        pass
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:

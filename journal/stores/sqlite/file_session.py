@@ -43,11 +43,11 @@ class FileSession(SqliteSession):
     def compact(self) -> None:
         """Rewrite the database without its free space. No transaction may be open."""
         self._write_checked(self.execute, "VACUUM")
-        try:
-            if self._files.wal is not None:
+        if self._files.wal is not None:
+            try:
                 self._files.wal.empty(self._connection)  # Only then does the file shrink.
-        except apsw.Error as error:
-            raise explain(error, self._location) from error
+            except apsw.Error as error:
+                raise explain(error, self._location) from error
 
     def _write_checked(self, write: Callable[[T], object], argument: T) -> None:
         self._check()

@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 import apsw
 
 from journal.errors import LockTimeout, Unavailable
-from journal.stores.liveness import FileLivenessLock
+from journal.stores.liveness import LivenessLocks
 from journal.stores.sqlite.bells import FifoListener
 from journal.stores.sqlite.session import SqliteSession
 
 
-class MemoryStore:
+class MemoryStore(LivenessLocks):
     location = ":memory:"
     remote = False
 
@@ -40,15 +40,6 @@ class MemoryStore:
 
     def listen(self, topics: Collection[str]) -> FifoListener:
         return FifoListener(None, topics)
-
-    def liveness_lock(self) -> FileLivenessLock:
-        return FileLivenessLock(None)
-
-    def has_died(self, proof: str) -> bool:
-        return False
-
-    def remove_stale(self, proof: str) -> None:
-        pass
 
     def close(self) -> None:
         if os.getpid() == self._pid:

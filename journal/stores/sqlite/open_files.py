@@ -46,7 +46,7 @@ def open_files(path: Path) -> "OpenFiles":
         return _open.setdefault((status.st_dev, status.st_ino, path, writable), fresh)
 
 
-class OpenFiles:
+class OpenFiles(forks.ForkAware):
     """Opens and closes the connections to one database file, and keeps its descriptors meanwhile."""
 
     def __init__(self, path: Path, device: int, inode: int, writable: bool) -> None:
@@ -67,9 +67,6 @@ class OpenFiles:
         self._without_log: dict[apsw.Connection, os.stat_result] = {}
         self.has_lost_log = False
         """Whether the file was parted from a log that held commits."""
-
-    def before_fork(self) -> None:
-        pass
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from journal.common.gitignore import exclude, literal
 from journal.common.journal_files import APPLICATION_ID, SIDE_FILES
-from journal.core.store import FORMAT, SCHEMA, Session, Store
-from journal.errors import Damaged, Foreign, LockTimeout, Missing, ReadOnly, TooNew, Unavailable
+from journal.core.store import FORMAT, SCHEMA, Session, Store, check_format
+from journal.errors import Damaged, Foreign, LockTimeout, Missing, ReadOnly, Unavailable
 from journal.stores.sqlite.file import FileStore
 from journal.stores.sqlite.memory import MemoryStore
 from journal.stores.sqlite.open_files import is_writable
@@ -34,12 +34,8 @@ def open_sqlite(
     _check_path(location, mode)
     if mode == "salvage":
         return _open_for_salvage(location, timeout, vfs)
-    with (
-        closing(
-            FileStore(location, read_only=True, durability=durability, timeout=timeout, vfs=vfs)
-        ) as probe,
-        closing(probe.begin_read()) as session,
-    ):
+    probe = FileStore(location, read_only=True, durability=durability, timeout=timeout, vfs=vfs)
+    with closing(probe), closing(probe.begin_read()) as session:
         is_new = _is_new(session, location)
         in_wal = session.execute("PRAGMA journal_mode") == [("wal",)]
     if is_new and mode != "create":
@@ -52,9 +48,9 @@ def open_sqlite(
                 if _is_new(session, location):
                     create_tables(session)
                     session.commit(())
-        if mode != "read" and not in_wal:
-            _try_wal(store, timeout)
         if mode != "read":
+            if not in_wal:
+                _try_wal(store, timeout)
             path = Path(location).resolve()
             name = f"*{literal(path.suffix)}" if path.suffix else literal(path.name)
             exclude(path.parent, [name + side for side in SIDE_FILES])
@@ -148,11 +144,7 @@ def _is_new(session: Session, location: str) -> bool:
             f"{location} is another program's file, not a journal: check the path",
             application_id=application_id,
         )
-    if stored_format > FORMAT:
-        raise TooNew(
-            f"{location} has journal format {stored_format}, and this version of flowsquare "
-            f"reads up to {FORMAT}: upgrade flowsquare"
-        )
+    check_format(stored_format, location)
     if ends_mid_page and not _has_log(location):
         raise Damaged(f"{location} is truncated: restore a backup, or run `journal salvage`")
     return False

@@ -24,7 +24,7 @@ def roll_back(connection: apsw.Connection) -> None:
             connection.execute("ROLLBACK")
 
 
-class Pool:
+class Pool(forks.ForkAware):
     def __init__(self, path: Path, files: OpenFiles, connect: Callable[[], apsw.Connection]) -> None:
         self._path = path
         self._files = files

@@ -81,7 +81,10 @@ class SqliteSession:
         return self
 
     def head(self) -> list[Row]:
-        return self.execute("SELECT format, position, catalog FROM journal_head")
+        try:
+            return self.execute("SELECT format, position, catalog FROM journal_head")
+        except BadStatement:  # The table is gone.
+            return []
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         if self._lost_to is not None or inherited:
