@@ -43,10 +43,10 @@ def open_store(location: Location, *, mode: str, durability: str = "full", timeo
     """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
     options: dict[str, Any] = {"mode": mode, "durability": durability, "timeout": timeout}
     if is_url(location):
-        parsed_url(os.fspath(location))  # A URL that no driver would take must not ask for one.
+        parsed_url(os.fspath(location))  # Refuse a bad URL before asking for a driver to be installed.
         store: Store = postgres().open_postgres(os.fspath(location), **options)
         return store
-    from journal.stores.sqlite.opening import open_sqlite  # Declaring flows must not cost a database.
+    from journal.stores.sqlite.opening import open_sqlite  # APSW is slow to import.
 
     return open_sqlite(os.fspath(location), **options)
 
@@ -68,7 +68,7 @@ def _lock_timeout(timeout: Duration) -> float:
 
 
 class _LastCommit(Struct):
-    """The versions of streams, which hold until someone else appends, and spare a query each."""
+    """The stream versions after our last commit. Until someone else appends, each saves a query."""
 
     continuity: int
     position: int
@@ -190,8 +190,8 @@ class Journal:
         return self.group_commit().submit(work)
 
     def group_commit(self) -> "GroupCommit":
-        """Return what `awrite` hands this event loop's work to. The engine posts to it directly."""
-        import asyncio  # Costs a short command more than its work does.
+        """Return the running event loop's group commit, which `awrite` and the engine hand work to."""
+        import asyncio  # Importing it takes longer than a short command's work.
 
         loop = asyncio.get_running_loop()
         if (group := self._groups.get(loop)) is None:
@@ -266,15 +266,15 @@ class Journal:
         return Watch(topics, self._open_store().listen(topics), self.clock, self._watches)
 
     def liveness_lock(self) -> LivenessLock:
-        """Hold something by which other processes can tell, at once, that this one has died."""
+        """Take a lock by which other processes can tell, at once, that this one has died."""
         return self._open_store().liveness_lock()
 
     def has_died(self, proof: str) -> bool:
-        """Return true only if the lifeline with this `proof` is certainly no longer held."""
+        """Return true only if the liveness lock with this `proof` is certainly no longer held."""
         return self._open_store().has_died(proof)
 
     def remove_stale(self, proof: str) -> None:
-        """Remove what a dead process's lifeline left behind, once nobody needs to prove its death."""
+        """Remove a dead process's liveness lock, once nobody needs to prove its death."""
         self._open_store().remove_stale(proof)
 
     def close(self) -> None:
@@ -353,7 +353,7 @@ class Journal:
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
-        """Return a page, the selection that continues after it, and whether more is there already."""
+        """Return a page, the selection that continues after it, and whether more events exist already."""
         try:
             with self.read() as tx:
                 page, rest = read_page(tx.session, selection)

@@ -10,7 +10,7 @@ from journal.journal import Journal
 class LeaseHolder:
     """Takes leases for this process, and judges those of others.
 
-    Each lease names a lock that the system takes from the process when it dies. So on the same machine
+    Each lease names a liveness lock, which the system frees when the process dies. So on the same machine
     a death shows at once, and elsewhere when the lease runs out.
     """
 

@@ -13,10 +13,11 @@ from journal.core.log import Selection, read_envelopes
 from journal.core.store import Row, Session
 from journal.errors import BadStatement, Damaged, Foreign
 from journal.journal import Journal, open_store
-from journal.maintenance.checking import Problem, sound, survey
-from journal.maintenance.copying import Copied, fill_from_the_past
+from journal.maintenance.checking import Problem, intact_events, scan_log
+from journal.maintenance.copying import Copied, restore_start
 from journal.maintenance.progress import Progress, silently, tracked
 
+_EVERY_GAP = [(1, MAX_INTEGER)]
 _PAGE_BYTES = 4096
 _PAGE_COUNT = slice(28, 32)
 """Where SQLite's header gives the file's length. Zeros mean that the file itself says."""
@@ -37,24 +38,24 @@ class Salvaged(msgspec.Struct, frozen=True):
 def salvage(
     damaged: Location, target: Journal, *, trust_gaps: bool = False, progress: Progress = silently
 ) -> Salvaged:
-    """Copy the sound start of a log into an empty journal. The damaged one is only read.
+    """Copy the intact start of a log into an empty journal. The damaged one is only read.
 
     `trust_gaps` takes every missing position for a pruned one: the way out when the damage has hit
     the record of a prune.
     """
-    pruned = [(1, MAX_INTEGER)] if trust_gaps else None
+    pruned = _EVERY_GAP if trust_gaps else None
     with _reading(damaged) as session:
         heads = _if_readable(session, "SELECT position FROM journal_head")
         head = next((position for (position,) in heads if isinstance(position, int)), None)
-        findings = survey(session, MAX_INTEGER if head is None else head, pruned=pruned)
-        last, cause = _sound_start(session, tracked(findings, "checking the log", head or 0, progress))
+        findings = scan_log(session, MAX_INTEGER if head is None else head, pruned=pruned)
+        last, cause = _intact_end(session, tracked(findings, "checking the log", head or 0, progress))
         if cause is not None and cause.through == MAX_INTEGER:
             cause = Problem("the journal no longer says where its log ends", cause.position)
 
         names = [name for (name,) in _if_readable(session, "SELECT name FROM journal_projections")]
-        kept = sound(survey(session, last, through=last, pruned=pruned))
+        kept = intact_events(session, last, through=last, pruned=pruned)
         with target.write() as tx:
-            copied = fill_from_the_past(tx, tracked(kept, "copying", last, progress), names)
+            copied = restore_start(tx, tracked(kept, "copying", last, progress), names)
         return Salvaged(copied, cause, head, _count_intact(session, after=last))
 
 
@@ -77,7 +78,7 @@ def _reading(damaged: Location) -> Iterator[Session]:
                 raise
             stack.close()
             session = begin(stack.enter_context(_with_a_new_first_page(damaged)))
-            if not isinstance(next(survey(session, MAX_INTEGER, pruned=[(1, MAX_INTEGER)]), None), Envelope):
+            if not isinstance(next(scan_log(session, MAX_INTEGER, pruned=_EVERY_GAP), None), Envelope):
                 if isinstance(error, Foreign):
                     raise
                 raise Damaged(f"no event of {shown(damaged)} can be saved: restore a backup") from None
@@ -86,9 +87,9 @@ def _reading(damaged: Location) -> Iterator[Session]:
 
 @contextmanager
 def _with_a_new_first_page(damaged: Location) -> Iterator[Path]:
-    """Every journal's own tables begin on the same pages, so an empty journal's first page finds them.
+    """Give a copy of a damaged file that has an empty journal's first page, which lists the tables.
 
-    Where they do not, as in a migrated file, no checksum will fit.
+    Every journal's own tables begin on the same pages, except in a migrated file, where no checksum will fit.
     """
     import shutil  # Both are slow to import.
     import tempfile
@@ -106,7 +107,7 @@ def _with_a_new_first_page(damaged: Location) -> Iterator[Path]:
         yield copy
 
 
-def _sound_start(session: Session, findings: Iterable[Envelope | Problem]) -> tuple[int, Problem | None]:
+def _intact_end(session: Session, findings: Iterable[Envelope | Problem]) -> tuple[int, Problem | None]:
     """Return the end of the last commit that is known to be whole, and the problem that follows it."""
     end_of_previous_commit = 0
     last: Envelope | None = None
@@ -121,17 +122,17 @@ def _sound_start(session: Session, findings: Iterable[Envelope | Problem]) -> tu
 
 
 def _ends_its_commit(session: Session, last: Envelope, bad: int) -> bool:
-    """Whether the next row, sound or not, shows that another commit began no later than the damage."""
+    """Whether the next row, intact or not, shows that another commit began no later than the damage."""
     with suppress(Damaged):
-        for witness in read_envelopes(session, Selection(last.position)):
-            if witness._replace(transaction=last.transaction).intact:
+        for following in read_envelopes(session, Selection(last.position)):
+            if following._replace(transaction=last.transaction).intact:
                 return False  # The same commit, even if that is the very field that was changed.
-            return isinstance(witness.transaction, int) and last.position < witness.transaction <= bad
+            return isinstance(following.transaction, int) and last.position < following.transaction <= bad
     return False
 
 
 def _count_intact(session: Session, *, after: int) -> dict[str, int]:
-    intact = (found for found in survey(session, MAX_INTEGER, pruned=()) if isinstance(found, Envelope))
+    intact = (found for found in scan_log(session, MAX_INTEGER, pruned=()) if isinstance(found, Envelope))
     return dict(Counter(event.type for event in intact if event.position > after))
 
 

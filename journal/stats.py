@@ -1,4 +1,4 @@
-"""What takes the space in a journal."""
+"""Measuring what takes the space in a journal."""
 
 from collections import Counter
 

@@ -15,8 +15,8 @@ from journal.core.store import FORMAT, check_format
 from journal.core.transaction import MAX_EVENT_BYTES
 from journal.errors import BadImport, Damaged, Unreadable, Unstorable
 from journal.journal import Journal
-from journal.maintenance.checking import check_log, sound, survey
-from journal.maintenance.copying import Copied, fill
+from journal.maintenance.checking import check_log, intact_events
+from journal.maintenance.copying import Copied, restore_all
 from journal.maintenance.progress import Progress, silently, tracked
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def export_log(journal: Journal, file: IO[bytes], *, progress: Progress = silent
     count = 0
     with journal.read() as tx:
         file.write(encode(_Header(FORMAT, tx.position, list(tx.catalog()))) + b"\n")
-        for event in tracked(sound(survey(tx.session, tx.position)), "exporting", tx.position, progress):
+        for event in tracked(intact_events(tx.session, tx.position), "exporting", tx.position, progress):
             # JSON that was stored with line breaks of its own travels as a string.
             data = encode(event.data) if "\n" in event.data or "\r" in event.data else event.data
             file.write(encode(_Line(*event[:7], msgspec.Raw(data), event.checksum)) + b"\n")
@@ -64,7 +64,7 @@ def export_log(journal: Journal, file: IO[bytes], *, progress: Progress = silent
 
 def import_log(file: IO[bytes], target: Journal, *, progress: Progress = silently) -> Copied:
     """Read an export from a binary file into an empty journal, in one transaction."""
-    # Bytes that are not UTF-8 are kept as surrogates, so that the line they are on gets the blame.
+    # Bytes that are not UTF-8 are kept as surrogates, so that the error can name their line.
     text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
     reader = _Reader(text)
     try:
@@ -72,12 +72,12 @@ def import_log(file: IO[bytes], target: Journal, *, progress: Progress = silentl
         with target.write() as tx:
             last = header.last_position
             try:
-                count = fill(tx, tracked(reader.envelopes(last), "importing", last, progress))
+                count = restore_all(tx, tracked(reader.envelopes(last), "importing", last, progress))
             except (Damaged, Unreadable, Unstorable) as error:
                 raise reader.refusal(str(error)) from None
             if tx.position < last:
                 raise reader.refusal(f"the file ends at position {tx.position} of {last}: it was cut short")
-            for problem in check_log(tx, progress) if count < last else ():
+            if count < last and (problem := next(check_log(tx, progress), None)):
                 raise BadImport(f"{problem} from the file, so nothing was imported: export it again")
         return Copied(count, last, header.projections)
     finally:

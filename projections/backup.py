@@ -15,8 +15,8 @@ from journal.core.statements import split_schema
 from journal.core.store import Session
 from journal.core.tables import Projector
 from journal.errors import BadStatement, Damaged
-from journal.maintenance.checking import sound, survey
-from journal.maintenance.copying import fill, new_journal
+from journal.maintenance.checking import intact_events
+from journal.maintenance.copying import new_journal, restore_all
 from journal.maintenance.progress import Progress, silently, tracked
 from projections.replay import rebuild
 from projections.verify import Report, verify
@@ -34,8 +34,8 @@ def backup(
     """Write a new journal file, which appears only once the doctor has found it clean."""
     with new_journal(target) as copy:
         with journal.read() as reading, copy.write() as writing:
-            envelopes = sound(survey(reading.session, reading.position))
-            fill(writing, tracked(envelopes, "copying", reading.position, progress))
+            envelopes = intact_events(reading.session, reading.position)
+            restore_all(writing, tracked(envelopes, "copying", reading.position, progress))
             for name, entry in reading.catalog().items():
                 try:
                     _copy_tables(entry, reading.session, writing.session)

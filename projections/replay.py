@@ -6,8 +6,8 @@ from datetime import datetime
 from journal import Journal, Transaction
 from journal.core.tables import Projector
 from journal.errors import Damaged, Unavailable
-from journal.maintenance.checking import check_log, sound, survey
-from journal.maintenance.copying import Copied, fill_from_the_past
+from journal.maintenance.checking import check_log, intact_events
+from journal.maintenance.copying import Copied, restore_start
 from journal.maintenance.progress import Progress, silently, tracked
 
 
@@ -19,7 +19,7 @@ def rebuild(
     A damaged log is refused, since the tables may then be the only trace of what it lost.
     """
     with journal.write() as tx:
-        for problem in check_log(tx, progress):
+        if problem := next(check_log(tx, progress), None):
             raise Damaged(f"{problem}, so nothing was rebuilt: restore a backup, or run `journal salvage`")
         for projection in journal.projections if projections is None else projections:
             records = tx.events(types=projection.handlers)
@@ -40,9 +40,9 @@ def replay(
             through = _last_before(reading, round(to.timestamp() * 1000))
         else:
             through = None if to is None else _end_of_commit(reading, to)
-        envelopes = sound(survey(reading.session, reading.position, through=through))
+        envelopes = intact_events(reading.session, reading.position, through=through)
         last = reading.position if through is None else through
-        return fill_from_the_past(writing, tracked(envelopes, "replaying", last, progress), reading.catalog())
+        return restore_start(writing, tracked(envelopes, "replaying", last, progress), reading.catalog())
 
 
 def _last_before(tx: Transaction, at: int) -> int:

@@ -19,6 +19,7 @@ from journal.maintenance.progress import Progress, silently, tracked
 MAX_PROBLEMS = 100
 """How many problems are listed for the log, and for each table."""
 
+_TYPE_ORDER = {type(None): 0, str: 2, bytes: 3}  # Numbers are 1.
 _NO_SCRATCH = (
     "it must be checked on the primary server, with a second connection and the right to make temporary "
     "tables. A replay in SQLite, whose SQL differs, disagrees with it"
@@ -44,19 +45,19 @@ def verify(
     journal: Journal, *, projections: Iterable[Projector] = (), progress: Progress = silently
 ) -> Report:
     """Check one snapshot of a journal against its own log, with these projections and the attached ones."""
-    from journal.stores.sqlite.session import open_scratch  # Declaring flows must not cost a database.
+    from journal.stores.sqlite.session import open_scratch  # APSW is slow to import.
 
     given = {projection.name: projection for projection in (*journal.projections, *projections)}
     checked: list[str] = []
     unchecked: dict[str, str] = {}
     with journal.read() as tx:
-        problems = _listed(check_log(tx, progress), "the log")
-        log_is_sound = not problems
-        problems += _listed(_check_database(tx), "the database")
+        problems = _first_problems(check_log(tx, progress), "the log")
+        log_is_intact = not problems
+        problems += _first_problems(_check_database(tx), "the database")
         for name, entry in tx.catalog().items():
-            obstacle = _obstacle(given.get(name), entry) if log_is_sound else "the log is damaged"
-            if obstacle:
-                unchecked[name] = obstacle
+            reason = _why_unchecked(given.get(name), entry) if log_is_intact else "the log is damaged"
+            if reason:
+                unchecked[name] = reason
                 continue
             server = tx.session if isinstance(tx.session, ServerSession) else None
             on_server = server.scratch() if server else None
@@ -70,8 +71,8 @@ def verify(
         return Report(tx.position, checked, unchecked, problems)
 
 
-def _listed(found: Iterator[Problem], subject: str, table: str | None = None) -> list[Problem]:
-    """Take the first problems of one check. A check that cannot go on has found one more."""
+def _first_problems(found: Iterator[Problem], subject: str, table: str | None = None) -> list[Problem]:
+    """Return the first problems that a check finds. If the check itself fails, that is one more."""
     problems: list[Problem] = []
     try:
         problems.extend(islice(found, MAX_PROBLEMS))
@@ -85,7 +86,7 @@ def _check_database(tx: Transaction) -> Iterator[Problem]:
         yield Problem(f"the database is damaged: {fault}")
 
 
-def _obstacle(projection: Projector | None, entry: Entry) -> str | None:
+def _why_unchecked(projection: Projector | None, entry: Entry) -> str | None:
     if projection is None:
         return "its code was not given"
     if (entry.version, entry.definition) != (projection.version, Definition.of(projection)):
@@ -106,14 +107,14 @@ def _check_projection(
         apply_records(scratch, projection, tracked(records, f"checking {projection.name}", last, progress))
         scratch.execute("SELECT 1")  # A server reports a write that failed only with the next query.
     except (NestedTransaction, StorageFailed, TooNew):
-        raise  # These say nothing against the journal.
+        raise  # These do not mean that the journal is damaged.
     except Exception as error:
         where = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
         return [Problem(f"projection {projection.name!r} cannot be replayed: {error!r}{where}")]
     return [
         problem
         for table in projection.tables
-        for problem in _listed(_compare_table(table, tx.session, scratch), f"table {table}", table)
+        for problem in _first_problems(_compare_table(table, tx.session, scratch), f"table {table}", table)
     ]
 
 
@@ -153,10 +154,7 @@ def _compare_table(table: str, live: Session, replayed: Session) -> Iterator[Pro
 
 def _rank(value: object) -> tuple[int, Any]:
     """Order values of mixed types as SQLite does: a damaged column may hold any."""
-    return (
-        0 if value is None else 2 if isinstance(value, str) else 3 if isinstance(value, bytes) else 1,
-        value,
-    )
+    return _TYPE_ORDER.get(type(value), 1), value
 
 
 def _differences(columns: list[str], found: Row, right: Row) -> str:

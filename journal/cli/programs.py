@@ -1,4 +1,4 @@
-"""The frame of a command with subcommands: how they are found, and what becomes of their errors."""
+"""The base of a command with subcommands: how they are found, and how their errors are reported."""
 
 import errno
 import sys
@@ -60,7 +60,7 @@ class Program(click.Group):
 
     @contextmanager
     def reporting(self, ctx: click.Context) -> Iterator[None]:
-        """Turn the errors of a block into refusals."""
+        """Report an error that the block raises, and exit."""
         try:
             yield
         except click.exceptions.NoArgsIsHelpError:
@@ -74,7 +74,7 @@ class Program(click.Group):
             self.refuse(ctx, "journal", str(error))
         except (JournalError, OSError) as error:
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
-                raise  # Whoever read the output has had enough, and click ends quietly.
+                raise  # The output's reader has closed the pipe, and click exits quietly.
             self.refuse(ctx, "journal", str(error), FAILED)
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)

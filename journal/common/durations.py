@@ -1,4 +1,4 @@
-"""Lengths of time: how they are given, checked, typed and grown."""
+"""Lengths of time: converting, checking and parsing them, and exponential backoff."""
 
 import math
 import re

@@ -12,7 +12,7 @@ import weakref
 
 
 class ForkAware:
-    """Something that must put itself in order around a fork."""
+    """The base of objects that must act before or after a fork. Pass each one to `register`."""
 
     def before_fork(self) -> None: ...
     def after_fork(self, *, in_child: bool) -> None: ...
@@ -26,7 +26,7 @@ not_forking = threading.RLock()
 
 
 def register(aware: ForkAware) -> None:
-    """Have it told of every fork, for as long as it lives."""
+    """Have an object's methods called around every fork, for as long as the object lives."""
     with not_forking:
         _aware.add(aware)
 

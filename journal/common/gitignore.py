@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def literal(name: str) -> str:
-    """Return a pattern that matches this text. No pattern can spell a line end, so that matches anything."""
+    """Return a pattern that matches this text. A line end, which no pattern can hold, becomes `?`."""
     return re.sub(r"[\r\n]", "?", re.sub(r"[][*?\\!# ]", r"\\\g<0>", name))
 
 
@@ -24,7 +24,7 @@ def exclude(folder: Path, patterns: Iterable[str]) -> None:
         for root in (folder, *folder.parents):
             # Some tools leave an empty `.git`, which is no repository.
             if (git := _git_folder(root)) is not None and (git / "HEAD").exists():
-                if git.stat().st_uid == os.geteuid():  # Another user's might lead our writes anywhere.
+                if git.stat().st_uid == os.geteuid():  # Another user's symlinks could redirect us.
                     (git / "info").mkdir(exist_ok=True)
                     _add_lines(git / "info/exclude", patterns)
                 return

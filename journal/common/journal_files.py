@@ -43,12 +43,12 @@ class Header(NamedTuple):
 
 
 def page_bytes(stored: int) -> int:
-    """Return the size of a page, as SQLite stores it in 16 bits."""
+    """Return a page's size in bytes, given the 16 bits in which SQLite stores it."""
     return 65536 if stored == 1 else stored
 
 
 def may_belong_to_journal(name: str, status: os.stat_result) -> bool:
-    """Rule out most files at no cost, for one who lists many."""
+    """Return false for most files without opening them, for a caller that lists many."""
     return name.endswith(SIDE_FILES) or _could_be_database(status)
 
 

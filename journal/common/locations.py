@@ -72,7 +72,8 @@ def shown(location: Location) -> str:
         return f"{trimmed(text).partition(':')[0]}://..."
     user = f"{url['user']}@" if url["user"] else ""
     options = [pair for pair in (url["query"] or "").split("&") if "=" in pair and not _is_secret(pair)]
-    return f"{url['scheme']}://{user}{url['place']}{'?' * bool(options)}{'&'.join(options)}"
+    query = f"?{'&'.join(options)}" if options else ""
+    return f"{url['scheme']}://{user}{url['place']}{query}"
 
 
 def without_passwords(message: str) -> str:

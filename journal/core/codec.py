@@ -1,7 +1,7 @@
-"""JSON that keeps a promise: a value comes back equal and of its declared type, or is refused.
+"""Encoding values as JSON, so that each comes back equal and of its declared type, or is refused.
 
 The check is the round trip itself, which is fast and cannot miss a case. Only when it fails does
-a slow walk look for the part to blame.
+a slow walk look for the part that caused it.
 """
 
 import math

@@ -35,7 +35,7 @@ class _EventMeta(msgspec.StructMeta):
 
 
 class Event(msgspec.Struct, metaclass=_EventMeta):
-    """A fact. Subclass it with `tag="stored.name"`, and `shape=N` once its fields have changed.
+    """An event. Subclass it with `tag="stored.name"`, and `shape=N` once its fields have changed.
 
     The tag is all that is stored of the class, so the class may be renamed or moved.
     """
@@ -77,7 +77,7 @@ class EventTypes:
         """By tag, all that decoding needs: the class, its shape and its decoder."""
 
     def add(self, classes: Iterable[type[Event]]) -> None:
-        """Learn event classes, and refuse two with one tag."""
+        """Register event classes, and refuse two with one tag."""
         for kind in classes:
             if not kind.__tag__:
                 raise BadDefinition(
@@ -91,7 +91,7 @@ class EventTypes:
                 )
 
     def codec(self, kind: type[Event]) -> Codec[Event]:
-        """Return the codec of an event class, which becomes known."""
+        """Return the codec of an event class, and register the class if it is new."""
         # Built on first use: a short command touches few of the types that its projections handle.
         try:
             return self._codecs[kind]

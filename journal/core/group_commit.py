@@ -20,11 +20,11 @@ Done: TypeAlias = Callable[[Any, BaseException | None], None]
 
 _TRIES = 3
 _BRIEF_SECONDS = 0.01
-_MAY_PASS = (LockTimeout, NestedTransaction, StorageFailed)
+_WORTH_WAITING_FOR = (LockTimeout, NestedTransaction, StorageFailed)
 
 
 class GroupCommit:
-    """Collects one loop's writes and commits them, in the order asked.
+    """Collects one event loop's writes and commits them together, in the order asked.
 
     A free lock is taken on the loop itself, since handing each commit to a thread costs a third of
     the commit rate. When the lock is busy, the whole transaction moves to a thread: the loop never
@@ -42,7 +42,7 @@ class GroupCommit:
         self._loop = loop
         self._write = write
         self._remote = remote
-        self._last_took = math.inf
+        self._last_seconds = math.inf
         self._works: list[Work] = []
         self._callbacks: list[Done] = []
         self._busy = False
@@ -61,13 +61,13 @@ class GroupCommit:
             self._schedule()
 
     def _schedule(self) -> None:
-        # A timer that is due runs last in the next turn, so the tasks just made can still join its commit.
+        # A due timer runs last in the loop's next turn, so tasks made just now can still join the commit.
         self._busy = True
         self._loop.call_at(0, self._start)
 
     def _start(self) -> None:
         works, callbacks, self._works, self._callbacks = self._works, self._callbacks, [], []
-        may_be_slow = self._remote and self._last_took * len(works) > _BRIEF_SECONDS
+        may_be_slow = self._remote and self._last_seconds * len(works) > _BRIEF_SECONDS
         outcomes = None if may_be_slow else self._commit(works, timeout=0)
         if outcomes is not None:
             self._finish(callbacks, outcomes)
@@ -89,20 +89,20 @@ class GroupCommit:
     def _commit(
         self, works: Sequence[Work], timeout: float | None, tries: int = _TRIES
     ) -> list[Outcome] | None:
-        """Return each member's outcome, or nothing if the turn must be waited for and there is no time."""
+        """Return the outcome of each piece of work, or `None` if `timeout` is 0 and the lock is busy."""
         began = None
         try:
             with self._write(timeout=timeout) as tx:
                 began = time.monotonic()
                 return [(works[0](tx), None)] if len(works) == 1 else [_isolated(tx, work) for work in works]
-        except BaseException as error:  # Even an interrupt must reach the members, or they wait for ever.
-            if timeout == 0 and began is None and isinstance(error, _MAY_PASS):
+        except BaseException as error:  # Even an interrupt must reach the callers, or they wait for ever.
+            if timeout == 0 and began is None and isinstance(error, _WORTH_WAITING_FOR):
                 return None
             if isinstance(error, ConnectionLost) and tries > 1:
                 return self._commit(works, timeout, tries - 1)
             return [(None, error)] * len(works)
         finally:
-            self._last_took = math.inf if began is None else time.monotonic() - began
+            self._last_seconds = math.inf if began is None else time.monotonic() - began
 
     def _finish(self, callbacks: Sequence[Done], outcomes: Any) -> None:
         for done, (result, error) in zip(callbacks, outcomes, strict=True):
@@ -121,7 +121,7 @@ def resolve(future: "asyncio.Future[T]", result: T, error: BaseException | None)
         return
     if error is None:
         future.set_result(result)
-    elif isinstance(error, StopIteration):  # A future refuses this one.
+    elif isinstance(error, StopIteration):  # A future cannot hold this exception.
         future.set_exception(RuntimeError("the work given to `awrite` raised StopIteration"))
     else:
         future.set_exception(error)

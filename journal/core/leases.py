@@ -1,4 +1,4 @@
-"""Liveness: who is alive and holding what. These rows are no history, and are safe to lose."""
+"""Leases say who is alive and what they hold. They are not part of the log, and are safe to lose."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

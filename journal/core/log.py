@@ -65,7 +65,7 @@ def select(
     stream_prefix: str | None,
     types: Iterable[type[Event] | str] | None,
 ) -> Selection:
-    """Check a reader's filters. A class that it asks for by name becomes known."""
+    """Check a reader's filters, and register the event classes that they name."""
     tags = None
     if types is not None:
         wanted = [types] if isinstance(types, str | type) else list(types)
@@ -113,7 +113,7 @@ def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tupl
                 room -= len(row[7])
                 if room < 0:
                     return page, True
-    except TypeError:  # Damage has left no text there, as its checksum will say.
+    except TypeError:  # A damaged row's data is not text. Its checksum will report that.
         return page, True
     except Damaged:
         if not page:  # Otherwise the reader gets these first, and the next page raises.

@@ -59,29 +59,29 @@ def extent_of(session: Session, streams: Iterable[str]) -> Extent:
     return Extent(events, size, last)
 
 
-def doom(session: Session, streams: Iterable[str]) -> dict[str, int]:
-    """Set the streams' events aside for `remove_doomed`, and count them by type."""
-    session.execute("CREATE TEMPORARY TABLE journal_doomed (position BIGINT PRIMARY KEY, type TEXT NOT NULL)")
+def mark_streams(session: Session, streams: Iterable[str]) -> dict[str, int]:
+    """List the streams' events in a temporary table for `remove_marked`, and count them by type."""
+    session.execute("CREATE TEMPORARY TABLE journal_marked (position BIGINT PRIMARY KEY, type TEXT NOT NULL)")
     for batch in _batches(streams, _BATCH):
         if STREAM in batch:
             raise Unstorable(f"{STREAM} accounts for what is gone, and cannot be pruned: leave it out")
         session.execute_many(
-            "INSERT INTO journal_doomed SELECT position, type FROM events WHERE stream = ? "
+            "INSERT INTO journal_marked SELECT position, type FROM events WHERE stream = ? "
             "ON CONFLICT DO NOTHING",
             [(stream,) for stream in batch],
         )
-    return dict(session.execute("SELECT type, count(*) FROM journal_doomed GROUP BY type"))
+    return dict(session.execute("SELECT type, count(*) FROM journal_marked GROUP BY type"))
 
 
-def remove_doomed(session: Session) -> Iterator[Pruned]:
-    """Delete what was set aside, and yield the events that must be appended to account for it."""
-    for event in accounting_for(_joined(_doomed_positions(session))):
+def remove_marked(session: Session) -> Iterator[Pruned]:
+    """Delete the marked events, and yield the `Pruned` events that must be appended to record that."""
+    for event in pruned_events(_as_ranges(_marked_positions(session))):
         session.execute_many("DELETE FROM events WHERE position BETWEEN ? AND ?", event.positions)
         yield event
-    session.execute("DROP TABLE journal_doomed")
+    session.execute("DROP TABLE journal_marked")
 
 
-def accounting_for(ranges: Iterable[Range]) -> Iterator[Pruned]:
+def pruned_events(ranges: Iterable[Range]) -> Iterator[Pruned]:
     """Yield the events that list these ranges, which must be in order."""
     return map(Pruned, _batches(ranges, RANGES_PER_EVENT))
 
@@ -105,7 +105,7 @@ def pruned_ranges(session: Session) -> Iterator[Range]:
 
 
 class Gaps:
-    """Judges gaps, which must come in order, against the ranges that were pruned."""
+    """Tells lost positions from pruned ones. It must be asked about gaps in ascending order."""
 
     def __init__(self, pruned: Iterable[Range]) -> None:
         self._pruned = iter(pruned)
@@ -122,15 +122,15 @@ class Gaps:
             first = end + 1
 
 
-def _doomed_positions(session: Session) -> Iterator[int]:
-    sql = f"SELECT position FROM journal_doomed WHERE position > ? ORDER BY position LIMIT {_BATCH}"
+def _marked_positions(session: Session) -> Iterator[int]:
+    sql = f"SELECT position FROM journal_marked WHERE position > ? ORDER BY position LIMIT {_BATCH}"
     after = 0
     while rows := session.execute(sql, (after,)):
         yield from (position for (position,) in rows)
         after = rows[-1][0]
 
 
-def _joined(positions: Iterator[int]) -> Iterator[Range]:
+def _as_ranges(positions: Iterator[int]) -> Iterator[Range]:
     first = last = next(positions, 0)
     for position in positions:
         if position > last + 1:

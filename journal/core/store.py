@@ -1,4 +1,4 @@
-"""The seam between the journal and a database, and the tables that every store holds.
+"""The interface between the journal and a database, and the tables that every store holds.
 
 A store gives transactions, a way to be woken and a way to prove that a process died. Everything
 else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is written once, above.
@@ -81,7 +81,7 @@ class Session(Executor, Protocol):
 
     @property
     def continuity(self) -> int:
-        """While this stays the same, no commit has been lost."""
+        """A number that changes whenever commits may have been lost, as after a server's failover."""
 
     def head(self) -> list[Row]:
         """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
@@ -102,7 +102,7 @@ class Session(Executor, Protocol):
         """Run a CREATE TABLE or CREATE INDEX statement."""
 
     def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "AbstractContextManager[Session]":
-        """Give a session in which to fill new tables. After the block they stand here, and not the old."""
+        """Give a session in which to fill new tables. After the block they replace the `old` ones."""
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         """Return a table's columns and those of its primary key; both empty if it does not exist."""
@@ -141,7 +141,7 @@ class Listener(Protocol):
 
 
 class LivenessLock(Protocol):
-    """Something that this process holds for as long as it lives."""
+    """A lock that this process holds for as long as it lives, so that others can prove its death."""
 
     @property
     def proof(self) -> str:
@@ -175,9 +175,9 @@ class Store(Protocol):
     def liveness_lock(self) -> LivenessLock: ...
 
     def has_died(self, proof: str) -> bool:
-        """Return true only when the holder of that lifeline is certainly gone."""
+        """Return true only when the holder of that liveness lock is certainly gone."""
 
     def remove_stale(self, proof: str) -> None:
-        """Remove what a dead holder's lifeline left behind. Its death can no longer be proved."""
+        """Remove a dead holder's liveness lock. Its death can then no longer be proved."""
 
     def close(self) -> None: ...

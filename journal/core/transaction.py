@@ -26,7 +26,7 @@ _UNSENT_LIMIT = 256
 
 
 class Transaction:
-    """A snapshot of the log and its projections. It is dead after its `with` block."""
+    """A snapshot of the log and its projections. It cannot be used after its `with` block."""
 
     def __init__(self, state: ReadState, types: EventTypes, clock: Clock) -> None:
         self.position = state.head
@@ -106,11 +106,11 @@ class Transaction:
 
     @property
     def session(self) -> Session:
-        """The store's own transaction, for tools that check or repair a journal. It guards nothing."""
+        """The store's own transaction, for tools that check or repair a journal. It makes no checks."""
         return self._state.session()
 
     def _lease_time(self) -> int:
-        """Return the time that holders of leases share, unless a clock of the caller's own rules."""
+        """Return the store's time for leases, unless the journal was given a clock of its own."""
         session = self._state.check_usable()
         return session.lease_time(self.now) if type(self._clock) is Clock else self.now
 
@@ -168,8 +168,8 @@ class WriteTransaction(Transaction):
         spared = {projector.name for projector in tidied} & attached.keys()
         self._state.flush()
         with self._state.all_or_nothing() as session:
-            counts = pruning.doom(session, streams)
-            for event in pruning.remove_doomed(session):
+            counts = pruning.mark_streams(session, streams)
+            for event in pruning.remove_marked(session):
                 self.append(pruning.STREAM, event)
                 self._state.flush()
             self._state.versions.clear()
@@ -229,7 +229,7 @@ class WriteTransaction(Transaction):
         return version
 
     def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
-        # A writer mostly asks for what it has just appended, which is still at hand.
+        # A writer mostly asks for what it has just appended, which is still in memory.
         self._state.check_usable()
         if name in self._state.versions and (count := self._state.versions[name] - after_version) >= 0:
             newest_first = (row for row in reversed(self._state.unsent) if row[2] == name)
@@ -280,20 +280,17 @@ class WriteTransaction(Transaction):
                 self.rebuild(projector)
 
     def _fault_of(self, envelope: Envelope, transaction: int) -> str | None:
-        """Say why a stored event cannot come next, after one of that transaction."""
+        """Say why a stored event cannot come next, given the `transaction` of the event before it."""
         if not envelope.intact:
             return "does not match its checksum"
         if envelope.position <= self.position:
             return f"is repeated or out of order, after position {self.position}"
-        if (
-            envelope.transaction != transaction
-            and not self.position < envelope.transaction <= envelope.position
-        ):
+        begins_here = self.position < envelope.transaction <= envelope.position
+        if envelope.transaction != transaction and not begins_here:
             return f"cannot belong to transaction {envelope.transaction}"
-        if envelope.version != (expected := self.version(envelope.stream) + 1):
-            return (
-                f"has version {envelope.version} of stream {envelope.stream!r}, where {expected} comes next"
-            )
+        stream, version = envelope.stream, envelope.version
+        if version != (expected := self.version(stream) + 1):
+            return f"has version {version} of stream {stream!r}, where {expected} comes next"
         return None
 
     def _encode(self, event: Event) -> tuple[str, Event]:

@@ -16,8 +16,8 @@ RECHECK_SECONDS = 2.0
 class Watch:
     """Listens for topics from the moment it is made. Check the journal, sleep, and check again.
 
-    A sleep may end for no reason, so the caller always checks; it never outlasts a ring that came
-    after the previous sleep ended.
+    A sleep may end for no reason, so the caller must always check. A ring that comes between two
+    sleeps is not lost: it ends the second one at once.
     """
 
     def __init__(self, topics: Collection[str], listener: Listener, clock: Clock, watches: "Watches") -> None:
@@ -43,7 +43,7 @@ class Watch:
 
     async def asleep(self, *, until: int | None = None, timeout: float | None = None) -> None:
         """Like `sleep`, without blocking the event loop."""
-        import asyncio  # Costs a short command more than its work does.
+        import asyncio  # Importing it takes longer than a short command's work.
 
         loop = asyncio.get_running_loop()
         woken = asyncio.Event()

@@ -11,7 +11,7 @@ from journal.maintenance.copying import record_gaps_as_pruned
 
 
 def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) -> None:
-    """Add streams, in any order, to a new journal with no projections. It is unsound until it is sealed."""
+    """Add streams, in any order, to a new journal with no projections. Call `seal` to finish it."""
     with archive.write() as tx:
         for stream in streams:
             version, more = 0, True

@@ -32,19 +32,21 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def check_log(tx: Transaction, progress: Progress = silently) -> Iterator[Problem]:
     """Yield each event that is changed or missing, in order."""
-    findings = tracked(survey(tx.session, tx.position), "checking the log", tx.position, progress)
+    findings = tracked(scan_log(tx.session, tx.position), "checking the log", tx.position, progress)
     return (found for found in findings if isinstance(found, Problem))
 
 
-def sound(findings: Iterable[Envelope | Problem]) -> Iterator[Envelope]:
-    """Yield a survey's events, and raise at its first problem."""
-    for found in findings:
+def intact_events(
+    session: Session, head: int, *, through: int | None = None, pruned: Iterable[Range] | None = None
+) -> Iterator[Envelope]:
+    """Like `scan_log`, but raise `Damaged` at the first problem."""
+    for found in scan_log(session, head, through=through, pruned=pruned):
         if isinstance(found, Problem):
             raise Damaged(f"{found}: restore a backup, or save what comes before it with `journal salvage`")
         yield found
 
 
-def survey(
+def scan_log(
     session: Session, head: int, *, through: int | None = None, pruned: Iterable[Range] | None = None
 ) -> Iterator[Envelope | Problem]:
     """Yield each intact event, and a problem in place of each that is not.
@@ -73,7 +75,7 @@ def survey(
 
 
 def _rows(session: Session, through: int | None) -> Iterator[tuple[int, Envelope | None]]:
-    """Yield each row's position, with nothing for a row that the driver refuses, such as bad UTF-8."""
+    """Yield each row's position, with `None` for a row that the driver refuses, such as bad UTF-8."""
     position = 0
     while True:
         try:
@@ -87,10 +89,10 @@ def _rows(session: Session, through: int | None) -> Iterator[tuple[int, Envelope
             )
             if position is None or (through is not None and position > through):
                 return
-            yield position, _alone(session, position)
+            yield position, _read_one(session, position)
 
 
-def _alone(session: Session, position: int) -> Envelope | None:
+def _read_one(session: Session, position: int) -> Envelope | None:
     """Read one row by itself, since a page of rows may be refused for the fault of a later one."""
     with suppress(Damaged):
         return next(read_envelopes(session, Selection(position - 1, position)), None)

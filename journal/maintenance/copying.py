@@ -13,7 +13,7 @@ from journal.core.envelope import Envelope
 from journal.core.transaction import WriteTransaction
 from journal.errors import Missing, StorageFailed, Unavailable
 from journal.journal import Journal, postgres
-from journal.maintenance.checking import Problem, survey
+from journal.maintenance.checking import Problem, scan_log
 
 
 class Copied(msgspec.Struct, frozen=True):
@@ -30,7 +30,7 @@ class Copied(msgspec.Struct, frozen=True):
 
 @contextmanager
 def new_file(location: Location) -> Iterator[Path]:
-    """Give a private path to write, which becomes `location` only if the block ends well."""
+    """Give a temporary path to write, which becomes `location` only if the block ends well."""
     import tempfile  # Slow to import, and only copies need it.
 
     if is_url(location):
@@ -62,23 +62,23 @@ def new_journal(location: Location) -> Iterator[Journal]:
     with new_file(location) as draft:
         with Journal(draft) as journal:
             yield journal
-        if Path(f"{draft}-wal").exists():  # Closing folds it into the file, and is silent if it cannot.
+        if Path(f"{draft}-wal").exists():  # Closing copies it into the file, and is silent if it cannot.
             raise StorageFailed(f"{location} could not be finished: check the disk's free space")
 
 
-def fill(tx: WriteTransaction, envelopes: Iterable[Envelope]) -> int:
+def restore_all(tx: WriteTransaction, envelopes: Iterable[Envelope]) -> int:
     """Restore events into an empty journal, and return how many there were."""
     if tx.position:
         raise Unavailable("the journal to copy into already holds events: use a new one")
     return tx.restore(envelopes)
 
 
-def fill_from_the_past(tx: WriteTransaction, envelopes: Iterable[Envelope], held: Iterable[str]) -> Copied:
+def restore_start(tx: WriteTransaction, envelopes: Iterable[Envelope], held: Iterable[str]) -> Copied:
     """Restore the start of a log, whose gaps a prune beyond that start may account for.
 
     That prune is not copied, so the copy gets a record of its own for those gaps.
     """
-    events = fill(tx, envelopes)
+    events = restore_all(tx, envelopes)
     last = tx.position
     pruned_later = record_gaps_as_pruned(tx) if events < last else 0
     return Copied(events, last, list(held), pruned_later)
@@ -86,10 +86,10 @@ def fill_from_the_past(tx: WriteTransaction, envelopes: Iterable[Envelope], held
 
 def record_gaps_as_pruned(tx: WriteTransaction, already: Iterable[pruning.Range] | None = None) -> int:
     """Append a record of the positions that are missing and not `already` pruned, and count them."""
-    findings = survey(tx.session, tx.position, through=tx.position, pruned=already)
+    findings = scan_log(tx.session, tx.position, through=tx.position, pruned=already)
     gaps = ((found.position, found.through) for found in findings if isinstance(found, Problem))
     count = 0
-    for event in pruning.accounting_for(gaps):
+    for event in pruning.pruned_events(gaps):
         tx.append(pruning.STREAM, event)
         count += sum(end - start + 1 for start, end in event.positions)
     return count

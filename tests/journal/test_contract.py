@@ -467,9 +467,9 @@ def test_leases_are_kept_by_kind_and_append_nothing(journal):
 
 
 def test_a_living_or_unknown_holder_is_never_proved_dead(journal):
-    lifeline = journal.liveness_lock()
-    assert [journal.has_died(proof) for proof in (lifeline.proof, "", "../x")] == [False] * 3
-    lifeline.close()
+    lock = journal.liveness_lock()
+    assert [journal.has_died(proof) for proof in (lock.proof, "", "../x")] == [False] * 3
+    lock.close()
 
 
 def test_a_stream_is_read_after_a_version_across_pages(open_any):

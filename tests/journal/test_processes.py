@@ -162,13 +162,13 @@ def test_one_ring_wakes_waiters_in_other_processes(location, open_journal):
         assert one.wait() == two.wait() == 0
 
 
-def test_a_lifeline_proves_a_death_even_if_a_forked_child_lives_on(location, open_journal):
+def test_a_liveness_lock_proves_a_death_even_if_a_forked_child_lives_on(location, open_journal):
     journal = open_journal()
     body = """
     import os
-    lifeline = Journal(location).liveness_lock()
+    lock = Journal(location).liveness_lock()
     if os.fork() == 0:
-        print(lifeline.proof)
+        print(lock.proof)
     sys.stdin.read()
     """
     with script(body, location) as worker:

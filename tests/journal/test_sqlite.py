@@ -175,7 +175,7 @@ def test_another_programs_lock_is_named(filled):
 def test_losing_the_folder_costs_only_speed(path, open_journal, monkeypatch, can_be_made):
     monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 0.02)
     first = open_journal(path)
-    lifeline = first.liveness_lock()
+    lock = first.liveness_lock()
     shutil.rmtree(f"{path}-locks")
     if not can_be_made:
         Path(f"{path}-locks").touch()
@@ -185,8 +185,8 @@ def test_losing_the_folder_costs_only_speed(path, open_journal, monkeypatch, can
         versions = pool.map(lambda journal: deposit(journal, "a", 1), [first, second] * 20)
         assert sorted(versions) == list(range(1, 41))
         assert last.result().position == 40
-    assert not second.has_died(lifeline.proof)
-    lifeline.close()
+    assert not second.has_died(lock.proof)
+    lock.close()
 
 
 def test_only_the_same_file_on_the_same_host_proves_a_death(path, open_journal):

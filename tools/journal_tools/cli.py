@@ -22,9 +22,9 @@ from journal.salvage import salvage
 from journal.stats import stats
 from journal.transfer import export_log, import_log
 from journal_tools import display
-from journal_tools.display import Bars
+from journal_tools.display import ProgressBars
 from journal_tools.loading import projections_option, with_built_in
-from journal_tools.timeline import Timeline
+from journal_tools.sentences import EventDescriber
 from journal_tools.ui import ui
 from projections import Projection
 
@@ -97,11 +97,11 @@ def _events(
         "stream_prefix": prefix,
         "types": tags or None,
     }
-    timeline = Timeline()
+    describer = EventDescriber()
     with Journal(file, mode="read") as journal:
         try:
             for record in journal.follow(**filters) if follow else journal.events(through=through, **filters):
-                display.show_event(record, timeline, as_json=as_json)
+                display.show_event(record, describer, as_json=as_json)
         except KeyboardInterrupt:
             if not follow:
                 raise
@@ -113,10 +113,9 @@ def _events(
 @_as_json
 def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
     """Check every event, and every table against a replay. The file is only read."""
-    with Journal(file, mode="read") as journal, Bars() as bars:
-        report = projections.verify(
-            journal, projections=with_built_in(_held_by(journal), given), progress=bars
-        )
+    with Journal(file, mode="read") as journal, ProgressBars() as bars:
+        found = with_built_in(_projection_names(journal), given)
+        report = projections.verify(journal, projections=found, progress=bars)
     if as_json:
         say_json(report)
     else:
@@ -129,8 +128,8 @@ def _doctor(file: str, given: list[Projection], as_json: bool) -> None:
 @projections_option
 def _rebuild(file: str, given: list[Projection]) -> None:
     """Drop the projections' tables and fill them again from the log."""
-    with Journal(file, mode="write") as journal, Bars() as bars:
-        held = _held_by(journal)
+    with Journal(file, mode="write") as journal, ProgressBars() as bars:
+        held = _projection_names(journal)
         found = with_built_in(held, given)
         if held and not found:
             raise BadDefinition(f"there is no code for {', '.join(held)}: name its module with --projections")
@@ -155,7 +154,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
 def _replay(file: str, into: str, to: int | datetime | None, given: list[Projection]) -> None:
     """Make a new journal from the log, as it stands or as it once stood."""
     with Journal(file, mode="read") as source:
-        _make(into, given, lambda target, bars: projections.replay(source, target, to=to, progress=bars))
+        _make_copy(into, given, lambda target, bars: projections.replay(source, target, to=to, progress=bars))
 
 
 @main.command("stats")
@@ -163,7 +162,7 @@ def _replay(file: str, into: str, to: int | datetime | None, given: list[Project
 @_as_json
 def _stats(file: str, as_json: bool) -> None:
     """Show what takes the space."""
-    with Journal(file, mode="read") as journal, Bars() as bars:
+    with Journal(file, mode="read") as journal, ProgressBars() as bars:
         measured = stats(journal, progress=bars)
     (say_json if as_json else display.show_stats)(measured)
 
@@ -195,7 +194,7 @@ def _prune(
     tidy = [projection for projection in given if RunsPruned in projection.handlers and not dry_run]
     with Journal(file, mode="read" if dry_run else "write", projections=tidy) as journal:
         try:
-            with Bars() as bars:
+            with ProgressBars() as bars:
                 report = prune(
                     journal, before=before, archive=archive, dry_run=dry_run, compact=False, progress=bars
                 )
@@ -224,10 +223,9 @@ def _compact(file: str) -> None:
 @projections_option
 def _backup(file: str, into: str, given: list[Projection]) -> None:
     """Copy a journal while it is in use, and check the copy."""
-    with Journal(file, mode="read") as journal, Bars() as bars:
-        report = projections.backup(
-            journal, into, projections=with_built_in(_held_by(journal), given), progress=bars
-        )
+    with Journal(file, mode="read") as journal, ProgressBars() as bars:
+        found = with_built_in(_projection_names(journal), given)
+        report = projections.backup(journal, into, projections=found, progress=bars)
     display.show_unchecked(report)
     say(f"wrote {shown(into)}: checked, to position {report.position}")
 
@@ -239,7 +237,7 @@ def _export(file: str, into: str | None) -> None:
     """Write the whole log as JSON Lines, for `journal import`."""
     if into is None and sys.stdout.isatty():
         raise click.UsageError("an export is not for a terminal: give --into, or read with `journal events`")
-    with Journal(file, mode="read") as journal, Bars() as bars:
+    with Journal(file, mode="read") as journal, ProgressBars() as bars:
         if into is None:
             export_log(journal, sys.stdout.buffer, progress=bars)
             sys.stdout.buffer.flush()
@@ -255,7 +253,7 @@ def _export(file: str, into: str | None) -> None:
 @projections_option
 def _import(lines: IO[bytes], into: str, given: list[Projection]) -> None:
     """Make a journal from an export. LINES is a file, or - for standard input."""
-    _make(into, given, lambda target, bars: import_log(lines, target, progress=bars))
+    _make_copy(into, given, lambda target, bars: import_log(lines, target, progress=bars))
 
 
 @main.command("salvage")
@@ -267,28 +265,28 @@ def _import(lines: IO[bytes], into: str, given: list[Projection]) -> None:
 @projections_option
 def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) -> None:
     """Save each whole commit before the damage, and say what was lost."""
-    with new_journal(into) as target, Bars() as bars:
+    with new_journal(into) as target, ProgressBars() as bars:
         salvaged = salvage(file, target, trust_gaps=trust_gaps, progress=bars)
-        built = _build(target, salvaged.copied, given, bars)
+        built = _build_tables(target, salvaged.copied, given, bars)
     display.show_copy(salvaged.copied, shown(into), built)
     display.show_loss(salvaged)
 
 
-def _make(into: str, given: list[Projection], copy: Callable[[Journal, Bars], Copied]) -> None:
-    with new_journal(into) as target, Bars() as bars:
+def _make_copy(into: str, given: list[Projection], copy: Callable[[Journal, ProgressBars], Copied]) -> None:
+    with new_journal(into) as target, ProgressBars() as bars:
         copied = copy(target, bars)
-        built = _build(target, copied, given, bars)
+        built = _build_tables(target, copied, given, bars)
     display.show_copy(copied, shown(into), built)
 
 
-def _build(target: Journal, copied: Copied, given: list[Projection], bars: Bars) -> list[str]:
+def _build_tables(target: Journal, copied: Copied, given: list[Projection], bars: ProgressBars) -> list[str]:
     found = with_built_in(copied.projections, given)
     if found:
         projections.rebuild(target, projections=found, progress=bars)
     return [projection.name for projection in found]
 
 
-def _held_by(journal: Journal) -> list[str]:
+def _projection_names(journal: Journal) -> list[str]:
     with journal.read() as tx:
         return list(tx.catalog())
 

@@ -16,7 +16,7 @@ from journal.common.terminal import counted, one_line, timestamp
 from journal.maintenance.copying import Copied
 from journal.salvage import Salvaged
 from journal.stats import Stats, Usage
-from journal_tools.timeline import Timeline
+from journal_tools.sentences import EventDescriber
 from projections import Report
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ _DATA_WIDTH = 160
 _QUIET_SECONDS = 0.5
 
 
-class Bars(ExitStack):
-    """Progress as a bar for each stage, on a terminal's standard error, once the work proves long."""
+class ProgressBars(ExitStack):
+    """Shows a bar for each stage on a terminal's standard error, once the work has taken a while."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,14 +47,14 @@ class Bars(ExitStack):
             self.close()
 
 
-def show_event(record: Record, timeline: Timeline, *, as_json: bool) -> None:
+def show_event(record: Record, describer: EventDescriber, *, as_json: bool) -> None:
     """Print an event as it is stored, whatever code there may be for it."""
     event = record.event
     shape, data = (event.shape, event.data) if isinstance(event, UnknownEvent) else (event.__shape__, event)
     if as_json:
         fields = {name: getattr(record, name) for name in record.__struct_fields__ if name != "event"}
         say_json({**fields, "shape": shape, "data": data})
-    elif sentence := timeline.tell(record.stream, record.type, data):
+    elif sentence := describer.describe(record.stream, record.type, data):
         subject = record.stream if record.type.startswith("flow.") else "square"
         say(f"{record.position:>6}  {timestamp(record.at)}  {subject}  {one_line(sentence, _DATA_WIDTH)}")
     else:

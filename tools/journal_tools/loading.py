@@ -1,4 +1,4 @@
-"""Finding the code of projections: ours by the names that a journal holds, a user's by module."""
+"""Finding the code of projections: the built-in ones by name, and a user's by module."""
 
 import importlib
 from collections.abc import Iterable

@@ -34,7 +34,7 @@ class Conversion:
         """Make the file a journal, and return a store whose transactions are all part of this one."""
         create_tables(self.session)
         self.adopted = True
-        return _LentStore(self._location, self.session)
+        return _ConversionStore(self._location, self.session)
 
 
 @contextmanager
@@ -48,8 +48,8 @@ def converting(location: str, timeout: float = 30) -> Iterator[Conversion]:
             session.commit(())
 
 
-class _LentSession:
-    """The conversion's transaction, which its borrower can neither commit nor end."""
+class _ConversionSession:
+    """The conversion's transaction, which the journal that uses it can neither commit nor end."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -64,10 +64,10 @@ class _LentSession:
         pass
 
 
-class _LentStore(FileStore):
+class _ConversionStore(FileStore):
     def __init__(self, location: str, session: Session) -> None:
         super().__init__(location, read_only=True, durability="full", timeout=0)
-        self._lent = cast(FileSession, _LentSession(session))
+        self._lent = cast(FileSession, _ConversionSession(session))
 
     def begin_read(self) -> FileSession:
         return self._lent

@@ -13,15 +13,15 @@ import apsw
 from journal.common import forks
 from journal.errors import Displaced, LockTimeout, ReadOnly, Unavailable
 from journal.stores.liveness import LivenessLocks
-from journal.stores.sqlite import bells
+from journal.stores.sqlite import fifos
 from journal.stores.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.stores.sqlite.folder import Folder
-from journal.stores.sqlite.lock import WriteQueue
 from journal.stores.sqlite.open_files import OpenFiles, open_files
 from journal.stores.sqlite.pool import Pool, roll_back
-from journal.stores.sqlite.runway import Runway
+from journal.stores.sqlite.preallocation import WalPreallocator
 from journal.stores.sqlite.session import SqliteSession, explain
 from journal.stores.sqlite.transaction_locks import SnapshotLock
+from journal.stores.sqlite.write_queue import WriteQueue
 
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
@@ -36,9 +36,9 @@ def _as_busy_timeout(seconds: float) -> int:
 
 
 class FileStore(LivenessLocks, forks.ForkAware):
-    """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through.
+    """Begins transactions on a file. `location` is the path as it was given, for messages.
 
-    A `lenient` reader takes a file that is shorter than its header says, for salvage.
+    `vfs` names an APSW VFS. A `lenient` reader, for salvage, takes a file shorter than its header says.
     """
 
     remote = False
@@ -74,12 +74,12 @@ class FileStore(LivenessLocks, forks.ForkAware):
             self._files,
             partial(_connect, self._files, location, settings, timeout, vfs, read_only),
         )
-        # Our locks would keep the log from being folded in, if a journal that nobody closes just vanished.
+        # Our locks would keep the log from being checkpointed, if a journal that nobody closes just vanished.
         weakref.finalize(self, self._pool.close)
         self._check_names_at = 0.0
         self._queue = WriteQueue(self._folder)
-        self._runway = Runway(self._path)
-        self._one_thread = threading.Lock()
+        self._preallocator = WalPreallocator(self._path)
+        self._thread_lock = threading.Lock()
         self._closed = False
         forks.register(self)
 
@@ -88,7 +88,7 @@ class FileStore(LivenessLocks, forks.ForkAware):
             try:
                 self._files.check_names()
             except Displaced as error:
-                self._pool.give_up(error)
+                self._pool.close_as_displaced(error)
                 raise
             self._check_names_at = now + _NAMES_CHECKED_SECONDS
         if self._files.is_writable or self._lenient:
@@ -117,16 +117,16 @@ class FileStore(LivenessLocks, forks.ForkAware):
         return session.starting_with(statement)
 
     def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> FileSession:
-        """Wait for our turn, and run `statement` in it."""
+        """Wait for other threads, then in the queue of processes, then for the lock. Run `statement`."""
         deadline = time.monotonic() + timeout
         self._pool.check_process()
-        if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        if not self._thread_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout.held_by("another thread of this process", self.location, timeout)
         connection = None
         try:
             if not self._queue.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
-            self._runway.before_write()
+            self._preallocator.before_write()
             connection = self._pool.borrow()
             if not self._files.write_lock.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
@@ -143,18 +143,18 @@ class FileStore(LivenessLocks, forks.ForkAware):
         with closing(self.begin_write(timeout, statement="")) as session:
             session.compact()
 
-    def listen(self, topics: Collection[str]) -> bells.FifoListener:
-        return bells.FifoListener(self._folder, topics)
+    def listen(self, topics: Collection[str]) -> fifos.FifoListener:
+        return fifos.FifoListener(self._folder, topics)
 
     def close(self) -> None:
         self._closed = True
         self._pool.close()
-        if self._one_thread.acquire(blocking=False):
+        if self._thread_lock.acquire(blocking=False):
             self._leave_queue()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._one_thread = threading.Lock()
+            self._thread_lock = threading.Lock()
 
     def _end_read(
         self, lock: SnapshotLock | None, connection: apsw.Connection, topics: Collection[str]
@@ -174,13 +174,13 @@ class FileStore(LivenessLocks, forks.ForkAware):
             self._pool.give_back(connection)
         finally:
             self._leave_queue()
-        bells.ring(self._folder, topics)
+        fifos.ring(self._folder, topics)
 
     def _leave_queue(self) -> None:
         self._queue.release()
         if self._closed:
             self._queue.close()
-        self._one_thread.release()
+        self._thread_lock.release()
 
 
 def _connect(

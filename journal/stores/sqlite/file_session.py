@@ -20,7 +20,7 @@ _LOST_LOG = (
 
 
 class FileSession(SqliteSession):
-    """Its commit returns only if whoever next opens the journal will find it."""
+    """A transaction whose commit returns only if whoever next opens the journal will find it."""
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class FileSession(SqliteSession):
                 write(argument)
                 self._files.check_names()
         except Displaced as error:
-            self._pool.give_up(error)
+            self._pool.close_as_displaced(error)
             raise
 
 
 class SessionWithoutLog(FileSession):
-    """Reads the database file alone, for one who may not write. SQLite takes no lock for such a reader."""
+    """Reads the database file without its log, for a user who may not write. SQLite takes no lock then."""
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         try:

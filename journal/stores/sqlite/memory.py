@@ -9,7 +9,8 @@ import apsw
 
 from journal.errors import LockTimeout, Unavailable
 from journal.stores.liveness import LivenessLocks
-from journal.stores.sqlite.bells import FifoListener
+from journal.stores.sqlite.fifos import FifoListener
+from journal.stores.sqlite.pool import roll_back
 from journal.stores.sqlite.session import SqliteSession
 
 
@@ -19,17 +20,17 @@ class MemoryStore(LivenessLocks):
 
     def __init__(self) -> None:
         self._connection = apsw.Connection(":memory:", statementcachesize=400)
-        self._one_thread = threading.RLock()
+        self._thread_lock = threading.RLock()
         self._pid = os.getpid()
 
     def begin_read(self) -> SqliteSession:
         self._check_process()
-        self._one_thread.acquire()
+        self._thread_lock.acquire()
         return SqliteSession(self._connection, self.location, self._end_read, self._check_process)
 
     def begin_write(self, timeout: float) -> SqliteSession:
         self._check_process()
-        if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        if not self._thread_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout(f"another thread has been in a transaction for over {timeout:g} s: end it")
         session = SqliteSession(self._connection, self.location, self._end_write, self._check_process)
         return session.starting_with("BEGIN")
@@ -43,7 +44,7 @@ class MemoryStore(LivenessLocks):
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            with self._one_thread:
+            with self._thread_lock:
                 self._connection.close(True)
 
     def _check_process(self) -> None:
@@ -51,12 +52,11 @@ class MemoryStore(LivenessLocks):
             raise Unavailable("a journal in memory belongs to the process that opened it: use a file")
 
     def _end_read(self, connection: apsw.Connection, topics: Collection[str]) -> None:
-        self._one_thread.release()
+        self._thread_lock.release()
 
     def _end_write(self, connection: apsw.Connection, topics: Collection[str]) -> None:
         try:
             with suppress(apsw.ConnectionClosedError):
-                if connection.in_transaction:
-                    connection.execute("ROLLBACK")
+                roll_back(connection)
         finally:
-            self._one_thread.release()
+            self._thread_lock.release()

@@ -39,20 +39,19 @@ def is_writable(path: Path) -> bool:
 
 
 def open_files(path: Path) -> "OpenFiles":
-    """Return this process's hold on the file that is now at a resolved path."""
+    """Return this process's `OpenFiles` for the file that is now at a resolved path."""
     status, writable = path.stat(), is_writable(path)
     with forks.not_forking:
-        fresh = OpenFiles(path, status.st_dev, status.st_ino, writable)
+        fresh = OpenFiles(path, status, writable)
         return _open.setdefault((status.st_dev, status.st_ino, path, writable), fresh)
 
 
 class OpenFiles(forks.ForkAware):
     """Opens and closes the connections to one database file, and keeps its descriptors meanwhile."""
 
-    def __init__(self, path: Path, device: int, inode: int, writable: bool) -> None:
+    def __init__(self, path: Path, status: os.stat_result, writable: bool) -> None:
         self._path = path
-        self._device = device
-        self._inode = inode
+        self._status = status
         self.is_writable = writable
         self._start_afresh()
         forks.register(self)
@@ -75,25 +74,25 @@ class OpenFiles(forks.ForkAware):
 
     @property
     def may_reuse_connections(self) -> bool:
-        """If not, each transaction needs a new connection, which may find that there is now a log."""
+        """Whether connections may be kept. Otherwise each transaction's new one looks for a log afresh."""
         return self.is_writable and self.wal is not None
 
     def connect(
         self, open: Callable[[str], apsw.Connection], settings: str, timeout: float, *, read_only: bool
     ) -> apsw.Connection:
-        """Return what `open` makes of the right URI, with its `settings` run and the log's locks held."""
+        """Call `open` with the file's URI, run `settings` on the connection, and take the log's locks."""
         with self._mutex:
             self.check_names()
             if not self._connections:
                 flags = os.O_RDWR | os.O_APPEND if self.is_writable else os.O_RDONLY
                 self._database = PrivateFile(str(self._path), flags)
                 self.write_lock = WriteLock(self._database)
-                open_here[self] = self._device, self._inode
+                open_here[self] = self._status.st_dev, self._status.st_ino
             self._connections += 1
             connection = None
             try:
                 wait_for(lambda: ranges.lock(self._database, layout.IN_USE), timeout, self._path)
-                if not self.is_writable and (status := self._freeze_database(timeout)):
+                if not self.is_writable and (status := self._lock_without_log(timeout)):
                     connection = open(f"{self._path.as_uri()}?mode=ro&immutable=1")
                     self._without_log[connection] = status
                 else:
@@ -119,7 +118,7 @@ class OpenFiles(forks.ForkAware):
             if self.wal is not None:
                 self.wal.check_names()
             else:
-                check_name(str(self._path), self._inode)
+                check_name(str(self._path), self._status.st_ino)
 
     def reads_without_log(self, connection: apsw.Connection) -> bool:
         return connection in self._without_log
@@ -136,25 +135,25 @@ class OpenFiles(forks.ForkAware):
 
     def _uri(self, read_only: bool) -> str:
         # SQLite makes `-wal` and `-shm` even to read, and only a connection that may write removes them.
-        # But a reader leaves a log that is already there, which such a connection would fold into the file.
+        # But a reader leaves a log that is already there, which such a connection would copy into the file.
         leaves_log = read_only and (not self.is_writable or Path(f"{self._path}-wal").exists())
         return f"{self._path.as_uri()}?mode=ro" if leaves_log else self._path.as_uri()
 
-    def _freeze_database(self, timeout: float) -> os.stat_result | None:
-        """For a reader who cannot make a log: if the file holds every commit, keep it as it is."""
+    def _lock_without_log(self, timeout: float) -> os.stat_result | None:
+        """If the file holds every commit, lock it against checkpoints and return its status."""
         if not self._header().is_wal:
             return None
         wait_for(lambda: ranges.lock(self._database, layout.SHARED), timeout, self._path)
         ranges.lock(self._database, layout.READING_WITHOUT_LOG)
         with suppress(FileNotFoundError):
             if Path(f"{self._path}-wal").stat().st_size:
-                self._thaw_database()
+                self._unlock_without_log()
                 return None
         status = os.fstat(self._database.descriptor)
         self.has_lost_log = status.st_size > self._header().length
         return status
 
-    def _thaw_database(self) -> None:
+    def _unlock_without_log(self) -> None:
         if not self._without_log:
             ranges.unlock(self._database, layout.READING_WITHOUT_LOG)
 
@@ -184,7 +183,7 @@ class OpenFiles(forks.ForkAware):
         if connection is not None:
             connection.close(True)
             if self._without_log.pop(connection, None):
-                self._thaw_database()
+                self._unlock_without_log()
         self._connections -= 1
         if not self._connections:
             ranges.unlock(self._database, ranges.EVERYTHING)

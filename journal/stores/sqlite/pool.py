@@ -1,4 +1,4 @@
-"""A file's connections. Each serves one transaction at a time, in any thread."""
+"""The pool of a file's connections. Each serves one transaction at a time, in any thread."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from journal.errors import Displaced, Unavailable
 from journal.stores.sqlite.open_files import OpenFiles
 
 _IDLE_LIMIT = 8
-_FORK_PATIENCE_SECONDS = 5
+_FORK_TIMEOUT_SECONDS = 5
 
 # Files on which this process inherited a connection in use. SQLite's locks on them cannot be trusted.
 inherited: set[Path] = set()
@@ -80,8 +80,8 @@ class Pool(forks.ForkAware):
             self._keeps_idle = False
             self._close_idle()
 
-    def give_up(self, error: Displaced) -> None:
-        """Lend no more. Closing saves what the log holds, and lets others open the journal afresh."""
+    def close_as_displaced(self, error: Displaced) -> None:
+        """Lend no more connections. Closing them saves what the log holds, and lets others open the file."""
         self._displaced = str(error)
         self.close()
 
@@ -89,7 +89,7 @@ class Pool(forks.ForkAware):
         self._lock.acquire()
         forking = threading.get_ident()
         self._returned = self._returned or threading.Condition(self._lock)
-        self._returned.wait_for(lambda: set(self._lent.values()) <= {forking}, _FORK_PATIENCE_SECONDS)
+        self._returned.wait_for(lambda: set(self._lent.values()) <= {forking}, _FORK_TIMEOUT_SECONDS)
         self._close_idle()
 
     def after_fork(self, *, in_child: bool) -> None:

@@ -1,4 +1,4 @@
-"""One SQLite transaction, with APSW's errors put into the journal's words."""
+"""One SQLite transaction, with APSW's errors translated into the journal's."""
 
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
@@ -53,7 +53,7 @@ def explain(error: Exception, location: str) -> JournalError:
 
 
 class SqliteSession:
-    """`finish` is called once, at the end, with the topics that a commit asked to ring."""
+    """Implements `Session`. `finish` is called at the end, with the topics that a commit asked to ring."""
 
     continuity = 0
 
@@ -69,7 +69,7 @@ class SqliteSession:
         self._finish = finish
         self._check_process = check_process
         self._topics: Collection[str] = ()
-        self._lost_to: JournalError | None = None
+        self._rolled_back_by: JournalError | None = None
 
     def starting_with(self, statement: str) -> Self:
         """Run the first statement, and end the session if that fails."""
@@ -87,7 +87,7 @@ class SqliteSession:
             return []
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        if self._lost_to is not None or inherited:
+        if self._rolled_back_by is not None or inherited:
             self._check()
         try:
             return self._connection.execute(sql, parameters).fetchall()
@@ -95,7 +95,7 @@ class SqliteSession:
             raise self._explain(error) from error
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        if self._lost_to is not None or inherited:
+        if self._rolled_back_by is not None or inherited:
             self._check()
         try:
             if isinstance(rows, list) and len(rows) >= _ROWS_AT_ONCE:
@@ -175,14 +175,14 @@ class SqliteSession:
 
     def _check(self) -> None:
         self._check_process()
-        if self._lost_to is not None:
-            raise self._lost_to
+        if self._rolled_back_by is not None:
+            raise self._rolled_back_by
 
     def _explain(self, error: Exception) -> JournalError:
         explained = explain(error, self._location)
         # SQLite may answer a failing disk by rolling back. Each later statement would then commit alone.
         if isinstance(explained, StorageFailed) and not self._connection.in_transaction:
-            self._lost_to = explained
+            self._rolled_back_by = explained
         return explained
 
 

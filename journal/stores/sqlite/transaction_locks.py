@@ -21,25 +21,25 @@ class WriteLock:
 
     def __init__(self, database: PrivateFile) -> None:
         self._database = database
-        self._one_thread = threading.Lock()
+        self._thread_lock = threading.Lock()
         self._try_lock = partial(ranges.lock, database, layout.WRITING, exclusive=True)
 
     def acquire(self, timeout: float) -> bool:
         """Return false if `timeout` seconds pass first."""
         deadline = time.monotonic() + timeout
-        if not self._one_thread.acquire(timeout=max(0, min(timeout, threading.TIMEOUT_MAX))):
+        if not self._thread_lock.acquire(timeout=max(0, min(timeout, threading.TIMEOUT_MAX))):
             return False
         is_ours = False
         try:
             is_ours = _poll(self._try_lock, deadline)
         finally:
             if not is_ours:
-                self._one_thread.release()
+                self._thread_lock.release()
         return is_ours
 
     def release(self) -> None:
         ranges.unlock(self._database, layout.WRITING)
-        self._one_thread.release()
+        self._thread_lock.release()
 
 
 class SnapshotLock:

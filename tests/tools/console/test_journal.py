@@ -26,7 +26,7 @@ def positions(console, address):
 
 def test_paging_finds_each_event_that_matches_once(console, open_journal, monkeypatch):
     monkeypatch.setattr(events, "PAGE_SIZE", 7)
-    monkeypatch.setattr(events, "REACH", 25)
+    monkeypatch.setattr(events, "MOST_SEARCHED", 25)
     journal = open_journal()
     with journal.write() as tx:
         for number in range(100):
@@ -63,7 +63,7 @@ def test_a_runs_events_are_told_in_words(console, engine):
 
 
 def test_a_large_journal_is_checked_only_on_request(console, engine, monkeypatch):
-    monkeypatch.setattr(events, "CHECKED_UNASKED", 1)
+    monkeypatch.setattr(events, "MOST_AUTO_CHECKED", 1)
     engine.run(echo("hi"))
     assert "Not checked yet" in console.page("journal")["doctor"]
     console.post("check")

@@ -1,4 +1,4 @@
-"""The console's addresses, and the way from a request to a page or an action and back."""
+"""The console's routes, and how a request becomes a call of a page or an action, and a response."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,12 +21,12 @@ from journal_tools.ui import conversation, events, questions, repairs, runs
 from journal_tools.ui.console import Console
 from journal_tools.ui.guard import Guard
 from journal_tools.ui.rendering import templates
-from journal_tools.ui.visits import Done, Mistake, Page, Visit
+from journal_tools.ui.visits import BadRequest, Done, Page, Visit
 from square import SquareError
 
 Handler = Callable[[Visit], Page | Done | Response]
 
-_REFUSALS = (Mistake, FlowError, SquareError, JournalError)
+_REFUSALS = (BadRequest, FlowError, SquareError, JournalError)
 
 
 def _home(visit: Visit) -> Response:
@@ -51,7 +51,7 @@ PAGES: dict[str, Handler] = {
     "square": conversation.show,
     "origin": conversation.origin,
     "journal": events.index,
-    "event": events.whole,
+    "event": events.raw_event,
 }
 
 ACTIONS: dict[str, Handler] = {
@@ -65,14 +65,14 @@ ACTIONS: dict[str, Handler] = {
     "say": conversation.say,
     "catch-up": conversation.catch_up,
 }
-"""All that can change the journal."""
+"""The handlers that can change the journal."""
 
 
 def application(console: Console, token: str) -> ASGIApp:
     """Return the console as an ASGI application that answers only under `/<token>/`."""
     site = _Site(console, f"/{token}/")
     posts = {name: _refuse_change if console.read_only else action for name, action in ACTIONS.items()}
-    posts["check"] = events.check
+    posts["check"] = events.start_check
     routes = [
         Route(site.root + name, partial(site.handle, handler), methods=[method])
         for method, handlers in (("GET", PAGES), ("POST", posts))
@@ -83,7 +83,7 @@ def application(console: Console, token: str) -> ASGIApp:
 
 
 def _refuse_change(visit: Visit) -> Done:
-    raise Mistake("this console is read-only: start it without --read-only to change things", 403)
+    raise BadRequest("this console is read-only: start it without --read-only to change things", 403)
 
 
 class _Site:
@@ -97,9 +97,9 @@ class _Site:
         if request.method == "POST":
             fields = QueryParams((await request.body()).decode(errors="replace"))
         remembered = {name: unquote(value) for name, value in request.cookies.items()}
-        scripted = request.headers.get("accept") == "application/json"
+        wants_json = request.headers.get("accept") == "application/json"
         return await run_in_threadpool(
-            self._respond, handler, Visit(self._console, fields, remembered), scripted
+            self._respond, handler, Visit(self._console, fields, remembered), wants_json
         )
 
     def not_found(self, request: Request, error: Exception) -> Response:
@@ -107,11 +107,11 @@ class _Site:
             return PlainTextResponse("The console has no such page.", 404)
         return self._refuse(Visit(self._console, QueryParams(), {}), "the console has no such page", 404)
 
-    def _respond(self, handler: Handler, visit: Visit, scripted: bool) -> Response:
+    def _respond(self, handler: Handler, visit: Visit, wants_json: bool) -> Response:
         try:
             result = handler(visit)
         except _REFUSALS as error:
-            if scripted:
+            if wants_json:
                 return JSONResponse({"fault": str(error)}, _status_of(error))
             return self._refuse(visit, str(error), _status_of(error))
         if isinstance(result, Page):
@@ -120,7 +120,7 @@ class _Site:
             return result
         response = (
             JSONResponse({"notice": result.notice, "address": result.address})
-            if scripted
+            if wants_json
             else RedirectResponse(result.address, 303)
         )
         for name, value in result.remember.items():
@@ -149,7 +149,7 @@ class _Site:
 
 
 def _status_of(error: Exception) -> int:
-    if isinstance(error, Mistake):
+    if isinstance(error, BadRequest):
         return error.status
     if isinstance(error, RunNotFound):
         return 404

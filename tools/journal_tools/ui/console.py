@@ -1,4 +1,4 @@
-"""What the pages share: one journal, and whatever it turns out to hold."""
+"""What the pages share: one journal, and its engine and square if it has them."""
 
 import threading
 from collections.abc import Sequence
@@ -6,21 +6,21 @@ from typing import Self
 
 from flowkit import Engine
 from journal import Journal
+from journal_tools.ui.background_reads import BackgroundReads
 from journal_tools.ui.doctor import Doctor
-from journal_tools.ui.readings import Readings
 from projections import Projection, flows
 from projections import square as square_facts
 from square import Square
 
 
 class Console:
-    """Opens a journal's flows and its square once they are there, and never adds either."""
+    """Opens a journal's flows and its square once they exist. It never creates either."""
 
     def __init__(self, journal: Journal, *, read_only: bool, projections: Sequence[Projection] = ()) -> None:
         self.journal = journal
         self.read_only = read_only
         self.doctor = Doctor(journal, projections)
-        self.readings = Readings(journal)
+        self.background_reads = BackgroundReads(journal)
         self._engine: Engine | None = None
         self._square: Square | None = None
         self._opening = threading.Lock()
@@ -48,7 +48,7 @@ class Console:
 
     def __exit__(self, *exception: object) -> None:
         self.doctor.stop()
-        self.readings.close()
+        self.background_reads.close()
         for opened in (self._engine, self._square):
             if opened is not None:
                 opened.close()

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 
 from journal import Transaction
 from journal_tools.ui import rounds
-from journal_tools.ui.visits import Done, Mistake, Page, Visit, link
+from journal_tools.ui.visits import BadRequest, Done, Page, Visit, link
 from projections import square as facts
 from projections.square.model import MAX_INDEX, VISIBLE_KINDS, Act, ActivityFilter
 from projections.square.origins import Origin
@@ -21,12 +21,12 @@ from square.names import activity_id
 
 PAGE_SIZE = 50
 MOST_READERS = 3000
-"""Each receipt is a read of its own, so a page of says to a crowd ends early."""
+"""Each receipt is a read of its own, so a page of messages to many people ends early."""
 _AFTER_THE_CHOSEN = 10
 
 
 class Reader(NamedTuple):
-    """Someone whom a say reached."""
+    """A participant whom a message reached."""
 
     name: str
     seen_at: float | None
@@ -75,19 +75,18 @@ def origin(visit: Visit) -> Response:
     with visit.square.journal.read() as tx:
         made = origin_of(tx, index)
         if made is None:
-            raise Mistake(f"no step made {activity_id(index)}", 404)
+            raise BadRequest(f"no step made {activity_id(index)}", 404)
         number = rounds.of_activity(tx, visit.engine.handle(made.run).info(), index)
     return RedirectResponse(link("run", id=made.run, round=number, step=made.step) + "#step")
 
 
 def join(visit: Visit) -> Done:
-    """Join under a name, or take up one that is here already."""
+    """Join under a name, or speak as the participant who already has it."""
     entered = visit.square.participant(visit.text("name").strip().removeprefix("@")).join()
     name = entered.participant
-    notice = (
-        f"You joined as @{name}." if entered.activity else f"@{name} was here already: you now speak as it."
-    )
-    return Done(notice, "square", {"participant": name})
+    if entered.activity:
+        return Done(f"You joined as @{name}.", "square", {"participant": name})
+    return Done(f"@{name} was here already: you now speak as it.", "square", {"participant": name})
 
 
 def leave(visit: Visit) -> Done:
@@ -111,7 +110,9 @@ def say(visit: Visit) -> Done:
     except SquareError as refusal:
         if refusal.code != "behind":
             raise
-        raise Mistake("earlier words to you are still unseen: read them, or mark them all as seen") from None
+        raise BadRequest(
+            "earlier words to you are still unseen: read them, or mark them all as seen"
+        ) from None
     reached = ", ".join(f"@{recipient.name}" for recipient in said.audience)
     return Done(
         f"Said to {reached}." if reached else "Said, but to nobody: an @name reaches someone.", "square"

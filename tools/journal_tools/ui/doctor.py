@@ -9,7 +9,7 @@ from journal_tools.loading import with_built_in
 from projections import Projection, Report, verify
 
 
-class Checkup(NamedTuple):
+class CheckState(NamedTuple):
     """One check of the journal: under way while it has a `stage`, and then a `report` or a `failure`."""
 
     at: int
@@ -28,7 +28,7 @@ class Doctor:
     """Runs one check at a time, and keeps the latest."""
 
     def __init__(self, journal: Journal, given: Sequence[Projection]) -> None:
-        self.latest: Checkup | None = None
+        self.latest: CheckState | None = None
         self._journal = journal
         self._given = given
         self._thread: threading.Thread | None = None
@@ -39,7 +39,7 @@ class Doctor:
         """Begin a check, unless one is under way."""
         with self._starting:
             if self.latest is None or not self.latest.stage:
-                self.latest = Checkup(self._journal.clock.now(), "starting")
+                self.latest = CheckState(self._journal.clock.now(), "starting")
                 self._thread = threading.Thread(target=self._check, args=[self.latest.at], name="doctor")
                 self._thread.start()
 
@@ -53,15 +53,15 @@ class Doctor:
         def progress(stage: str, done: int, total: int) -> None:
             if self._stopping:
                 raise _Stopped
-            self.latest = Checkup(at, stage, done, total)
+            self.latest = CheckState(at, stage, done, total)
 
-        outcome = Checkup(at, failure="it was interrupted")
+        outcome = CheckState(at, failure="it was interrupted")
         try:
             with self._journal.read() as tx:
                 projections = with_built_in(tx.catalog(), self._given)
-            outcome = Checkup(at, report=verify(self._journal, projections=projections, progress=progress))
+            outcome = CheckState(at, report=verify(self._journal, projections=projections, progress=progress))
         except (JournalError, OSError) as error:
-            outcome = Checkup(at, failure=str(error))
+            outcome = CheckState(at, failure=str(error))
         except _Stopped:
             pass
         finally:

@@ -1,7 +1,7 @@
-"""The log, newest first, and the doctor's verdict on it.
+"""The page that lists the log's events, newest first, with the doctor's report.
 
 The log is read forwards, and has no index by type. So a page reads windows that step back and
-widen, and stops after a stated reach, however few events it has found.
+widen, and stops after `MOST_SEARCHED` events, however few of them matched.
 """
 
 from collections.abc import Iterable
@@ -12,60 +12,60 @@ import msgspec
 from starlette.responses import Response
 
 from journal import JournalError, Record, Transaction, UnknownEvent
-from journal_tools.timeline import Timeline
-from journal_tools.ui.visits import Done, Mistake, Page, Visit
+from journal_tools.sentences import EventDescriber
+from journal_tools.ui.visits import BadRequest, Done, Page, Visit
 
 PAGE_SIZE = 50
-REACH = 2_000_000
+MOST_SEARCHED = 2_000_000
 """How many events one page searches."""
-CHECKED_UNASKED = 20_000
+MOST_AUTO_CHECKED = 20_000
 """The doctor checks a journal of up to so many events when the page is first opened."""
 
 _WIDEST_WINDOW = 4096
 
 
 def index(visit: Visit) -> Page:
-    """List the events that pass the filters. A damaged log still gets its doctor."""
+    """List the events that pass the filters. The doctor's report is shown even if the log is damaged."""
     console, before = visit.console, visit.number("before")
     stream, prefix, type = (visit.text(name).strip() for name in ("stream", "prefix", "type"))
     search = partial(
-        newest, stream=stream, prefix=prefix, type=type, before=before, limit=PAGE_SIZE, reach=REACH
+        newest, stream=stream, prefix=prefix, type=type, before=before, limit=PAGE_SIZE, reach=MOST_SEARCHED
     )
     with console.journal.read() as tx:
         position = tx.position
-    reading, is_current, fault = None, True, ""
+    result, is_current, fault = None, True, ""
     try:
-        reading, is_current = console.readings.get(
+        result, is_current = console.background_reads.get(
             ("log", stream, prefix, type, before), search, stamp=position
         )
     except JournalError as error:
         fault = str(error)
-    records, older = reading or ([], None)
-    if console.doctor.latest is None and position <= CHECKED_UNASKED:
+    records, older = result or ([], None)
+    if console.doctor.latest is None and position <= MOST_AUTO_CHECKED:
         console.doctor.start()
-    checkup = console.doctor.latest
+    check = console.doctor.latest
     context = {
-        "events": _told(records),
+        "events": _with_sentences(records),
         "older": older,
         "is_full": len(records) == PAGE_SIZE,
         "fault": fault,
         "position": position,
-        "checkup": checkup,
-        "is_searching": reading is None,
+        "check": check,
+        "is_searching": result is None,
     }
-    return Page("journal.html", context, is_current and not (checkup and checkup.stage))
+    return Page("journal.html", context, is_current and not (check and check.stage))
 
 
-def whole(visit: Visit) -> Response:
+def raw_event(visit: Visit) -> Response:
     """Give one event's data as it is stored, however long."""
     position = visit.number("position") or 0
     with visit.console.journal.read() as tx:
         for envelope in tx.envelopes(after=position - 1, through=position):
             return Response(envelope.data, media_type="application/json")
-    raise Mistake(f"there is no event at position {position}", 404)
+    raise BadRequest(f"there is no event at position {position}", 404)
 
 
-def check(visit: Visit) -> Done:
+def start_check(visit: Visit) -> Done:
     """Have the doctor check the journal, which it only reads."""
     visit.console.doctor.start()
     return Done("The doctor has begun.", "journal")
@@ -106,13 +106,13 @@ def newest(
     return found, floor + 1 if floor else None
 
 
-def _told(records: list[Record]) -> list[tuple[Record, object, str | None]]:
-    """Return each event with its data and, if it is one of ours, a sentence."""
-    timeline, told = Timeline(), []
+def _with_sentences(records: list[Record]) -> list[tuple[Record, object, str | None]]:
+    """Return each event with its data and, if it belongs to a flow or a square, a sentence."""
+    describer, described = EventDescriber(), []
     for record in reversed(records):  # A step's name is learnt from its start.
         event = record.event
         data = (
             event.data if isinstance(event, UnknownEvent) else msgspec.json.decode(msgspec.json.encode(event))
         )
-        told.append((record, data, timeline.tell(record.stream, record.type, data)))
-    return told[::-1]
+        described.append((record, data, describer.describe(record.stream, record.type, data)))
+    return described[::-1]

@@ -4,6 +4,7 @@ Inputs and choices are numbered, so that no stored text has to survive a trip th
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from flowkit import Question
 from journal.cli.commands import repeated_key
 from journal.common.terminal import one_line
-from journal_tools.ui.visits import Mistake
+from journal_tools.ui.visits import BadRequest
 
 Widget = Literal["text", "integer", "number", "choice", "lines", "json"]
 
@@ -67,7 +68,7 @@ def answer_in(inputs: list[Input], typed: Callable[[str], str]) -> object:
         if text.strip():
             parent[last] = _value(input, text)
         elif not input.may_be_blank:
-            raise Mistake(f"{input.label} is blank: {'choose one' if input.choices else 'fill it in'}")
+            raise BadRequest(f"{input.label} is blank: {'choose one' if input.choices else 'fill it in'}")
         elif input.is_required:
             parent[last] = None if input.may_be_null else []
     return holder["answer"]
@@ -79,9 +80,11 @@ def parse_json(text: str, what: str) -> Any:
     try:
         value, repeated = msgspec.json.decode(text), repeated_key(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise Mistake(f'{what} is not JSON ({error}): text goes in straight quotes, as in "this"') from None
+        raise BadRequest(
+            f'{what} is not JSON ({error}): text goes in straight quotes, as in "this"'
+        ) from None
     if repeated is not None:
-        raise Mistake(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
+        raise BadRequest(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
     return value
 
 
@@ -110,20 +113,18 @@ def _value(input: Input, text: str) -> object:
         case "choice":
             numbered = {str(number): choice for number, choice in enumerate(input.choices)}
             if text not in numbered:
-                raise Mistake(f"{input.label} has no such choice: choose one of those shown")
+                raise BadRequest(f"{input.label} has no such choice: choose one of those shown")
             return numbered[text]
         case _:
             return _number(input, text)
 
 
 def _number(input: Input, text: str) -> float:
-    try:
+    with suppress(ValueError):
         return int(text)
-    except ValueError:
-        pass
     try:
         number = float(text)
     except ValueError:
         shown = one_line(text, 40)
-        raise Mistake(f"{input.label} must be a number such as 1200 or 0.5, not {shown!r}") from None
+        raise BadRequest(f"{input.label} must be a number such as 1200 or 0.5, not {shown!r}") from None
     return int(number) if input.widget == "integer" and number.is_integer() else number

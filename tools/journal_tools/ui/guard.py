@@ -30,7 +30,7 @@ _HEADERS = {
 
 
 class Guard:
-    """ASGI middleware that every request passes, or is refused by."""
+    """ASGI middleware that checks every request, and adds security headers to every response."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app

@@ -1,6 +1,6 @@
 """A run's stored plan as boxes and arrows, coloured by what has happened.
 
-Most nodes of an outline are wiring, and are not drawn: an arrow passes through them to the boxes
+Most nodes of an outline only pass values on, and are not drawn: an arrow passes through them to the boxes
 behind. A box stands in the column after its furthest source. An `each` is one box, and so are many
 equal steps side by side. An arrow that the others imply is dropped, and one that skips columns gets
 a lane in each, so that it crosses no box.
@@ -61,7 +61,7 @@ class Arrow(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """`is_whole` is false if only the first `MAX_BOXES` boxes are drawn."""
+    """A plan, laid out. `is_whole` is false if only the first `MAX_BOXES` boxes are drawn."""
 
     boxes: list[Box]
     arrows: list[Arrow]
@@ -86,7 +86,7 @@ class _Boxes:
     def __init__(self, outline: Sequence[OutlineNode], labels: Labels, rows: Iterable[Row]) -> None:
         self._outline, self._labels = outline, labels
         self._rows = {row.address: row for row in rows}
-        self._behind: dict[int, frozenset[Box]] = {}
+        self._boxes_of: dict[int, frozenset[Box]] = {}
         arms = {index for node in outline if node.kind in _CHOICES for index in node.after}
         self._drawn = [
             node.inside is None
@@ -97,7 +97,7 @@ class _Boxes:
     def in_order(self, ending: str) -> Iterator[Box]:
         depths: list[int] = []
         for node, is_drawn in zip(self._outline, self._drawn, strict=True):
-            depths.append(max((depths[index] for index in node.after), default=-1) + is_drawn)
+            depths.append(max((depths[index] for index in node.after), default=-1) + int(is_drawn))
         for column, members in groupby(
             sorted(range(len(depths)), key=depths.__getitem__), depths.__getitem__
         ):
@@ -105,12 +105,12 @@ class _Boxes:
             yield from self._column(column, (index for index in indexes if self._drawn[index]))
             for index in indexes:
                 if not self._drawn[index]:
-                    self._behind[index] = self._sources(index)
-        last = self._behind[len(depths) - 1]
+                    self._boxes_of[index] = self._sources(index)
+        last = self._boxes_of[len(depths) - 1]
         yield Box("pill", max(depths) + 1, "result", ending, sources=list(last))
 
     def _sources(self, index: int) -> frozenset[Box]:
-        return frozenset().union(*(self._behind[source] for source in self._outline[index].after))
+        return frozenset().union(*(self._boxes_of[source] for source in self._outline[index].after))
 
     def _column(self, column: int, indexes: Iterable[int]) -> Iterator[Box]:
         alike: dict[tuple[str, str, frozenset[Box]], list[int]] = defaultdict(list)
@@ -125,7 +125,7 @@ class _Boxes:
                 else:
                     box = self._box(column, group[0])
                 box.sources = list(sources)
-                self._behind.update(dict.fromkeys(group, frozenset([box])))
+                self._boxes_of.update(dict.fromkeys(group, frozenset([box])))
                 yield box
 
     def _box(self, column: int, index: int) -> Box:
@@ -177,12 +177,12 @@ def _lay_out(boxes: list[Box], *, is_whole: bool) -> Picture:
             box.x, box.y = left + (width - box.width) / 2, top + box.height / 2
             top += box.height + _GAP_DOWN
         left += width + _GAP_ACROSS
-    passed = _passed(routes)
+    passed = _reached_boxes(routes)
     arrows = [Arrow(_path(route), passed.issuperset((route[0], route[-1]))) for route in routes]
     return Picture(boxes, arrows, left - _GAP_ACROSS + _MARGIN, height, is_whole)
 
 
-def _passed(routes: list[list[Box]]) -> set[Box]:
+def _reached_boxes(routes: list[list[Box]]) -> set[Box]:
     """Return the boxes that the run has come to. One that leaves no record is judged by its neighbours."""
     ends = [(route[0], route[-1]) for route in routes]
     passed = {box for pair in ends for box in pair if box.state not in ("unreached", "plain")}

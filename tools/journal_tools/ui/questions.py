@@ -9,7 +9,7 @@ from journal import Record, Transaction
 from journal_tools.ui import forms
 from journal_tools.ui.console import Console
 from journal_tools.ui.events import newest
-from journal_tools.ui.visits import Done, Mistake, Page, Visit, link
+from journal_tools.ui.visits import BadRequest, Done, Page, Visit, link
 from projections.flows import questions
 from projections.flows.events import AnswerRejected, QuestionAnswered, run_of
 
@@ -28,7 +28,7 @@ class Card(NamedTuple):
 
 
 class Answered(NamedTuple):
-    """An answer that stands, with its question."""
+    """An answer that has not been sent back, with its question."""
 
     run: str
     prompt: str
@@ -42,17 +42,15 @@ def inbox(visit: Visit) -> Page:
 
     def read(tx: Transaction) -> tuple[list[Card], list[Answered]]:
         recent, _ = newest(tx, type=QuestionAnswered.__tag__, limit=_FEW, reach=_RECENT_EVENTS)
-        return cards(tx, run=run, after=after, limit=PAGE_SIZE + 1), that_stand(tx, recent)
+        return cards(tx, run=run, after=after, limit=PAGE_SIZE + 1), accepted_answers(tx, recent)
 
-    console = visit.console
-    reading, is_current = (
-        console.readings.get(("inbox", run, after), read) if console.engine() else (None, True)
-    )
-    found, answered = reading or ([], [])
+    result, is_current = None, True
+    if visit.console.engine():
+        result, is_current = visit.console.background_reads.get(("inbox", run, after), read)
+    found, answered = result or ([], [])
     later = found[PAGE_SIZE - 1].question.place if len(found) > PAGE_SIZE else None
-    return Page(
-        "questions.html", {"cards": found[:PAGE_SIZE], "later": later, "answered": answered}, is_current
-    )
+    context = {"cards": found[:PAGE_SIZE], "later": later, "answered": answered}
+    return Page("questions.html", context, is_current)
 
 
 def cards(tx: Transaction, *, run: str | None, after: int = 0, limit: int) -> list[Card]:
@@ -71,15 +69,15 @@ def answer(visit: Visit) -> Done:
     question = visit.engine.question(visit.text("question"))
     value = forms.answer_in(forms.inputs_of(question), visit.text)
     if fault := question.rejection_reason(value):
-        raise Mistake(fault)
+        raise BadRequest(fault)
     by = visit.signature()
     visit.engine.answer(question.token, value, by=by)
     viewed = visit.text("viewed")
     return Done(f"Answered as {by}.", link("run", id=viewed) if viewed else "questions", {"by": by})
 
 
-def that_stand(tx: Transaction, records: Iterable[Record]) -> list[Answered]:
-    """Return those of these answers that stand. A worker may have sent one back since."""
+def accepted_answers(tx: Transaction, records: Iterable[Record]) -> list[Answered]:
+    """Return the answers among these records, except those that a worker has since sent back."""
     return [
         Answered(asked.run, asked.request.prompt, record.event, record.at)
         for record in records

@@ -66,7 +66,7 @@ def as_json(value: object, indent: int = 2, most: int = MAX_SHOWN_CHARACTERS) ->
 
 
 def distance(at: float, now: int) -> str:
-    """Return a time as it lies from now."""
+    """Return a time relative to now, such as "3 min ago"."""
     if abs(at - now) < 60_000:
         return "just now" if at <= now + 1000 else f"in {(at - now) / 1000:.0f} s"
     return f"{elapsed(now - at, 0)} ago" if at < now else f"in {elapsed(at - now, 0)}"

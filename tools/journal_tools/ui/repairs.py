@@ -2,23 +2,23 @@
 
 from flowkit import Refused
 from journal_tools.ui.forms import parse_json
-from journal_tools.ui.visits import Done, Mistake, Visit, link
+from journal_tools.ui.visits import BadRequest, Done, Visit, link
 
 
 def cancel(visit: Visit) -> Done:
     """Cancel a run and its descendants."""
     run, by = visit.engine.handle(visit.text("id")), visit.signature()
     if not run.cancel(by=by):
-        raise Mistake("this run has ended already", 409)
+        raise BadRequest("this run has ended already", 409)
     notice = "Cancelled." if run.status().ended else "Cancelling: a worker will stop it and run its undos."
     return Done(notice, link("run", id=run.id), {"by": by})
 
 
 def resume(visit: Visit) -> Done:
-    """Lift a park, or run again the step whose failure parked the run."""
+    """Resume a parked run, or run again the step whose failure parked it."""
     run = visit.engine.handle(visit.text("id"))
     if not run.resume():
-        raise Mistake("this run has ended already", 409)
+        raise BadRequest("this run has ended already", 409)
     return Done("Resumed.", link("run", id=run.id))
 
 
@@ -30,7 +30,7 @@ def retry(visit: Visit) -> Done:
     except Refused as refusal:
         if refusal.code != "would_repeat":
             raise
-        raise Mistake(f"{str(refusal).rpartition(': ')[0]}: tick each one to allow that") from None
+        raise BadRequest(f"{str(refusal).rpartition(': ')[0]}: tick each one to allow that") from None
     return Done("Retrying.", link("run", id=run.id))
 
 
@@ -45,7 +45,7 @@ def settle(visit: Visit) -> Done:
         case "failed" if message := visit.text("error").strip():
             run.settle(step, error=RuntimeError(message), by=by)
         case "failed":
-            raise Mistake("say what went wrong, for the record")
+            raise BadRequest("say what went wrong, for the record")
         case _:
-            raise Mistake("choose how the step ended")
+            raise BadRequest("choose how the step ended")
     return Done("Settled.", link("run", id=run.id), {"by": by})

@@ -1,4 +1,4 @@
-"""All of a run's page that grows with the run: one round, read from one snapshot."""
+"""Reading one round of a run from one snapshot. This is the part of a run's page that can be slow."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from flowkit.runs.stuck import is_stuck
 from flowkit.runs.waking import existing
 from journal import Record, Transaction
 from journal_tools.ui import picture, questions, timeline
-from journal_tools.ui.visits import Mistake
+from journal_tools.ui.visits import BadRequest
 from projections import square as facts
 from projections.flows import ErrorRecord, History, Labels, Run, Status, StepRecord, links, runs
 from projections.flows import events as e
@@ -23,7 +23,7 @@ _SPEAKING_STEPS = ("say", "ask_in_square")
 _COMMANDS_WITHOUT_A_FORM = ("worker", "adopt", "signal", "send")
 
 
-class Standing(NamedTuple):
+class RunSummary(NamedTuple):
     """How a run has ended or why it waits, and what a person can do about it."""
 
     why: str
@@ -51,7 +51,7 @@ class Round(NamedTuple):
     answered: list[questions.Answered]
     cards: list[questions.Card]
     children: list[str]
-    standing: Standing
+    summary: RunSummary
 
 
 def read(tx: Transaction, id: str, number: int | None, location: str) -> Round:
@@ -72,10 +72,10 @@ def read(tx: Transaction, id: str, number: int | None, location: str) -> Round:
         picture=picture.draw(history, labels, rows[""], ending),
         ended_at=following.at if following else run.updated_at if run.status.ended else None,
         activities=activities_of(tx, id, after=after, through=through) if speaks else {},
-        answered=questions.that_stand(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
+        answered=questions.accepted_answers(tx, reversed(list(answers)[-questions.PAGE_SIZE :])),
         cards=[] if run.status.ended else questions.cards(tx, run=id, limit=FEW + 1),
         children=links.children(tx, id),
-        standing=_standing(tx, run, History() if following else history, location),
+        summary=_summary(tx, run, History() if following else history, location),
     )
 
 
@@ -92,7 +92,7 @@ def _bounds(tx: Transaction, run: Run, number: int) -> tuple[Record, Record | No
     """Return the event that began a round, and the one that began the next."""
     stream = e.stream_of(run.id)
     if number > run.round:
-        raise Mistake(f"this run has no round {number}: its last is {run.round}", 404)
+        raise BadRequest(f"this run has no round {number}: its last is {run.round}", 404)
     if number == run.round:
         latest = tx.event(stream, run.round_version)
         assert latest is not None
@@ -103,22 +103,21 @@ def _bounds(tx: Transaction, run: Run, number: int) -> tuple[Record, Record | No
     return first, following
 
 
-def _standing(tx: Transaction, run: Run, history: History, location: str) -> Standing:
+def _summary(tx: Transaction, run: Run, history: History, location: str) -> RunSummary:
     outcome, steps = runs.outcome(tx, run), history.steps.values()
     error = outcome.error if isinstance(outcome, e.RunFailed | e.RunParked) else None
     undos = outcome.steps if isinstance(outcome, e.RunParked) and run.reason == "undo_failed" else ()
     ways = [] if run.status.ended else views.ways_out(tx, run, location)
     is_parked = any(step.wait and step.name == "park" for step in steps)
     has_collected = any(step.failure and step.failure.collected for step in steps)
-    return Standing(
+    doubts = [step for step in steps if timeline.state_of(step) == "in_doubt" or step.address in undos]
+    return RunSummary(
         why=views.why_waiting(tx, run),
         commands=[way for way in ways if way.argv[1] in _COMMANDS_WITHOUT_A_FORM][:FEW],
         stuck_descendants=[each.id for each in islice(views.stuck_runs(tx, run), FEW) if each.id != run.id],
         result=outcome.value if isinstance(outcome, e.RunCompleted) else None,
         error=error,
-        doubts=[step for step in steps if timeline.state_of(step) == "in_doubt" or step.address in undos][
-            :FEW
-        ],
+        doubts=doubts[:FEW],
         may_resume=is_parked or (run.status is Status.SUSPENDED and is_stuck(run)),
         may_retry=run.owner is None and (run.status in (Status.FAILED, Status.CANCELLED) or has_collected),
         irreversible=sorted({step.name for step in steps if step.tier == "irreversible" or step.child}),

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from flowkit.runs.waking import existing
 from journal_tools.ui import rounds, timeline
 from journal_tools.ui.rounds import FEW, Round
-from journal_tools.ui.visits import Mistake, Page, Visit
+from journal_tools.ui.visits import BadRequest, Page, Visit
 from projections.flows import Run, Status, links, runs
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def index(visit: Visit) -> Page:
     """List runs, newest first."""
     flow, status = visit.text("flow"), visit.text("status")
     if status and status not in tuple(Status):
-        raise Mistake(f"a run's status is one of {', '.join(Status)}", 400)
+        raise BadRequest(f"a run's status is one of {', '.join(Status)}", 400)
     found: list[Run] = []
     names: list[str] = []
     if visit.console.engine():
@@ -47,7 +47,7 @@ def show(visit: Visit) -> Page:
     journal, id, number = visit.engine.journal, visit.text("id"), visit.number("round")
     with journal.read() as tx:
         run = runs.find(tx, id) or existing(tx, id.strip())
-    round, is_current = visit.console.readings.get(
+    round, is_current = visit.console.background_reads.get(
         ("run", run.id, run.position, number),
         lambda tx: rounds.read(tx, run.id, number, journal.location),
         stamp=run if run.status.ended else None,

@@ -1,4 +1,4 @@
-"""Listening on loopback until the process is told to stop."""
+"""Listening on loopback until the process is described to stop."""
 
 import gc
 import os
@@ -38,13 +38,13 @@ def serve(console: Console, port: int, announce: Callable[[str], None]) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Once it has stopped, uvicorn raises the signal again. It must unwind, so that the journal closes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _favour_pages()
+    _keep_pages_responsive()
     with listener, suppress(KeyboardInterrupt):
         announce(f"http://{LOOPBACK}:{listener.getsockname()[1]}/{token}/")
         uvicorn.Server(config).run([listener])
 
 
-def _favour_pages() -> None:
+def _keep_pages_responsive() -> None:
     """Keep the doctor and long reads, which have threads of their own, from holding pages up."""
     # A page gives up the interpreter at every row that it reads, and would wait 5 ms to get it back.
     sys.setswitchinterval(0.0001)

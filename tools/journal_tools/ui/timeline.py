@@ -9,16 +9,16 @@ from projections.flows import History, StepRecord
 from projections.flows.history import Attempt
 
 STATES = ("in_doubt", "failed", "running", "waiting", "abandoned", "completed", "unreached")
-"""What a step can be shown as. Of several, the first stands for them all."""
+"""What a step can be shown as. A group of steps is shown in the first of these that any of them is in."""
 
-_LEAST_WIDTH = 0.8
+_MIN_WIDTH = 0.8
 _MOST_ATTEMPTS = 20
-_LULL_FACTOR = 3
-_SHORTEST_LULL_MS = 10_000
+_LONG_GAP_FACTOR = 3
+_LONG_GAP_MS = 10_000
 
 
 class Bar(NamedTuple):
-    """A stretch of a row: all of it, or one attempt."""
+    """A span of time in a row: the whole step, or one attempt."""
 
     start: int
     end: int
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
 
 class Axis:
-    """The time that some bars cover. A lull that would squeeze all the rest into a corner is shortened."""
+    """The time that some bars cover. An idle gap that would leave little room for the rest is shortened."""
 
     def __init__(self, bars: Iterable[Bar]) -> None:
         moments = sorted({moment for bar in bars for moment in (bar.start, bar.end)}) or [0]
@@ -68,17 +68,17 @@ class Axis:
     def place(self, bar: Bar) -> tuple[float, float]:
         """Return a bar's left edge and width in percent. Even an instant gets a bar that can be seen."""
         left = self._percent[bar.start]
-        width = max(self._percent[bar.end] - left, _LEAST_WIDTH)
+        width = max(self._percent[bar.end] - left, _MIN_WIDTH)
         return round(min(left, 100 - width), 2), round(width, 2)
 
 
 def _widths(gaps: list[int]) -> list[float]:
     """Return how wide to draw each gap: as long as it is, unless it dwarfs all the shorter ones together."""
     rest = 0
-    for lull in sorted(gaps):
-        if rest and lull > max(_LULL_FACTOR * rest, _SHORTEST_LULL_MS):
-            return [gap if gap < lull else rest / _LULL_FACTOR for gap in gaps]
-        rest += lull
+    for longest in sorted(gaps):
+        if rest and longest > max(_LONG_GAP_FACTOR * rest, _LONG_GAP_MS):
+            return [gap if gap < longest else rest / _LONG_GAP_FACTOR for gap in gaps]
+        rest += longest
     return list(gaps)
 
 
@@ -90,7 +90,7 @@ def state_of(step: StepRecord) -> str:
 
 
 def overall(states: Collection[str]) -> str:
-    """Return the state that stands for several."""
+    """Return the one state in which to show a group of steps."""
     return next((state for state in STATES if state in states), "unreached")
 
 

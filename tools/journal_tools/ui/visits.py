@@ -1,4 +1,4 @@
-"""What a page or an action is given, and what it gives back."""
+"""What the handler of a page or an action is given, and what it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from square import Square
 MAX_NAME_CHARACTERS = 200
 
 
-class Mistake(Exception):
+class BadRequest(Exception):
     """The address or the form cannot be acted on. The message is for whoever sent it."""
 
     def __init__(self, message: str, status: int = 422) -> None:
@@ -43,7 +43,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Visit:
-    """One request. Its `fields` are those of the address, or of the form."""
+    """One HTTP request. `fields` holds its query or its form, and `remembered` its cookies."""
 
     console: Console
     fields: QueryParams
@@ -57,29 +57,31 @@ class Visit:
         """Return a field that holds a position or a count, if it was given."""
         text = self.text(name).strip()
         if text and not (text.isdecimal() and len(text) < 20 and int(text) < MAX_INTEGER):
-            raise Mistake(f"{name} must be a whole number from 0, not {one_line(text, 40)!r}", 400)
+            raise BadRequest(f"{name} must be a whole number from 0, not {one_line(text, 40)!r}", 400)
         return int(text) if text else None
 
     def signature(self) -> str:
         """Return the name that goes on record with what this person does."""
         name = " ".join(self.text("by").split())
         if not name or len(name) > MAX_NAME_CHARACTERS or "\0" in name:
-            raise Mistake(f"give your name, in at most {MAX_NAME_CHARACTERS} characters: it goes on record")
+            raise BadRequest(
+                f"give your name, in at most {MAX_NAME_CHARACTERS} characters: it goes on record"
+            )
         return name
 
     @property
     def engine(self) -> Engine:
-        """The console's engine, for a page that cannot do without."""
+        """The console's engine, for a page that needs one."""
         if engine := self.console.engine():
             return engine
-        raise Mistake("this journal holds no runs", 404)
+        raise BadRequest("this journal holds no runs", 404)
 
     @property
     def square(self) -> Square:
-        """The journal's square, for a page that cannot do without."""
+        """The journal's square, for a page that needs one."""
         if square := self.console.square():
             return square
-        raise Mistake("this journal holds no square", 404)
+        raise BadRequest("this journal holds no square", 404)
 
 
 def link(page: str, /, **fields: object) -> str:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from journal.stores.sqlite.folder import Folder
 
 
-class _Ticket:
-    """The two files, open. A `flock` belongs to an open file, so each contender needs its own."""
+class _LockFiles:
+    """The open files of the gate and the write lock. A `flock` belongs to an open file, so none is shared."""
 
     def __init__(self, folder: Folder) -> None:
         self.gate = folder.open_file("gate")
@@ -41,14 +41,14 @@ class WriteQueue:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._ticket: _Ticket | None = None
+        self._files: _LockFiles | None = None
 
     def acquire(self, timeout: float) -> bool:
         """Wait for our turn, and return false if `timeout` seconds pass first."""
         try:
-            if self._ticket is None or not self._ticket.write.is_open:
-                self._ticket = _Ticket(self._folder)
-            self._ticket.take(fcntl.LOCK_NB)
+            if self._files is None or not self._files.write.is_open:
+                self._files = _LockFiles(self._folder)
+            self._files.take(fcntl.LOCK_NB)
         except BlockingIOError:
             return timeout > 0 and self._wait(timeout)
         except OSError:
@@ -56,38 +56,38 @@ class WriteQueue:
         return True
 
     def release(self) -> None:
-        if self._ticket is not None and self._ticket.write.is_open:
-            fcntl.flock(self._ticket.write.descriptor, fcntl.LOCK_UN)
+        if self._files is not None and self._files.write.is_open:
+            fcntl.flock(self._files.write.descriptor, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        if self._ticket is not None:
-            self._ticket.close()
-            self._ticket = None
+        if self._files is not None:
+            self._files.close()
+            self._files = None
 
     def _wait(self, timeout: float) -> bool:
-        # `flock` has no deadline, so a thread does the waiting. If we give up, it keeps the ticket,
+        # `flock` has no deadline, so a thread does the waiting. If we give up, it keeps the files,
         # and closes it when its turn comes.
-        ticket, self._ticket = self._ticket, None
-        assert ticket is not None
+        files, self._files = self._files, None
+        assert files is not None
         taken = threading.Event()
         first_to_decide = threading.Lock()
 
-        def stand_in_line() -> None:
+        def wait_in_thread() -> None:
             with suppress(OSError):
-                ticket.take(0)
+                files.take(0)
             if first_to_decide.acquire(blocking=False):
                 taken.set()
             else:
-                ticket.close()
+                files.close()
 
-        threading.Thread(target=stand_in_line, name="journal-queue", daemon=True).start()
+        threading.Thread(target=wait_in_thread, name="journal-queue", daemon=True).start()
         try:
             taken.wait(timeout)
         except BaseException:
             if not first_to_decide.acquire(blocking=False):
-                ticket.close()
+                files.close()
             raise
         if first_to_decide.acquire(blocking=False):
             return False
-        self._ticket = ticket
+        self._files = files
         return True

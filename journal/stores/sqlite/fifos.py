@@ -1,4 +1,4 @@
-"""Waking other processes: a FIFO for each topic.
+"""Ringing topics across processes, with a FIFO for each topic.
 
 Waiters open the topic's FIFO and sleep until it is readable. A writer renames it and writes a byte
 that nobody reads, so all who hold it wake, and whoever comes later makes a new one. Renaming comes
@@ -58,5 +58,5 @@ class FifoListener:
 
 @lru_cache(maxsize=4096)
 def _name_of(topic: str) -> str:
-    # Topics are any text. Two that share a name only wake each other needlessly.
+    # Other versions use these names too. Two topics that share one only cause a needless wake-up.
     return f"bell-{crc32(topic.encode(errors='surrogatepass')):08x}"

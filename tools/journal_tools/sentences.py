@@ -1,4 +1,4 @@
-"""Steps and conversation in words. It reads stored JSON, so it needs the code of neither."""
+"""Describing the events of flows and squares in sentences, from their stored JSON alone."""
 
 import re
 from collections import OrderedDict
@@ -56,14 +56,14 @@ _SENTENCES = {
 _AS_JSON = ("value", "input", "progress")
 
 
-class Timeline:
-    """Tells events in order, remembering the names of the steps that it has seen start."""
+class EventDescriber:
+    """Describes events in the log's order, and remembers the name of each step that it has seen start."""
 
     def __init__(self) -> None:
         self._names: OrderedDict[tuple[str, str], str] = OrderedDict()
 
-    def tell(self, stream: str, tag: str, data: Any) -> str | None:
-        """Return an event of ours as a sentence."""
+    def describe(self, stream: str, tag: str, data: Any) -> str | None:
+        """Return a sentence for an event of a flow or a square, and `None` for any other."""
         if tag not in _SENTENCES or not isinstance(data, dict):
             return None
         if "name" in data and "step" in data:
@@ -87,6 +87,5 @@ class Timeline:
                 return ", ".join(f"act/{index}" for index in value)
             case "error":
                 return f"{value['lineage'][0].rpartition(':')[2]}: {value['message']}"
-        return (
-            value if isinstance(value, str) and field not in _AS_JSON else msgspec.json.encode(value).decode()
-        )
+        is_plain_text = isinstance(value, str) and field not in _AS_JSON
+        return str(value) if is_plain_text else msgspec.json.encode(value).decode()

@@ -10,14 +10,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-_WRITES_PER_STRETCH = 16
-_STRETCH_BYTES = 512 << 10
+_WRITES_PER_CHUNK = 16
+_CHUNK_BYTES = 512 << 10
 _FULL_LENGTH = 4 << 20
-"""About where SQLite checkpoints the log, and starts again from its top."""
+"""About the length at which the log is checkpointed, and starts again from its beginning."""
 
 
-class Runway:
-    """A program that makes only a few writes never pays for it."""
+class WalPreallocator:
+    """Appends zeros to the log every few writes, so a program that writes little never pays for it."""
 
     def __init__(self, journal: Path) -> None:
         self._log = f"{journal}-wal"
@@ -25,7 +25,7 @@ class Runway:
 
     def before_write(self) -> None:
         self._writes += 1
-        if self._writes % _WRITES_PER_STRETCH == 0:
+        if self._writes % _WRITES_PER_CHUNK == 0:
             with suppress(OSError):  # There is no log, or no room. The commit will say if that matters.
                 self._lengthen()
 
@@ -33,6 +33,6 @@ class Runway:
         if os.stat(self._log).st_size < _FULL_LENGTH:  # noqa: PTH116
             descriptor = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
             try:
-                os.write(descriptor, bytes(_STRETCH_BYTES))
+                os.write(descriptor, bytes(_CHUNK_BYTES))
             finally:
                 os.close(descriptor)

@@ -1,7 +1,7 @@
 """Reads that may take longer than a page should, such as a run of 100,000 steps or a search of the log.
 
 Each is made in a thread, and a page waits for it only so long. Nearly all finish in time. Otherwise
-the page shows the one before, if there was one, and says that it is busy, so the browser asks again.
+the page shows the previous result, if any, and says that it is busy, so the browser asks again.
 """
 
 import threading
@@ -16,7 +16,7 @@ from journal import Journal, Transaction
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 0.15
+WAIT_SECONDS = 0.15
 _FRESH_MS = 10_000
 _KEPT = 16
 
@@ -32,8 +32,8 @@ class _Slot(Generic[T]):
     begun: _Job[T] | None = None
 
 
-class Readings:
-    """Keeps the latest reading of a few subjects, and makes one at a time of each."""
+class BackgroundReads:
+    """Keeps the latest result for a few subjects, and runs one read at a time for each."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -44,12 +44,12 @@ class Readings:
     def get(
         self, subject: Hashable, read: Callable[[Transaction], T], *, stamp: object = None
     ) -> tuple[T | None, bool]:
-        """Return the latest reading, and whether it is current.
+        """Return the latest result, and whether it is current.
 
-        It is while `stamp` stays the same. Without one, any event outdates it, and so does a little
+        It is current while `stamp` stays the same. Without one, any event outdates it, and so does a little
         time, because deadlines pass without an event.
         """
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + WAIT_SECONDS
         if stamp is None:
             stamp = self._read(lambda tx: (tx.position, tx.now // _FRESH_MS))
         slot: _Slot[T] = self._slot_of(subject)
