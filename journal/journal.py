@@ -13,34 +13,27 @@ from journal.common.clock import Clock
 from journal.common.durations import Duration, seconds
 from journal.common.locations import Location, is_url, parsed_url
 from journal.core import catalog
-from journal.core.catalog import Projector, Standing
+from journal.core.catalog import Comparison
 from journal.core.envelope import Record
 from journal.core.events import Event, EventTypes
 from journal.core.log import Selection, decode_page, read_page, select
 from journal.core.pruning import Pruned
-from journal.core.store import FORMAT, LivenessLock, Session, Store
-from journal.core.transaction import APPENDED, Transaction, WriteTransaction
+from journal.core.store import LivenessLock, Session, Store, check_format
+from journal.core.tables import Projector
+from journal.core.transaction import Transaction, WriteTransaction
+from journal.core.transaction_state import APPENDED, ReadState, WriteState
 from journal.core.watch import Watch, Watches
-from journal.errors import (
-    BadStatement,
-    Closed,
-    ConnectionLost,
-    Damaged,
-    NestedTransaction,
-    ReadOnly,
-    TooNew,
-    Unavailable,
-)
+from journal.errors import Closed, ConnectionLost, Damaged, NestedTransaction, ReadOnly, Unavailable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from journal.core.group import Group
+    from journal.core.group_commit import GroupCommit
 
 T = TypeVar("T")
+S = TypeVar("S", bound=ReadState)
 
 Mode: TypeAlias = Literal["create", "write", "read"]
-
 
 _LONGEST_WAIT = 365 * 86_400.0
 _REMEMBERED_STREAMS = 20_000
@@ -50,10 +43,10 @@ def open_store(location: Location, *, mode: str, durability: str = "full", timeo
     """Open the store that a location names. Mode `"salvage"` reads whatever a damaged one still holds."""
     options: dict[str, Any] = {"mode": mode, "durability": durability, "timeout": timeout}
     if is_url(location):
-        parsed_url(os.fspath(location))  # A URL that no driver would take must not ask for one.
+        parsed_url(os.fspath(location))  # Refuse a bad URL before asking for a driver to be installed.
         store: Store = postgres().open_postgres(os.fspath(location), **options)
         return store
-    from journal.stores.sqlite.opening import open_sqlite  # Declaring flows must not cost a database.
+    from journal.stores.sqlite.opening import open_sqlite  # APSW is slow to import.
 
     return open_sqlite(os.fspath(location), **options)
 
@@ -69,13 +62,13 @@ def postgres() -> ModuleType:
     return journal.stores.postgres
 
 
-def _patience(timeout: Duration) -> float:
+def _lock_timeout(timeout: Duration) -> float:
     # To a lock, a negative timeout means for ever and an infinite one is an error.
     return min(length, _LONGEST_WAIT) if (length := seconds(timeout)) > 0 else 0.0
 
 
 class _LastCommit(Struct):
-    """The versions of streams, which hold until someone else appends, and spare a query each."""
+    """The stream versions after our last commit. Until someone else appends, each saves a query."""
 
     continuity: int
     position: int
@@ -114,13 +107,13 @@ class Journal:
             raise ValueError("mode is 'create', 'write' or 'read', and durability is 'full' or 'normal'")
         self.clock = clock or Clock()
         self._read_only = mode == "read"
-        self._timeout = _patience(timeout)
+        self._timeout = _lock_timeout(timeout)
         self._types = EventTypes()
         self._projectors: Mapping[str, Projector] = {}
-        self._standing: Standing | None = None
+        self._comparison: Comparison | None = None
         self._last_commit: _LastCommit | None = None
         self._watches = Watches()
-        self._groups: dict[AbstractEventLoop, Group] = {}
+        self._groups: dict[AbstractEventLoop, GroupCommit] = {}
         self._closed = False
         self._store: Store = (
             open_store(location, mode=mode, durability=durability, timeout=self._timeout)
@@ -147,7 +140,7 @@ class Journal:
         """Add projections and event classes to an open journal, and bring the projections up to date."""
         self._types.add(events)
         before = self._projectors
-        self._projectors = catalog.joined(before, projections, self._types)
+        self._projectors = catalog.add_projectors(before, projections, self._types)
         try:
             with self.read():
                 pass
@@ -158,28 +151,34 @@ class Journal:
     @contextmanager
     def read(self) -> Iterator[Transaction]:
         """Open a snapshot, in which every attached projection is up to date. It blocks nobody."""
-        tx = self._begin_read()
+        state = self._begin_read()
         try:
-            yield tx
+            yield Transaction(state, self._types, self.clock)
         finally:
-            tx._end()
+            state.close()
 
     @contextmanager
     def write(self, *, timeout: Duration | None = None) -> Iterator[WriteTransaction]:
         """Become the only writer. The block commits durably when it ends, or rolls back if it raises."""
-        tx = self._begin_write(self._timeout if timeout is None else _patience(timeout))
+        wait = self._timeout if timeout is None else _lock_timeout(timeout)
+        session = self._writable_store().begin_write(wait)
+        state = self._start(WriteState, session)
         try:
-            tx._catch_up()
+            _thread.writing = True
+            last, self._last_commit = self._last_commit, None
+            if last and (last.continuity, last.position) == (session.continuity, state.head):
+                state.versions = last.versions
+            tx = WriteTransaction(state, self._types, self.clock)
             yield tx
-            tx._commit()
-            if len(tx._versions) <= _REMEMBERED_STREAMS:
-                self._last_commit = _LastCommit(tx._unended().continuity, tx.position, tx._versions)
+            state.commit(tx.position)
+            if len(state.versions) <= _REMEMBERED_STREAMS:
+                self._last_commit = _LastCommit(session.continuity, tx.position, state.versions)
         finally:
             _thread.writing = False
-            tx._end()
-        if len(tx._standing.projectors) > len(self._projectors):
-            self._projectors = tx._standing.projectors
-        self._watches.ring(tx._topics)
+            state.close()
+        if len(state.comparison.projectors) > len(self._projectors):  # The transaction attached some.
+            self._projectors = state.comparison.projectors
+        self._watches.ring(state.topics)
 
     def awrite(self, work: Callable[[WriteTransaction], T]) -> Awaitable[T]:
         """Call `work` in a write transaction, and give its result once that has committed.
@@ -190,19 +189,17 @@ class Journal:
         """
         return self.group_commit().submit(work)
 
-    def group_commit(self) -> "Group":
-        """Return what `awrite` hands this event loop's work to. The engine posts to it directly."""
-        import asyncio  # Costs a short command more than its work does.
+    def group_commit(self) -> "GroupCommit":
+        """Return the running event loop's group commit, which `awrite` and the engine hand work to."""
+        import asyncio  # Importing it takes longer than a short command's work.
 
         loop = asyncio.get_running_loop()
-        group = self._groups.get(loop)
-        if group is None:
-            from journal.core.group import Group
+        if (group := self._groups.get(loop)) is None:
+            from journal.core.group_commit import GroupCommit
 
-            group = Group(loop, self.write, remote=self._store.remote)
-            self._groups = {old: kept for old, kept in self._groups.items() if not old.is_closed()} | {
-                loop: group
-            }
+            group = GroupCommit(loop, self.write, remote=self._store.remote)
+            still_open = {other: its for other, its in self._groups.items() if not other.is_closed()}
+            self._groups = {**still_open, loop: group}
         return group
 
     def events(
@@ -269,15 +266,15 @@ class Journal:
         return Watch(topics, self._open_store().listen(topics), self.clock, self._watches)
 
     def liveness_lock(self) -> LivenessLock:
-        """Hold something by which other processes can tell, at once, that this one has died."""
+        """Take a lock by which other processes can tell, at once, that this one has died."""
         return self._open_store().liveness_lock()
 
     def has_died(self, proof: str) -> bool:
-        """Return true only if the lifeline with this `proof` is certainly no longer held."""
+        """Return true only if the liveness lock with this `proof` is certainly no longer held."""
         return self._open_store().has_died(proof)
 
     def remove_stale(self, proof: str) -> None:
-        """Remove what a dead process's lifeline left behind, once nobody needs to prove its death."""
+        """Remove a dead process's liveness lock, once nobody needs to prove its death."""
         self._open_store().remove_stale(proof)
 
     def close(self) -> None:
@@ -301,25 +298,26 @@ class Journal:
             raise Closed(f"{self.location} has been closed: open it again")
         return self._store
 
-    def _begin_read(self) -> Transaction:
-        session, position, standing = self._greet(self._open_store().begin_read())
-        while standing.behind:
-            session.close()
+    def _begin_read(self) -> ReadState:
+        """Open a snapshot. If an attached projection is behind, first bring it up to date as a writer."""
+        state = self._start(ReadState, self._open_store().begin_read())
+        while behind := state.comparison.behind:
+            state.close()
             if self._read_only:
                 raise ReadOnly(
-                    f"projection {standing.behind[0].name!r} of {self.location} is out of date: "
+                    f"projection {behind[0].name!r} of {self.location} is out of date: "
                     "open the journal once for writing"
                 )
-            writer = self._begin_write(self._timeout)
+            writer = self._start(WriteState, self._writable_store().begin_write(self._timeout))
             try:
-                writer._catch_up()
-                writer._commit()
+                _thread.writing = True
+                writer.commit(WriteTransaction(writer, self._types, self.clock).position)
                 # The snapshot opens before the next writer gets in, who might outdate it again.
-                session, position, standing = self._greet(self._store.begin_read())
+                state = self._start(ReadState, self._store.begin_read())
             finally:
                 _thread.writing = False
-                writer._end()
-        return Transaction(session, self._types, position, self.clock)
+                writer.close()
+        return state
 
     def _writable_store(self) -> Store:
         if self._read_only:
@@ -330,49 +328,32 @@ class Journal:
             )
         return self._open_store()
 
-    def _begin_write(self, timeout: float) -> WriteTransaction:
-        session, position, standing = self._greet(self._writable_store().begin_write(timeout))
-        _thread.writing = True
-        last, self._last_commit = self._last_commit, None
-        versions = (
-            last.versions
-            if last and (last.continuity, last.position) == (session.continuity, position)
-            else {}
-        )
-        return WriteTransaction(session, self._types, position, self.clock, standing, versions)
-
-    def _greet(self, session: Session) -> tuple[Session, int, Standing]:
-        """Learn the last position, and how our projections stand, at the start of a transaction."""
+    def _start(self, kind: type[S], session: Session) -> S:
+        """Read what a new transaction must know: the last position, and which projections are behind."""
         try:
-            position, counter = self._read_head(session)
-            standing = self._standing
-            if standing is None or standing.counter != counter or standing.projectors is not self._projectors:
-                standing = catalog.compare(counter, catalog.read_entries(session), self._projectors)
-                # A read inside a write may see a counter that is then rolled back and used again.
+            position, version = self._read_head(session)
+            known = self._comparison
+            if known is None or known.catalog_version != version or known.projectors is not self._projectors:
+                known = catalog.compare(version, catalog.read_entries(session), self._projectors)
+                # A read inside a write may see a version that is then rolled back and used again.
                 if not _thread.writing:
-                    self._standing = standing
-            return session, position, standing
+                    self._comparison = known
+            return kind(session, position, known)
         except BaseException:
             session.close()
             raise
 
     def _read_head(self, session: Session) -> tuple[int, int]:
-        try:
-            rows = session.head()
-        except BadStatement:
-            rows = []
-        stored_format, position, counter = rows[0] if len(rows) == 1 else (None, None, None)
-        if type(stored_format) is int and stored_format > FORMAT:
-            raise TooNew(
-                f"{self.location} has journal format {stored_format}, and this version of flowsquare "
-                f"reads up to {FORMAT}: upgrade flowsquare"
-            )
-        if type(stored_format) is int and type(position) is int and type(counter) is int:
-            return position, counter
+        rows = session.head()
+        stored_format, position, catalog_version = rows[0] if len(rows) == 1 else (None, None, None)
+        if type(stored_format) is int:
+            check_format(stored_format, self._store.location)
+            if type(position) is int and type(catalog_version) is int:
+                return position, catalog_version
         raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
 
     def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
-        """Return a page, the selection that continues after it, and whether more is there already."""
+        """Return a page, the selection that continues after it, and whether more events exist already."""
         try:
             with self.read() as tx:
                 page, rest = read_page(tx.session, selection)

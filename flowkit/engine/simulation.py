@@ -24,7 +24,7 @@ from flowkit.runs.lookup import existing
 from flowkit.runs.views import steps_of
 from journal import Duration, Journal, ManualClock, Transaction, WriteTransaction
 from journal.common.durations import milliseconds
-from journal.core.group import Done, Work, resolve
+from journal.core.group_commit import Done, Work, resolve
 from projections.flows import History
 from projections.flows.events import StepCompleted, StepFailed, run_of
 

@@ -9,11 +9,10 @@ with its parent, and would keep it held after the parent's death, so it closes t
 import os
 import threading
 import weakref
-from typing import Protocol
 
 
-class ForkAware(Protocol):
-    """Something that must put itself in order around a fork."""
+class ForkAware:
+    """The base of objects that must act before or after a fork. Pass each one to `register`."""
 
     def before_fork(self) -> None: ...
     def after_fork(self, *, in_child: bool) -> None: ...
@@ -27,7 +26,7 @@ not_forking = threading.RLock()
 
 
 def register(aware: ForkAware) -> None:
-    """Have it told of every fork, for as long as it lives."""
+    """Have an object's methods called around every fork, for as long as the object lives."""
     with not_forking:
         _aware.add(aware)
 

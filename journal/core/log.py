@@ -11,6 +11,7 @@ from journal.core.store import Row, Session
 from journal.errors import Damaged
 
 COLUMNS = "position, txn, stream, version, type, shape, at, data, checksum"
+INSERT_EVENT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 PAGE_EVENTS = 1000
 PAGE_CHARACTERS = 8 << 20
@@ -64,7 +65,7 @@ def select(
     stream_prefix: str | None,
     types: Iterable[type[Event] | str] | None,
 ) -> Selection:
-    """Check a reader's filters. A class that it asks for by name becomes known."""
+    """Check a reader's filters, and register the event classes that they name."""
     tags = None
     if types is not None:
         wanted = [types] if isinstance(types, str | type) else list(types)
@@ -112,7 +113,7 @@ def _fill_page(session: Session, sql: str, parameters: Sequence[object]) -> tupl
                 room -= len(row[7])
                 if room < 0:
                     return page, True
-    except TypeError:  # Damage has left no text there, as its checksum will say.
+    except TypeError:  # A damaged row's data is not text. Its checksum will report that.
         return page, True
     except Damaged:
         if not page:  # Otherwise the reader gets these first, and the next page raises.

@@ -1,4 +1,4 @@
-"""The seam between the journal and a database, and the tables that every store holds.
+"""The interface between the journal and a database, and the tables that every store holds.
 
 A store gives transactions, a way to be woken and a way to prove that a process died. Everything
 else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is written once, above.
@@ -7,6 +7,8 @@ else is SQL that SQLite and PostgreSQL share, with `?` for parameters, and is wr
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from journal.errors import TooNew
 
 Row: TypeAlias = tuple[Any, ...]
 
@@ -44,6 +46,14 @@ SCHEMA = (
 )
 
 
+def check_format(found: int, where: str) -> None:
+    if found > FORMAT:
+        raise TooNew(
+            f"{where} has journal format {found}, and this version of flowsquare "
+            f"reads up to {FORMAT}: upgrade flowsquare"
+        )
+
+
 class Space(NamedTuple):
     """The bytes that a database takes: in all, unused, and for each table with its indexes."""
 
@@ -52,15 +62,8 @@ class Space(NamedTuple):
     tables: dict[str, int]
 
 
-class Session(Protocol):
-    """One open database transaction. Its methods raise only `JournalError`."""
-
-    @property
-    def continuity(self) -> int:
-        """While this stays the same, no commit has been lost."""
-
-    def head(self) -> list[Row]:
-        """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
+class Executor(Protocol):
+    """Something that runs SQL in a transaction."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one statement and return all of its rows.
@@ -71,6 +74,17 @@ class Session(Protocol):
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         """Run one statement for each row of parameters."""
+
+
+class Session(Executor, Protocol):
+    """One open database transaction. Its methods raise only `JournalError`."""
+
+    @property
+    def continuity(self) -> int:
+        """A number that changes whenever commits may have been lost, as after a server's failover."""
+
+    def head(self) -> list[Row]:
+        """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         """Yield a query's rows without holding them all."""
@@ -88,7 +102,7 @@ class Session(Protocol):
         """Run a CREATE TABLE or CREATE INDEX statement."""
 
     def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "AbstractContextManager[Session]":
-        """Give a session in which to fill new tables. After the block they stand here, and not the old."""
+        """Give a session in which to fill new tables. After the block they replace the `old` ones."""
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         """Return a table's columns and those of its primary key; both empty if it does not exist."""
@@ -127,7 +141,7 @@ class Listener(Protocol):
 
 
 class LivenessLock(Protocol):
-    """Something that this process holds for as long as it lives."""
+    """A lock that this process holds for as long as it lives, so that others can prove its death."""
 
     @property
     def proof(self) -> str:
@@ -161,9 +175,9 @@ class Store(Protocol):
     def liveness_lock(self) -> LivenessLock: ...
 
     def has_died(self, proof: str) -> bool:
-        """Return true only when the holder of that lifeline is certainly gone."""
+        """Return true only when the holder of that liveness lock is certainly gone."""
 
     def remove_stale(self, proof: str) -> None:
-        """Remove what a dead holder's lifeline left behind. Its death can no longer be proved."""
+        """Remove a dead holder's liveness lock. Its death can then no longer be proved."""
 
     def close(self) -> None: ...

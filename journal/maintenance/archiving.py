@@ -3,18 +3,15 @@
 from collections.abc import Iterable
 
 from journal.core.envelope import Envelope
-from journal.core.log import COLUMNS, read_stream_page
-from journal.core.pruning import STREAM, accounting_for
+from journal.core.log import INSERT_EVENT, read_stream_page
 from journal.core.transaction import Transaction
 from journal.errors import Damaged
 from journal.journal import Journal
-from journal.maintenance.checking import Problem, survey
-
-_INSERT = f"INSERT INTO events ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+from journal.maintenance.copying import record_gaps_as_pruned
 
 
 def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) -> None:
-    """Add streams, in any order, to a new journal with no projections. It is unsound until it is sealed."""
+    """Add streams, in any order, to a new journal with no projections. Call `seal` to finish it."""
     with archive.write() as tx:
         for stream in streams:
             version, more = 0, True
@@ -27,7 +24,7 @@ def copy_streams(source: Transaction, streams: Iterable[str], archive: Journal) 
                             f"version {version} of stream {stream!r} is changed or missing: "
                             "run `journal doctor`"
                         )
-                tx.session.execute_many(_INSERT, page)
+                tx.session.execute_many(INSERT_EVENT, page)
 
 
 def seal(archive: Journal, last: int) -> None:
@@ -35,7 +32,4 @@ def seal(archive: Journal, last: int) -> None:
     with archive.write() as tx:
         tx.session.execute("UPDATE journal_head SET position = ?", (last,))
     with archive.write() as tx:
-        findings = survey(tx.session, last, through=last, pruned=())
-        gaps = ((found.position, found.through) for found in findings if isinstance(found, Problem))
-        for event in accounting_for(gaps):
-            tx.append(STREAM, event)
+        record_gaps_as_pruned(tx, already=())

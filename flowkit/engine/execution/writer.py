@@ -18,7 +18,7 @@ from msgspec import Struct
 from flowkit.engine.logs import log
 from flowkit.runs.claims import Claim, Fenced
 from journal import Clock, Event, LockTimeout, Record, WriteTransaction
-from journal.core.group import Done, Work
+from journal.core.group_commit import Done, Work
 from journal.errors import StorageFailed
 from projections.flows import events as e
 

@@ -20,7 +20,7 @@ from flowkit.runs.admission import Request
 from flowkit.runs.claims import Claim
 from flowkit.runs.topics import SETTLED, pool_topic, worker_topic
 from journal import Journal, JournalError, Lease, WriteTransaction
-from journal.core.group import resolve
+from journal.core.group_commit import resolve
 from journal.core.watch import Watch
 from journal.errors import Closed, OutcomeUnknown
 from projections.flows import Run, runs

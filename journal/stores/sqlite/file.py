@@ -12,15 +12,16 @@ import apsw
 
 from journal.common import forks
 from journal.errors import Displaced, LockTimeout, ReadOnly, Unavailable
-from journal.stores import liveness
-from journal.stores.sqlite import bells
+from journal.stores.liveness import LivenessLocks
+from journal.stores.sqlite import fifos
 from journal.stores.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.stores.sqlite.folder import Folder
-from journal.stores.sqlite.lock import WriteQueue
 from journal.stores.sqlite.open_files import OpenFiles, open_files
 from journal.stores.sqlite.pool import Pool, roll_back
-from journal.stores.sqlite.runway import Runway
+from journal.stores.sqlite.preallocation import WalPreallocator
 from journal.stores.sqlite.session import SqliteSession, explain
+from journal.stores.sqlite.transaction_locks import SnapshotLock
+from journal.stores.sqlite.write_queue import WriteQueue
 
 # EXTRA is FULL, and also makes a commit durable while the file is not yet in WAL mode.
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
@@ -34,10 +35,10 @@ def _as_busy_timeout(seconds: float) -> int:
     return int(min(seconds, 86_400) * 1000) if seconds > 0 else 0
 
 
-class FileStore:
-    """`location` is the path as it was given, for messages. `vfs` names an APSW VFS to go through.
+class FileStore(LivenessLocks, forks.ForkAware):
+    """Begins transactions on a file. `location` is the path as it was given, for messages.
 
-    A `lenient` reader takes a file that is shorter than its header says, for salvage.
+    `vfs` names an APSW VFS. A `lenient` reader, for salvage, takes a file shorter than its header says.
     """
 
     remote = False
@@ -59,7 +60,7 @@ class FileStore:
             if read_only
             else f"PRAGMA synchronous = {_SYNCHRONOUS[durability]}; PRAGMA fullfsync = ON; "
             f"PRAGMA checkpoint_fullfsync = ON; PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}; "
-            "PRAGMA wal_autocheckpoint = 0"  # `OpenFiles` decides when.
+            "PRAGMA wal_autocheckpoint = 0"  # `Wal` decides when.
         )
         self._timeout = timeout
         self._lenient = lenient
@@ -67,18 +68,18 @@ class FileStore:
             self._files = open_files(self._path)
         except OSError as error:
             raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None
-        self._folder = Folder(self._path, may_create=not read_only)
+        self._folder = self.liveness_folder = Folder(self._path, may_create=not read_only)
         self._pool = Pool(
             self._path,
             self._files,
             partial(_connect, self._files, location, settings, timeout, vfs, read_only),
         )
-        # Our locks would keep the log from being folded in, if a journal that nobody closes just vanished.
+        # Our locks would keep the log from being checkpointed, if a journal that nobody closes just vanished.
         weakref.finalize(self, self._pool.close)
         self._check_names_at = 0.0
         self._queue = WriteQueue(self._folder)
-        self._runway = Runway(self._path)
-        self._one_thread = threading.Lock()
+        self._preallocator = WalPreallocator(self._path)
+        self._thread_lock = threading.Lock()
         self._closed = False
         forks.register(self)
 
@@ -87,15 +88,12 @@ class FileStore:
             try:
                 self._files.check_names()
             except Displaced as error:
-                self._pool.give_up(error)
+                self._pool.close_as_displaced(error)
                 raise
             self._check_names_at = now + _NAMES_CHECKED_SECONDS
         if self._files.is_writable or self._lenient:
             return self._open_snapshot("BEGIN")
-        return self._begin_unwritable_read()
-
-    def _begin_unwritable_read(self) -> SqliteSession:
-        """A writer who has just come is rebuilding the log's index, and SQLite has no such reader wait."""
+        # While a new writer rebuilds the log's index, SQLite refuses a reader who may not write. So retry.
         deadline = time.monotonic() + _INDEX_REBUILT_SECONDS
         while True:
             try:
@@ -107,29 +105,30 @@ class FileStore:
 
     def _open_snapshot(self, statement: str) -> SqliteSession:
         connection = self._pool.borrow()
+        lock = self._files.wal.snapshot_lock if self._files.wal else None
         try:
-            self._files.begin_read(self._timeout)
+            if lock is not None:
+                lock.acquire(self._timeout)
         except BaseException:
             self._pool.give_back(connection)
             raise
         kind = SessionWithoutLog if self._files.reads_without_log(connection) else FileSession
-        return kind(connection, self.location, self._end_read, self._pool, self._files).starting_with(
-            statement
-        )
+        session = kind(connection, self.location, partial(self._end_read, lock), self._pool, self._files)
+        return session.starting_with(statement)
 
     def begin_write(self, timeout: float, *, statement: str = "BEGIN IMMEDIATE") -> FileSession:
-        """Wait for our turn, and run `statement` in it."""
+        """Wait for other threads, then in the queue of processes, then for the lock. Run `statement`."""
         deadline = time.monotonic() + timeout
         self._pool.check_process()
-        if not self._one_thread.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        if not self._thread_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise LockTimeout.held_by("another thread of this process", self.location, timeout)
         connection = None
         try:
             if not self._queue.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
-            self._runway.before_write()
+            self._preallocator.before_write()
             connection = self._pool.borrow()
-            if not self._files.begin_write(deadline - time.monotonic()):
+            if not self._files.write_lock.acquire(deadline - time.monotonic()):
                 raise LockTimeout.held_by("another writer", self.location, timeout)
         except BaseException:
             if connection is not None:
@@ -141,37 +140,28 @@ class FileStore:
         return session.starting_with(statement)
 
     def compact(self, timeout: float) -> None:
-        with closing(self.begin_write(timeout, statement="VACUUM")) as session:
-            session.empty_log()  # Only then does the file shrink.
+        with closing(self.begin_write(timeout, statement="")) as session:
+            session.compact()
 
-    def listen(self, topics: Collection[str]) -> bells.FifoListener:
-        return bells.FifoListener(self._folder, topics)
-
-    def liveness_lock(self) -> liveness.FileLivenessLock:
-        return liveness.FileLivenessLock(self._folder)
-
-    def has_died(self, proof: str) -> bool:
-        return liveness.has_died(self._folder, proof)
-
-    def remove_stale(self, proof: str) -> None:
-        liveness.remove_stale(self._folder, proof)
+    def listen(self, topics: Collection[str]) -> fifos.FifoListener:
+        return fifos.FifoListener(self._folder, topics)
 
     def close(self) -> None:
         self._closed = True
         self._pool.close()
-        if self._one_thread.acquire(blocking=False):
+        if self._thread_lock.acquire(blocking=False):
             self._leave_queue()
-
-    def before_fork(self) -> None:
-        pass
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._one_thread = threading.Lock()
+            self._thread_lock = threading.Lock()
 
-    def _end_read(self, connection: apsw.Connection, topics: Collection[str]) -> None:
+    def _end_read(
+        self, lock: SnapshotLock | None, connection: apsw.Connection, topics: Collection[str]
+    ) -> None:
         if self._pool.has_lent(connection):  # Or else it is the parent process's.
-            self._files.end_read()
+            if lock is not None:
+                lock.release()
             self._pool.give_back(connection)
 
     def _end_write(self, connection: apsw.Connection, topics: Collection[str]) -> None:
@@ -180,17 +170,17 @@ class FileStore:
         try:
             connection.set_busy_timeout(_as_busy_timeout(self._timeout))
             roll_back(connection)
-            self._files.end_write()
+            self._files.write_lock.release()
             self._pool.give_back(connection)
         finally:
             self._leave_queue()
-        bells.ring(self._folder, topics)
+        fifos.ring(self._folder, topics)
 
     def _leave_queue(self) -> None:
         self._queue.release()
         if self._closed:
             self._queue.close()
-        self._one_thread.release()
+        self._thread_lock.release()
 
 
 def _connect(

@@ -1,7 +1,7 @@
 """Transactions on a file, with the checks that its files are still the ones that were opened."""
 
 from collections.abc import Callable, Collection, Generator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import apsw
 
@@ -11,6 +11,8 @@ from journal.stores.sqlite.open_files import OpenFiles
 from journal.stores.sqlite.pool import Pool
 from journal.stores.sqlite.session import SqliteSession, explain
 
+T = TypeVar("T")
+
 _LOST_LOG = (
     "it was copied or moved without its -wal file, so it may lack its latest commits: "
     "put that file beside it, or take it as it is with `journal backup`"
@@ -18,7 +20,7 @@ _LOST_LOG = (
 
 
 class FileSession(SqliteSession):
-    """Its commit returns only if whoever next opens the journal will find it."""
+    """A transaction whose commit returns only if whoever next opens the journal will find it."""
 
     def __init__(
         self,
@@ -36,24 +38,35 @@ class FileSession(SqliteSession):
         return [_LOST_LOG, *super().faults()] if self._files.has_lost_log else super().faults()
 
     def commit(self, topics: Collection[str]) -> None:
+        self._write_checked(super().commit, topics)
+
+    def compact(self) -> None:
+        """Rewrite the database without its free space. No transaction may be open."""
+        self._write_checked(self.execute, "VACUUM")
+        if self._files.wal is not None:
+            try:
+                self._files.wal.empty(self._connection)  # Only then does the file shrink.
+            except apsw.Error as error:
+                raise explain(error, self._location) from error
+
+    def _write_checked(self, write: Callable[[T], object], argument: T) -> None:
         self._check()
         try:
-            self._files.before_commit()
-            super().commit(topics)
-            self._files.after_commit(self._connection)
+            if (wal := self._files.wal) is not None:
+                wal.check_contents(wal.check_names())
+                write(argument)
+                wal.after_commit(self._connection)
+            else:
+                self._files.check_names()
+                write(argument)
+                self._files.check_names()
         except Displaced as error:
-            self._pool.give_up(error)
+            self._pool.close_as_displaced(error)
             raise
-
-    def empty_log(self) -> None:
-        try:
-            self._files.empty_log(self._connection)
-        except apsw.Error as error:
-            raise explain(error, self._location) from error
 
 
 class SessionWithoutLog(FileSession):
-    """Reads the database file alone, for one who may not write. SQLite takes no lock for such a reader."""
+    """Reads the database file without its log, for a user who may not write. SQLite takes no lock then."""
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         try:
