@@ -9,8 +9,8 @@ from flowkit.definition.action import Action, Implementation, action
 from flowkit.definition.callbacks import capture
 from flowkit.definition.combinators import compute, done, each, fail, first_success, gather, quorum, race
 from flowkit.definition.flow import Flow, PromptFlow, flow, prompt_flow
-from flowkit.definition.nodes import Node
-from flowkit.definition.runtime import FlowRuntime, Step, step, use_runtime
+from flowkit.definition.nodes import FlowRuntime, Node, use_runtime
+from flowkit.definition.runtime import Step, step
 from flowkit.errors import (
     AnswerSentBack,
     Cancelled,

@@ -24,9 +24,9 @@ class Site(Struct, frozen=True, gc=False):
         return f"{self.file}:{self.line}"
 
 
-def caller_site(*, skip: int = 0) -> Site | None:
-    """Return the nearest line on the stack that is the author's, past `skip` frames known to be ours."""
-    frame: Any = sys._getframe(1 + skip)
+def caller_site() -> Site | None:
+    """Return the nearest line on the stack that is the author's."""
+    frame: Any = sys._getframe(1)
     while frame is not None and (frame.f_code.co_filename.startswith(_OURS) or _is_plumbing(frame)):
         frame = frame.f_back
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)

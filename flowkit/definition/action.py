@@ -16,7 +16,7 @@ from flowkit.definition.declaration import (
     checked_duration,
     contract_of,
 )
-from flowkit.definition.nodes import Node
+from flowkit.definition.nodes import Call, Node
 from flowkit.errors import DeclarationError
 from flowkit.retry import RetryPolicy
 from flowkit.values.numbers import is_count
@@ -96,7 +96,7 @@ class Action(Declaration[P, T]):
         return Action(Contract.of_fields(name, payload or {}, success), None, **options)
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
-        return self._call("step", arguments, named)
+        return Call(self, self.contract.bind(arguments, named), "step")
 
     @property
     def fn(self) -> Callable[P, Any]:

@@ -16,7 +16,7 @@ from flowkit.definition.nodes import (
     how_to_make_a_node,
 )
 from flowkit.definition.references import Reference, freeze
-from flowkit.definition.scope import entered, per_item
+from flowkit.definition.scope import item_scope
 from flowkit.errors import PlanError
 from flowkit.sites import Site, caller_site
 from flowkit.values.numbers import is_count
@@ -137,7 +137,7 @@ def each(items: Any, function: Any, *, concurrency: int | None = None, errors: s
         raise PlanError("invalid_each", message, caller_site())
     frozen = freeze(items if isinstance(items, Reference | Node) else listed(items, caller_site()))
     item = Item()
-    with entered(per_item(item)):
+    with item_scope(item):
         body = continuation(function, item.use().output, "each")
     return Each(frozen, item, body, concurrency, errors == "collect")
 

@@ -9,8 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from flowkit.definition.identity import class_name, digest, material_of
-from flowkit.definition.nodes import Known, Node
-from flowkit.definition.references import LEAK, Reference, Template, freeze
+from flowkit.definition.references import LEAK, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
 from flowkit.values.codec import RECORDED_DEPTH, VALUE_LIMIT, ValueCodec, round_trip
@@ -45,7 +44,8 @@ class Contract:
     def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
         def hints() -> dict[str, Any]:
             found = typing.get_type_hints(function, localns=dict(local_names), include_extras=True)
-            if found.get("return") is Node or typing.get_origin(found.get("return")) is Node:
+            returned = typing.get_origin(found.get("return")) or found.get("return")
+            if isinstance(returned, type) and issubclass(returned, NodeBase):  # `Node[T]` gives a `T`.
                 found["return"] = next(iter(typing.get_args(found["return"])), Any)
             return found
 

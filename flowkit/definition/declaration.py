@@ -14,7 +14,6 @@ from flowkit.definition import sources
 from flowkit.definition.callbacks import is_library, reached_by
 from flowkit.definition.contract import Contract
 from flowkit.definition.identity import class_name, digest, material_of
-from flowkit.definition.nodes import Call, Via
 from flowkit.errors import DeclarationError
 from flowkit.sites import Site, caller_site
 from journal import Duration
@@ -102,9 +101,6 @@ class Declaration(Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
-
-    def _call(self, via: Via, positional: tuple[Any, ...], named: dict[str, Any]) -> Call[Any]:
-        return Call(self, self.contract.bind(positional, named), via)
 
     def _more_identity(self) -> list[object]:
         return []

@@ -1,5 +1,6 @@
 """Tells whether the caller is about to throw a result away, as in the bare statement `await confirm(...)`."""
 
+import dis
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -15,8 +16,6 @@ def result_is_discarded(frame: FrameType) -> bool:
 
 @lru_cache(maxsize=256)
 def _pops_next(code: CodeType, offset: int) -> bool:
-    import dis
-
     instructions = list(dis.get_instructions(code))
     current = [each for each in instructions if each.offset <= offset][-1]
     following = (each.opname for each in instructions if each.offset > offset)

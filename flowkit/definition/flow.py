@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from flowkit.definition.action import Action, is_async
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import CommonOptions, Declaration, checked_duration, contract_of
-from flowkit.definition.nodes import Call, Known, Node, how_to_make_a_node
-from flowkit.definition.references import explain_misuse, fill
-from flowkit.definition.runtime import runtime_in_use
+from flowkit.definition.nodes import Call, Node, Via, how_to_make_a_node, runtime_in_use
+from flowkit.definition.references import Known, explain_misuse, fill
 from flowkit.definition.scope import Scope, current_scope
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.values.numbers import checked_count
@@ -62,19 +61,19 @@ class Flow(Declaration[P, T]):
             )
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
-        return self._call("inline", arguments, named)
+        return Call(self, self.contract.bind(arguments, named), "inline")
 
     def child(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
         """Run it as a run of its own, and wait for its result. It is cancelled if the caller ends first."""
-        return self._call("child", arguments, named)
+        return Call(self, self.contract.bind(arguments, named), "child")
 
     def detached(self, *arguments: P.args, **named: P.kwargs) -> Node[str]:
         """Start it as a run of its own, and give its id. It outlives a caller that is not cancelled."""
-        return self._call("detached", arguments, named)
+        return Call(self, self.contract.bind(arguments, named), "detached")
 
     def to(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
         """End this round, and go on as this flow. Earlier rounds are never replayed."""
-        return self._call("handoff", arguments, named)
+        return Call(self, self.contract.bind(arguments, named), "handoff")
 
     def expand(self, call: Call[Any], scope: Scope) -> Node[Any]:
         """Call the body, and return its plan."""
@@ -97,9 +96,11 @@ class Flow(Declaration[P, T]):
         current_scope.set(scope)
         return self.contract.invoke(self.body, arguments)
 
-    def _call_as_own_run(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:
-        """Plan a call of a flow that has rounds: a child, unless it is being given to an engine."""
-        return self._call("inline" if current_scope.get() is None else "child", positional, named)
+
+def call_with_rounds(flow: Flow[..., T], arguments: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:
+    """Plan a call of a flow that has rounds of its own: as a child, unless it is being given to an engine."""
+    via: Via = "inline" if current_scope.get() is None else "child"
+    return Call(flow, flow.contract.bind(arguments, named), via)
 
 
 @overload

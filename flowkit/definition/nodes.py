@@ -4,32 +4,20 @@ Nodes are immutable and form a graph by identity: one that several others read r
 """
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from inspect import iscoroutinefunction
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    Generic,
-    Literal,
-    NoReturn,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
-from msgspec import Struct
-
+from flowkit.definition.declaration import Declaration
 from flowkit.definition.discards import result_is_discarded
-from flowkit.definition.references import Reference, freeze, nodes_read_by
-from flowkit.definition.runtime import current_runtime
+from flowkit.definition.references import NodeBase, Reference, Template, freeze
+from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
 from flowkit.errors import PlanError
 from flowkit.sites import caller_site
 from flowkit.values.numbers import is_count
-
-if TYPE_CHECKING:
-    from flowkit.definition.declaration import Declaration
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -44,28 +32,18 @@ _NOT_A_RESULT = (
 )
 
 
-class Node(Generic[T]):
+class Node(NodeBase, Generic[T]):
     """A piece of work that will give a `T`. Return it from a flow, or await it in an action."""
 
-    __slots__ = ("__weakref__", "reads", "scope", "site")
-    __flowkit_node__ = True
-
-    kind: ClassVar[str]
-    _own_frames: ClassVar[int] = 0
-    """How many frames of ours are sure to lie between the author and `__init__`. Looking at each is slow."""
+    __slots__ = ("reads", "scope")
 
     def __init__(self, *frozen: object) -> None:
-        self.site = caller_site(skip=self._own_frames)
+        self.site = caller_site()
         self.scope = current_scope.get()
-        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(frozen, {}))
+        self.reads: tuple[Node[Any], ...] = tuple(dict.fromkeys(_nodes_read_by(frozen)))
         """The nodes whose outputs it reads."""
         if self.scope is not None:
             self.scope.unused[self] = None
-
-    @property
-    def name(self) -> str:
-        """What to call it in messages."""
-        return self.kind
 
     @property
     def output(self) -> T:
@@ -118,11 +96,11 @@ class Node(Generic[T]):
     def run(self) -> T:
         """Inside a synchronous action, run this as a recorded step and return its result."""
         self._refuse_discarded_answer()
-        return current_runtime(self).run(self.use())
+        return _runtime_for(self).run(self.use())
 
     def __await__(self) -> Generator[Any, None, T]:
         self._refuse_discarded_answer()
-        return current_runtime(self).arun(self.use()).__await__()
+        return _runtime_for(self).arun(self.use()).__await__()
 
     def use(self) -> "Node[T]":
         """Note that something has taken this node, so that it is not reported as unused."""
@@ -159,10 +137,53 @@ class Node(Generic[T]):
         return f"<node {self.name}>"
 
     def _refuse_discarded_answer(self) -> None:
-        if isinstance(self, Call) and not self.target.must_use:
-            return
         if (question := _answer_in(self)) is not None and result_is_discarded(sys._getframe(2)):
             raise PlanError("discarded_answer", DISCARDED.format(question.name), question.site)
+
+
+class FlowRuntime(Protocol):
+    """Whatever gives `await node` and `node.run()` their meaning: an engine, or a test's fixture."""
+
+    def run(self, node: Node[T], /) -> T:
+        """Return the result of a node, for `node.run()`."""
+
+    def arun(self, node: Node[T], /) -> Coroutine[Any, Any, T]:
+        """Give the result of a node, for `await node`."""
+
+
+runtime_in_use: ContextVar[FlowRuntime | None] = ContextVar("flowkit_runtime", default=None)
+
+
+@contextmanager
+def use_runtime(runtime: FlowRuntime) -> Iterator[None]:
+    """Let `runtime` run the nodes that are awaited in the block, as when a test calls an action's `.fn`."""
+    token = runtime_in_use.set(runtime)
+    try:
+        yield
+    finally:
+        runtime_in_use.reset(token)
+
+
+def _runtime_for(node: Node[Any]) -> FlowRuntime:
+    if (runtime := runtime_in_use.get()) is not None:
+        return runtime
+    if step_in_progress.get() is not None and current_scope.get() is None:
+        message = f"a transactional action runs no nodes: run {node.name} before or after it, from its caller"
+    else:
+        message = (
+            f"{node.name} can be awaited or run only inside an action: "
+            "in a flow use its `.output`, and elsewhere give it to `engine.run`"
+        )
+    raise PlanError("outside_step", message, caller_site())
+
+
+def _nodes_read_by(frozen: Iterable[object]) -> Iterator[Node[Any]]:
+    """Yield each node to whose output these values refer, and mark it as used."""
+    for value in frozen:
+        if type(value) is Reference and isinstance(value.__node__, Node):
+            yield value.__node__.use()
+        elif type(value) is Template:
+            yield from _nodes_read_by(value.parts)
 
 
 def _answer_in(node: Node[Any]) -> "Call[Any] | None":
@@ -206,13 +227,6 @@ def checked_callback(function: object) -> Callable[..., Any]:
     return function
 
 
-class Known(Struct, frozen=True, gc=False):
-    """An argument that holds no reference: its JSON, and the value read back from that."""
-
-    data: bytes
-    value: Any
-
-
 Via = Literal["step", "inline", "child", "detached", "handoff"]
 
 
@@ -221,9 +235,8 @@ class Call(Node[T]):
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
-    _own_frames = 4  # Two of `__init__`, then `Declaration._call` or `build`, and whatever called that.
 
-    def __init__(self, target: "Declaration[..., Any]", arguments: dict[str, Any], via: Via) -> None:
+    def __init__(self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via) -> None:
         super().__init__(*arguments.values())
         self.target = target
         self.arguments = arguments

@@ -2,8 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
 
 import msgspec
 
@@ -22,9 +22,6 @@ from journal.core.sizes import (
     outline_of,
 )
 
-if TYPE_CHECKING:
-    from flowkit.definition.nodes import Node
-
 MAX_CONSTANT_BYTES = 256 << 20
 
 _CONSTANT_LIMIT = SizeLimit(MAX_CONSTANT_BYTES, "write it to a file, and read that in an action")
@@ -33,12 +30,33 @@ LEAK = "<flowkit reference"
 """How a reference prints. Text that holds this was made from one by `repr`, which is not trapped."""
 
 
+class NodeBase:
+    """What the modules beneath `nodes` need to know of a node. Every instance is a `Node`."""
+
+    __slots__ = ("__weakref__", "site")
+
+    kind: ClassVar[str]
+    site: Site | None
+
+    @property
+    def name(self) -> str:
+        """What to call it in messages."""
+        return self.kind
+
+
+class Known(msgspec.Struct, frozen=True, gc=False):
+    """An argument that holds no reference: its JSON, and the value read back from that."""
+
+    data: bytes
+    value: Any
+
+
 class Reference:
     """The future output of a node, or a part of it. It can be passed on and indexed, and nothing else."""
 
     __slots__ = ("__node__", "__steps__")
 
-    def __init__(self, node: "Node[Any]", steps: tuple[tuple[str, Any], ...] = ()) -> None:
+    def __init__(self, node: NodeBase, steps: tuple[tuple[str, Any], ...] = ()) -> None:
         self.__node__ = node
         self.__steps__ = steps
 
@@ -77,7 +95,7 @@ def explain_misuse(error: Exception) -> None:
 
     Code that checks its argument's class, as `str.join` and pydantic do, springs none of the traps.
     """
-    if isinstance(error, AttributeError) and hasattr(type(error.obj), "__flowkit_node__"):
+    if isinstance(error, AttributeError) and isinstance(error.obj, NodeBase):
         message = f"{error.obj!r} is a plan, not its result: write `.output.{error.name}`"
         raise PlanError("node_as_value", message, raising_site(error)) from None
     if (isinstance(error, TypeError) and re.search(r"\bReference\b", str(error))) or (
@@ -160,7 +178,7 @@ def _freeze(value: object) -> Any:
         if LEAK in value:
             _refuse("made into text", _MAP)
         return value
-    if hasattr(type(value), "__flowkit_node__"):
+    if isinstance(value, NodeBase):
         message = f"{value!r} was passed where a value belongs: pass its `.output`"
         raise PlanError("node_as_value", message, caller_site())
     pieces = _take_apart(value)
@@ -170,16 +188,6 @@ def _freeze(value: object) -> Any:
     if any(isinstance(part, Reference | Template) for part in parts):
         return Template(value, list(pieces), parts)
     return value if isinstance(value, BaseException) else _assemble(value, list(pieces), parts)
-
-
-def nodes_read_by(frozen: Iterable[object], found: "dict[Node[Any], None]") -> "dict[Node[Any], None]":
-    """Add to `found` each node to whose output these values refer, and mark it as used."""
-    for value in frozen:
-        if type(value) is Reference:
-            found[value.__node__.use()] = None
-        elif type(value) is Template:
-            nodes_read_by(value.parts, found)
-    return found
 
 
 def fill(frozen: object, value_of: Callable[[Reference], Any]) -> Any:

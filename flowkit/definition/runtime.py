@@ -1,35 +1,22 @@
-"""The port between authored code and whatever runs it: an engine, or a test's fixture."""
+"""What an action's code sees of the attempt that is running it, through `step()`."""
 
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from flowkit.definition.scope import current_scope
 from flowkit.errors import FlowError, PlanError
 from flowkit.sites import caller_site
+from journal import Journal, WriteTransaction
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These are slow to import, and most programs use few of them.
     from structlog.typing import FilteringBoundLogger
 
-    from flowkit.definition.nodes import Node
     from flowkit.workspace.fs import FileSystem
     from flowkit.workspace.http import Http
     from flowkit.workspace.jj import Jj
     from flowkit.workspace.spawn import Spawner
-    from journal import Journal, WriteTransaction
 
 T = TypeVar("T")
-
-
-class FlowRuntime(Protocol):
-    """Whatever gives `await node` and `node.run()` their meaning."""
-
-    def run(self, node: "Node[T]", /) -> T:
-        """Return the result of a node, for `node.run()`."""
-
-    def arun(self, node: "Node[T]", /) -> Coroutine[Any, Any, T]:
-        """Give the result of a node, for `await node`."""
 
 
 class Step(Protocol):
@@ -72,7 +59,7 @@ class Step(Protocol):
         """In a transactional action that raised `Suspend`, whether its topic has been woken since."""
 
     @property
-    def tx(self) -> "WriteTransaction":
+    def tx(self) -> WriteTransaction:
         """In a transactional action, the transaction that will also record its result."""
 
     @property
@@ -95,7 +82,7 @@ class Step(Protocol):
     def jj(self) -> "Jj":
         """The workspace's Jujutsu repository, within the step's capabilities."""
 
-    def after_commit(self, function: "Callable[[Journal], object]") -> None:
+    def after_commit(self, function: Callable[[Journal], object]) -> None:
         """In a transactional action, call a function in a thread once what it has appended is durable.
 
         The run goes on meanwhile. It is called at most once, since a crash may come first, and its error
@@ -135,7 +122,6 @@ class FailAfterAppending(Exception):
         self.error = error
 
 
-runtime_in_use: ContextVar[FlowRuntime | None] = ContextVar("flowkit_runtime", default=None)
 step_in_progress: ContextVar[Step | None] = ContextVar("flowkit_step", default=None)
 
 
@@ -147,27 +133,3 @@ def step() -> Step:
             "outside_step", "step() works only inside an action that an engine is running", caller_site()
         )
     return running
-
-
-@contextmanager
-def use_runtime(runtime: FlowRuntime) -> Iterator[None]:
-    """Let `runtime` run the nodes that are awaited in the block, as when a test calls an action's `.fn`."""
-    token = runtime_in_use.set(runtime)
-    try:
-        yield
-    finally:
-        runtime_in_use.reset(token)
-
-
-def current_runtime(node: "Node[Any]") -> FlowRuntime:
-    runtime = runtime_in_use.get()
-    if runtime is None and step_in_progress.get() is not None and current_scope.get() is None:
-        message = f"a transactional action runs no nodes: run {node.name} before or after it, from its caller"
-        raise PlanError("outside_step", message, caller_site())
-    if runtime is None:
-        message = (
-            f"{node.name} can be awaited or run only inside an action: "
-            "in a flow use its `.output`, and elsewhere give it to `engine.run`"
-        )
-        raise PlanError("outside_step", message, caller_site())
-    return runtime

@@ -21,7 +21,7 @@ from flowkit.definition import nodes as n
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.identity import class_name, digest, material_of
-from flowkit.definition.references import Reference
+from flowkit.definition.references import Known, NodeBase, Reference
 from flowkit.definition.scope import Scope
 from flowkit.errors import PlanError
 from flowkit.plan.checks import hold_shared_steps, missing_field, structural_faults
@@ -111,7 +111,7 @@ class Builder:
     def __init__(self, scope: Scope, *, forgetful: bool = False) -> None:
         self.diagnostics: list[Diagnostic] = []
         self._scope = scope
-        self._vertices: MutableMapping[n.Node[Any], Vertex] = WeakKeyDictionary() if forgetful else {}
+        self._vertices: MutableMapping[NodeBase, Vertex] = WeakKeyDictionary() if forgetful else {}
         self._occurrences: dict[tuple[Vertex | None, str], int] = {}
         self._added: list[Vertex] = []
         self._count = 0
@@ -181,7 +181,7 @@ class Builder:
         if inner.effects and (call.via != "step" or call.target.pool):  # Another run plans it.
             vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
         arguments = [
-            [name, material_of(argument.value if type(argument) is n.Known else argument, self._describe)]
+            [name, material_of(argument.value if type(argument) is Known else argument, self._describe)]
             for name, argument in sorted(call.arguments.items())
         ]
         return [call.via, call.target.key, inner.ceiling.groups, arguments]

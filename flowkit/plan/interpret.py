@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowkit.definition import nodes as n
+from flowkit.definition.references import Known
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
@@ -41,7 +42,7 @@ def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object
     while ready and not root.settled:
         step = ready.popleft()
         if not step.settled:
-            arguments = {name: a.value if type(a) is n.Known else a for name, a in step.arguments.items()}
+            arguments = {name: a.value if type(a) is Known else a for name, a in step.arguments.items()}
             outcome.settled.append(step.vertex)
             try:
                 walk.settle(step, perform(step.vertex.name, arguments))

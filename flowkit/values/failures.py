@@ -15,8 +15,9 @@ import msgspec
 
 from flowkit.errors import InvalidValue
 from flowkit.fault import Fault
-from flowkit.values.codec import VALUE_LIMIT, ValueCodec, round_trip
+from flowkit.values.encoding import Encoding
 from flowkit.values.masking import masked, masked_json
+from flowkit.values.shapes import at_path, expect_type
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooLarge, check_size
 from projections.flows.events import ErrorRecord, Typed
@@ -29,8 +30,26 @@ MAX_TEXT_CHARACTERS = 1 << 16
 MAX_ATTRIBUTE_BYTES = 1 << 18
 
 _ATTRIBUTE_LIMIT = SizeLimit(MAX_ATTRIBUTE_BYTES, "keep less in an error")
+_MESSAGE_LIMIT = SizeLimit(64 << 20, "keep less in an error")
 _RECORD = "__flowkit_record__"
-_ANY: ValueCodec[Any] = ValueCodec(Any)
+
+
+class ErrorShape:
+    """How an exception is stored when it is an argument or a result, or a part of one."""
+
+    def to_data(self, value: BaseException, path: str) -> object:
+        expect_type(value, BaseException, path)
+        # Like any value, it is kept as it is or refused. A mask would change the key of a call that takes it.
+        return record_error(value, masking=False)
+
+    def from_data(self, data: object, path: str) -> object:
+        try:
+            return rebuild_error(msgspec.json.decode(msgspec.json.encode(data), type=ErrorRecord))
+        except msgspec.ValidationError as error:
+            raise at_path(error, path) from None
+
+
+_ANY: Encoding[Any] = Encoding(Any, ErrorShape())
 
 
 def record_error(
@@ -126,7 +145,8 @@ class _Recorder:
             return Typed(msgspec.Raw(msgspec.json.encode(self._text(str(value)))))
         try:
             plain = kind in (int, float, bool, types.NoneType, list, dict)
-            data, _ = round_trip(_ANY if plain else ValueCodec(kind), value, "it", limit=_ATTRIBUTE_LIMIT)
+            encoding = _ANY if plain else Encoding(kind, ErrorShape())
+            data, _ = encoding.round_trip(value, "it", _ATTRIBUTE_LIMIT)
         except (TypeError, NameError):
             raise InvalidValue(f"its type, {kind.__name__}, has no stored form") from None
         stored = Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
@@ -172,7 +192,7 @@ def _is_printable(error: Any) -> bool:
     if len(held) == 1 and isinstance(held[0], str):  # The message exists already, and will be cut.
         return True
     try:
-        check_size(held, VALUE_LIMIT)
+        check_size(held, _MESSAGE_LIMIT)
     except TooLarge:
         return False
     except Unstorable:  # Python prints a cycle briefly, and gives up on great depth.
@@ -262,7 +282,7 @@ def _load(value: Typed) -> object:
     kind = _find_class(value.kind, object) if value.kind else None
     with suppress(InvalidValue, TypeError, NameError):
         if kind is not None:
-            return ValueCodec(kind).decode(value.data, "it")
+            return Encoding(kind, ErrorShape()).decode(value.data, "it")
     return _ANY.decode(value.data, "it")
 
 

@@ -8,6 +8,8 @@ import types
 import typing
 from typing import Any, Literal, NamedTuple, TypeGuard
 
+import msgspec
+
 Kind = Literal[
     "any", "leaf", "choice", "list", "set", "frozenset", "tuple", "fixed", "sequence",
     "dict", "union", "record", "model", "error", "path",
@@ -177,8 +179,6 @@ def json_schema_of(annotation: Any, enclosing: tuple[Any, ...] = ()) -> dict[str
 
 
 def _object_schema(kind: Any, properties: dict[str, Any]) -> dict[str, Any]:
-    import msgspec.structs
-
     if is_model(kind):
         required = [
             name for name, field in kind.model_fields.items() if field.is_required() and not field.alias

@@ -1,13 +1,14 @@
 """The types that msgspec cannot store by itself, taken apart into pieces that it can.
 
 They are pydantic models, paths, exceptions, unions of several classes, and whatever holds one of
-those. A shape lowers a value to JSON data, and lifts that data back. Both raise `Unstorable` with
-the path of the part at fault.
+those. A shape turns a value into JSON data, and that data back into a value. Both ways raise
+`Unstorable` with the path of the part at fault.
 """
 
 import dataclasses
 import types
 import typing
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -25,8 +26,8 @@ _PLAIN_LEAVES = {
 
 
 class Shape(Protocol):
-    def lower(self, value: Any, path: str) -> object: ...
-    def lift(self, data: Any, path: str) -> Any: ...
+    def to_data(self, value: Any, path: str) -> object: ...
+    def from_data(self, data: Any, path: str) -> Any: ...
 
 
 def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
@@ -57,20 +58,21 @@ def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
     return True
 
 
-def shape_of(annotation: Any, known: dict[int, Shape]) -> Shape:
-    """Return the shape of a type. `known` holds the records under construction, which may recur."""
+def shape_of(annotation: Any, errors: Shape, known: dict[int, Shape]) -> Shape:
+    """Return a type's shape. `errors` is that of exceptions, and `known` has the records that may recur."""
     if id(annotation) in known:
         return known[id(annotation)]
     if is_native(annotation):
         return _Native(annotation)
     form = form_of(annotation)
+    inner = partial(shape_of, errors=errors, known=known)
     match form.kind:
         case "record":
             record = known[id(annotation)] = _Record(form.subject, annotation)
-            record.fields = {name: shape_of(part, known) for name, part in form.parts.items()}
+            record.fields = {name: inner(part) for name, part in form.parts.items()}
             return record
         case "union":
-            members = {_tag_of(part): (form_of(part), shape_of(part, known)) for part in form.parts.values()}
+            members = {_tag_of(part): (form_of(part), inner(part)) for part in form.parts.values()}
             if len(members) < len(form.parts):
                 raise BadDefinition(f"two members of {annotation} have one name: rename one")
             return Union(members)
@@ -79,11 +81,11 @@ def shape_of(annotation: Any, known: dict[int, Shape]) -> Shape:
         case "path":
             return _Path(form.subject)
         case "error":
-            return _Error()
+            return errors
         case "dict":
-            return _Mapping(*(shape_of(part, known) for part in form.parts.values()))
+            return _Mapping(*(inner(part) for part in form.parts.values()))
         case _:
-            return _Items(form, [shape_of(part, known) for part in form.parts.values()])
+            return _Items(form, [inner(part) for part in form.parts.values()])
 
 
 def _tag_of(annotation: Any) -> str:
@@ -95,13 +97,13 @@ def _tag_of(annotation: Any) -> str:
     return f"{form.kind}[{','.join(map(_tag_of, form.parts.values()))}]"
 
 
-def _expect(value: object, kinds: type | tuple[type, ...], path: str) -> None:
+def expect_type(value: object, kinds: type | tuple[type, ...], path: str) -> None:
     if not isinstance(value, kinds):
         wanted = kinds[0] if isinstance(kinds, tuple) else kinds
         raise Unstorable(f"Expected `{wanted.__name__}`, got `{type(value).__name__}` - at `{path}`")
 
 
-def _relocate(error: Exception, path: str) -> Unstorable:
+def at_path(error: Exception, path: str) -> Unstorable:
     text = str(error)
     return Unstorable(text.replace("`$", f"`{path}") if "`$" in text else f"{text} - at `{path}`")
 
@@ -110,17 +112,17 @@ class _Native:
     def __init__(self, annotation: Any) -> None:
         self._codec = Codec(annotation)
 
-    def lower(self, value: object, path: str) -> object:
+    def to_data(self, value: object, path: str) -> object:
         try:
             return msgspec.Raw(self._codec.round_trip(value)[0])
         except Unstorable as error:
-            raise _relocate(error, path) from None
+            raise at_path(error, path) from None
 
-    def lift(self, data: object, path: str) -> object:
+    def from_data(self, data: object, path: str) -> object:
         try:
             return self._codec.decode(msgspec.json.encode(data))
         except msgspec.ValidationError as error:
-            raise _relocate(error, path) from None
+            raise at_path(error, path) from None
 
 
 class _Items:
@@ -133,17 +135,17 @@ class _Items:
             form.kind, list
         )
 
-    def lower(self, value: Any, path: str) -> object:
-        _expect(value, (set, frozenset) if self._class in (set, frozenset) else (list, tuple), path)
-        lowered = [shape.lower(item, place) for shape, item, place in self._pair(value, path)]
-        return {"$tuple": lowered} if self._kind == "sequence" and type(value) is tuple else lowered
+    def to_data(self, value: Any, path: str) -> object:
+        expect_type(value, (set, frozenset) if self._class in (set, frozenset) else (list, tuple), path)
+        data = [shape.to_data(item, place) for shape, item, place in self._pair(value, path)]
+        return {"$tuple": data} if self._kind == "sequence" and type(value) is tuple else data
 
-    def lift(self, data: Any, path: str) -> object:
+    def from_data(self, data: Any, path: str) -> object:
         make = self._class
         if self._kind == "sequence" and isinstance(data, dict) and "$tuple" in data:
             make, data = tuple, data["$tuple"]
-        _expect(data, list, path)
-        return make(shape.lift(item, place) for shape, item, place in self._pair(data, path))
+        expect_type(data, list, path)
+        return make(shape.from_data(item, place) for shape, item, place in self._pair(data, path))
 
     def _pair(self, items: Any, path: str) -> list[tuple[Shape, Any, str]]:
         shapes = self._items if self._kind == "fixed" else self._items * len(items)
@@ -161,21 +163,22 @@ class _Mapping:
         self._keys = keys
         self._values = values
 
-    def lower(self, value: Any, path: str) -> object:
-        _expect(value, dict, path)
-        keys = [self._keys.lower(key, path) for key in value]
-        items = [self._values.lower(item, f"{path}[{key!r}]") for key, item in value.items()]
+    def to_data(self, value: Any, path: str) -> object:
+        expect_type(value, dict, path)
+        keys = [self._keys.to_data(key, path) for key in value]
+        items = [self._values.to_data(item, f"{path}[{key!r}]") for key, item in value.items()]
         if all(type(key) is str for key in value):
             return dict(zip(value, items, strict=True))
         return list(zip(keys, items, strict=True))
 
-    def lift(self, data: Any, path: str) -> object:
-        _expect(data, (dict, list), path)
+    def from_data(self, data: Any, path: str) -> object:
+        expect_type(data, (dict, list), path)
         pairs = data.items() if isinstance(data, dict) else data
         if isinstance(data, list) and not all(isinstance(pair, list) and len(pair) == 2 for pair in data):
             raise Unstorable(f"Expected an object, or an array of pairs - at `{path}`")
         return {
-            self._keys.lift(key, path): self._values.lift(item, f"{path}[{key!r}]") for key, item in pairs
+            self._keys.from_data(key, path): self._values.from_data(item, f"{path}[{key!r}]")
+            for key, item in pairs
         }
 
 
@@ -190,19 +193,19 @@ class _Record:
             {field.name for field in dataclasses.fields(kind) if not field.init} if is_dataclass else set()
         )
 
-    def lower(self, value: Any, path: str) -> object:
-        _expect(value, dict if self._is_dict else self._class, path)
+    def to_data(self, value: Any, path: str) -> object:
+        expect_type(value, dict if self._is_dict else self._class, path)
         given = value if self._is_dict else {name: getattr(value, name) for name in self.fields}
         return {
-            name: shape.lower(given[name], f"{path}.{name}")
+            name: shape.to_data(given[name], f"{path}.{name}")
             for name, shape in self.fields.items()
             if name in given
         }
 
-    def lift(self, data: Any, path: str) -> object:
-        _expect(data, dict, path)
+    def from_data(self, data: Any, path: str) -> object:
+        expect_type(data, dict, path)
         fields = {
-            name: shape.lift(data[name], f"{path}.{name}")
+            name: shape.from_data(data[name], f"{path}.{name}")
             for name, shape in self.fields.items()
             if name in data
         }
@@ -212,7 +215,7 @@ class _Record:
         try:
             record = self._class(**fields)
         except (TypeError, ValueError) as error:
-            raise _relocate(error, path) from None
+            raise at_path(error, path) from None
         for name, value in derived.items():
             object.__setattr__(record, name, value)
         return record
@@ -225,21 +228,21 @@ class Union:
         self._optional = members.pop(types.NoneType.__name__, None) is not None
         self._members = members
 
-    def lower(self, value: object, path: str) -> object:
+    def to_data(self, value: object, path: str) -> object:
         if value is None and self._optional:
             return None
         exact = {tag: member for tag, member in self._members.items() if member[0].subject is type(value)}
         faults = []
         for tag, (_, shape) in (exact or self._members).items():
             try:
-                lowered = shape.lower(value, path)
+                data = shape.to_data(value, path)
             except Unstorable as fault:
                 faults.append(fault)
             else:
-                return lowered if len(self._members) == 1 else {"$type": tag, "$value": lowered}
+                return data if len(self._members) == 1 else {"$type": tag, "$value": data}
         raise self._no_member(faults, type(value).__name__, path)
 
-    def lift(self, data: object, path: str, *, kind: str = "") -> object:
+    def from_data(self, data: object, path: str, *, kind: str = "") -> object:
         if data is None and self._optional:
             return None
         if len(self._members) > 1 and isinstance(data, dict) and data.keys() == {"$type", "$value"}:
@@ -247,7 +250,7 @@ class Union:
         faults = []
         for _, shape in [self._members[kind]] if kind in self._members else self._members.values():
             try:
-                return shape.lift(data, path)
+                return shape.from_data(data, path)
             except Unstorable as fault:
                 faults.append(fault)
         raise self._no_member(faults, "something else", path)
@@ -262,12 +265,12 @@ class _Model:
     def __init__(self, kind: Any) -> None:
         self._class = kind
 
-    def lower(self, value: Any, path: str) -> object:
-        _expect(value, self._class, path)
+    def to_data(self, value: Any, path: str) -> object:
+        expect_type(value, self._class, path)
         try:
             data = value.model_dump_json(by_alias=True, round_trip=True).encode()
         except ValueError as error:
-            raise _relocate(error, path) from None
+            raise at_path(error, path) from None
         copy = self._validate(data, path)
         if copy != value:
             changed = [
@@ -282,7 +285,7 @@ class _Model:
             raise Unstorable(describe_change(value, copy, path))
         return msgspec.Raw(data)
 
-    def lift(self, data: object, path: str) -> object:
+    def from_data(self, data: object, path: str) -> object:
         return self._validate(msgspec.json.encode(data), path)
 
     def _validate(self, data: bytes, path: str) -> Any:
@@ -299,28 +302,9 @@ class _Path:
         self._class = kind
         self._text = _Native(str)
 
-    def lower(self, value: object, path: str) -> object:
-        _expect(value, self._class, path)
-        return self._text.lower(str(value), path)
+    def to_data(self, value: object, path: str) -> object:
+        expect_type(value, self._class, path)
+        return self._text.to_data(str(value), path)
 
-    def lift(self, data: object, path: str) -> object:
-        return self._class(self._text.lift(data, path))
-
-
-class _Error:
-    # `failures` stores an error's attributes as values, so the two modules need each other.
-    def lower(self, value: BaseException, path: str) -> object:
-        from flowkit.values.failures import record_error
-
-        _expect(value, BaseException, path)
-        # Like any value, it is kept as it is or refused. A mask would change the key of a call that takes it.
-        return record_error(value, masking=False)
-
-    def lift(self, data: object, path: str) -> object:
-        from flowkit.values.failures import rebuild_error
-        from projections.flows import ErrorRecord
-
-        try:
-            return rebuild_error(msgspec.json.decode(msgspec.json.encode(data), type=ErrorRecord))
-        except msgspec.ValidationError as error:
-            raise _relocate(error, path) from None
+    def from_data(self, data: object, path: str) -> object:
+        return self._class(self._text.from_data(data, path))

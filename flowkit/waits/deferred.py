@@ -1,7 +1,7 @@
 """Deferred results: a wait point that something outside completes, knowing only a token."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -17,13 +17,17 @@ from flowkit.values.failures import record_error
 from flowkit.values.masking import refuse_secret
 from flowkit.waits.built_in import wait_action
 from flowkit.waits.signals import wait_for
-from journal import Duration, Transaction, WriteTransaction
+from journal import Duration, Journal, Transaction, WriteTransaction
 from projections.flows.events import Signalled, Typed
 
-if TYPE_CHECKING:
-    from flowkit.engine.engine import Engine
-
 T = TypeVar("T")
+
+
+class HasJournal(Protocol):
+    """All that completing a deferred needs of an `Engine`."""
+
+    @property
+    def journal(self) -> Journal: ...
 
 
 class Deferred(Generic[T]):
@@ -63,21 +67,21 @@ class Deferred(Generic[T]):
         stored = guarded.map(partial(_encode, self._codec))
         return succeed(self.name, stored.output).then(done(guarded.output))
 
-    def succeed(self, engine: "Engine", token: str, value: T) -> bool:
+    def succeed(self, engine: HasJournal, token: str, value: T) -> bool:
         """Complete it with a value. Return false if it was complete already."""
         with engine.journal.write() as tx:
             return self._complete(token, self._success(value), tx)
 
-    async def asucceed(self, engine: "Engine", token: str, value: T) -> bool:
+    async def asucceed(self, engine: HasJournal, token: str, value: T) -> bool:
         """Like `succeed`, without blocking the event loop."""
         return await engine.journal.awrite(partial(self._complete, token, self._success(value)))
 
-    def fail(self, engine: "Engine", token: str, error: Exception | None = None) -> bool:
+    def fail(self, engine: HasJournal, token: str, error: Exception | None = None) -> bool:
         """Complete it with an error. With none, the run that waits ends, and no `.catch` can stop that."""
         with engine.journal.write() as tx:
             return self._complete(token, self._failure(error), tx)
 
-    async def afail(self, engine: "Engine", token: str, error: Exception | None = None) -> bool:
+    async def afail(self, engine: HasJournal, token: str, error: Exception | None = None) -> bool:
         """Like `fail`, without blocking the event loop."""
         return await engine.journal.awrite(partial(self._complete, token, self._failure(error)))
 

@@ -18,7 +18,7 @@ from flowkit.definition.action import Action, Implementation, is_async
 from flowkit.definition.combinators import done, fail, race
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.flow import Flow
+from flowkit.definition.flow import Flow, call_with_rounds
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import step
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
@@ -121,7 +121,7 @@ class ExternalJob(Flow[[T], U]):
 
     def __call__(self, payload: T) -> Node[U]:
         """Run a job, as a child with an id of its own, and give what `collect` returns."""
-        return self._call_as_own_run((payload,), {})
+        return call_with_rounds(self, (payload,), {})
 
     def reaches(self) -> Iterator[Declaration[..., Any]]:
         """Yield the provider's actions and the flows of the later rounds."""

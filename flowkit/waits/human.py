@@ -8,15 +8,15 @@ import msgspec
 
 from flowkit.definition.combinators import compute
 from flowkit.definition.identity import digest
-from flowkit.definition.nodes import Call, Known, Node
-from flowkit.definition.references import Reference, Template, fill, freeze
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.references import Known, Reference, Template, fill, freeze
 from flowkit.definition.runtime import FailAfterAppending, Suspend, step
 from flowkit.errors import HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
 from flowkit.runs.questions import send_back
 from flowkit.sites import caller_site
+from flowkit.values.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.values.codec import ValueCodec, store_undeclared
 from flowkit.values.forms import json_schema_of
-from flowkit.waits.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.waits.built_in import planned_duration, wait_action
 from journal import Duration
 from journal.common.durations import milliseconds

@@ -12,7 +12,7 @@ import msgspec
 from flowkit.definition.combinators import done, fail
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.flow import Flow
+from flowkit.definition.flow import Flow, call_with_rounds
 from flowkit.definition.nodes import Node
 from flowkit.errors import DeclarationError, PollExhausted
 from flowkit.waits.backoff import Backoff, check_schedule, poll_delay
@@ -63,7 +63,7 @@ class Poll(Flow[..., T]):
         super().__init__(contract, self._attempt, max_rounds=max_attempts, description=check.description)
 
     def __call__(self, *arguments: Any, **named: Any) -> Node[T]:
-        return self._call_as_own_run(arguments, named)
+        return call_with_rounds(self, arguments, named)
 
     def reaches(self) -> Iterator[Declaration[..., Any]]:
         """Yield the check."""
