@@ -9,7 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowkit.definition.action import Action, is_async
-from flowkit.definition.runtime import runtime_in_use, step_in_progress
+from flowkit.definition.nodes import runtime_in_use
+from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
 from flowkit.engine.context import StepContext
 from flowkit.engine.nested import FAILED_STEP, Interrupt, Nest

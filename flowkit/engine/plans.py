@@ -8,7 +8,8 @@ import msgspec
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
-from flowkit.definition.nodes import Call, Known
+from flowkit.definition.nodes import Call
+from flowkit.definition.references import Known
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
 from flowkit.engine.catalog import Catalog

@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.nodes import Call, Known, Node
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.references import Known
 from flowkit.engine.triggers import Starter
 from flowkit.errors import DeclarationError
 from flowkit.values.masking import refuse_secret

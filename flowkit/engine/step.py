@@ -19,7 +19,8 @@ import msgspec
 
 from flowkit.definition.action import Action
 from flowkit.definition.identity import digest
-from flowkit.definition.nodes import Call, Known, Node
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.references import Known
 from flowkit.engine.ledger import Fenced
 from flowkit.engine.logs import log
 from flowkit.engine.nested import FAILED_STEP

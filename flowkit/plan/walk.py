@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from flowkit.authority.capabilities import Ceiling
 from flowkit.definition import nodes as n
 from flowkit.definition.combinators import listed
-from flowkit.definition.references import Reference, fill, follow
+from flowkit.definition.references import NodeBase, Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
 from flowkit.plan.vertex import Vertex
 from flowkit.values.secret import without_secrets
@@ -381,7 +381,7 @@ def _is_last_reader(vertex: Vertex, frame: Frame) -> bool:
 
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:
     """Return what resolves a node's references, given the results of the nodes that it reads."""
-    results = dict(zip(node.reads, values, strict=True))
+    results: dict[NodeBase, Any] = dict(zip(node.reads, values, strict=True))
 
     def value_of(reference: Reference) -> Any:
         result = results[reference.__node__]  # A field of it may be a property, which is the author's code.

@@ -11,7 +11,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.definition.contract import digest_of
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
-from flowkit.definition.nodes import Known
+from flowkit.definition.references import Known
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
 from flowkit.runs.graves import refuse_if_pruned
 from flowkit.runs.waking import existing, pool_topic

@@ -13,7 +13,7 @@ from flowkit.errors import AnswerSentBack, Refused
 from flowkit.runs.inbox import stored
 from flowkit.runs.tokens import Token, malformed
 from flowkit.runs.waking import existing, wake
-from flowkit.waits.answers import answer_fault, size_fault
+from flowkit.values.answers import answer_fault, size_fault
 from journal import Transaction, WriteTransaction
 from projections.flows import links, questions
 from projections.flows.events import AnswerRejected, QuestionAnswered, QuestionClosed, QuestionKind, stream_of

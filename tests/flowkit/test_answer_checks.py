@@ -1,6 +1,6 @@
 import pytest
 
-from flowkit.waits.answers import answer_fault, request_fault, size_fault, summarize_rejections
+from flowkit.values.answers import answer_fault, request_fault, size_fault, summarize_rejections
 
 
 @pytest.mark.parametrize(

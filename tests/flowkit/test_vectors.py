@@ -10,7 +10,7 @@ from flowkit.errors import Defect
 from flowkit.fault import Declined, Fault, FaultState
 from flowkit.retry import GiveUp, RetryPolicy
 from flowkit.stall import Stall, StallState
-from flowkit.waits.answers import answer_fault, schema_fault
+from flowkit.values.answers import answer_fault, schema_fault
 from flowkit.waits.backoff import check_schedule, poll_delay
 
 pytestmark = pytest.mark.reference
