@@ -57,7 +57,7 @@ def show_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_block(text: str, *, err: bool = False) -> None:
-    """Print a text of several lines, set in so that none can pass for one of ours."""
+    """Print a text of several lines, marked so that none can pass for the command's own output."""
     click.echo(textwrap.indent(printable(text).rstrip(), "    | ", lambda _: True), err=err)
 
 

@@ -1,31 +1,31 @@
-"""The index of subcommands, and what becomes of their errors. A module is loaded only when it is run."""
+"""The table of subcommands, and how their errors are shown. A subcommand is imported only when it runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
 
-from flowkit.cli.call import Call, shared_options
+from flowkit.cli.invocation import Invocation, shared_options
 from flowkit.errors import FlowError
 from journal.cli.commands import say_json
 from journal.cli.programs import SETTINGS, LazyGroup, Program
 
 COMMANDS = {
-    "run": "running",
-    "plan": "planning",
-    "worker": "serving",
-    "list": "reading",
-    "show": "reading",
-    "questions": "asking",
-    "answer": "asking",
-    "signal": "steering",
-    "send": "steering",
-    "cancel": "steering",
-    "resume": "steering",
-    "retry": "steering",
-    "settle": "steering",
-    "check": "changing",
-    "adopt": "changing",
+    "run": "run",
+    "plan": "plan",
+    "worker": "worker",
+    "list": "list_show",
+    "show": "list_show",
+    "questions": "questions_answer",
+    "answer": "questions_answer",
+    "signal": "signal_send",
+    "send": "signal_send",
+    "cancel": "cancel_resume",
+    "resume": "cancel_resume",
+    "retry": "retry_settle",
+    "settle": "retry_settle",
+    "check": "check_adopt",
+    "adopt": "check_adopt",
 }
 """Each subcommand's module."""
 
@@ -33,7 +33,7 @@ COMMANDS = {
 class _Flowkit(LazyGroup, Program):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = args[: args.index("--")] if "--" in args else args
-        ctx.ensure_object(Call).as_json = "--json" in options  # Even if the rest cannot be parsed.
+        ctx.ensure_object(Invocation).as_json = "--json" in options  # Even if the rest cannot be parsed.
         return super().parse_args(ctx, args)
 
     @contextmanager

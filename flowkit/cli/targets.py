@@ -1,4 +1,4 @@
-"""Finding the user's code: `app.py:digest`, `shop.flows:refund`, a whole module, or a maker of engines."""
+"""Finding the user's code: `app.py:digest`, `shop.flows:refund`, a module, or an engine factory."""
 
 import inspect
 import traceback
@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from flowkit.cli.arguments import json_of
-from flowkit.cli.call import Call
+from flowkit.cli.invocation import Invocation
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.nodes import Call as Planned
+from flowkit.definition.nodes import Call
 from flowkit.engine.engine import Engine
 from flowkit.errors import FlowError, InvalidValue, Refused
 from flowkit.runs.changes import some
@@ -24,12 +24,14 @@ from projections.flows.events import RunStarted
 _Declaration = Declaration[..., Any]
 
 
-def call_of(target: str, given: str | None, started: RunStarted | None = None) -> Planned[Any]:
+def call_of(target: str, given: str | None, started: RunStarted | None = None) -> Call[Any]:
     """Return the call of the one flow or action that a target names, on `--input` or as it was `started`."""
     found = _load(target)
     if not isinstance(found, Declaration):
         names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
-        raise _bad(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
+        raise _invalid_target(
+            f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}"
+        )
     contract = found.contract
     depth = MAX_DEPTH + 1  # The object that names the arguments is a level.
     what, data = "--input", b"{}" if given is None else json_of(given, "--input", depth)
@@ -43,7 +45,7 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
             message = f"{error}: give the arguments as JSON, with --input '{{\"NAME\": VALUE}}'"
         raise Refused("invalid_input", message) from None
     plan: Any = found
-    node: Planned[Any] = contract.invoke(plan, contract.fresh(arguments))
+    node: Call[Any] = contract.invoke(plan, contract.fresh(arguments))
     return node
 
 
@@ -61,12 +63,17 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
             found += engine._catalog.runnable()
             engine.close()
         else:
-            raise _bad(f"{target} would open its own journal: let it take one as a parameter, or name a file")
+            raise _invalid_target(
+                f"{target} would open its own journal: let it take one as a parameter, or name a file"
+            )
     return found
 
 
 def engine_of(
-    call: Call, targets: Sequence[str], options: Mapping[str, Any], flows: Sequence[_Declaration] = ()
+    invocation: Invocation,
+    targets: Sequence[str],
+    options: Mapping[str, Any],
+    flows: Sequence[_Declaration] = (),
 ) -> Engine:
     """Return an engine for all that some targets declare. One of them may be the engine, or make it."""
     loaded = {target: _load(target) for target in targets}
@@ -74,26 +81,26 @@ def engine_of(
         target for target, found in loaded.items() if isinstance(found, Engine) or _makes_engines(found)
     ]
     if len(makers) > 1:
-        raise _bad(f"{' and '.join(makers)} each give an engine: name just one")
+        raise _invalid_target(f"{' and '.join(makers)} each give an engine: name just one")
     others = [
         each for target in loaded if target not in makers for each in _declarations(target, loaded[target])
     ]
     engine = (
-        _own_engine(call, makers[0], loaded[makers[0]], options)
+        _own_engine(invocation, makers[0], loaded[makers[0]], options)
         if makers
-        else Engine(call.location, **options)
+        else Engine(invocation.location, **options)
     )
     try:
         engine._catalog.learn([*flows, *others])
     except BaseException:
         engine.close()
         raise
-    call.use(engine.journal)
+    invocation.name_in_suggestions(engine.journal)
     return engine
 
 
 @contextmanager
-def users_code(failure: str) -> Iterator[None]:
+def refusing_user_errors(failure: str) -> Iterator[None]:
     """Turn whatever the user's code raises into one line that says where."""
     try:
         yield
@@ -105,7 +112,7 @@ def users_code(failure: str) -> Iterator[None]:
         places = [
             f" at {each.filename}:{each.lineno}" for each in frames if not each.filename.startswith(ours)
         ]
-        raise _bad(f"{failure}: {type(error).__name__}: {error}{''.join(places[-1:])}") from error
+        raise _invalid_target(f"{failure}: {type(error).__name__}: {error}{''.join(places[-1:])}") from error
 
 
 def _load(target: str) -> Any:
@@ -113,14 +120,16 @@ def _load(target: str) -> Any:
     if not colon or target.endswith(".py"):
         source, name = target, ""
     if source.endswith(".py") and not Path(source).is_file():
-        raise _bad(f"there is no file {source}: a target is like app.py:digest or shop.flows:refund")
-    with users_code(f"{source} cannot be imported"):
+        raise _invalid_target(
+            f"there is no file {source}: a target is like app.py:digest or shop.flows:refund"
+        )
+    with refusing_user_errors(f"{source} cannot be imported"):
         module = import_source(source)
     try:
         return reduce(getattr, name.split("."), module) if name else module
     except AttributeError:
         declared = some(list(_declared_in(module)), 10) or "no flow or action"
-        raise _bad(f"{source} has nothing named {name!r}: it declares {declared}") from None
+        raise _invalid_target(f"{source} has nothing named {name!r}: it declares {declared}") from None
 
 
 def _declared_in(module: object) -> dict[str, _Declaration]:
@@ -133,7 +142,7 @@ def _declared_in(module: object) -> dict[str, _Declaration]:
 def _declarations(target: str, loaded: object) -> list[_Declaration]:
     found = [loaded] if isinstance(loaded, Declaration) else list(_declared_in(loaded).values())
     if not found:
-        raise _bad(
+        raise _invalid_target(
             f"{target} holds no flow or action: name one, its file, or a function that returns an Engine"
         )
     return found
@@ -148,17 +157,22 @@ def _takes_journal(maker: Callable[..., object]) -> bool:
     return any(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
 
 
-def _own_engine(call: Call, target: str, loaded: Any, options: Mapping[str, Any]) -> Engine:
+def _own_engine(invocation: Invocation, target: str, loaded: Any, options: Mapping[str, Any]) -> Engine:
     maker = (lambda: loaded) if isinstance(loaded, Engine) else loaded
     if _takes_journal(maker):
         has_default = (
             next(iter(inspect.signature(maker).parameters.values())).default is not inspect.Parameter.empty
         )
         return _make(
-            target, maker, [] if has_default and not call.names_journal else [call.location], options
+            target,
+            maker,
+            [] if has_default and not invocation.names_journal else [invocation.location],
+            options,
         )
-    if call.journal_option is not None:
-        raise _bad(f"{target} opens its own journal: leave out --journal, or name a function that takes one")
+    if invocation.journal_option is not None:
+        raise _invalid_target(
+            f"{target} opens its own journal: leave out --journal, or name a function that takes one"
+        )
     return _make(target, maker, [], options)
 
 
@@ -168,18 +182,18 @@ def _make(
     try:
         inspect.signature(maker).bind(*journal, **options)
     except TypeError as error:
-        raise _bad(
+        raise _invalid_target(
             f"{target} cannot be called ({error}): write it as `def make(journal, **options)`, "
             "and pass both on to Engine"
         ) from None
-    with users_code(f"{target} failed"):
+    with refusing_user_errors(f"{target} failed"):
         engine = maker(*journal, **options)
     if not isinstance(engine, Engine):
-        raise _bad(
+        raise _invalid_target(
             f"{target} returned {type(engine).__name__}, not an Engine: is a @flow or @action missing?"
         )
     return engine
 
 
-def _bad(message: str) -> Refused:
+def _invalid_target(message: str) -> Refused:
     return Refused("invalid_target", message)

@@ -239,13 +239,27 @@ def test_a_step_finds_the_engines_resources_and_its_progress_is_kept():
         engine.run(count())
 
 
-def test_declaring_and_planning_load_no_engine():
+def test_declaring_and_planning_load_no_engine_and_no_store():
     source = """
         import sys
-        from flowkit import Action, Graph
+        from flowkit import (
+            Action, CachePolicy, Checked, Deferred, ExternalJob, Files, Graph, Poll, Queue,
+            confirm, flow, gather, receive, sleep, wait_for,
+        )
 
-        Graph.build(Action.declare("work")())
-        print([name for name in sys.modules if name.startswith(("flowkit.engine", "asyncio", "structlog"))])
+        build = Action.declare("build", files=Files(writes=["out"]), cache=CachePolicy(ttl=60))
+        poll = Poll("poll", Action.declare("check", success=Checked[int]), interval=1, max_attempts=3)
+        job = ExternalJob("job", payload=int, handle=str, success=int, probe_every=1, probe_max=2, timeout=9)
+
+        @flow
+        def everything():
+            waits = sleep(1), wait_for("go"), receive("mail"), confirm("Sure?"), Deferred("later").wait()
+            return gather(build(), poll(), job(1), Queue("items", int).process(1), *waits)
+
+        for node in (everything(), poll(), job(1)):
+            Graph.build(node).checked()
+        heavy = ("flowkit.engine", "journal.stores", "apsw", "asyncio", "structlog")
+        print([name for name in sys.modules if name.startswith(heavy)])
     """
     assert output_of(source) == "[]"
 

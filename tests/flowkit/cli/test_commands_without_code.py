@@ -7,7 +7,7 @@ import pytest
 
 from flowkit.cli.program import COMMANDS
 from journal import Journal
-from tests.flowkit.cli.conftest import calls, edit
+from tests.support.flowkit_command import calls, edit
 from tools.harness.processes import command
 
 

@@ -1,4 +1,4 @@
-"""`run`: start a run or join it, work on it, and report how it stands."""
+"""`run`: start a run or join it, work on it, and report its result or why it waits."""
 
 import signal
 import sys
@@ -10,10 +10,10 @@ import click
 import msgspec
 
 from flowkit.cli import display
-from flowkit.cli.call import Call, subcommand
-from flowkit.cli.live import Progress, log_to_stderr
+from flowkit.cli.invocation import Invocation, subcommand
+from flowkit.cli.live_output import Progress, log_to_stderr
 from flowkit.cli.options import input_option, pool_option
-from flowkit.cli.targets import call_of, engine_of, users_code
+from flowkit.cli.targets import call_of, engine_of, refusing_user_errors
 from flowkit.engine.engine import Engine
 from flowkit.engine.handle import Handle
 from flowkit.engine.plans import build
@@ -31,10 +31,10 @@ from projections.flows import Run, Status, links, runs
 from projections.flows.events import RunStarted
 
 _Pools: TypeAlias = tuple[str, ...] | None
-"""The pools that this worker serves, unless only the user's own function knows."""
+"""The pools that this worker serves, or None if the user's own function made the engine."""
 
-_LOOK_SECONDS = 0.1
-_WAITING = 3
+_POLL_SECONDS = 0.1
+_EXIT_WAITING = 3
 _EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FAILED}
 
 
@@ -53,37 +53,37 @@ _EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FA
 @click.option("--no-wait", is_flag=True, help="Leave when the run parks, with exit status 3.")
 @click.option("--detach", is_flag=True, help="Only start it, for a worker to take up, and print its id.")
 def run_command(
-    call: Call, target: str, given: str | None, id: str | None, maker: str | None,
+    invocation: Invocation, target: str, given: str | None, id: str | None, maker: str | None,
     pools: tuple[str, ...], no_wait: bool, detach: bool,
 ) -> None:  # fmt: skip
     """Run a flow or an action, and print its result."""
-    with call.users_output():
-        # All that can be refused is, before a journal is made.
-        started = _start_of(call, checked_id(id)) if id is not None and given is None else None
-        with users_code(f"{target} cannot be planned"):
+    with invocation.redirect_user_output():
+        # Every check that can refuse the request comes first, so that a refusal creates no journal.
+        started = _recorded_start(invocation, checked_id(id)) if id is not None and given is None else None
+        with refusing_user_errors(f"{target} cannot be planned"):
             node = call_of(target, given, started)
             build(node.target, node.arguments)
             id = declared_id(node.target, node.arguments) if id is None else checked_id(id)
         options: dict[str, Any] = {"worker": False} if detach else {"pools": pools} if pools else {}
-        engine = engine_of(call, [maker] if maker else [], options, [node.target])
-        log_to_stderr(as_json=call.as_json)
+        engine = engine_of(invocation, [maker] if maker else [], options, [node.target])
+        log_to_stderr(as_json=invocation.as_json)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    is_watched = sys.stderr.isatty() and not call.as_json and not detach
-    with call.users_output(), Progress() if is_watched else nullcontext() as progress, engine:
+    is_watched = sys.stderr.isatty() and not invocation.as_json and not detach
+    with invocation.redirect_user_output(), Progress() if is_watched else nullcontext() as progress, engine:
         handle = engine.start(node, id=id)
         served = None if maker else ("", *pools)
-        interrupted = not detach and not _attend(
-            call, engine, handle, target, served, progress, no_wait=no_wait
+        interrupted = not detach and not _follow(
+            invocation, engine, handle, target, served, progress, no_wait=no_wait
         )
         with engine.journal.read() as tx:
             run = existing(tx, handle.id)
             value, error = display.ending_of(tx, run)
-            why, ways = why_waiting(tx, run), call.ways_out(tx, run, target)
+            why, ways = why_waiting(tx, run), invocation.ways_out(tx, run, target)
     if interrupted and not run.status.ended:
-        same = [f"--id={run.id}", *[f"--engine={maker}"] * bool(maker), *(f"--pool={pool}" for pool in pools)]
-        ways = [call.suggest("to go on", "run", [target], *same)]
+        same = [f"--id={run.id}", *([f"--engine={maker}"] if maker else []), *(f"--pool={p}" for p in pools)]
+        ways = [invocation.suggest("to go on", "run", [target], *same)]
         why = "it was interrupted, and keeps every step that has finished"
-    if call.as_json:
+    if invocation.as_json:
         facts = {"value": value, "error": display.error_json(error), "why_waiting": why}
         say_json(display.run_json(run) | facts | {"ways_out": display.ways_json(ways)})
     elif detach:
@@ -99,28 +99,28 @@ def run_command(
             err=True,
         )
         display.show_ways(ways, err=True)
-    sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else _WAITING))
+    sys.exit(0 if detach else _EXIT_STATUS.get(run.status, INTERRUPTED if interrupted else _EXIT_WAITING))
 
 
-def _start_of(call: Call, id: str) -> RunStarted | None:
+def _recorded_start(invocation: Invocation, id: str) -> RunStarted | None:
     """Return how a run was started, if there is a journal yet and it holds that run."""
-    if not call.names_journal:
+    if not invocation.names_journal:
         return None
     # Whatever is wrong with the journal is said when the engine opens it.
-    with suppress(Unavailable), call.opened("write") as journal, journal.read() as tx:
+    with suppress(Unavailable), invocation.open_journal("write") as journal, journal.read() as tx:
         refuse_if_pruned(tx, id)
         return runs.admission(tx, id) if runs.find(tx, id) else None
     return None
 
 
-def _attend(
-    call: Call, engine: Engine, handle: Handle[Any], target: str, served: _Pools,
+def _follow(
+    invocation: Invocation, engine: Engine, handle: Handle[Any], target: str, served: _Pools,
     progress: Progress | None, *, no_wait: bool,
 ) -> bool:  # fmt: skip
-    """Stay with a run until it has ended or must be left. Return false if that was cut short."""
+    """Wait until a run has ended, is stuck, or parks under --no-wait. Return false if interrupted."""
     if progress:
         say(f"run {handle.id!r}", err=True)
-    pause, told = _LOOK_SECONDS, -1
+    pause, reported = _POLL_SECONDS, -1
     try:
         while True:
             is_over = _is_over(handle, pause)
@@ -132,14 +132,14 @@ def _attend(
                 if is_over:
                     return True
                 stuck = next(stuck_runs(tx, run), None)
-                if not stuck and run.nudged != told and _is_at_rest(tx, run, served):
+                if not stuck and run.nudged != reported and _is_idle(tx, run, served):
                     if no_wait:
                         return True
-                    told = run.nudged
+                    reported = run.nudged
                     say(f"run {run.id!r}: {why_waiting(tx, run)}", err=True)
-                    display.show_ways(call.ways_out(tx, run, target), err=True)
+                    display.show_ways(invocation.ways_out(tx, run, target), err=True)
             # Looking at a large run is slow, and may take only a tenth of the time.
-            pause = max(_LOOK_SECONDS, 10 * (time.monotonic() - began))
+            pause = max(_POLL_SECONDS, 10 * (time.monotonic() - began))
             if stuck and _stays_stuck(engine.handle(stuck.id), served):
                 return True
     except KeyboardInterrupt:
@@ -159,13 +159,13 @@ def _is_over(handle: Handle[Any], timeout: float) -> bool:
 
 
 def _stays_stuck(handle: Handle[Any], served: _Pools) -> bool:
-    """Whether this worker too can do nothing for it. Ours may be the code that another has declined."""
+    """Whether this worker cannot help either. It may have the code that another worker lacked."""
     if served is not None and handle.info().pool not in served:
         return True
-    return _is_over(handle, _LOOK_SECONDS) and not handle.status().ended
+    return _is_over(handle, _POLL_SECONDS) and not handle.status().ended
 
 
-def _is_at_rest(tx: Transaction, run: Run, served: _Pools) -> bool:
+def _is_idle(tx: Transaction, run: Run, served: _Pools) -> bool:
     """Whether nobody works on a run or on any that it awaits, and this worker is not about to."""
     pending = [run]
     while pending:

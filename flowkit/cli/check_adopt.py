@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import click
 
 from flowkit.cli import display
-from flowkit.cli.call import Call, subcommand
+from flowkit.cli.invocation import Invocation, subcommand
 from flowkit.cli.options import repeat_option, run_argument
-from flowkit.cli.targets import declarations_of, users_code
+from flowkit.cli.targets import declarations_of, refusing_user_errors
 from flowkit.engine.catalog import Catalog
 from flowkit.engine.plans import Unfit, plan_of
 from flowkit.runs.changes import describe_change, some
@@ -28,32 +28,36 @@ _PAGE = 200
 @click.option(
     "--flow", "flows", metavar="NAME", multiple=True, help="Only runs of this flow. May be repeated."
 )
-def check_command(call: Call, targets: tuple[str, ...], flows: tuple[str, ...]) -> None:
+def check_command(invocation: Invocation, targets: tuple[str, ...], flows: tuple[str, ...]) -> None:
     """Find the open runs that this code would strand.
 
     Nothing runs and nothing is written. The exit status is 1 if there are any.
     """
     sys.dont_write_bytecode = True
     catalog = Catalog((), lambda: None)
-    with call.users_output():
+    with invocation.redirect_user_output():
         catalog.learn(declarations_of(targets))
     stranded: list[tuple[Run, str, list[WayOut]]] = []
     unforeseen: list[str] = []
     checked = 0
-    with call.opened("read") as journal, call.users_output():
+    with invocation.open_journal("read") as journal, invocation.redirect_user_output():
         for run, history in _open_runs(journal, flows):
             checked += 1
-            fault, can_adopt = _fault_of(catalog, run, history)
+            fault, can_adopt = _why_declined(catalog, run, history)
             if fault:
                 target = catalog.get(history.flow)
                 code = target.site.file if len(targets) > 1 and target and target.site else targets[0]
-                adopt = call.suggest("to go on under the new code", "adopt", [code, run.id])
+                adopt = invocation.suggest("to go on under the new code", "adopt", [code, run.id])
                 stranded.append(
-                    (run, fault, [adopt if can_adopt else call.suggest("to give it up", "cancel", [run.id])])
+                    (
+                        run,
+                        fault,
+                        [adopt if can_adopt else invocation.suggest("to give it up", "cancel", [run.id])],
+                    )
                 )
             elif _is_inside_code(history):
                 unforeseen.append(run.id)
-    if call.as_json:
+    if invocation.as_json:
         found = [
             {"run": run.id, "flow": run.flow, "why": fault, "ways_out": display.ways_json(ways)}
             for run, fault, ways in stranded
@@ -73,17 +77,17 @@ def check_command(call: Call, targets: tuple[str, ...], flows: tuple[str, ...]) 
 @click.argument("target")
 @run_argument
 @repeat_option
-def adopt_command(call: Call, target: str, id: str, repeat: tuple[str, ...]) -> None:
+def adopt_command(invocation: Invocation, target: str, id: str, repeat: tuple[str, ...]) -> None:
     """Go on with a run under changed code.
 
     Every step whose key stands is kept.
     """
-    with call.users_output():
+    with invocation.redirect_user_output():
         flows = declarations_of([target])
-    with call.steering(flows) as engine:
-        with call.users_output(), users_code(f"{target} cannot be planned"):
+    with invocation.open_engine(flows) as engine:
+        with invocation.redirect_user_output(), refusing_user_errors(f"{target} cannot be planned"):
             engine.handle(id).adopt(repeat=repeat)
-        call.report(engine, id, f"run {id!r} has adopted the new plan", code=target, changed=True)
+        invocation.report(engine, id, f"run {id!r} has adopted the new plan", code=target, changed=True)
 
 
 def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, History]]:
@@ -103,7 +107,7 @@ def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, 
             yield run, history
 
 
-def _fault_of(catalog: Catalog, run: Run, history: History) -> tuple[str, bool]:
+def _why_declined(catalog: Catalog, run: Run, history: History) -> tuple[str, bool]:
     """Say why a worker with this code would decline a run, and whether adopting would mend that."""
     try:
         for undo in (call for armed in history.undos.values() for call in armed.calls):
@@ -125,5 +129,6 @@ def _fault_of(catalog: Catalog, run: Run, history: History) -> tuple[str, bool]:
 
 
 def _is_inside_code(history: History) -> bool:
+    """Whether an action's code that has awaited steps is still unfinished."""
     owners = (history.steps.get(owner_of(address)) for address in history.steps)
     return any(owner and not owner.settled and owner.status != "abandoned" for owner in owners)

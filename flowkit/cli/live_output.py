@@ -20,8 +20,8 @@ from projections.flows import events as e
 
 _CLEAR_LINE = "\r\x1b[K"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
-_PASSING_WAITS = ("backoff", "child", "concurrency", "rate")
-"""Waits that end with no word from outside."""
+_SELF_ENDING_WAITS = ("backoff", "child", "concurrency", "rate")
+"""A step in one of these waits counts as under way, since nobody has to act for it to go on."""
 
 
 class Progress(ExitStack):
@@ -39,9 +39,9 @@ class Progress(ExitStack):
         self._is_drawn = self._is_mid_line = False
 
     def __enter__(self) -> Self:
-        self.enter_context(redirect_stderr(_Yielding(sys.stderr, self._print)))
+        self.enter_context(redirect_stderr(_RedirectedStream(sys.stderr, self._print)))
         if sys.stdout.isatty():
-            self.enter_context(redirect_stdout(_Yielding(sys.stdout, self._print)))
+            self.enter_context(redirect_stdout(_RedirectedStream(sys.stdout, self._print)))
         self.callback(self._draw, "")
         return self
 
@@ -61,7 +61,7 @@ class Progress(ExitStack):
         busy = [
             step
             for step in history.steps.values()
-            if step.status == "running" or (step.wait and step.wait.reason in _PASSING_WAITS)
+            if step.status == "running" or (step.wait and step.wait.reason in _SELF_ENDING_WAITS)
         ]
         steps = (StepView(labels[step.address], step) for step in busy[:5])
         shown = (f"{step.name} {display.step_time(step, tx.now)} {display.step_note(step)}" for step in steps)
@@ -94,8 +94,8 @@ class Progress(ExitStack):
         addresses.clear()
 
 
-class _Yielding:
-    """A stream whose text goes through a function, and that is the same in all else."""
+class _RedirectedStream:
+    """Passes what is written to a function, and everything else to the stream that it wraps."""
 
     def __init__(self, stream: TextIO, write: Callable[[TextIO, str], int]) -> None:
         self._stream = stream

@@ -8,8 +8,8 @@ from typing import Any
 import click
 import structlog
 
-from flowkit.cli.call import Call, subcommand
-from flowkit.cli.live import log_to_stderr
+from flowkit.cli.invocation import Invocation, subcommand
+from flowkit.cli.live_output import log_to_stderr
 from flowkit.cli.options import pool_option
 from flowkit.cli.targets import engine_of
 from flowkit.engine.engine import Engine
@@ -47,7 +47,7 @@ _COUNT = click.IntRange(1, 1_000_000)
     "--workspace", type=click.Path(exists=True, file_okay=False), help="The folder that steps work in."
 )
 @click.option("--quiet", "-q", is_flag=True, help="Do not log each run that ends or parks.")
-def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: Any) -> None:
+def worker_command(invocation: Invocation, targets: tuple[str, ...], quiet: bool, **given: Any) -> None:
     """Work on runs until SIGTERM or Ctrl-C.
 
     A TARGET is a flow or an action, a whole file or module, or your own function that returns a
@@ -56,13 +56,13 @@ def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: A
     options = {name: value for name, value in given.items() if value is not None and value != ()}
     if "lease" in options and not options["lease"]:
         raise Refused("usage", "--lease must be longer than no time: try 30s")
-    engine = engine_of(call, targets, options)
-    log_to_stderr(as_json=call.as_json)
+    engine = engine_of(invocation, targets, options)
+    log_to_stderr(as_json=invocation.as_json)
     with engine.journal.read() as tx:
         position = tx.position
     with closing(engine):  # `serve` opens it, so that no step starts before SIGTERM means a drain.
         log, stop = structlog.get_logger("flowkit"), threading.Event()
-        reporter = threading.Thread(target=_report, args=(call, engine, position, stop), daemon=True)
+        reporter = threading.Thread(target=_log_runs, args=(invocation, engine, position, stop), daemon=True)
         known = sorted(each.name for each in engine._catalog.runnable())
         log.info("working", journal=engine.journal.location, on=some(known, 20))
         if not quiet:
@@ -74,12 +74,12 @@ def worker_command(call: Call, targets: tuple[str, ...], quiet: bool, **given: A
     log.info("stopped")
 
 
-def _report(call: Call, engine: Engine, position: int, stop: threading.Event) -> None:
-    """Log each run as it leaves this worker. Following the log would cost every commit a wake."""
+def _log_runs(invocation: Invocation, engine: Engine, position: int, stop: threading.Event) -> None:
+    """Log each run that this worker ends or parks. It polls, since a follower would slow every commit."""
     log = structlog.get_logger("flowkit")
     kinds = (e.RunClaimed, e.RunParked, e.RunCompleted, e.RunFailed, e.RunCancelled)
     this_process = f"{os.uname().nodename}:{os.getpid()}:"
-    mine: set[str] = set()
+    claimed_here: set[str] = set()
     while not stop.wait(_REPORT_SECONDS):
         with suppress(JournalError):  # The worker itself says what is wrong with the journal.
             with engine.journal.read() as tx:
@@ -88,24 +88,25 @@ def _report(call: Call, engine: Engine, position: int, stop: threading.Event) ->
                 id, event, position = e.run_of(record.stream), record.event, record.position
                 if isinstance(event, e.RunClaimed):
                     if event.worker.startswith(this_process):
-                        mine.add(id)
-                elif id in mine:
-                    mine.remove(id)
+                        claimed_here.add(id)
+                elif id in claimed_here:
+                    claimed_here.remove(id)
                     if isinstance(event, e.RunFailed):
                         log.error("failed", run=id, error=str(event.error)[:500])
                     elif not isinstance(event, e.RunParked):
                         log.info(record.type.removeprefix("flow."), run=id)
-                    elif not _reported_stuck(call, engine, id):
+                    elif not _warn_if_stuck(invocation, engine, id):
                         log.info("parked", run=id, reason=event.reason)
             position = last
 
 
-def _reported_stuck(call: Call, engine: Engine, id: str) -> bool:
+def _warn_if_stuck(invocation: Invocation, engine: Engine, id: str) -> bool:
+    """Log the commands that would free a run if it is stuck, and return whether it is."""
     with engine.journal.read() as tx:
         run = runs.find(tx, id)
         if run is None or not any(stuck_runs(tx, run)):
             return False
-        why, ways = why_waiting(tx, run), call.ways_out(tx, run)
+        why, ways = why_waiting(tx, run), invocation.ways_out(tx, run)
     commands = "".join(f"; {way.purpose}: {way.command}" for way in ways)
     structlog.get_logger("flowkit").warning(f"run {id!r} is stuck: {why}{commands}", run=id)
     return True

@@ -1,9 +1,9 @@
-"""`list` and `show`."""
+"""`list` and `show`: print runs, and the steps of one run."""
 
 import click
 
 from flowkit.cli import display
-from flowkit.cli.call import Call, subcommand
+from flowkit.cli.invocation import Invocation, subcommand
 from flowkit.cli.options import limit_option, run_argument
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
 from flowkit.runs.waking import existing
@@ -17,14 +17,16 @@ from projections.flows import History, Run, Status, links, runs
 @click.option("--status", type=click.Choice([each.value for each in Status]), help="Only runs that stand so.")
 @click.option("--before", metavar="RUN", help="Only runs that started before this one.")
 @limit_option
-def list_command(call: Call, flow: str | None, status: str | None, before: str | None, limit: int) -> None:
+def list_command(
+    invocation: Invocation, flow: str | None, status: str | None, before: str | None, limit: int
+) -> None:
     """List runs, newest first."""
-    with call.reading() as tx:
+    with invocation.read() as tx:
         position = None if before is None else existing(tx, before).position
         found = runs.page(tx, flow=flow, status=status, before=position, limit=limit + 1)
         found, more = found[:limit], len(found) > limit
-        ways = {run.id: call.ways_out(tx, run) for run in found if any(stuck_runs(tx, run))}
-    if call.as_json:
+        ways = {run.id: invocation.ways_out(tx, run) for run in found if any(stuck_runs(tx, run))}
+    if invocation.as_json:
         say_json(
             [display.run_json(run) | {"ways_out": display.ways_json(ways.get(run.id, ()))} for run in found]
         )
@@ -42,7 +44,9 @@ def list_command(call: Call, flow: str | None, status: str | None, before: str |
     if more:
         given = {"flow": flow, "status": status, "limit": limit}
         filters = [f"--{name}={value}" for name, value in given.items() if value]
-        display.show_ways([call.suggest("for older runs", "list", [], *filters, f"--before={found[-1].id}")])
+        display.show_ways(
+            [invocation.suggest("for older runs", "list", [], *filters, f"--before={found[-1].id}")]
+        )
     for id, commands in ways.items():
         click.echo()
         say(f"run {id!r} is stuck")
@@ -51,13 +55,13 @@ def list_command(call: Call, flow: str | None, status: str | None, before: str |
 
 @subcommand("show")
 @run_argument
-def show_command(call: Call, id: str) -> None:
+def show_command(invocation: Invocation, id: str) -> None:
     """Show a run's steps, and why it waits."""
-    with call.reading() as tx:
+    with invocation.read() as tx:
         run = existing(tx, id)
         history = History.read(tx, run)
-        if not call.as_json:
-            _show_run(call, tx, run, history)
+        if not invocation.as_json:
+            _show_run(invocation, tx, run, history)
             return
         value, error = display.ending_of(tx, run)
         details = {
@@ -67,12 +71,12 @@ def show_command(call: Call, id: str) -> None:
             "steps": [display.step_json(step) for step in steps_of(history)],
             "children": links.children(tx, run.id),
             "why_waiting": why_waiting(tx, run),
-            "ways_out": display.ways_json(call.ways_out(tx, run)),
+            "ways_out": display.ways_json(invocation.ways_out(tx, run)),
         }
     say_json(display.run_json(run) | details)
 
 
-def _show_run(call: Call, tx: Transaction, run: Run, history: History) -> None:
+def _show_run(invocation: Invocation, tx: Transaction, run: Run, history: History) -> None:
     value, error = display.ending_of(tx, run)
     facts = {
         "run": run.id,
@@ -100,7 +104,7 @@ def _show_run(call: Call, tx: Transaction, run: Run, history: History) -> None:
     if error and error.traceback:
         click.echo()
         display.show_block(error.traceback)
-    why, ways = why_waiting(tx, run), call.ways_out(tx, run)
+    why, ways = why_waiting(tx, run), invocation.ways_out(tx, run)
     if why or ways:
         click.echo()
         say(why or f"it has {run.status}")

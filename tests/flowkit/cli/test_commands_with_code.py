@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.flowkit.cli.conftest import calls, edit
+from tests.support.flowkit_command import calls, edit
 from tests.support.terminals import terminal
 from tools.harness.processes import PATIENCE, eventually, started
 

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 VARIABLE = "FLOWKIT_JOURNAL"
 
 
-class Call:
-    """What was given before the subcommand or after it."""
+class Invocation:
+    """The shared options, from either side of the subcommand, and the ways to use the journal they name."""
 
     def __init__(self) -> None:
         self.journal_option: str | None = None
@@ -40,42 +40,42 @@ class Call:
 
     @property
     def location(self) -> str:
-        """The journal as it was named, password and all: to be opened, never printed."""
+        """The journal's location as it was given. It may hold a password, so it is never printed."""
         location = os.environ.get(VARIABLE) if self.journal_option is None else self.journal_option
         if not location:
             raise Refused("no_journal", f"no journal is named: give --journal app.journal, or set {VARIABLE}")
         return location
 
     @contextmanager
-    def opened(self, mode: Literal["read", "write"]) -> Iterator[Journal]:
+    def open_journal(self, mode: Literal["read", "write"]) -> Iterator[Journal]:
         """Open a journal that must exist."""
         with Journal(self.location, mode=mode) as journal:
-            self.use(journal)
+            self.name_in_suggestions(journal)
             with journal.read() as tx:
-                is_ours = holds_runs(tx)
-            if is_ours:
+                has_runs = holds_runs(tx)
+            if has_runs:
                 journal.attach(projections=[PROJECTION], events=EVENTS)
                 yield journal
                 return
-        # One that no flow has used, such as a square, must not gain our tables by being asked.
+        # A journal that no flow has used, such as a square's, must not gain our tables by being read.
         with Journal(":memory:", projections=[PROJECTION], events=EVENTS) as empty:
             yield empty
 
     @contextmanager
-    def reading(self) -> Iterator[Transaction]:
-        """Open a snapshot of the journal, which stays exactly as it is."""
-        with self.opened("read") as journal, journal.read() as tx:
+    def read(self) -> Iterator[Transaction]:
+        """Open a read transaction, and change nothing in the journal."""
+        with self.open_journal("read") as journal, journal.read() as tx:
             yield tx
 
     @contextmanager
-    def steering(self, flows: Iterable[Declaration[..., Any]] = ()) -> "Iterator[Engine]":
-        """Open an engine that runs nothing."""
-        from flowkit.engine.engine import Engine
+    def open_engine(self, flows: Iterable[Declaration[..., Any]] = ()) -> "Iterator[Engine]":
+        """Open an engine without a worker, which can change runs but runs none of their steps."""
+        from flowkit.engine.engine import Engine  # The commands that only read start sooner without it.
 
-        with self.opened("write") as journal, Engine(journal, flows=flows, worker=False) as engine:
+        with self.open_journal("write") as journal, Engine(journal, flows=flows, worker=False) as engine:
             yield engine
 
-    def use(self, journal: Journal) -> None:
+    def name_in_suggestions(self, journal: Journal) -> None:
         """Name this journal in the commands that are suggested from now on."""
         named = os.environ.get(VARIABLE) if self.journal_option is None else None
         # A password cannot be printed, so a variable that holds one serves better than an option.
@@ -89,7 +89,7 @@ class Call:
         """Return the commands that would move a run on."""
         return ways_out(tx, run, self._shown_location, code=code)
 
-    def users_output(self) -> AbstractContextManager[object]:
+    def redirect_user_output(self) -> AbstractContextManager[object]:
         """Send what the user's code prints to standard error, if ours must be JSON and nothing else."""
         return redirect_stdout(sys.stderr) if self.as_json else nullcontext()
 
@@ -115,7 +115,7 @@ def shared_options() -> list[click.Parameter]:
 
 
 def subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a subcommand of a function, which gets the `Call` before its own parameters."""
+    """Make a subcommand of a function, which gets the `Invocation` before its own parameters."""
 
     def make(function: Callable[..., None]) -> click.Command:
         command = click.command(name)(click.pass_obj(function))

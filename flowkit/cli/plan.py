@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import click
 
-from flowkit.cli.call import Call, subcommand
+from flowkit.cli.invocation import Invocation, subcommand
 from flowkit.cli.options import input_option
-from flowkit.cli.targets import call_of, users_code
+from flowkit.cli.targets import call_of, refusing_user_errors
 from flowkit.definition import nodes as n
 from flowkit.engine.plans import planned
 from flowkit.plan.graph import Graph
@@ -32,24 +32,17 @@ _ENCLOSING = ("inline", "gather", "join", "each")
 @click.argument("target")
 @input_option
 @click.option("--mermaid", is_flag=True, help="Print a Mermaid flowchart.")
-def plan_command(call: Call, target: str, given: str | None, mermaid: bool) -> None:
+def plan_command(invocation: Invocation, target: str, given: str | None, mermaid: bool) -> None:
     """Show what a flow would do, and run nothing."""
     sys.dont_write_bytecode = True
-    with call.users_output(), users_code(f"{target} cannot be planned"):
+    with invocation.redirect_user_output(), refusing_user_errors(f"{target} cannot be planned"):
         graph = Graph.build(call_of(target, given))
     names = _names(graph)
     faults = [f"{each.site}: {each.message}" if each.site else each.message for each in graph.diagnostics]
-    if call.as_json:
+    if invocation.as_json:
         nodes = [
-            {
-                "id": index,
-                "kind": node.kind,
-                "name": name,
-                "key": node.key,
-                "after": node.after,
-                "inside": node.inside,
-            }
-            for index, (node, name) in enumerate(zip(graph.outline(), names, strict=True))
+            {"id": id, "kind": v.kind, "name": name, "key": v.key, "after": v.after, "inside": v.inside}
+            for id, (v, name) in enumerate(zip(graph.outline(), names, strict=True))
         ]
         drawing = {"mermaid": "\n".join(_mermaid(graph, names))} if mermaid else {}
         say_json({"digest": graph.digest, "nodes": nodes, "diagnostics": faults, **drawing})
@@ -68,13 +61,13 @@ class _Line:
     item: Vertex | None
     depth: int = 0
     children: "list[_Line]" = field(default_factory=list)
-    """Last first."""
+    """In reverse order, since the graph is read from its end."""
 
     def add(self, text: str, item: Vertex | None) -> "_Line":
         self.children.append(_Line(text, self, item, self.depth + 1))
         return self.children[-1]
 
-    def shared_with(self, other: "_Line") -> "_Line":
+    def common_ancestor(self, other: "_Line") -> "_Line":
         while self is not other:
             deeper, other = (self, other) if self.depth >= other.depth else (other, self)
             self = deeper.parent or deeper
@@ -95,42 +88,41 @@ def _names(graph: Graph) -> list[str]:
 
 def _tree(graph: Graph, names: list[str]) -> Iterator[str]:
     top = _Line("", None, None)
-    homes = {graph.root: top}
+    parents = {graph.root: top}
     for vertex in reversed(graph.nodes):
-        home = homes.get(vertex, top)
-        while vertex.kind != "item" and home.item is not vertex.item and home.parent:
-            home = home.parent  # An item only reads it: it runs once, outside the fan-out.
-        line = home
-        if vertex.kind not in _UNDRAWN and not _is_glue(vertex):
-            line = home.add(_describe(vertex, names), vertex.parts[0] if vertex.kind == "each" else home.item)
-        places = [line if vertex.kind in _ENCLOSING else home for _ in vertex.parts]
+        parent = parents.get(vertex, top)
+        while vertex.kind != "item" and parent.item is not vertex.item and parent.parent:
+            parent = parent.parent  # An item only reads it: it runs once, outside the fan-out.
+        line = parent
+        if vertex.kind not in _UNDRAWN and not _is_internal(vertex):
+            line = parent.add(
+                _describe(vertex, names), vertex.parts[0] if vertex.kind == "each" else parent.item
+            )
+        places = [line if vertex.kind in _ENCLOSING else parent for _ in vertex.parts]
         for index, arm in reversed(list(enumerate(_ARMS.get(vertex.kind, ())))):
-            places[index] = line.add(arm, line.item) if arm else home
-        for source, place in zip(vertex.sources(), [home] * len(vertex.reads) + places, strict=True):
-            homes[source] = homes.get(source, place).shared_with(place)
+            places[index] = line.add(arm, line.item) if arm else parent
+        for source, place in zip(vertex.sources(), [parent] * len(vertex.reads) + places, strict=True):
+            parents[source] = parents.get(source, place).common_ancestor(place)
     pending = [(line, "", "") for line in top.children]
     while pending:
         line, joint, indent = pending.pop()
         yield joint + line.text
         for from_end, child in enumerate(line.children):
-            pending.append(
-                (child, indent + ("├─ " if from_end else "└─ "), indent + ("│  " if from_end else "   "))
-            )
+            branch, below = ("├─ ", "│  ") if from_end else ("└─ ", "   ")
+            pending.append((child, indent + branch, indent + below))
 
 
-def _is_glue(vertex: Vertex) -> bool:
+def _is_internal(vertex: Vertex) -> bool:
     """Whether it is a computation that flowkit put in, and that the author would not recognise."""
-    node = vertex.node
-    return isinstance(node, n.Compute) and str(getattr(node.function, "__module__", "")).startswith(
-        "flowkit."
-    )
+    function = vertex.node.function if isinstance(vertex.node, n.Compute) else None
+    return str(getattr(function, "__module__", "")).startswith("flowkit.")
 
 
 def _describe(vertex: Vertex, names: list[str]) -> str:
     def names_of(source: Vertex) -> list[str]:
         while source.kind in ("then", "priority", "undo"):
             source = source.parts[-1]
-        if _is_glue(source):
+        if _is_internal(source):
             return [name for read in source.reads for name in names_of(read)]
         return ["item" if source.kind == "item" else names[source.index]]
 
@@ -138,16 +130,16 @@ def _describe(vertex: Vertex, names: list[str]) -> str:
     sources = [*vertex.reads, *vertex.parts[:1]] if vertex.kind in ("branch", "undo") else vertex.reads
     if isinstance(node, n.Call):
         tier = getattr(node.target, "tier", "sealed")
-        notes += [node.via] * (node.via not in ("step", "inline")) + [tier] * (tier != "sealed")
-        notes += [f"pool {node.target.pool}"] * bool(node.target.pool)
+        notes += [note for note in (node.via, tier) if note not in ("step", "inline", "sealed")]
+        if node.target.pool:
+            notes.append(f"pool {node.target.pool}")
     elif isinstance(node, n.Undo):
         notes += [undo.name for undo in node.calls]
     elif isinstance(node, n.Catch):
         notes += [kind.__name__ for kind in node.errors]
     reads = ", ".join(dict.fromkeys(name for source in sources for name in names_of(source)))
-    return (
-        names[vertex.index] + (f" ({', '.join(notes)})" if notes else "") + (f"  ← {reads}" if reads else "")
-    )
+    text = names[vertex.index] + (f" ({', '.join(notes)})" if notes else "")
+    return f"{text}  ← {reads}" if reads else text
 
 
 def _mermaid(graph: Graph, names: list[str]) -> Iterator[str]:
