@@ -32,9 +32,12 @@ from flowkit.fault import Fault
 from flowkit.plan.graph import Graph
 from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
 from flowkit.runs.questions import Question
+from flowkit.stall import Stall
 from flowkit.values.secret import Secret
 from flowkit.waits.deferred import Deferred
+from flowkit.waits.external_job import ExternalJob
 from flowkit.waits.human import ask, ask_json, confirm, select
+from flowkit.waits.poll import Checked, Poll
 from flowkit.waits.queue import Queue
 from flowkit.waits.signals import receive, wait_for
 from flowkit.waits.time import park, sleep
@@ -47,23 +50,16 @@ if TYPE_CHECKING:
     from flowkit.runs.admission import id_for_key
     from flowkit.runs.pruning import PruneReport, prune
     from flowkit.runs.views import Outcome, StepView
-    from flowkit.stall import Stall
-    from flowkit.waits.external_job import ExternalJob
-    from flowkit.waits.poll import Checked, Poll
     from flowkit.workspace import CachePolicy, Files
 
-# Loaded on first use, so that declaring flows costs neither an engine nor asyncio.
+# These are imported on first use, so that a program that only declares flows starts sooner.
 _LAZY = {
     "CachePolicy": "flowkit.workspace",
-    "Checked": "flowkit.waits.poll",
     "Engine": "flowkit.engine.engine",
-    "ExternalJob": "flowkit.waits.external_job",
     "Files": "flowkit.workspace",
     "Handle": "flowkit.engine.handle",
     "Outcome": "flowkit.runs.views",
-    "Poll": "flowkit.waits.poll",
     "PruneReport": "flowkit.runs.pruning",
-    "Stall": "flowkit.stall",
     "StepView": "flowkit.runs.views",
     "id_for_key": "flowkit.runs.admission",
     "prune": "flowkit.runs.pruning",

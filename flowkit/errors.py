@@ -50,7 +50,7 @@ class FlowError(Exception):
 
 
 class Defect(FlowError):
-    """The engine's own verdict on a step or a run. It is never retried, and `.catch` never takes it."""
+    """An error that the engine finds in a step or a run. It is never retried, and `.catch` never takes it."""
 
     code = "defect"
 
@@ -77,7 +77,7 @@ class PlanError(Defect):
         self.site = str(site) if site else None
 
 
-# Asking about a run, or of it
+# Errors from looking up a run or acting on it
 
 
 class RunNotFound(FlowError, LookupError):
@@ -94,7 +94,7 @@ class RunPruned(RunNotFound):
 
 
 class Refused(FlowError):
-    """A request about a run makes no sense as things stand. Nothing was changed."""
+    """A request does not apply to the run in its present state. Nothing was changed."""
 
     fault = "user"
 
@@ -229,7 +229,7 @@ class FlowCycleDetected(FlowError):
         self.path = path
 
 
-# Defects, which it cannot
+# Defects, which a plan cannot catch
 
 
 class InvalidValue(Defect):

@@ -54,19 +54,19 @@ class Fault(Struct, frozen=True):
         A wrapper tells where a failure surfaced; its cause tells why. The kind comes from `table`,
         or else from the error's `fault` attribute, and either may map each `code` to a kind.
         """
-        for link in reversed(list(_chain(error))):
-            listed = (table[base] for base in type(link).__mro__ if table and base in table)
-            row = next(listed, getattr(link, "fault", None))
-            code = getattr(link, "code", None)
+        for cause in reversed(list(_causes_of(error))):
+            listed = (table[base] for base in type(cause).__mro__ if table and base in table)
+            stated = next(listed, getattr(cause, "fault", None))
+            code = getattr(cause, "code", None)
             code = code if isinstance(code, str | int) else None
-            kind = row.get(str(code), "bug") if isinstance(row, Mapping) else row
+            kind = stated.get(str(code), "bug") if isinstance(stated, Mapping) else stated
             if kind in get_args(FaultKind):
-                name = type(link).__name__
+                name = type(cause).__name__
                 return cls(cast(FaultKind, kind), name if code is None else f"{name}/{code}")
         return cls("bug", "unregistered")
 
     def respond(self, state: FaultState) -> Response:
-        """Return the next rung of the ladder."""
+        """Return what a supervisor should try next, given what it has tried already."""
         match self.kind:
             case "wait" | "dependency" if state.seats_left > 0:
                 return "backup"
@@ -86,10 +86,10 @@ class Fault(Struct, frozen=True):
                 return "stop"
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _causes_of(error: BaseException) -> Iterator[BaseException]:
     seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen and len(seen) <= MAX_CAUSES:
-        seen.add(id(link))
-        yield link
-        link = link.__cause__
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen and len(seen) <= MAX_CAUSES:
+        seen.add(id(cause))
+        yield cause
+        cause = cause.__cause__

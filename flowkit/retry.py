@@ -104,7 +104,7 @@ class RetryPolicy:
         self, attempt: int, error: BaseException, *, elapsed_ms: float | None = None, random: float = 1.0
     ) -> float | GiveUp:
         """Return the milliseconds to wait after `attempt` has raised `error`, or why not to go on."""
-        if not self._retries(error):
+        if not self._is_retryable(error):
             return GiveUp("non_retryable")
         delay = self._delay_after(attempt, error, elapsed_ms, random)
         if delay is not None:
@@ -135,7 +135,7 @@ class RetryPolicy:
         remaining = self._remaining_ms(attempt, elapsed_ms)
         return error.delay_ms if remaining is not None and error.delay_ms <= remaining else None
 
-    def _retries(self, error: BaseException) -> bool:
+    def _is_retryable(self, error: BaseException) -> bool:
         if isinstance(error, Defect) or not isinstance(error, Exception):
             return False
         for cls in type(error).__mro__:
@@ -160,4 +160,4 @@ def _require(holds: bool, field: str, expected: str, value: object) -> None:
 
 
 TRANSIENT = RetryPolicy(initial=5, factor=2, max_delay=5 * 60, expiration=2 * 60 * 60)
-"""Patience for an outage: 5 s, doubling up to 5 minutes, for 2 hours."""
+"""A policy that outlasts an outage: it waits 5 s, doubling up to 5 minutes, for 2 hours."""

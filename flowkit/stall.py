@@ -39,7 +39,7 @@ class Stalled(Struct, frozen=True):
 
 
 class Stall(Struct, frozen=True):
-    """A breaker that trips when a signal is the same for `rounds` rounds in a row."""
+    """Detects a loop that has stalled: one of its signals is the same for `rounds` rounds in a row."""
 
     rounds: int
     on: OnStall = "stop"
@@ -58,7 +58,7 @@ class Stall(Struct, frozen=True):
         checks: Iterable[str] = (),
         output: object = UNSET,
     ) -> tuple[StallState, Stalled | None]:
-        """Fold in one round, and return the next state with a verdict if the loop has stalled.
+        """Take note of one round, and return the next state with a verdict if the loop has stalled.
 
         `tree` is a fingerprint of the files, `checks` the ids of what fails, in any order, and `output`
         plain JSON data. A signal that is left out, or has no canonical form, ends its streak.
@@ -67,9 +67,9 @@ class Stall(Struct, frozen=True):
             raise TypeError(f"checks must be a list of ids: write [{checks!r}]")
         state = state or StallState()
         state = StallState(
-            tree=_extended(state.tree, UNSET if tree is None else tree),
-            checks=_extended(state.checks, sorted(set(checks)) or UNSET),
-            output=_extended(state.output, output),
+            tree=_next_streak(state.tree, UNSET if tree is None else tree),
+            checks=_next_streak(state.checks, sorted(set(checks)) or UNSET),
+            output=_next_streak(state.output, output),
         )
         for signal in get_args(Signal):
             streak = getattr(state, signal)
@@ -78,7 +78,7 @@ class Stall(Struct, frozen=True):
         return state, None
 
 
-def _extended(streak: Streak | None, value: object) -> Streak | None:
+def _next_streak(streak: Streak | None, value: object) -> Streak | None:
     if value is UNSET:
         return None
     try:

@@ -64,37 +64,39 @@ class Pattern(NamedTuple):
             if namespace not in OPERATIONS or verb not in (*OPERATIONS[namespace], "*"):
                 return None
             operation = f"{namespace}:{verb}"
-        return cls(operation, resource) if colon and len(_units(resource)) <= MAX_RESOURCE_LENGTH else None
+        return (
+            cls(operation, resource) if colon and len(_utf16_units(resource)) <= MAX_RESOURCE_LENGTH else None
+        )
 
     def matches(self, operation: str, resource: str) -> bool:
         """Say whether this pattern grants a request. A whole path is taken to be outside the workspace."""
-        readings = _readings(resource) if operation.startswith("fs:") else (resource,)
+        readings = _spellings_of(resource) if operation.startswith("fs:") else (resource,)
         if not self._selects(operation) or not readings:
             return False
         if takes_path(operation):
             if self.resource == _WHOLE_DISK:
                 return True
-            if resource.startswith("/") and self._keeps_to_workspace():
+            if resource.startswith("/") and self._is_workspace_only():
                 return False
         return all(map(self._matches_text, readings))
 
     def covers(self, inner: "Pattern") -> bool:
         """Say whether this pattern plainly grants all that another does, wherever the workspace is."""
         names_paths = takes_path(inner.operation) or inner.operation in ("*", "jj:*")
-        if names_paths and inner.resource.startswith("/") and self._keeps_to_workspace():
+        if names_paths and inner.resource.startswith("/") and self._is_workspace_only():
             return False
         return self.may_cover(inner)
 
     def may_cover(self, inner: "Pattern") -> bool:
         """Like `covers`, but suppose that a path that the other spells from the root is in the workspace."""
         is_path = inner.operation == "*" or inner.operation.startswith("fs:")
-        readings = _readings(inner.resource) if is_path else (inner.resource,)
+        readings = _spellings_of(inner.resource) if is_path else (inner.resource,)
         if not self._selects(inner.operation) or not readings:
             return False
         if takes_path(inner.operation):
             if self.resource == _WHOLE_DISK:
                 return True
-            if inner.resource.startswith("/*") and self._keeps_to_workspace():
+            if inner.resource.startswith("/*") and self._is_workspace_only():
                 return False
         return all(map(self._covers_text, readings))
 
@@ -104,12 +106,12 @@ class Pattern(NamedTuple):
     def _selects(self, operation: str) -> bool:
         return self.operation in ("*", operation, f"{operation.partition(':')[0]}:*")
 
-    def _keeps_to_workspace(self) -> bool:
+    def _is_workspace_only(self) -> bool:
         return not self.resource.startswith("/") and str(self) != _EVERYTHING
 
     def _matches_text(self, resource: str) -> bool:
         # fnmatch never backtracks across a star, so a pattern cannot make matching exponential.
-        glob, text = _units(self.resource).replace("[", "[[]"), _units(resource)
+        glob, text = _utf16_units(self.resource).replace("[", "[[]"), _utf16_units(resource)
         return fnmatchcase(text, glob) or (glob.endswith(" *") and fnmatchcase(text, glob[:-2]))
 
     def _covers_text(self, resource: str) -> bool:
@@ -208,7 +210,7 @@ def _group_covers(
     return all(any(covers(grant, pattern) for grant in grants) for pattern in _parsed(inner))
 
 
-def _readings(path: str) -> tuple[str, ...]:
+def _spellings_of(path: str) -> tuple[str, ...]:
     """Return the texts that must all be granted for a path, or none if its meaning is in doubt."""
     segments = path.split("/")
     if "." not in segments and ".." not in segments and "//" not in path:
@@ -220,7 +222,7 @@ def _readings(path: str) -> tuple[str, ...]:
     return path, normal
 
 
-def _units(text: str) -> str:
+def _utf16_units(text: str) -> str:
     """Return text with one character for each UTF-16 unit, which is what `?` and the limit count."""
     return _ASTRAL.sub(_surrogate_pair, text)
 

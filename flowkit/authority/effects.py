@@ -32,7 +32,7 @@ class Effects(Struct, frozen=True, kw_only=True):
             paths = getattr(self, field)
             if isinstance(paths, str) or not all(isinstance(path, str) for path in paths):
                 raise TypeError(f"{field} must be a list of paths, not {paths!r}")
-            force_setattr(self, field, _in_order(paths))
+            force_setattr(self, field, _sorted_paths(paths))
         for field, choices in (("mode", get_args(Mode)), ("tier", (*get_args(Tier), None))):
             if getattr(self, field) not in choices:
                 raise ValueError(f"{field} must be one of {choices}, not {getattr(self, field)!r}")
@@ -88,7 +88,7 @@ def narrowing_fault(envelope: Effects | None, inner: Effects) -> Violation | Non
             f"{verb} {paths}" for verb, paths in (("reads", reads), ("writes", writes)) if paths
         )
         message = f"it {excess}, outside the enclosing effects: add them there, or declare less here"
-        return Violation("effect_outside_envelope", _in_order(reads + writes), message)
+        return Violation("effect_outside_envelope", _sorted_paths(reads + writes), message)
     if (envelope.mode, inner.mode) == ("hermetic", "expected"):
         message = 'its effects are only "expected", inside "hermetic" ones: give both the same mode'
         return Violation("effect_mode_widening", (), message)
@@ -103,6 +103,6 @@ def _prefix(entry: str) -> str:
     return entry[:-2] if entry == "**" or entry.endswith("/**") else entry[:-1]
 
 
-def _in_order(paths: Iterable[str]) -> tuple[str, ...]:
+def _sorted_paths(paths: Iterable[str]) -> tuple[str, ...]:
     # By UTF-16 unit, as canonical JSON orders its keys.
     return tuple(sorted(set(paths), key=lambda path: path.encode("utf-16-be", "surrogatepass")))

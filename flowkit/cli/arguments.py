@@ -29,22 +29,22 @@ def _text_of(given: str, what: str) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise _invalid_input(f"{what} is not UTF-8: save it in that encoding") from None
+        raise _invalid(f"{what} is not UTF-8: save it in that encoding") from None
 
 
 def json_of(given: str, what: str, max_depth: int = MAX_DEPTH) -> bytes:
     """Return the JSON that an argument holds or points to, unparsed, so that no number is rounded."""
     text = _text_of(given, what)
     if not text.strip():
-        raise _invalid_input(f"{what} is empty: give JSON, {SOURCES}")
+        raise _invalid(f"{what} is empty: give JSON, {SOURCES}")
     try:
         if is_too_deep(text, max_depth):
-            raise _invalid_input(f"{what} is not JSON that can be stored: {TOO_DEEP}")
+            raise _invalid(f"{what} is not JSON that can be stored: {TOO_DEEP}")
         repeated = repeated_key(text)
     except msgspec.DecodeError as error:
-        raise _invalid_input(f"{what} is not JSON{_diagnosis(given, text.encode(), error)}") from None
+        raise _invalid(f"{what} is not JSON{_diagnosis(given, text.encode(), error)}") from None
     if repeated is not None:
-        raise _invalid_input(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
+        raise _invalid(f"{what} has the key {one_line(repr(repeated), 60)} twice: keep one")
     return text.encode()
 
 
@@ -113,13 +113,13 @@ def _read(path: str, what: str) -> bytes:
         message = (
             f"{what}: the file {path!r} cannot be read ({error.strerror}); text that starts with @ takes two"
         )
-        raise _invalid_input(message) from None
+        raise _invalid(message) from None
     if len(data) > MAX_VALUE_BYTES:
-        raise _invalid_input(
+        raise _invalid(
             f"{what} is over the limit of {MAX_VALUE_BYTES >> 20} MiB: pass the path of a file instead"
         )
     return data
 
 
-def _invalid_input(message: str) -> Refused:
+def _invalid(message: str) -> Refused:
     return Refused("invalid_input", message)

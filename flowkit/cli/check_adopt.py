@@ -48,13 +48,8 @@ def check_command(invocation: Invocation, targets: tuple[str, ...], flows: tuple
                 target = catalog.get(history.flow)
                 code = target.site.file if len(targets) > 1 and target and target.site else targets[0]
                 adopt = invocation.suggest("to go on under the new code", "adopt", [code, run.id])
-                stranded.append(
-                    (
-                        run,
-                        fault,
-                        [adopt if can_adopt else invocation.suggest("to give it up", "cancel", [run.id])],
-                    )
-                )
+                way_out = adopt if can_adopt else invocation.suggest("to give it up", "cancel", [run.id])
+                stranded.append((run, fault, [way_out]))
             elif _is_inside_code(history):
                 unforeseen.append(run.id)
     if invocation.as_json:
@@ -115,10 +110,8 @@ def _why_declined(catalog: Catalog, run: Run, history: History) -> tuple[str, bo
         if history.unwinding or run.cancelling:
             return "", False
         if catalog.get(history.flow) is None:
-            return (
-                f"this code has no {history.flow}: add a target that has, or leave it out with --flow",
-                False,
-            )
+            fix = "add a target that has, or leave it out with --flow"
+            return f"this code has no {history.flow}: {fix}", False
         graph = plan_of(catalog, history.flow, history.input, run.pool, needs_code=False)
     except Unfit as unfit:
         return str(unfit), False

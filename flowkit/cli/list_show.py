@@ -120,12 +120,10 @@ def _show_steps(steps: list[StepView], now: int) -> None:
         )
         for attempt in step.attempts[:-1]:
             took = "" if attempt.ended_at is None else elapsed(attempt.ended_at - attempt.started_at)
-            status, note = (
-                ("failed", str(attempt.error)[: display.BRIEF]) if attempt.error else ("interrupted", "")
-            )
-            rows.append(
-                (f"  attempt {attempt.number}", status, "", display.moment(attempt.started_at), took, note)
-            )
+            status = "failed" if attempt.error else "interrupted"
+            note = str(attempt.error)[: display.BRIEF] if attempt.error else ""
+            began = display.moment(attempt.started_at)
+            rows.append((f"  attempt {attempt.number}", status, "", began, took, note))
     if rows:
         click.echo()
         display.show_table(("STEP", "STATUS", "ATTEMPTS", "STARTED", "TOOK", ""), rows)

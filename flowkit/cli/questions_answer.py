@@ -85,10 +85,5 @@ def _show_question(invocation: Invocation, question: Question) -> None:
             )
     for number, option in enumerate(question.options or (), 1):
         say(f"  {number}. {option}")
-    display.show_ways(
-        [
-            invocation.suggest(
-                f"to answer with {_EXPECTED[question.kind]}", "answer", [question.token, "ANSWER"]
-            )
-        ]
-    )
+    purpose = f"to answer with {_EXPECTED[question.kind]}"
+    display.show_ways([invocation.suggest(purpose, "answer", [question.token, "ANSWER"])])

@@ -29,9 +29,7 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
     found = _load(target)
     if not isinstance(found, Declaration):
         names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
-        raise _invalid_target(
-            f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}"
-        )
+        raise _invalid(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
     contract = found.contract
     depth = MAX_DEPTH + 1  # The object that names the arguments is a level.
     what, data = "--input", b"{}" if given is None else json_of(given, "--input", depth)
@@ -63,7 +61,7 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
             found += engine._catalog.runnable()
             engine.close()
         else:
-            raise _invalid_target(
+            raise _invalid(
                 f"{target} would open its own journal: let it take one as a parameter, or name a file"
             )
     return found
@@ -81,7 +79,7 @@ def engine_of(
         target for target, found in loaded.items() if isinstance(found, Engine) or _makes_engines(found)
     ]
     if len(makers) > 1:
-        raise _invalid_target(f"{' and '.join(makers)} each give an engine: name just one")
+        raise _invalid(f"{' and '.join(makers)} each give an engine: name just one")
     others = [
         each for target in loaded if target not in makers for each in _declarations(target, loaded[target])
     ]
@@ -112,7 +110,7 @@ def refusing_user_errors(failure: str) -> Iterator[None]:
         places = [
             f" at {each.filename}:{each.lineno}" for each in frames if not each.filename.startswith(ours)
         ]
-        raise _invalid_target(f"{failure}: {type(error).__name__}: {error}{''.join(places[-1:])}") from error
+        raise _invalid(f"{failure}: {type(error).__name__}: {error}{''.join(places[-1:])}") from error
 
 
 def _load(target: str) -> Any:
@@ -120,16 +118,14 @@ def _load(target: str) -> Any:
     if not colon or target.endswith(".py"):
         source, name = target, ""
     if source.endswith(".py") and not Path(source).is_file():
-        raise _invalid_target(
-            f"there is no file {source}: a target is like app.py:digest or shop.flows:refund"
-        )
+        raise _invalid(f"there is no file {source}: a target is like app.py:digest or shop.flows:refund")
     with refusing_user_errors(f"{source} cannot be imported"):
         module = import_source(source)
     try:
         return reduce(getattr, name.split("."), module) if name else module
     except AttributeError:
         declared = some(list(_declared_in(module)), 10) or "no flow or action"
-        raise _invalid_target(f"{source} has nothing named {name!r}: it declares {declared}") from None
+        raise _invalid(f"{source} has nothing named {name!r}: it declares {declared}") from None
 
 
 def _declared_in(module: object) -> dict[str, _Declaration]:
@@ -142,7 +138,7 @@ def _declared_in(module: object) -> dict[str, _Declaration]:
 def _declarations(target: str, loaded: object) -> list[_Declaration]:
     found = [loaded] if isinstance(loaded, Declaration) else list(_declared_in(loaded).values())
     if not found:
-        raise _invalid_target(
+        raise _invalid(
             f"{target} holds no flow or action: name one, its file, or a function that returns an Engine"
         )
     return found
@@ -160,17 +156,11 @@ def _takes_journal(maker: Callable[..., object]) -> bool:
 def _own_engine(invocation: Invocation, target: str, loaded: Any, options: Mapping[str, Any]) -> Engine:
     maker = (lambda: loaded) if isinstance(loaded, Engine) else loaded
     if _takes_journal(maker):
-        has_default = (
-            next(iter(inspect.signature(maker).parameters.values())).default is not inspect.Parameter.empty
-        )
-        return _make(
-            target,
-            maker,
-            [] if has_default and not invocation.names_journal else [invocation.location],
-            options,
-        )
+        first = next(iter(inspect.signature(maker).parameters.values()))
+        uses_default = first.default is not first.empty and not invocation.names_journal
+        return _make(target, maker, [] if uses_default else [invocation.location], options)
     if invocation.journal_option is not None:
-        raise _invalid_target(
+        raise _invalid(
             f"{target} opens its own journal: leave out --journal, or name a function that takes one"
         )
     return _make(target, maker, [], options)
@@ -182,18 +172,18 @@ def _make(
     try:
         inspect.signature(maker).bind(*journal, **options)
     except TypeError as error:
-        raise _invalid_target(
+        raise _invalid(
             f"{target} cannot be called ({error}): write it as `def make(journal, **options)`, "
             "and pass both on to Engine"
         ) from None
     with refusing_user_errors(f"{target} failed"):
         engine = maker(*journal, **options)
     if not isinstance(engine, Engine):
-        raise _invalid_target(
+        raise _invalid(
             f"{target} returned {type(engine).__name__}, not an Engine: is a @flow or @action missing?"
         )
     return engine
 
 
-def _invalid_target(message: str) -> Refused:
+def _invalid(message: str) -> Refused:
     return Refused("invalid_target", message)

@@ -1,1 +1,1 @@
-"""Declaring actions and flows. Nothing here knows an engine; `runtime` is the port to one."""
+"""Declaring actions and flows, and the nodes that calling them makes. Nothing here imports an engine."""

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, get_args, overload
 
 from msgspec.structs import replace
@@ -23,7 +22,7 @@ from flowkit.values.numbers import is_count
 from journal import Duration
 from journal.common.durations import checked_milliseconds
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing the workspace would add a tenth to the time of `import flowkit`.
     from flowkit.workspace.declarations import CachePolicy, Files
 
 P = ParamSpec("P")
@@ -74,7 +73,7 @@ class Action(Declaration[P, T]):
         self.concurrency = options.get("concurrency")
         self.rate = _checked_rate(self.name, options.get("rate"))
         self.transactional = options.get("transactional", False)
-        if fault := self._fault():
+        if fault := self._option_fault():
             raise DeclarationError(f"{self.name}: {fault}")
         for what, function in (("the idempotency_key", self.idempotency_key), ("the files", self.files)):
             if callable(function):
@@ -119,7 +118,7 @@ class Action(Declaration[P, T]):
     def _more_identity(self) -> list[object]:
         return [self.tier, None if callable(self.files) else self.files]
 
-    def _fault(self) -> str | None:
+    def _option_fault(self) -> str | None:
         if self.tier not in get_args(Tier):
             return f"tier is one of {', '.join(get_args(Tier))}, not {self.tier!r}"
         if not all(isinstance(policy, RetryPolicy | None) for policy in (self.retry, self.interrupt_retry)):
@@ -168,8 +167,7 @@ class Implementation:
 
 
 def is_async(fn: object) -> bool:
-    if type(fn) is FunctionType and not fn.__dict__:  # Each step asks, and nearly always of one of these.
-        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+    """Whether a function, or a callable object, must be awaited."""
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

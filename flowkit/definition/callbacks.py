@@ -70,6 +70,7 @@ def reached_by(function: FunctionType) -> Iterator[object]:
 
 
 def is_library(function: FunctionType, home: str) -> bool:
+    """Whether a function is flowkit's, or installed and outside `home`, the author's package."""
     filename = function.__code__.co_filename
     package = (function.__module__ or "").partition(".")[0]
     installed = filename.startswith(STANDARD_LIBRARY) or bool(_INSTALLED.search(filename))
@@ -77,6 +78,8 @@ def is_library(function: FunctionType, home: str) -> bool:
 
 
 class _Describer:
+    """Makes the material of one callback's key, and visits each function only once."""
+
     def __init__(self, home: str, version: str | None, site: Site | None) -> None:
         self._home = home
         self._version = version

@@ -163,19 +163,20 @@ def _join(rule: str, needed: int, given: tuple[Any, ...], named: dict[str, Any])
 def _members(
     function: str, code: str, given: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[list[Node[Any]], list[str], type]:
+    """Return the nodes however they were given, their names, and the class that holds their results."""
     if given and named:
         raise PlanError(code, f"{function} takes members by position or by name, not both", caller_site())
-    whole = named or (
+    group = named or (
         given[0] if len(given) == 1 and not isinstance(given[0], Node | Reference | str) else given
     )
     members: list[Any] = list(
-        whole.values() if isinstance(whole, Mapping) else whole if isinstance(whole, Iterable) else given
+        group.values() if isinstance(group, Mapping) else group if isinstance(group, Iterable) else given
     )
     for member in members:
         if not isinstance(member, Node):
             fix = how_to_make_a_node(member)
             raise PlanError(code, f"{function} takes nodes, not {member!r}: {fix}", caller_site())
         member.use()
-    if isinstance(whole, Mapping):
-        return members, list(whole), dict
-    return members, [], Gathered if whole is given else list
+    if isinstance(group, Mapping):
+        return members, list(group), dict
+    return members, [], Gathered if group is given else list

@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from flowkit.definition.identity import class_name, digest, material_of
-from flowkit.definition.references import LEAK, Known, NodeBase, Reference, Template, freeze
+from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
 from flowkit.values.codec import RECORDED_DEPTH, VALUE_LIMIT, ValueCodec, round_trip
@@ -18,8 +18,8 @@ from journal.core.sizes import MAX_DEPTH, TooLarge, check_size
 
 _Parameter = inspect.Parameter
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
-_LEAK = LEAK.encode()
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_REFERENCE_REPR = REFERENCE_REPR.encode()
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Contract:
@@ -37,8 +37,7 @@ class Contract:
                 f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
             )
         self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
-        self._all_positional = len(self._positional) == len(kinds)
-        self._what = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
+        self._labels = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
 
     @classmethod
     def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
@@ -78,12 +77,14 @@ class Contract:
 
     @property
     def material(self) -> object:
+        """What the types add to a key."""
         return [[name, codec.signature] for name, codec in sorted(self._codecs.items())]
 
     def annotation_of(self, parameter: str) -> Any:
         return self._codecs[parameter].annotation
 
     def check_now_if_possible(self) -> None:
+        """Refuse types that cannot be stored, unless they name a class that is not defined yet."""
         try:
             _ = self._codecs
         except DeclarationError as error:
@@ -92,14 +93,12 @@ class Contract:
 
     def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name: each `Known`, unless it holds a reference."""
-        if not named and self._all_positional and len(positional) == len(self._positional):
-            return {name: self._take(name, positional[place]) for place, name in enumerate(self._positional)}
         try:
             bound = self.signature.bind(*positional, **named)
         except TypeError as error:
             raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
         bound.apply_defaults()
-        return {name: self._take(name, value) for name, value in bound.arguments.items()}
+        return {name: self._planned_argument(name, value) for name, value in bound.arguments.items()}
 
     def store(self, arguments: Mapping[str, Any], max_depth: int = MAX_DEPTH) -> dict[str, Known]:
         """Return real arguments as they will be stored and read back."""
@@ -121,24 +120,23 @@ class Contract:
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
         """Return the arguments in a JSON object, with defaults for those that it leaves out."""
         try:
-            given = _members(data)
+            given = _decode_object(data)
         except msgspec.DecodeError as error:
             raise InvalidValue(
                 f"the input of {self.name} must be a JSON object of its arguments: {error}"
             ) from None
         parameters = self.signature.parameters
-        for name in given.keys() - parameters.keys():
-            raise InvalidValue(
-                f"{self.name} has no parameter {name!r}: it takes {', '.join(parameters) or 'none'}"
-            )
+        if unknown := given.keys() - parameters.keys():
+            takes = ", ".join(parameters) or "none"
+            raise InvalidValue(f"{self.name} has no parameter {min(unknown)!r}: it takes {takes}")
         arguments: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in given:
-                arguments[name] = self._codecs[name].decode(given[name], self._what[name])
+                arguments[name] = self._codecs[name].decode(given[name], self._labels[name])
             elif parameter.default is not _Parameter.empty:
                 arguments[name] = parameter.default
             else:
-                raise InvalidValue(f"{self._what[name]} is missing")
+                raise InvalidValue(f"{self._labels[name]} is missing")
         return self.store(arguments, RECORDED_DEPTH)
 
     def fresh(self, arguments: Mapping[str, Known]) -> dict[str, Any]:
@@ -174,7 +172,7 @@ class Contract:
                 f"and must take ({', '.join(names)})"
             )
 
-    def _take(self, name: str, value: object) -> object:
+    def _planned_argument(self, name: str, value: object) -> object:
         if type(value) is Reference:
             return value
         try:
@@ -183,12 +181,12 @@ class Contract:
             if not _is_too_large(value) and isinstance(frozen := freeze(value), Template):
                 return frozen
             raise PlanError("invalid_payload", str(error), caller_site()) from None
-        if _LEAK in known.data:
-            freeze(value)  # It may hold a reference's `repr`.
+        if _REFERENCE_REPR in known.data:
+            freeze(value)  # This raises if the value holds text that was made from a reference.
         return known
 
     def _known(self, name: str, value: object, max_depth: int = MAX_DEPTH) -> Known:
-        return Known(*round_trip(self._codecs[name], value, self._what[name], max_depth))
+        return Known(*round_trip(self._codecs[name], value, self._labels[name], max_depth))
 
 
 def _is_too_large(value: object) -> bool:
@@ -200,5 +198,5 @@ def _is_too_large(value: object) -> bool:
 
 
 def digest_of(arguments: Mapping[str, Known]) -> str:
-    """Return a digest of a call's input, to which the order of keys and of sets is nothing."""
+    """Return a digest of a call's input. The order within dicts and sets makes no difference to it."""
     return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)

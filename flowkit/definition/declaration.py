@@ -36,7 +36,7 @@ class CommonOptions(TypedDict, total=False):
     pool: str
     """Only workers of this pool run it."""
     annotations: Mapping[str, object]
-    """For catalogs and hosts. The engine ignores them."""
+    """Data for your own tools to read. The engine ignores it."""
     declared_from: "Declaration[..., Any]"
     """Report this declaration's file and line, and not the wrapper's that is making a new one."""
 
@@ -59,10 +59,9 @@ class Declaration(Generic[P, T]):
         self.name = checked_name(contract.name, "a name")
         self.contract = contract
         self.code = fn
-        for unknown in options.keys() - known:
-            raise DeclarationError(
-                f"{self.name} has no option {unknown!r}: there are {', '.join(sorted(known))}"
-            )
+        if unknown := options.keys() - known:
+            listed = ", ".join(sorted(known))
+            raise DeclarationError(f"{self.name} has no option {min(unknown)!r}: there are {listed}")
         self.version = str(options["version"]) if "version" in options else None
         self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
         self.capabilities = checked_capabilities(options.get("capabilities"), self.name)
@@ -103,9 +102,11 @@ class Declaration(Generic[P, T]):
         return f"<{type(self).__name__.lower()} {self.name}>"
 
     def _more_identity(self) -> list[object]:
+        """Return what a subclass adds to the key."""
         return []
 
     def _own_functions(self) -> list[FunctionType]:
+        """Return the declared function and the author's helpers that it reaches, but no library's."""
         found: dict[FunctionType, None] = {}
         pending: list[object] = [self.code and inspect.unwrap(self.code)]
         while pending:
@@ -148,7 +149,7 @@ def checked_capabilities(patterns: Sequence[str] | None, owner: str) -> tuple[st
     if isinstance(patterns, str):
         raise DeclarationError(f"the capabilities of {owner} must be a list of patterns, not one string")
     listed = tuple(patterns)
-    for fault in filter(None, map(pattern_fault, listed)):
+    if fault := next(filter(None, map(pattern_fault, listed)), None):
         raise DeclarationError(f"the capabilities of {owner}: {fault}")
     return listed
 

@@ -11,11 +11,11 @@ _PART_OF_AN_AWAIT = {
 
 
 def result_is_discarded(frame: FrameType) -> bool:
-    return _pops_next(frame.f_code, frame.f_lasti)
+    return _next_instruction_pops(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=256)
-def _pops_next(code: CodeType, offset: int) -> bool:
+def _next_instruction_pops(code: CodeType, offset: int) -> bool:
     instructions = list(dis.get_instructions(code))
     current = [each for each in instructions if each.offset <= offset][-1]
     following = (each.opname for each in instructions if each.offset > offset)

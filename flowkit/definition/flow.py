@@ -33,7 +33,7 @@ class FlowOptions(CommonOptions, total=False):
     suspend_on_failure: bool
     """Park a run that fails, so that `resume` runs the failed step again."""
     model_invocable: bool
-    """Whether a catalog may offer it to a model. True unless stated."""
+    """Whether it may be offered to a model as a tool. True unless stated."""
 
 
 class Flow(Declaration[P, T]):

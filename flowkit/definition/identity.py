@@ -1,8 +1,8 @@
 """Keys: digests of what a step is, which stay the same across processes and Python versions.
 
-Version 1 of the serialisation: material is nested lists of text, whole numbers, booleans and null,
-written as compact JSON and hashed with BLAKE2b. Floats are written in hexadecimal, and the members
-of sets and mappings are sorted, so neither formatting nor the hash seed plays a part.
+What goes into a key is called its material: nested lists of text, whole numbers, booleans and null.
+It is written as compact JSON and hashed with BLAKE2b. Floats are written in hexadecimal, and sets and
+mappings are sorted, so neither formatting nor the hash seed plays a part. Journals hold these keys.
 """
 
 import datetime
@@ -19,6 +19,7 @@ from flowkit.values.failures import attributes_of
 from flowkit.values.forms import field_names, is_model
 
 _encode = msgspec.json.Encoder().encode
+_TEXT_MODULES = ("uuid", "decimal", "fractions")
 
 
 def digest(*material: object, size: int = 8) -> str:
@@ -37,8 +38,6 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
         return other(value)
     if kind is Template:
         return _container(value.model, value.names, [material_of(part, other) for part in value.parts], other)
-    if kind in (dict, list, tuple):  # Spared the tests below, since they are most of what is left.
-        return _collection(value, other)
     if isinstance(value, enum.Enum):
         return ["enum", kind.__name__, material_of(value.value, other)]
     if isinstance(value, str | int):
@@ -53,24 +52,18 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
         return [kind.__name__, value.isoformat()]
     if isinstance(value, datetime.timedelta):
         return ["timedelta", value.days, value.seconds, value.microseconds]
-    if isinstance(value, pathlib.PurePath | range | complex) or kind.__module__ in (
-        "uuid",
-        "decimal",
-        "fractions",
-    ):
+    if isinstance(value, pathlib.PurePath | range | complex) or kind.__module__ in _TEXT_MODULES:
         return ["text", str(value)]
     if isinstance(value, BaseException):
         return [kind.__name__, material_of([value.args, dict(attributes_of(value))], other)]
     names = (*kind.model_fields, *(value.model_extra or ())) if is_model(kind) else field_names(kind)
     if names is not None:
         return _container(value, names, [material_of(getattr(value, name), other) for name in names], other)
-    return _collection(value, other) if isinstance(value, Mapping | list | tuple) else other(value)
-
-
-def _collection(value: Any, other: Callable[[Any], object]) -> object:
     if isinstance(value, list | tuple):
         return ["list", *[material_of(item, other) for item in value]]
-    return ["dict", *_pairs(value, [material_of(part, other) for part in value.values()], other)]
+    if isinstance(value, Mapping):
+        return ["dict", *_pairs(value, [material_of(part, other) for part in value.values()], other)]
+    return other(value)
 
 
 def _container(model: object, names: Any, parts: list[object], other: Callable[[Any], object]) -> object:
@@ -81,7 +74,7 @@ def _container(model: object, names: Any, parts: list[object], other: Callable[[
 
 def _pairs(names: Any, parts: list[object], other: Callable[[Any], object]) -> list[list[object]]:
     pairs = [[material_of(name, other), part] for name, part in zip(names, parts, strict=True)]
-    return sorted(pairs, key=lambda pair: _encode(pair[0])) if len(pairs) > 1 else pairs
+    return sorted(pairs, key=lambda pair: _encode(pair[0]))
 
 
 def class_name(value: object) -> object:

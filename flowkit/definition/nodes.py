@@ -85,7 +85,7 @@ class Node(NodeBase, Generic[T]):
 
     def undo(self, handler: "Node[Any] | Callable[[T], Node[Any]]") -> "Node[T]":
         """Once this has succeeded, run the handler's calls should the run fail, expire or be cancelled."""
-        return Undo(self.use(), _calls_of(continuation(handler, self.output, ".undo")))
+        return Undo(self.use(), _undo_calls(continuation(handler, self.output, ".undo")))
 
     def priority(self, level: int) -> "Node[T]":
         """Start these steps before those of a lower level, when they compete. It changes no key."""
@@ -130,14 +130,14 @@ class Node(NodeBase, Generic[T]):
 
         @property
         def result(self) -> NoReturn:
-            """A node has none, though a future does. A `__getattr__` to say so would slow every lookup."""
+            """Explain to someone who takes a node for a future that it has no result."""
             raise AttributeError(_NOT_A_RESULT.format(self))
 
     def __repr__(self) -> str:
         return f"<node {self.name}>"
 
     def _refuse_discarded_answer(self) -> None:
-        if (question := _answer_in(self)) is not None and result_is_discarded(sys._getframe(2)):
+        if (question := _must_use_call_in(self)) is not None and result_is_discarded(sys._getframe(2)):
             raise PlanError("discarded_answer", DISCARDED.format(question.name), question.site)
 
 
@@ -186,7 +186,7 @@ def _nodes_read_by(frozen: Iterable[object]) -> Iterator[Node[Any]]:
             yield from _nodes_read_by(value.parts)
 
 
-def _answer_in(node: Node[Any]) -> "Call[Any] | None":
+def _must_use_call_in(node: Node[Any]) -> "Call[Any] | None":
     """Return a call whose result must be used, if a node's result is that result or a collection of them."""
     while isinstance(node, Then | Each):
         node = node.following if isinstance(node, Then) else node.body
@@ -216,6 +216,7 @@ def how_to_make_a_node(given: object) -> str:
 
 
 def checked_callback(function: object) -> Callable[..., Any]:
+    """Return a function that a plan may call on real values, or raise `PlanError`."""
     if isinstance(function, Node | Reference) or not callable(function):
         raise PlanError("invalid_continuation", f"expected a function, not {function!r}", caller_site())
     if hasattr(function, "contract"):
@@ -228,10 +229,11 @@ def checked_callback(function: object) -> Callable[..., Any]:
 
 
 Via = Literal["step", "inline", "child", "detached", "handoff"]
+"""How a call runs: as a step, as part of its caller's plan, as another run, or as the next round."""
 
 
 class Call(Node[T]):
-    """A call of an action or a flow. Each argument is `Known`, or frozen with its references."""
+    """A call of an action or a flow. Each argument is `Known`, a `Reference` or a `Template`."""
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
@@ -394,8 +396,8 @@ class Prioritized(Node[T]):
         self.level = level
 
 
-def _calls_of(arm: Node[Any]) -> list[Call[Any]]:
-    """Flatten an undo into calls, which can be recorded and then made without the plan that armed them."""
+def _undo_calls(arm: Node[Any]) -> list[Call[Any]]:
+    """Flatten an undo into calls, which can be recorded and then made without their plan."""
     calls: list[Call[Any]] = []
     pending = [arm]
     while pending:

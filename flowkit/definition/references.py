@@ -26,8 +26,8 @@ MAX_CONSTANT_BYTES = 256 << 20
 
 _CONSTANT_LIMIT = SizeLimit(MAX_CONSTANT_BYTES, "write it to a file, and read that in an action")
 
-LEAK = "<flowkit reference"
-"""How a reference prints. Text that holds this was made from one by `repr`, which is not trapped."""
+REFERENCE_REPR = "<flowkit reference"
+"""How a reference's `repr` begins. `repr` is allowed, so text that holds this was made from one."""
 
 
 class NodeBase:
@@ -71,10 +71,11 @@ class Reference:
         return Reference(self.__node__, (*self.__steps__, ("[]", key)))
 
     def __repr__(self) -> str:
-        return f"{LEAK} to {describe(self)}>"
+        return f"{REFERENCE_REPR} to {describe(self)}>"
 
 
 def describe(reference: Reference) -> str:
+    """Return a reference as its author wrote it, as in `fetch.output.title`."""
     path = "".join(f".{key}" if how == "." else f"[{key!r}]" for how, key in reference.__steps__)
     return f"{reference.__node__.name}.output{path}"
 
@@ -93,43 +94,43 @@ def follow(reference: Reference, value: Any) -> Any:
 def explain_misuse(error: Exception) -> None:
     """Raise a `PlanError` if `error` comes of taking a node or a reference for a value.
 
-    Code that checks its argument's class, as `str.join` and pydantic do, springs none of the traps.
+    Code that checks its argument's class, as `str.join` and pydantic do, calls no method that we forbid.
     """
     if isinstance(error, AttributeError) and isinstance(error.obj, NodeBase):
         message = f"{error.obj!r} is a plan, not its result: write `.output.{error.name}`"
         raise PlanError("node_as_value", message, raising_site(error)) from None
     if (isinstance(error, TypeError) and re.search(r"\bReference\b", str(error))) or (
-        isinstance(error, ValueError) and LEAK in str(error)
+        isinstance(error, ValueError) and REFERENCE_REPR in str(error)
     ):
-        raise _computed("given to an ordinary function or class", _MAP, raising_site(error)) from error
+        raise _no_value_yet("given to an ordinary function or class", _MAP, raising_site(error)) from error
 
 
 def _refuse(what: str, fix: str) -> NoReturn:
-    raise _computed(what, fix, caller_site())
+    raise _no_value_yet(what, fix, caller_site())
 
 
-def _computed(what: str, fix: str, site: Site | None) -> PlanError:
+def _no_value_yet(what: str, fix: str, site: Site | None) -> PlanError:
     message = (
         f"a node's output has no value while the flow is being planned, so it cannot be {what}: use {fix}"
     )
     return PlanError("planned_value_computed", message, site)
 
 
-def _trap(methods: str, what: str, fix: str) -> None:
+def _forbid(methods: str, what: str, fix: str) -> None:
     for method in methods.split():
         setattr(Reference, f"__{method}__", lambda *arguments, **options: _refuse(what, fix))
 
 
 _MAP = "`node.map(lambda value: ...)` or `compute(function, node.output)`"
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
-_trap("bool", "tested for truth", "`node.branch(predicate, then=..., otherwise=...)`")
-_trap("eq ne lt le gt ge", "compared", "`node.branch(lambda value: ..., then=..., otherwise=...)`")
-_trap("str format bytes fspath", "made into text", _MAP)
-_trap("iter reversed", "looped over or unpacked", "`each(node.output, function)`, or index it")
-_trap("len contains hash", "measured, searched or used as a key", _MAP)
-_trap("call", "called", _MAP)
-_trap("int float complex index round trunc floor ceil neg pos abs invert", "used as a number", _MAP)
-_trap(f"{_ARITHMETIC} {' '.join(f'r{name}' for name in _ARITHMETIC.split())}", "used in arithmetic", _MAP)
+_forbid("bool", "tested for truth", "`node.branch(predicate, then=..., otherwise=...)`")
+_forbid("eq ne lt le gt ge", "compared", "`node.branch(lambda value: ..., then=..., otherwise=...)`")
+_forbid("str format bytes fspath", "made into text", _MAP)
+_forbid("iter reversed", "looped over or unpacked", "`each(node.output, function)`, or index it")
+_forbid("len contains hash", "measured, searched or used as a key", _MAP)
+_forbid("call", "called", _MAP)
+_forbid("int float complex index round trunc floor ceil neg pos abs invert", "used as a number", _MAP)
+_forbid(f"{_ARITHMETIC} {' '.join(f'r{name}' for name in _ARITHMETIC.split())}", "used in arithmetic", _MAP)
 
 
 class Template:
@@ -144,7 +145,7 @@ class Template:
 
 
 def check_constant(value: object, max_depth: int = MAX_DEPTH) -> None:
-    """Measure a value that a plan will copy and make a key of, whether or not it is ever stored."""
+    """Refuse a value that is too large or too deep for a plan to copy and to make a key of."""
     check_size(value, _CONSTANT_LIMIT, max_depth, _outline_in_plan)
 
 
@@ -175,7 +176,7 @@ def _freeze(value: object) -> Any:
     if value is None or type(value) in (bool, int, float, bytes, Reference):
         return value
     if isinstance(value, str):
-        if LEAK in value:
+        if REFERENCE_REPR in value:
             _refuse("made into text", _MAP)
         return value
     if isinstance(value, NodeBase):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 _SNAPSHOTS = "__flowkit_sources__"
 _LAST_RUN = "__flowkit_module_code__"
-_WITHOUT_MEANING = frozenset(
+_IGNORED_FIELDS = frozenset(
     ("ctx", "kind", "type_comment", "annotation", "returns", "decorator_list", "type_params", "simple")
 )
 
@@ -54,19 +54,19 @@ def remember(function: FunctionType) -> None:
     """Tie a function, and those within it, to its file as it was when its module last ran."""
     snapshots = _snapshots_of(function)
     if function.__code__ not in snapshots:
-        snapshot = _snapshot_of(function, again=_module_runs_anew(function))
+        snapshot = _snapshot_of(function, reread=_module_is_rerun(function))
         snapshots.update(dict.fromkeys(_codes_in(function.__code__), snapshot))
 
 
 def _snapshots_of(function: FunctionType) -> dict[str | CodeType, _Snapshot]:
-    """They are kept in the function's own module: by file name, and by code, which outlives a reload."""
+    """Return a module's snapshots by file name, and by code object, since that outlives a reload."""
     snapshots: dict[str | CodeType, _Snapshot] = function.__globals__.setdefault(_SNAPSHOTS, {})
     return snapshots
 
 
-def _snapshot_of(function: FunctionType, *, again: bool) -> _Snapshot:
+def _snapshot_of(function: FunctionType, *, reread: bool) -> _Snapshot:
     filename, snapshots = function.__code__.co_filename, _snapshots_of(function)
-    if again or filename not in snapshots:
+    if reread or filename not in snapshots:
         linecache.checkcache(filename)
         # `<string>` names every text given to `exec`, whatever the line cache holds for it.
         lines = [] if filename == "<string>" else linecache.getlines(filename, function.__globals__)
@@ -75,7 +75,7 @@ def _snapshot_of(function: FunctionType, *, again: bool) -> _Snapshot:
     return snapshots[filename]
 
 
-def _module_runs_anew(function: FunctionType) -> bool:
+def _module_is_rerun(function: FunctionType) -> bool:
     """Whether the top level of its module has begun to run since the last look, as on a reload."""
     frame: Any = sys._getframe(1)
     while frame and not (frame.f_globals is function.__globals__ and frame.f_code.co_name == "<module>"):
@@ -91,7 +91,7 @@ def _module_runs_anew(function: FunctionType) -> bool:
 def meaning_of(function: FunctionType) -> Meaning | None:
     """Return what a function's source says, or nothing if it cannot be read."""
     code = function.__code__
-    snapshot = _snapshots_of(function).get(code) or _snapshot_of(function, again=False)
+    snapshot = _snapshots_of(function).get(code) or _snapshot_of(function, reread=False)
     if code not in snapshot.meanings:
         node = _locate(code, snapshot.definitions.get(code.co_firstlineno, []))
         snapshot.meanings[code] = _meaning(node) if node else None
@@ -162,9 +162,7 @@ def _serialise(node: object) -> object:
         value = node.value
         return [type(value).__name__, value.hex() if isinstance(value, float) else ascii(value)]
     if isinstance(node, ast.AST):
-        fields = sorted(
-            (name, value) for name, value in ast.iter_fields(node) if name not in _WITHOUT_MEANING
-        )
+        fields = sorted((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
         return [
             type(node).__name__,
             *([name, _serialise(value)] for name, value in fields if value not in (None, [])),

@@ -84,21 +84,22 @@ def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
     pending, seen = [(following, False)], set()
     while pending:
         vertex, shared = pending.pop()
-        if (vertex, shared) in seen or (vertex.readers > 1 and _needs(first, vertex)):
+        if (vertex, shared) in seen or (vertex.readers > 1 and _depends_on(first, vertex)):
             continue
         seen.add((vertex, shared))
         shared = shared or vertex.readers > 1
         if vertex.is_step or vertex.kind == "each":
-            yield from [vertex] if shared else ()
+            if shared:
+                yield vertex
         elif vertex.kind == "then" and not shared:  # Its right side has been searched already.
-            yield from (step for step in vertex.holds if not _needs(first, step))
+            yield from (step for step in vertex.holds if not _depends_on(first, step))
             pending.append((vertex.parts[0], shared))
         elif vertex.kind != "error":
             inside = vertex.reads if vertex.kind == "compute" else vertex.parts
             pending += ((part, shared) for part in inside)
 
 
-def _needs(vertex: Vertex, step: Vertex) -> bool:
+def _depends_on(vertex: Vertex, step: Vertex) -> bool:
     pending, seen = [vertex], set()
     while pending:
         vertex = pending.pop()

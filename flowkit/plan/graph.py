@@ -31,8 +31,15 @@ from projections.flows.events import OutlineNode
 MAX_GRAPH_DEPTH = 1000
 """How deeply nodes may be nested in one another. A chain of `.output` or `.then` is not nesting."""
 
+_UNUSED = (
+    "{} is planned and never used, so it would not run: "
+    "return it, await it, pass its `.output`, or join it with `.then` or `gather`"
+)
+
 
 class _Context(Struct, frozen=True):
+    """What a node inherits from the nodes that enclose it. `guard` must settle before it may start."""
+
     scope: Scope
     guard: Vertex | None = None
     guard_key: str = ""
@@ -40,15 +47,14 @@ class _Context(Struct, frozen=True):
     depth: int = 0
 
     def nested(self) -> "_Context":
-        return _Context(self.scope, self.guard, self.guard_key, self.priority, self.depth + 1)
+        return replace(self, depth=self.depth + 1)
 
     def upstream(self) -> "_Context":
         """What a node reads comes before it, and is nested in nothing but its flows."""
-        depth = min(self.depth, len(self.scope.owners))
-        return self if depth == self.depth else replace(self, depth=depth)
+        return replace(self, depth=min(self.depth, len(self.scope.owners)))
 
-    def behind(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
-        return _Context(self.scope, guard, key, self.priority, self.depth + deeper)
+    def after(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
+        return replace(self, guard=guard, guard_key=key, depth=self.depth + deeper)
 
 
 _Visit = Generator[tuple[n.Node[Any], _Context], Vertex, Vertex]
@@ -138,15 +144,9 @@ class Builder:
         return self._vertices[node]
 
     def unused(self) -> list[Diagnostic]:
-        return [
-            Diagnostic(
-                "unused_node",
-                f"{node.name} is planned and never used, so it would not run: {_USE}",
-                node.site,
-            )
-            for node in self._scope.unused
-            if type(node) is not n.Done
-        ]
+        """Report the nodes that were made and that nothing has taken."""
+        unused = (node for node in self._scope.unused if type(node) is not n.Done)
+        return [Diagnostic("unused_node", _UNUSED.format(node.name), node.site) for node in unused]
 
     def _visit(self, node: n.Node[Any], context: _Context) -> _Visit:
         if context.depth > MAX_GRAPH_DEPTH:
@@ -165,7 +165,7 @@ class Builder:
                 reads.append((yield read, upstream))
             vertex.reads = tuple(reads)
         if isinstance(node, n.Call) and vertex.kind != "inline":
-            material = self._leaf(vertex, node, context.scope)
+            material = self._step_material(vertex, node, context.scope)
         else:
             parts = list(vertex.parts)
             material = yield from self._parts(vertex, parts, context)
@@ -174,7 +174,7 @@ class Builder:
         self._finish(vertex, digest(node.kind, context.guard_key, material))
         return vertex
 
-    def _leaf(self, vertex: Vertex, call: n.Call[Any], scope: Scope) -> object:
+    def _step_material(self, vertex: Vertex, call: n.Call[Any], scope: Scope) -> object:
         """Return the material of the key of a call that is not expanded in this plan."""
         inner = self._authorize(call, scope)
         vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
@@ -199,17 +199,17 @@ class Builder:
                 return [node.target.version, parts[0].identity]
             case n.Then():
                 parts.append((yield node.first, context))
-                parts.append((yield node.following, context.behind(parts[0], parts[0].identity, deeper=0)))
+                parts.append((yield node.following, context.after(parts[0], parts[0].identity, deeper=0)))
             case n.Branch():
                 parts.append((yield node.source, context))
                 test = [parts[0].identity, self._identify(node.predicate, node, context.scope)]
                 for side, arm in enumerate(node.arms):
-                    parts.append((yield arm, context.behind(parts[0], digest(test, side))))
+                    parts.append((yield arm, context.after(parts[0], digest(test, side))))
                 return [test, parts[1].identity, parts[2].identity]
             case n.Catch():
                 parts.append((yield node.body, context))
                 test = [parts[0].identity, *sorted(kind.__name__ for kind in node.errors)]
-                parts.append((yield node.handler, context.behind(parts[0], digest(test))))
+                parts.append((yield node.handler, context.after(parts[0], digest(test))))
                 return [test, parts[1].identity]
             case n.Caught():
                 parts.append((yield node.body, context))
@@ -223,7 +223,7 @@ class Builder:
                 item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
                 item.reads, item.item = vertex.reads, self._item_of(node)
                 self._finish(item, digest("item", context.guard_key, self._material(node.items)))
-                parts += [item, (yield node.body, context.behind(item, ""))]
+                parts += [item, (yield node.body, context.after(item, ""))]
                 return [node.collects, item.identity, parts[1].identity]
             case n.Item():
                 raise _outside_its_each(node)
@@ -234,12 +234,13 @@ class Builder:
             case n.Prioritized():
                 parts.append((yield node.body, replace(context, priority=node.level)))
             case n.Compute():
-                return self._computation(node, context.scope)
+                return self._compute_material(node, context.scope)
             case n.Done():
                 return self._material(node.value)
         return [part.identity for part in parts]
 
     def _finish(self, vertex: Vertex, base: str) -> None:
+        """Give a vertex its key and its place in the graph, once all that it depends on has theirs."""
         node = vertex.node
         vertex.base = vertex.key = vertex.identity = base
         if vertex.is_recorded:
@@ -251,7 +252,7 @@ class Builder:
             vertex.identity = vertex.parts[0].identity  # Nor does moving steps into a flow of their own.
         for source in () if vertex.kind == "item" else vertex.sources():
             source.readers += 1
-            if (source.item or source.kind == "item") and not _may_read(vertex, source):
+            if (source.item or source.kind == "item") and not _is_in_same_item(vertex, source):
                 raise _outside_its_each(source.node, node)
         vertex.index, self._count = self._count, self._count + 1
         self._vertices[node] = vertex
@@ -306,7 +307,7 @@ class Builder:
             raise PlanError("placement_requires_boundary", message, call.site)
         return flow.expand(call, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
 
-    def _computation(self, node: n.Compute[Any], scope: Scope) -> object:
+    def _compute_material(self, node: n.Compute[Any], scope: Scope) -> object:
         def describe(value: object) -> object:
             is_callback = callable(value) and not isinstance(value, Reference)  # Such as the `key` of a sort.
             return self._identify(value, node, scope) if is_callback else self._describe(value)
@@ -340,10 +341,7 @@ class Builder:
             return ""
 
 
-_USE = "return it, await it, pass its `.output`, or join it with `.then` or `gather`"
-
-
-def _may_read(reader: Vertex, source: Vertex) -> bool:
+def _is_in_same_item(reader: Vertex, source: Vertex) -> bool:
     """Whether a node is the fan-out that holds `source`, or lies within it."""
     item = source if isinstance(source.node, n.Item) else source.item
     within = reader.parts[0] if isinstance(reader.node, n.Each) and source in reader.parts else reader.item

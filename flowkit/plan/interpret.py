@@ -26,7 +26,7 @@ class Interpretation:
     """The steps that nothing wanted."""
 
 
-class _Forgetful:
+class _RecordNothing:
     def decision(self, address: str) -> None: ...
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
     def arm(self, cell: Cell, calls: object) -> None: ...
@@ -36,7 +36,7 @@ class _Forgetful:
 def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:
     """Walk a plan step by step. `perform` gets each step's name and arguments, and gives its result."""
     graph = Graph.build(node).checked()
-    walk, outcome = Walk(_Forgetful()), Interpretation()
+    walk, outcome = Walk(_RecordNothing()), Interpretation()
     root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
     ready = deque(walk.take_steps())
     while ready and not root.settled:

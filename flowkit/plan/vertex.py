@@ -63,7 +63,7 @@ class Vertex:
         self.key = ""
         """Its address in the journal."""
         self.base = ""
-        """Its key before equal ones were told apart."""
+        """Its key before equal nodes were numbered to tell them apart."""
         self.identity = ""
         """What it adds to the keys of the nodes that follow from it."""
 
@@ -81,7 +81,7 @@ class Vertex:
             yield Edge(self.guard, self, "after")
 
     def covered_keys(self) -> Iterator[str]:
-        """For an undo, yield the keys of what its body is made of, short of other undos' bodies."""
+        """For an undo, yield the keys of the steps that it undoes. Those under another undo are left out."""
         pending, seen = list(self.parts), set()
         while pending:
             vertex = pending.pop()

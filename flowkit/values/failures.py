@@ -70,7 +70,7 @@ def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> 
             error = _instantiate(kind, record, args, members)
             with suppress(TypeError):  # Some classes cannot be subclassed.
                 if record.dropped or _message_of(error) != record.message:
-                    error = _instantiate(_stand_in(kind, record), record, args, members)
+                    error = _instantiate(_subclass_with_message(kind, record), record, args, members)
             break
     # Assigned through the base class, since the error's own may be frozen.
     for link, linked in (("__context__", record.context), ("__cause__", record.cause)):
@@ -105,6 +105,7 @@ class _Recorder:
         members = error.exceptions[:MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
         context = None if error.__suppress_context__ else error.__context__
         deeper = depth < MAX_CHAIN
+        frames = traceback.format_tb(_without_engine_frames(error.__traceback__), -50)
         return ErrorRecord(
             lineage=tuple(map(_name_of, _lineage_of(type(error)))),
             message=self._text(_message_of(error)) if printable else "(its message is too large to make)",
@@ -118,9 +119,7 @@ class _Recorder:
             cause=self.record(error.__cause__, depth + 1) if error.__cause__ is not None and deeper else None,
             context=self.record(context, depth + 1) if context is not None and deeper else None,
             members=tuple(self.record(member, max(depth + 1, MAX_CHAIN - 2)) for member in members if deeper),
-            traceback=self._text(
-                "".join(traceback.format_tb(_own_frames(error.__traceback__), -50)).rstrip()
-            ),
+            traceback=self._text("".join(frames).rstrip()),
         )
 
     def _attributes(self, error: BaseException) -> tuple[dict[str, Typed], dict[str, str]]:
@@ -207,7 +206,7 @@ def _message_of(error: BaseException) -> str:
         return "(its message could not be made)"
 
 
-def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+def _without_engine_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
     """Skip the engine's frames, which stand first in every traceback and tell the reader nothing."""
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("flowkit.", "journal.")):
         frames = frames.tb_next
@@ -237,6 +236,7 @@ def _validation_error(kind: Any, title: str, details: str) -> Exception:
 
 
 def attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
+    """Yield the name and value of each attribute of an exception, including those in slots."""
     yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
     for kind in type(error).__mro__:
         if kind is BaseExceptionGroup:
@@ -261,7 +261,7 @@ def _instantiate(
     return error
 
 
-def _stand_in(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
+def _subclass_with_message(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
     """Return a subclass that has the recorded message, and explains each attribute that is missing."""
 
     def explain(error: Exception, name: str) -> object:

@@ -39,6 +39,7 @@ class Form(NamedTuple):
 
 
 def form_of(annotation: Any) -> Form:
+    """Classify an annotation, looking through aliases and wrappers such as `Annotated`."""
     annotation = _unwrap(annotation)
     origin = typing.get_origin(annotation) or annotation
     arguments = typing.get_args(annotation)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from flowkit.errors import InvalidValue
+from flowkit.values.spellings import base64_spellings, looks_random, private_parts, text_spellings
 from journal.core.sizes import MAX_DEPTH
 
 MIN_SECRET_CHARACTERS = 6
@@ -25,9 +26,9 @@ MIN_SECRET_CHARACTERS = 6
 _PIECE = 8
 """The length of the pieces by which a part of a secret is recognised anywhere."""
 _EDGE = 3
-"""How little of its start or end is recognised beside an ellipsis."""
-_TELLING = 16
-"""How much of a secret is no coincidence, even if it is made of words."""
+"""The fewest characters of a secret's start or end that are recognised beside an ellipsis."""
+_CONCLUSIVE = 16
+"""A match of this many characters is no coincidence, even if the secret is made of words."""
 _URL_MARGIN = 4096
 _LOG_LEVELS = 4
 """How deep a logged value keeps its structure. Below that, a part that shows a secret becomes text."""
@@ -67,9 +68,6 @@ def remember_secret(name: str, value: str) -> None:
     """Look for a value from now on, in all its spellings."""
     if value in _revealed or len(value.strip()) < MIN_SECRET_CHARACTERS:
         return
-    # Imported here to keep `json` and `urllib` out of the start-up of programs that reveal nothing.
-    from flowkit.values.spellings import base64_spellings, looks_random, private_parts, text_spellings
-
     whole = value.strip()
     parts = {part for part in private_parts(whole) if len(part) >= MIN_SECRET_CHARACTERS}
     for text in {whole, *parts}:
@@ -77,7 +75,7 @@ def remember_secret(name: str, value: str) -> None:
         is_word = text != whole and text.isalpha() and not looks_random(text)
         (_words if is_word else _spellings).update(dict.fromkeys(written | encoded, name))
         if text in parts:
-            for spelling in written | (encoded if len(text) >= _TELLING else set()):
+            for spelling in written | (encoded if len(text) >= _CONCLUSIVE else set()):
                 for at in range(len(spelling) - _PIECE + 1):
                     piece = spelling[at : at + _PIECE]
                     _pieces[piece] = name
@@ -149,7 +147,8 @@ def refuse_secret(
         for value in recorded:
             for known in _secrets_in(bytes(value).decode()):
                 found.pop(known, None)
-    for name in found.values():
+    if found:
+        name = next(iter(found.values()))
         raise InvalidValue(f"{what} would record the secret {name}: pass the Secret, and not its value")
 
 
@@ -167,7 +166,7 @@ def _secrets_in(text: str) -> dict[str, str]:
     found = {text[start:end]: name for start, end, name in _whole_secrets(text, _spellings.copy())}
     if "..." in text or "…" in text:
         for before, after in _around_ellipses(text):
-            if before.end - before.start + after.end - after.start >= _TELLING:
+            if before.end - before.start + after.end - after.start >= _CONCLUSIVE:
                 found[text[before.start : after.end]] = before.name or after.name
     return found
 
@@ -204,7 +203,7 @@ def _whole_secrets(text: str, spellings: dict[str, str]) -> Iterator[_Span]:
 
 def _is_within_word(text: str, start: int, end: int) -> bool:
     """Return whether a short word or number is only a part of a longer one, as it can be by chance."""
-    if end - start >= _TELLING:
+    if end - start >= _CONCLUSIVE:
         return False
     found, before = text[start:end], text[max(0, start - 3) : start]
     if before[-2:-1] == "\\" or before[:1] == "%":  # It follows an escape, such as `\n` or `%20`.
@@ -224,7 +223,7 @@ def _parts_of_secrets(text: str) -> Iterator[_Span]:
     )
     for span in _merged(hits):
         pieces = (text[at : at + _PIECE] for at in range(span.start, span.end - _PIECE + 1))
-        if span.end - span.start >= _TELLING or not _random_pieces.isdisjoint(pieces):
+        if span.end - span.start >= _CONCLUSIVE or not _random_pieces.isdisjoint(pieces):
             yield span
     for before, after in _around_ellipses(text):
         for side in (before, after):

@@ -32,7 +32,7 @@ class Secret(Struct, frozen=True):
 
     def reveal(self) -> str:
         """Return the value. From then on this process keeps it out of journals and of flowkit's logs."""
-        if _withheld.get():
+        if _in_plan.get():
             message = (
                 f"a plan's values are recorded: pass the Secret {self.name} to an action, and reveal it there"
             )
@@ -44,11 +44,11 @@ class Secret(Struct, frozen=True):
         return value
 
 
-_withheld: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
+_in_plan: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)
 
 
 def without_secrets(function: Callable[..., T], /, *arguments: object, **named: object) -> T:
     """Call code of a plan, in a context of its own. It can reveal no secret, as plans are recorded."""
     context = copy_context()
-    context.run(_withheld.set, True)
+    context.run(_in_plan.set, True)
     return context.run(function, *arguments, **named)

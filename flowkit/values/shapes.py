@@ -104,6 +104,7 @@ def expect_type(value: object, kinds: type | tuple[type, ...], path: str) -> Non
 
 
 def at_path(error: Exception, path: str) -> Unstorable:
+    """Return an error whose message names the place, within the whole value, of the part at fault."""
     text = str(error)
     return Unstorable(text.replace("`$", f"`{path}") if "`$" in text else f"{text} - at `{path}`")
 
@@ -222,7 +223,7 @@ class _Record:
 
 
 class Union:
-    """Each member but `None` is stored with its name. Typed JSON may leave that out."""
+    """Each value but `None` is stored with its member's name. JSON that a person wrote may omit that."""
 
     def __init__(self, members: dict[str, tuple[Form, Shape]]) -> None:
         self._optional = members.pop(types.NoneType.__name__, None) is not None
@@ -277,11 +278,8 @@ class _Model:
                 name for name in self._class.model_fields if getattr(copy, name) != getattr(value, name)
             ]
             if changed and type(value) is self._class:
-                value, copy, path = (
-                    getattr(value, changed[0]),
-                    getattr(copy, changed[0]),
-                    f"{path}.{changed[0]}",
-                )
+                name = changed[0]
+                value, copy, path = getattr(value, name), getattr(copy, name), f"{path}.{name}"
             raise Unstorable(describe_change(value, copy, path))
         return msgspec.Raw(data)
 

@@ -113,7 +113,7 @@ def _require_own(_: object, name: str, token: str) -> None:
     _run_of(step().tx, name, token)
 
 
-def _encode(codec: ValueCodec[T], value: T) -> bytes:
+def _encode(codec: ValueCodec[T], value: T) -> bytes:  # Its name is part of stored keys.
     return round_trip(codec, value, "the deferred's value", RECORDED_DEPTH)[0]
 
 

@@ -114,7 +114,7 @@ class ExternalJob(Flow[[T], U]):
         carried = {"payload": payload, "progress": _Progress}
         super().__init__(Contract.of_fields(name, {"payload": payload}, success), self._begin)
         self._launching = _JobFlow(self, Contract.of_fields(f"{name}/launch", carried, success), self._launch)
-        self._recalling = _JobFlow(self, Contract.of_fields(f"{name}/recall", carried, None), self._recall)
+        self._cleanup = _JobFlow(self, Contract.of_fields(f"{name}/recall", carried, None), self._clean_up)
         self._probing = _JobFlow(
             self, Contract.of_fields(f"{name}/probe", {**carried, "handle": handle}, success), self._probe
         )
@@ -154,12 +154,13 @@ class ExternalJob(Flow[[T], U]):
         return self._launching.to(payload, wait_action("begin", _begin, _Progress)(self._timeout).output)
 
     def _launch(self, payload: T, progress: _Progress) -> Node[U]:
-        in_time = _in_time(progress).undo(self._recalling(payload, progress))
+        in_time = _in_time(progress).undo(self._cleanup(payload, progress))
         started = in_time.then(self._start(payload, progress.key))
         held = started.undo(lambda handle: self._cancel(handle, progress.key))
         return self._probing.to(payload, progress, held.output)
 
-    def _recall(self, payload: T, progress: _Progress) -> Node[None]:
+    def _clean_up(self, payload: T, progress: _Progress) -> Node[None]:
+        """If a start was cut short, start the same key again to learn its handle, and cancel that."""
         cancelled = self._cancel(self._start(payload, progress.key).output, progress.key)
         cut_short = wait_action("cut_short", _was_cut_short, bool)(self._start.name)
         return cut_short.branch(bool, then=cancelled, otherwise=done(None))
@@ -167,8 +168,8 @@ class ExternalJob(Flow[[T], U]):
     def _probe(self, payload: T, progress: _Progress, handle: Any) -> Node[U]:
         key = progress.key
         held = done(handle).undo(self._cancel(handle, key))
-        looked = race(self._status(handle, key), _deadline_of(progress))
-        seen = held.then(_in_time(progress)).then(looked).then(_in_time(progress)).then(done(looked.output))
+        status = race(self._status(handle, key), _deadline_of(progress))
+        seen = held.then(_in_time(progress)).then(status).then(_in_time(progress)).then(done(status.output))
 
         def replaced() -> Node[U]:
             if progress.generation > self._restarts:
@@ -186,11 +187,7 @@ class ExternalJob(Flow[[T], U]):
             then=self._collect(handle, key, seen.output).catch(Again, replaced()),
             otherwise=replaced(),
         )
-        return seen.branch(
-            _is_running,
-            then=self._pause(progress).then(again),
-            otherwise=ended,
-        )
+        return seen.branch(_is_running, then=self._pause(progress).then(again), otherwise=ended)
 
     def _pause(self, progress: _Progress) -> Node[None]:
         delay = min(self._longest, math.ldexp(self._every, min(progress.probe - 1, 64)))
@@ -210,6 +207,7 @@ class _JobFlow(Flow[..., Any]):
         yield self._job
 
 
+# The names of these two functions, and of `_Progress`, are part of stored keys.
 def _is_running(status: object) -> bool:
     return isinstance(status, Running)
 
@@ -224,7 +222,7 @@ def _key_of(operation: str, place: int, *arguments: Any) -> str:
 
 async def _in_thread(function: Callable[..., Any], *arguments: object) -> Any:
     # A thread of the engine's would be waited for, and a probe that hangs must not delay the timeout.
-    import asyncio
+    import asyncio  # It is slow to import, and declaring a job does not need it.
 
     return await asyncio.to_thread(function, *arguments)
 

@@ -103,8 +103,8 @@ def _request_of(
     schema: dict[str, Any] | None = None,
 ) -> Request:
     """Make a request, and refuse it now if it is wholly known and cannot be answered."""
-    for unknown in options.keys() - QuestionOptions.__annotations__.keys():
-        raise PlanError("request_invalid", f"a question has no option {unknown!r}", caller_site())
+    if unknown := options.keys() - QuestionOptions.__annotations__.keys():
+        raise PlanError("request_invalid", f"a question has no option {min(unknown)!r}", caller_site())
     request = Request(
         kind=kind,
         prompt=prompt,
@@ -127,17 +127,18 @@ def pose(
 
     `announce` is called with the question's id just before it is asked, and gives labels to store with it.
     """
-    now = step()
-    tx, run, task = now.tx, now.run_id, request.name or request.prompt[:80]
+    running = step()
+    tx, run, task = running.tx, running.run_id, request.name or request.prompt[:80]
     if fault := request.fault():
         raise HumanTaskFailed("request_invalid", task, 0, [], fault)
-    id = digest(now.idempotency_key) if request.name is None else digest("named", now.round, request.name)
+    identity = [running.idempotency_key] if request.name is None else ["named", running.round, request.name]
+    id = digest(*identity)
     asked = questions.find(tx, run, id)
     if asked is not None and not _asks_the_same(asked.request, request):
         raise HumanTaskFailed(
             "request_invalid", task, 0, [], f"two different questions are named {task!r}: rename one"
         )
-    if asked is None or not (now.waited or asked.answer or asked.listed):
+    if asked is None or not (running.waited or asked.answer or asked.listed):
         event = QuestionAsked(
             question=id,
             kind=request.kind,
@@ -177,6 +178,7 @@ def unpack(question: Node[Any]) -> tuple[Any, Any]:
 
 
 def _unanswered(asked: Asked, task: str) -> Exception:
+    """Return what to raise for want of an answer: `Suspend`, or a failure if attempts or time ran out."""
     tx, request = step().tx, asked.request
     spent = asked.attempt > request.max_attempts
     if not spent and (request.deadline is None or tx.now < request.deadline):
@@ -203,7 +205,7 @@ def _question(name: str, result: Any, request: Request) -> Node[Any]:
     return wait_action(name, _pose, result, must_use=request.kind == "confirm")(request)
 
 
-def _pose(codec: ValueCodec[T], request: Request) -> T:
+def _pose(codec: ValueCodec[T], request: Request) -> T:  # A wait's parameters are part of its key.
     return pose(codec, request)
 
 
@@ -217,5 +219,5 @@ def _as_data(context: object) -> Any:
         raise PlanError("request_invalid", str(error), caller_site()) from None
 
 
-def _plain(context: object) -> Any:
+def _plain(context: object) -> Any:  # Its name is part of stored keys.
     return msgspec.json.decode(store_undeclared(context, "the question's context").data)

@@ -5,7 +5,7 @@ import math
 import typing
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
 import msgspec
 
@@ -15,12 +15,13 @@ from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow, call_with_rounds
 from flowkit.definition.nodes import Node
 from flowkit.errors import DeclarationError, PollExhausted
-from flowkit.waits.backoff import Backoff, check_schedule, poll_delay
+from flowkit.values.numbers import MAX_SAFE_INTEGER, checked_count, is_finite
 from flowkit.waits.time import sleep
 from journal import Duration
-from journal.common.durations import checked_seconds
+from journal.common import durations
 
 T = TypeVar("T")
+Backoff: TypeAlias = Literal["fixed", "linear", "exponential"]
 
 
 class Checked(msgspec.Struct, Generic[T], frozen=True):
@@ -49,7 +50,7 @@ class Poll(Flow[..., T]):
     ) -> None:
         if not isinstance(check, Declaration):
             raise DeclarationError(f"the check of {name} is an @action or a @flow, not {check!r}")
-        self._interval_ms = checked_seconds(interval, "interval", zero=True, below=math.inf) * 1000
+        self._interval_ms = durations.checked_seconds(interval, "interval", zero=True, below=math.inf) * 1000
         check_schedule(self._interval_ms, max_attempts, backoff)
         if on_timeout not in ("fail", "return-last"):
             raise ValueError(f"on_timeout must be 'fail' or 'return-last', not {on_timeout!r}")
@@ -94,3 +95,25 @@ class Poll(Flow[..., T]):
         else:
             otherwise = done(checked.output.output)
         return checked.branch(attrgetter("satisfied"), then=done(checked.output.output), otherwise=otherwise)
+
+
+def poll_delay(interval_ms: float, backoff: Backoff, attempt: int) -> float:
+    """Return the milliseconds to wait after an attempt, counted from 1."""
+    if backoff == "exponential":
+        return durations.backoff(interval_ms, attempt)
+    return float(interval_ms) * attempt if backoff == "linear" else interval_ms
+
+
+def check_schedule(interval_ms: float, max_attempts: int, backoff: Backoff = "fixed") -> None:
+    """Raise ValueError, naming the option at fault, for a schedule that no clock can keep."""
+    if not is_finite(interval_ms) or interval_ms < 0:
+        raise ValueError(f"interval must be finite and not negative, not {interval_ms!r} ms")
+    checked_count(max_attempts, "max_attempts")
+    if backoff not in get_args(Backoff):
+        raise ValueError(f"backoff must be one of {get_args(Backoff)}, not {backoff!r}")
+    # No wait follows the last attempt, so the longest follows the one before it.
+    if max_attempts > 1 and poll_delay(interval_ms, backoff, int(max_attempts) - 1) > MAX_SAFE_INTEGER:
+        raise ValueError(
+            f"schedule is too long: {backoff} backoff from {interval_ms:g} ms outgrows any clock before "
+            f"attempt {max_attempts}; lower the interval or max_attempts"
+        )

@@ -1,4 +1,4 @@
-"""Waiting for word from outside. A value that does not fit its type is set aside, and the wait goes on."""
+"""Waiting for signals and messages. One that does not fit its type is set aside, and the wait goes on."""
 
 from collections.abc import Callable, Hashable
 from datetime import timedelta
@@ -25,7 +25,7 @@ def wait_for(name: str, type: type[T], *, timeout: Duration | None = None) -> No
 def wait_for(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def wait_for(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Wait for `engine.signal(id, name, value)`, which may come first. A name is signalled once per run."""
-    return _planned("wait_for", _wait_for, planned_label(name, "a signal's name"), type, timeout)
+    return _wait_node("wait_for", _wait_for, planned_label(name, "a signal's name"), type, timeout)
 
 
 @overload
@@ -34,10 +34,10 @@ def receive(name: str, type: type[T], *, timeout: Duration | None = None) -> Nod
 def receive(name: str, type: Any = ..., *, timeout: Duration | None = None) -> Node[Any]: ...
 def receive(name: str, type: Any = Any, *, timeout: Duration | None = None) -> Node[Any]:
     """Take the oldest message queued by `engine.send(id, name, value)`, or wait for one."""
-    return _planned("receive", _receive, planned_label(name, "a message's name"), type, timeout)
+    return _wait_node("receive", _receive, planned_label(name, "a message's name"), type, timeout)
 
 
-def _planned(
+def _wait_node(
     wait: str, check: Callable[..., Any], name: str, type: Any, timeout: Duration | None
 ) -> Node[Any]:
     if not isinstance(type, Hashable):

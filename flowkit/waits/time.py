@@ -1,4 +1,4 @@
-"""Waiting for a time, or for someone to say go on."""
+"""Waiting for a time, or for someone to resume the run."""
 
 from datetime import datetime, timedelta
 
@@ -20,7 +20,7 @@ def sleep(duration: Duration | None = None, *, until: datetime | None = None) ->
         code = "missing_deadline" if duration is None else "ambiguous_deadline"
         raise PlanError(code, "sleep takes either a duration or until=", caller_site())
     if until is not None and not isinstance(until, Reference):
-        _moment(until)
+        _epoch_milliseconds(until)
     return wait_action("sleep", _sleep)(planned_duration(duration, "a sleep"), until)
 
 
@@ -32,11 +32,12 @@ def park(reason: str) -> Node[None]:
 
 
 def _sleep(_: object, duration: timedelta | float | None, until: datetime | None) -> None:
-    now = step()
-    due = (
-        _moment(until) if until else now.started_at + milliseconds(seconds_to_wait(duration or 0, "a sleep"))
-    )
-    if now.tx.now < due:
+    attempt = step()
+    if until:
+        due = _epoch_milliseconds(until)
+    else:
+        due = attempt.started_at + milliseconds(seconds_to_wait(duration or 0, "a sleep"))
+    if attempt.tx.now < due:
         raise Suspend("timer", until=due)
 
 
@@ -52,7 +53,7 @@ def _checked_reason(reason: str) -> str:
     return reason
 
 
-def _moment(until: datetime) -> int:
+def _epoch_milliseconds(until: datetime) -> int:
     if not isinstance(until, datetime) or until.tzinfo is None:
         message = f"until= takes a datetime with a time zone, on which all workers agree, not {until!r}"
         raise PlanError("invalid_deadline", message, caller_site())

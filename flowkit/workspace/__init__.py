@@ -1,4 +1,4 @@
-"""Where steps touch the world: file boundaries, snapshots, cached outputs and guarded services."""
+"""What steps use outside the journal: file boundaries, snapshots, cached outputs and guarded services."""
 
 from flowkit.workspace.declarations import CacheEnvironment, CachePolicy, Filegroup, Files, Glob, Tree
 from flowkit.workspace.errors import (

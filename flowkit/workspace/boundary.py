@@ -9,7 +9,7 @@ import os
 import stat
 import time
 import unicodedata
-from typing import Self
+from contextlib import AbstractContextManager
 
 from msgspec import Struct
 
@@ -29,11 +29,11 @@ from journal.common.journal_files import is_journal
 from journal.common.terminal import one_line
 
 _CLOCK_TICK = 0.01
-_SCRATCH_PATIENCE = 2.0
+_TEMPORARY_FILE_SECONDS = 2.0
 
 
 class Deviation(Struct, frozen=True):
-    """One way in which a step departed from an `expected` boundary, by the code of the like defect."""
+    """One way in which a step departed from an `expected` boundary, under the code of the matching defect."""
 
     code: str
     paths: tuple[str, ...]
@@ -51,8 +51,8 @@ class Evidence(Struct, frozen=True):
     uncacheable: str | None = None
 
 
-class Boundary:
-    """The watch over one attempt. Call `finish` if the attempt succeeds, and `close` in any case."""
+class Boundary(AbstractContextManager["Boundary"]):
+    """Checks one attempt's files. Call `finish` if the attempt succeeds, and `close` in any case."""
 
     def __init__(self, folder: Folder, retention: Retention, files: Files, claim: Claim) -> None:
         self._folder = folder
@@ -73,7 +73,7 @@ class Boundary:
     def finish(self) -> Evidence:
         """Check what the attempt did, and store its outputs. Departing from a hard boundary raises."""
         files = self._files
-        with self._retention.holding():
+        with self._retention.blocking_sweeps():
             outputs = self._folder.manifest(files.write_set, keep=True)
             stored = self._retention.note_use(Snapshot(files.write_set, outputs).save(self._folder.blobs))
         present = {unicodedata.normalize("NFC", path) for path in outputs} | self._declared_journals()
@@ -89,15 +89,12 @@ class Boundary:
             reads=fingerprint(self._reads),
             outputs=stored,
             deviations=tuple(Deviation(defect.code, tuple(defect.paths)) for defect in defects),
-            uncacheable=self._doubt(outputs),
+            uncacheable=self._why_uncacheable(outputs),
         )
 
     def close(self) -> None:
-        """Stop answering for the declared paths."""
+        """End the step's claim on the declared paths."""
         self._claim.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -112,30 +109,30 @@ class Boundary:
 
     def _undeclared_changes(self) -> list[str]:
         before, after = self._before, self._scan()
-        neighbours = self._claim.neighbours()  # After the scan, so as to know everyone whom it saw.
+        neighbours = self._claim.neighbours()  # After the scan, to include all whose changes it saw.
         declared = [self._files.change_set, *(neighbour.paths for neighbour in neighbours)]
         changed = [path for path in before | after if _stamp(before.get(path)) != _stamp(after.get(path))]
-        strays = [path for path in changed if not any(path in paths for paths in declared)]
-        if neighbours and strays:
-            self._await_scratch([path for path in strays if path not in before], neighbours)
+        unexplained = [path for path in changed if not any(path in paths for paths in declared)]
+        if neighbours and unexplained:
+            self._wait_for_temporary_files([path for path in unexplained if path not in before], neighbours)
             since_ns = min(neighbour.since_ns for neighbour in neighbours)
-            strays = [path for path in strays if not self._was_scratch(path, since_ns)]
-        return sorted(strays)
+            unexplained = [path for path in unexplained if not self._was_temporary(path, since_ns)]
+        return sorted(unexplained)
 
-    def _await_scratch(self, paths: list[str], neighbours: list[Claimant]) -> None:
+    def _wait_for_temporary_files(self, paths: list[str], neighbours: list[Claimant]) -> None:
         """Give running neighbours a moment: tools often write beside an output, and then rename."""
-        deadline = time.monotonic() + _SCRATCH_PATIENCE
+        deadline = time.monotonic() + _TEMPORARY_FILE_SECONDS
         while time.monotonic() < deadline and any(map(self._claim.is_open, neighbours)):
             if not any(os.path.lexists(self._folder.root / path) for path in paths):
                 return
             time.sleep(_CLOCK_TICK)
 
-    def _was_scratch(self, path: str, since_ns: int) -> bool:
+    def _was_temporary(self, path: str, since_ns: int) -> bool:
         """Say whether a file came and went within the time of this step and its neighbours."""
         is_recent = path not in self._before or self._before[path].st_ctime_ns >= since_ns
         return is_recent and not os.path.lexists(self._folder.root / path)
 
-    def _doubt(self, outputs: Manifest) -> str | None:
+    def _why_uncacheable(self, outputs: Manifest) -> str | None:
         if self._files.mode != "hard":
             return "its boundary is not hard"
         if journals := self._declared_journals():

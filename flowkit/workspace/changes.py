@@ -18,7 +18,7 @@ class Change(NamedTuple):
 
 
 class Changes:
-    """One record for each step, named by `record_name`."""
+    """A file for each step, named by `record_name`, that lists the step's changes by path."""
 
     def __init__(self, records: Path, folder: Folder) -> None:
         self._records = records
@@ -37,8 +37,8 @@ class Changes:
         snapshot, changes = Snapshot.load(self._folder.blobs, since), self.read(name) or {}
         for path, change in differences(snapshot.entries, self._folder.manifest(snapshot.scope)).items():
             earlier = changes.get(path)
-            is_a_sequel = earlier is not None and earlier.after == change.before
-            changes[path] = Change(earlier.before, change.after) if earlier and is_a_sequel else change
+            continues = earlier is not None and earlier.after == change.before
+            changes[path] = Change(earlier.before, change.after) if earlier and continues else change
         self.write(name, changes)
         return files_among(changes)
 
@@ -60,7 +60,7 @@ class Changes:
 
 
 def record_name(first_snapshot: str, step: str) -> str:
-    """Steps that began with equal files share a snapshot, so the name says which step too."""
+    """Name a step's record. Steps that began with equal files share a snapshot, so the step is in it too."""
     return f"{first_snapshot}-{step}"
 
 

@@ -10,9 +10,8 @@ claim learns of every other that overlapped it, however briefly, and no clock is
 
 import fcntl
 import os
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Self
 
 import msgspec
 
@@ -28,7 +27,7 @@ class Claimant(msgspec.Struct, frozen=True):
     paths: PathSet
 
 
-class Claim:
+class Claim(AbstractContextManager["Claim"]):
     """Notice that some paths may change, from now until it is closed. It keeps nobody out."""
 
     def __init__(self, folder: Path, paths: PathSet) -> None:
@@ -43,7 +42,7 @@ class Claim:
             line = msgspec.json.encode(Claimant(self._path.name, since_ns, paths)) + b"\n"
             self._file.write(line)
             for other in others:
-                self._file.write(_exchange(other, line))
+                self._file.write(_exchange_lines(other, line))
             self._release = stack.pop_all()
 
     def neighbours(self) -> list[Claimant]:
@@ -60,14 +59,11 @@ class Claim:
         """End the claim. Closing twice is harmless."""
         self._release.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _exchange(claim: Path, line: bytes) -> bytes:
+def _exchange_lines(claim: Path, line: bytes) -> bytes:
     """Add a line to a live claim and return its first. A dead owner's claim is removed instead."""
     try:
         with claim.open("r+b") as file:

@@ -43,15 +43,15 @@ class Folder:
             prefix, ancestors = pending.pop()
             for child in _children(self.root / prefix):
                 path = prefix + child.name
-                wanted, passable = everything or path in scope, everything or scope.reaches_into(path)
-                if not (wanted or passable) or self._is_hidden(path, child.name, scope):
+                wanted, descend = everything or path in scope, everything or scope.reaches_into(path)
+                if not (wanted or descend) or self._is_hidden(path, child.name, scope):
                     continue
                 if (status := _status(child, follow_links)) is None or self._is_journal(child, status):
                     continue
                 if wanted:
                     found[path] = status
                 identity = status.st_dev, status.st_ino
-                if passable and stat.S_ISDIR(status.st_mode) and identity not in ancestors:
+                if descend and stat.S_ISDIR(status.st_mode) and identity not in ancestors:
                     pending.append((f"{path}/", ancestors | {identity}))
         return found
 
@@ -92,7 +92,7 @@ class Folder:
         changed = sorted(path for path in differing if not lies_in_journal(self.root / path))
         for path in changed:
             if entry := wanted.get(path):
-                self._check_way(path, current)
+                self._check_parents(path, current)
                 if entry.kind == "file":
                     self.blobs.verify(entry.content)
         folders = {
@@ -130,7 +130,8 @@ class Folder:
         """Say whether a path is a folder that is reached through no link."""
         return (self.root / path).is_dir() and (self.root / path).resolve() == self.root / path
 
-    def _check_way(self, path: str, current: Manifest) -> None:
+    def _check_parents(self, path: str, current: Manifest) -> None:
+        """Refuse to restore a path if something that was never recorded is in the place of its folder."""
         for parent in map(str, reversed(Path(path).parents[:-1])):
             if parent in current and current[parent].kind != "folder":
                 return  # It will be replaced, so what lies beyond it now does not matter.

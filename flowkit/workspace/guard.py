@@ -20,7 +20,7 @@ _OUTSIDE_FIX = (
 
 
 class Guard:
-    """One step's authority. Paths are judged by where they lead, not by how they are spelled."""
+    """Checks one step's requests. A path is judged by where it leads, not by how it is spelled."""
 
     def __init__(self, root: StrPath, ceiling: Ceiling, effects: Effects | None, files: Files | None) -> None:
         self.root = Path(root).resolve()
@@ -79,7 +79,8 @@ class Guard:
             paths, routes = self._files.change_set, [real]
             if access == "read":
                 paths |= self._files.read_set
-                routes += [] if ".." in Path(alias).parts or not alias else [self.root / alias]
+                if alias and ".." not in Path(alias).parts:
+                    routes.append(self.root / alias)
             names = [self.name_of(route) for route in routes if route.is_relative_to(self.root)]
             if not any(n in paths or (folder and (n == "." or paths.reaches_into(n))) for n in names):
                 raise CapabilityDenied(operation, name, "files", f"add the path to Files({access}s=)")

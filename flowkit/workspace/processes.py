@@ -72,12 +72,8 @@ class Command:
 
     def _options(self) -> dict[str, Any]:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return {
-            "cwd": self.cwd,
-            "env": {**os.environ, **(self.env or {})},
-            "start_new_session": True,
-            **pipes,
-        }
+        env = {**os.environ, **(self.env or {})}
+        return {"cwd": self.cwd, "env": env, "start_new_session": True, **pipes}
 
     def _checked(self, finished: Finished) -> Finished:
         if self.check and finished.exit_code:

@@ -32,13 +32,15 @@ class Swept(Struct, frozen=True):
 
 
 class Retention:
+    """Records when each snapshot was last used, and removes those that are no longer needed."""
+
     def __init__(self, store: Path, blobs: Blobs, changes: Changes) -> None:
         self._folder = store / "used"
         self._replaced = store / "replaced"
         self._blobs = blobs
         self._changes = changes
 
-    def holding(self) -> AbstractContextManager[None]:
+    def blocking_sweeps(self) -> AbstractContextManager[None]:
         """Keep any sweep waiting until the block ends."""
         self._folder.mkdir(parents=True, exist_ok=True)
         return locked(self._folder, shared=True)

@@ -1,4 +1,4 @@
-"""The guarded services of one step, each imported when it is first used."""
+"""The guarded services of one step."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
 from flowkit.workspace.declarations import Files
+from flowkit.workspace.fs import FileSystem
 from flowkit.workspace.guard import Guard, StrPath
+from flowkit.workspace.jj import Jj
+from flowkit.workspace.spawn import Spawner
 
 if TYPE_CHECKING:
-    from flowkit.workspace.fs import FileSystem
     from flowkit.workspace.http import Http
-    from flowkit.workspace.jj import Jj
-    from flowkit.workspace.spawn import Spawner
 
 
 class Services:
@@ -36,17 +36,13 @@ class Services:
         self._guard.require(operation, resource)
 
     @cached_property
-    def fs(self) -> "FileSystem":
+    def fs(self) -> FileSystem:
         """The file service."""
-        from flowkit.workspace.fs import FileSystem
-
         return FileSystem(self._guard)
 
     @cached_property
-    def spawn(self) -> "Spawner":
+    def spawn(self) -> Spawner:
         """The process service."""
-        from flowkit.workspace.spawn import Spawner
-
         return Spawner(self._guard)
 
     @cached_property
@@ -57,8 +53,6 @@ class Services:
         return Http(self._guard)
 
     @cached_property
-    def jj(self) -> "Jj":
+    def jj(self) -> Jj:
         """The Jujutsu service."""
-        from flowkit.workspace.jj import Jj
-
         return Jj(self._guard)

@@ -33,13 +33,13 @@ class Spawner:
 
     def run(self, argv: Sequence[StrPath], **options: Unpack[SpawnOptions]) -> Finished:
         """Run a program to its end. Raises `CommandFailed` or `CommandTimedOut`."""
-        return self._permitted(argv, options).run()
+        return self._checked_command(argv, options).run()
 
     async def arun(self, argv: Sequence[StrPath], **options: Unpack[SpawnOptions]) -> Finished:
         """Like `run`. Cancelling the task kills the program and its children."""
-        return await self._permitted(argv, options).arun()
+        return await self._checked_command(argv, options).arun()
 
-    def _permitted(self, argv: Sequence[StrPath], options: SpawnOptions) -> Command:
+    def _checked_command(self, argv: Sequence[StrPath], options: SpawnOptions) -> Command:
         if isinstance(argv, str) or not argv:
             raise TypeError("argv must be a list of the program and its arguments, as in ['make', 'all']")
         if unknown := options.keys() - SpawnOptions.__annotations__.keys():

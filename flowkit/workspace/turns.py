@@ -29,7 +29,7 @@ from journal.common.forks import PrivateFile
 
 
 class _Notice(msgspec.Struct, frozen=True):
-    """The last line of a notice's file is the one that stands."""
+    """What a step tells the others. Updates are appended to its file, so the last line is the current one."""
 
     paths: PathSet
     undoable: bool
@@ -104,14 +104,15 @@ class Turns:
         return False
 
     def live_notices(self, *, other_than: Path | None) -> Iterator[_Notice]:
-        """Yield the living's notices, and settle those of the dead. The caller has locked their folder."""
+        """Yield live steps' notices, and undo and remove dead ones'. The caller has locked their folder."""
         for path in [path for path in self.notices.iterdir() if path != other_than]:
             with closing(PrivateFile(str(path), os.O_RDONLY)) as file:
                 notice = _last_line(path)
                 try:
                     fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    yield from filter(None, [notice])
+                    if notice:
+                        yield notice
                     continue
             if notice and notice.changes:
                 self._undo_abandoned(notice.changes, notice.snapshot)
@@ -140,7 +141,7 @@ class Turn:
 
     @property
     def kind(self) -> object:
-        """Equal for turns that wait for the same others."""
+        """A value that is equal for turns that have to wait for the same other steps."""
         return self._notice.paths, self._notice.undoable
 
     @property
@@ -148,7 +149,7 @@ class Turn:
         return self._posted is not None
 
     def try_take_at_once(self) -> bool:
-        """Take the turn if the step declares nothing and no step that does is about."""
+        """Take the turn without a notice, if this step declares no files and no other has posted one."""
         self._notice = replace(self._notice, waiting_since=self._notice.waiting_since or time.time_ns())
         if not self._needs_notice and self._turns.try_lock(exclusive=False):
             self.is_held = not self._turns.has_notices()
@@ -192,7 +193,7 @@ class Turn:
         return changed
 
     def give_up(self) -> None:
-        """Let others in, or leave the line."""
+        """End the turn and record its changes, or stop waiting for it."""
         try:
             self.stop_tracking()
             if self._posted is not None:
@@ -202,7 +203,7 @@ class Turn:
             self.abandon()
 
     def abandon(self) -> None:
-        """End the turn as a death would. Whoever comes next undoes any changes that are tracked."""
+        """End the turn as a crash would. The next step to come undoes any changes that are tracked."""
         _release(self._posted)
         self._posted = self._path = None
         self._notice = _Notice(self._notice.paths, self._notice.undoable)
@@ -227,7 +228,7 @@ class Turn:
 
 
 def _last_line(path: Path) -> _Notice | None:
-    """A line that a crash cut short is not one."""
+    """Return the last complete line of a notice's file, ignoring one that a crash cut short."""
     with suppress(IndexError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes().split(b"\n")[-2], type=_Notice)
     return None

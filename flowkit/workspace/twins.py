@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Return a twin. Cancelling it lets the call finish, rather than leave files half written."""
+    """Return an async version of a method. Cancelling it lets the call finish, so no file is half written."""
 
     @functools.wraps(method)
     async def twin(*args: P.args, **kwargs: P.kwargs) -> T:

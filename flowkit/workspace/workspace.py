@@ -55,7 +55,7 @@ class Workspace:
         """Durably record the workspace, or only what `files` may change, and return an id."""
         self._prepare_store()
         scope = _changeable(files)
-        with self._retention.holding():
+        with self._retention.blocking_sweeps():
             snapshot = Snapshot(scope, self._folder.manifest(scope, keep=True))
             return self._retention.note_use(snapshot.save(self._folder.blobs))
 
@@ -102,7 +102,7 @@ class Workspace:
         return Boundary(self._folder, self._retention, files, self.claim(files))
 
     def claim(self, declared: Files | Effects | None = None) -> Claim:
-        """Answer for the changes that a step declares, or for all, so that no other is blamed for them."""
+        """Claim the paths that a step declares, or all, so that no other step is blamed for their changes."""
         return self._claim(_changeable(declared))
 
     def reuse(self, files: Files, evidence: Evidence) -> bool:
@@ -113,7 +113,7 @@ class Workspace:
         """
         if evidence.uncacheable or self.fingerprint(files) != evidence.reads:
             return False
-        with self.claim(files), self._retention.holding(), suppress(FileNotFoundError, RestoreFailed):
+        with self.claim(files), self._retention.blocking_sweeps(), suppress(FileNotFoundError, RestoreFailed):
             outputs = Snapshot.load(self._folder.blobs, evidence.outputs).entries
             pruned = files.tree_set | files.remove_set
             found = self._folder.manifest(files.change_set)
@@ -128,7 +128,7 @@ class Workspace:
         return self._retention.sweep(unused_for, keep)
 
     def _undo_abandoned(self, record: str, snapshot_id: str) -> None:
-        # What stops this is no fault of the step that came next. The dead one will say so when it is rerun.
+        # A failure here must not fail the next step. The abandoned step meets it again when it is rerun.
         with suppress(OSError, CacheCorruptionDetected, RestoreFailed):
             self._changes.add(record, snapshot_id)
             self.undo(record, snapshot_id)
