@@ -11,7 +11,7 @@ from flowkit.fault import Declined, Fault, FaultState
 from flowkit.retry import GiveUp, RetryPolicy
 from flowkit.stall import Stall, StallState
 from flowkit.values.answers import answer_fault, schema_fault
-from flowkit.waits.backoff import check_schedule, poll_delay
+from flowkit.waits.poll import check_schedule, poll_delay
 
 pytestmark = pytest.mark.reference
 
