@@ -14,7 +14,6 @@ from flowkit.definition import sources
 from flowkit.definition.callbacks import is_library, reached_by
 from flowkit.definition.contract import Contract
 from flowkit.definition.identity import class_name, digest, material_of
-from flowkit.definition.nodes import Call, Via
 from flowkit.errors import DeclarationError
 from flowkit.sites import Site, caller_site
 from journal import Duration
@@ -37,7 +36,7 @@ class CommonOptions(TypedDict, total=False):
     pool: str
     """Only workers of this pool run it."""
     annotations: Mapping[str, object]
-    """For catalogs and hosts. The engine ignores them."""
+    """Data for your own tools to read. The engine ignores it."""
     declared_from: "Declaration[..., Any]"
     """Report this declaration's file and line, and not the wrapper's that is making a new one."""
 
@@ -60,10 +59,9 @@ class Declaration(Generic[P, T]):
         self.name = checked_name(contract.name, "a name")
         self.contract = contract
         self.code = fn
-        for unknown in options.keys() - known:
-            raise DeclarationError(
-                f"{self.name} has no option {unknown!r}: there are {', '.join(sorted(known))}"
-            )
+        if unknown := options.keys() - known:
+            listed = ", ".join(sorted(known))
+            raise DeclarationError(f"{self.name} has no option {min(unknown)!r}: there are {listed}")
         self.version = str(options["version"]) if "version" in options else None
         self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
         self.capabilities = checked_capabilities(options.get("capabilities"), self.name)
@@ -103,13 +101,12 @@ class Declaration(Generic[P, T]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
 
-    def _call(self, via: Via, positional: tuple[Any, ...], named: dict[str, Any]) -> Call[Any]:
-        return Call(self, self.contract.bind(positional, named), via)
-
     def _more_identity(self) -> list[object]:
+        """Return what a subclass adds to the key."""
         return []
 
     def _own_functions(self) -> list[FunctionType]:
+        """Return the declared function and the author's helpers that it reaches, but no library's."""
         found: dict[FunctionType, None] = {}
         pending: list[object] = [self.code and inspect.unwrap(self.code)]
         while pending:
@@ -152,7 +149,7 @@ def checked_capabilities(patterns: Sequence[str] | None, owner: str) -> tuple[st
     if isinstance(patterns, str):
         raise DeclarationError(f"the capabilities of {owner} must be a list of patterns, not one string")
     listed = tuple(patterns)
-    for fault in filter(None, map(pattern_fault, listed)):
+    if fault := next(filter(None, map(pattern_fault, listed)), None):
         raise DeclarationError(f"the capabilities of {owner}: {fault}")
     return listed
 

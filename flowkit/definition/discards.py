@@ -1,5 +1,6 @@
 """Tells whether the caller is about to throw a result away, as in the bare statement `await confirm(...)`."""
 
+import dis
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -10,13 +11,11 @@ _PART_OF_AN_AWAIT = {
 
 
 def result_is_discarded(frame: FrameType) -> bool:
-    return _pops_next(frame.f_code, frame.f_lasti)
+    return _next_instruction_pops(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=256)
-def _pops_next(code: CodeType, offset: int) -> bool:
-    import dis
-
+def _next_instruction_pops(code: CodeType, offset: int) -> bool:
     instructions = list(dis.get_instructions(code))
     current = [each for each in instructions if each.offset <= offset][-1]
     following = (each.opname for each in instructions if each.offset > offset)

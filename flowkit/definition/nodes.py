@@ -4,32 +4,20 @@ Nodes are immutable and form a graph by identity: one that several others read r
 """
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from inspect import iscoroutinefunction
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    Generic,
-    Literal,
-    NoReturn,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
-from msgspec import Struct
-
+from flowkit.definition.declaration import Declaration
 from flowkit.definition.discards import result_is_discarded
-from flowkit.definition.references import Reference, freeze, nodes_read_by
-from flowkit.definition.runtime import current_runtime
+from flowkit.definition.references import NodeBase, Reference, Template, freeze
+from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
 from flowkit.errors import PlanError
 from flowkit.sites import caller_site
 from flowkit.values.numbers import is_count
-
-if TYPE_CHECKING:
-    from flowkit.definition.declaration import Declaration
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -44,28 +32,18 @@ _NOT_A_RESULT = (
 )
 
 
-class Node(Generic[T]):
+class Node(NodeBase, Generic[T]):
     """A piece of work that will give a `T`. Return it from a flow, or await it in an action."""
 
-    __slots__ = ("__weakref__", "reads", "scope", "site")
-    __flowkit_node__ = True
-
-    kind: ClassVar[str]
-    _own_frames: ClassVar[int] = 0
-    """How many frames of ours are sure to lie between the author and `__init__`. Looking at each is slow."""
+    __slots__ = ("reads", "scope")
 
     def __init__(self, *frozen: object) -> None:
-        self.site = caller_site(skip=self._own_frames)
+        self.site = caller_site()
         self.scope = current_scope.get()
-        self.reads: tuple[Node[Any], ...] = tuple(nodes_read_by(frozen, {}))
+        self.reads: tuple[Node[Any], ...] = tuple(dict.fromkeys(_nodes_read_by(frozen)))
         """The nodes whose outputs it reads."""
         if self.scope is not None:
             self.scope.unused[self] = None
-
-    @property
-    def name(self) -> str:
-        """What to call it in messages."""
-        return self.kind
 
     @property
     def output(self) -> T:
@@ -107,7 +85,7 @@ class Node(Generic[T]):
 
     def undo(self, handler: "Node[Any] | Callable[[T], Node[Any]]") -> "Node[T]":
         """Once this has succeeded, run the handler's calls should the run fail, expire or be cancelled."""
-        return Undo(self.use(), _calls_of(continuation(handler, self.output, ".undo")))
+        return Undo(self.use(), _undo_calls(continuation(handler, self.output, ".undo")))
 
     def priority(self, level: int) -> "Node[T]":
         """Start these steps before those of a lower level, when they compete. It changes no key."""
@@ -118,11 +96,11 @@ class Node(Generic[T]):
     def run(self) -> T:
         """Inside a synchronous action, run this as a recorded step and return its result."""
         self._refuse_discarded_answer()
-        return current_runtime(self).run(self.use())
+        return _runtime_for(self).run(self.use())
 
     def __await__(self) -> Generator[Any, None, T]:
         self._refuse_discarded_answer()
-        return current_runtime(self).arun(self.use()).__await__()
+        return _runtime_for(self).arun(self.use()).__await__()
 
     def use(self) -> "Node[T]":
         """Note that something has taken this node, so that it is not reported as unused."""
@@ -152,20 +130,63 @@ class Node(Generic[T]):
 
         @property
         def result(self) -> NoReturn:
-            """A node has none, though a future does. A `__getattr__` to say so would slow every lookup."""
+            """Explain to someone who takes a node for a future that it has no result."""
             raise AttributeError(_NOT_A_RESULT.format(self))
 
     def __repr__(self) -> str:
         return f"<node {self.name}>"
 
     def _refuse_discarded_answer(self) -> None:
-        if isinstance(self, Call) and not self.target.must_use:
-            return
-        if (question := _answer_in(self)) is not None and result_is_discarded(sys._getframe(2)):
+        if (question := _must_use_call_in(self)) is not None and result_is_discarded(sys._getframe(2)):
             raise PlanError("discarded_answer", DISCARDED.format(question.name), question.site)
 
 
-def _answer_in(node: Node[Any]) -> "Call[Any] | None":
+class FlowRuntime(Protocol):
+    """Whatever gives `await node` and `node.run()` their meaning: an engine, or a test's fixture."""
+
+    def run(self, node: Node[T], /) -> T:
+        """Return the result of a node, for `node.run()`."""
+
+    def arun(self, node: Node[T], /) -> Coroutine[Any, Any, T]:
+        """Give the result of a node, for `await node`."""
+
+
+runtime_in_use: ContextVar[FlowRuntime | None] = ContextVar("flowkit_runtime", default=None)
+
+
+@contextmanager
+def use_runtime(runtime: FlowRuntime) -> Iterator[None]:
+    """Let `runtime` run the nodes that are awaited in the block, as when a test calls an action's `.fn`."""
+    token = runtime_in_use.set(runtime)
+    try:
+        yield
+    finally:
+        runtime_in_use.reset(token)
+
+
+def _runtime_for(node: Node[Any]) -> FlowRuntime:
+    if (runtime := runtime_in_use.get()) is not None:
+        return runtime
+    if step_in_progress.get() is not None and current_scope.get() is None:
+        message = f"a transactional action runs no nodes: run {node.name} before or after it, from its caller"
+    else:
+        message = (
+            f"{node.name} can be awaited or run only inside an action: "
+            "in a flow use its `.output`, and elsewhere give it to `engine.run`"
+        )
+    raise PlanError("outside_step", message, caller_site())
+
+
+def _nodes_read_by(frozen: Iterable[object]) -> Iterator[Node[Any]]:
+    """Yield each node to whose output these values refer, and mark it as used."""
+    for value in frozen:
+        if type(value) is Reference and isinstance(value.__node__, Node):
+            yield value.__node__.use()
+        elif type(value) is Template:
+            yield from _nodes_read_by(value.parts)
+
+
+def _must_use_call_in(node: Node[Any]) -> "Call[Any] | None":
     """Return a call whose result must be used, if a node's result is that result or a collection of them."""
     while isinstance(node, Then | Each):
         node = node.following if isinstance(node, Then) else node.body
@@ -195,6 +216,7 @@ def how_to_make_a_node(given: object) -> str:
 
 
 def checked_callback(function: object) -> Callable[..., Any]:
+    """Return a function that a plan may call on real values, or raise `PlanError`."""
     if isinstance(function, Node | Reference) or not callable(function):
         raise PlanError("invalid_continuation", f"expected a function, not {function!r}", caller_site())
     if hasattr(function, "contract"):
@@ -206,24 +228,17 @@ def checked_callback(function: object) -> Callable[..., Any]:
     return function
 
 
-class Known(Struct, frozen=True, gc=False):
-    """An argument that holds no reference: its JSON, and the value read back from that."""
-
-    data: bytes
-    value: Any
-
-
 Via = Literal["step", "inline", "child", "detached", "handoff"]
+"""How a call runs: as a step, as part of its caller's plan, as another run, or as the next round."""
 
 
 class Call(Node[T]):
-    """A call of an action or a flow. Each argument is `Known`, or frozen with its references."""
+    """A call of an action or a flow. Each argument is `Known`, a `Reference` or a `Template`."""
 
     __slots__ = ("arguments", "target", "via")
     kind = "call"
-    _own_frames = 4  # Two of `__init__`, then `Declaration._call` or `build`, and whatever called that.
 
-    def __init__(self, target: "Declaration[..., Any]", arguments: dict[str, Any], via: Via) -> None:
+    def __init__(self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via) -> None:
         super().__init__(*arguments.values())
         self.target = target
         self.arguments = arguments
@@ -381,8 +396,8 @@ class Prioritized(Node[T]):
         self.level = level
 
 
-def _calls_of(arm: Node[Any]) -> list[Call[Any]]:
-    """Flatten an undo into calls, which can be recorded and then made without the plan that armed them."""
+def _undo_calls(arm: Node[Any]) -> list[Call[Any]]:
+    """Flatten an undo into calls, which can be recorded and then made without their plan."""
     calls: list[Call[Any]] = []
     pending = [arm]
     while pending:

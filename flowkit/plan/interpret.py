@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowkit.definition import nodes as n
+from flowkit.definition.references import Known
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
@@ -25,7 +26,7 @@ class Interpretation:
     """The steps that nothing wanted."""
 
 
-class _Forgetful:
+class _RecordNothing:
     def decision(self, address: str) -> None: ...
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
     def arm(self, cell: Cell, calls: object) -> None: ...
@@ -35,13 +36,13 @@ class _Forgetful:
 def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:
     """Walk a plan step by step. `perform` gets each step's name and arguments, and gives its result."""
     graph = Graph.build(node).checked()
-    walk, outcome = Walk(_Forgetful()), Interpretation()
+    walk, outcome = Walk(_RecordNothing()), Interpretation()
     root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
     ready = deque(walk.take_steps())
     while ready and not root.settled:
         step = ready.popleft()
         if not step.settled:
-            arguments = {name: a.value if type(a) is n.Known else a for name, a in step.arguments.items()}
+            arguments = {name: a.value if type(a) is Known else a for name, a in step.arguments.items()}
             outcome.settled.append(step.vertex)
             try:
                 walk.settle(step, perform(step.vertex.name, arguments))

@@ -15,8 +15,9 @@ import msgspec
 
 from flowkit.errors import InvalidValue
 from flowkit.fault import Fault
-from flowkit.values.codec import VALUE_LIMIT, ValueCodec, round_trip
+from flowkit.values.encoding import Encoding
 from flowkit.values.masking import masked, masked_json
+from flowkit.values.shapes import at_path, expect_type
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooLarge, check_size
 from projections.flows.events import ErrorRecord, Typed
@@ -29,8 +30,26 @@ MAX_TEXT_CHARACTERS = 1 << 16
 MAX_ATTRIBUTE_BYTES = 1 << 18
 
 _ATTRIBUTE_LIMIT = SizeLimit(MAX_ATTRIBUTE_BYTES, "keep less in an error")
+_MESSAGE_LIMIT = SizeLimit(64 << 20, "keep less in an error")
 _RECORD = "__flowkit_record__"
-_ANY: ValueCodec[Any] = ValueCodec(Any)
+
+
+class ErrorShape:
+    """How an exception is stored when it is an argument or a result, or a part of one."""
+
+    def to_data(self, value: BaseException, path: str) -> object:
+        expect_type(value, BaseException, path)
+        # Like any value, it is kept as it is or refused. A mask would change the key of a call that takes it.
+        return record_error(value, masking=False)
+
+    def from_data(self, data: object, path: str) -> object:
+        try:
+            return rebuild_error(msgspec.json.decode(msgspec.json.encode(data), type=ErrorRecord))
+        except msgspec.ValidationError as error:
+            raise at_path(error, path) from None
+
+
+_ANY: Encoding[Any] = Encoding(Any, ErrorShape())
 
 
 def record_error(
@@ -51,7 +70,7 @@ def rebuild_error(record: ErrorRecord, *, like: BaseException | None = None) -> 
             error = _instantiate(kind, record, args, members)
             with suppress(TypeError):  # Some classes cannot be subclassed.
                 if record.dropped or _message_of(error) != record.message:
-                    error = _instantiate(_stand_in(kind, record), record, args, members)
+                    error = _instantiate(_subclass_with_message(kind, record), record, args, members)
             break
     # Assigned through the base class, since the error's own may be frozen.
     for link, linked in (("__context__", record.context), ("__cause__", record.cause)):
@@ -86,6 +105,7 @@ class _Recorder:
         members = error.exceptions[:MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
         context = None if error.__suppress_context__ else error.__context__
         deeper = depth < MAX_CHAIN
+        frames = traceback.format_tb(_without_engine_frames(error.__traceback__), -50)
         return ErrorRecord(
             lineage=tuple(map(_name_of, _lineage_of(type(error)))),
             message=self._text(_message_of(error)) if printable else "(its message is too large to make)",
@@ -99,9 +119,7 @@ class _Recorder:
             cause=self.record(error.__cause__, depth + 1) if error.__cause__ is not None and deeper else None,
             context=self.record(context, depth + 1) if context is not None and deeper else None,
             members=tuple(self.record(member, max(depth + 1, MAX_CHAIN - 2)) for member in members if deeper),
-            traceback=self._text(
-                "".join(traceback.format_tb(_own_frames(error.__traceback__), -50)).rstrip()
-            ),
+            traceback=self._text("".join(frames).rstrip()),
         )
 
     def _attributes(self, error: BaseException) -> tuple[dict[str, Typed], dict[str, str]]:
@@ -126,7 +144,8 @@ class _Recorder:
             return Typed(msgspec.Raw(msgspec.json.encode(self._text(str(value)))))
         try:
             plain = kind in (int, float, bool, types.NoneType, list, dict)
-            data, _ = round_trip(_ANY if plain else ValueCodec(kind), value, "it", limit=_ATTRIBUTE_LIMIT)
+            encoding = _ANY if plain else Encoding(kind, ErrorShape())
+            data, _ = encoding.round_trip(value, "it", limit=_ATTRIBUTE_LIMIT)
         except (TypeError, NameError):
             raise InvalidValue(f"its type, {kind.__name__}, has no stored form") from None
         stored = Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
@@ -172,7 +191,7 @@ def _is_printable(error: Any) -> bool:
     if len(held) == 1 and isinstance(held[0], str):  # The message exists already, and will be cut.
         return True
     try:
-        check_size(held, VALUE_LIMIT)
+        check_size(held, _MESSAGE_LIMIT)
     except TooLarge:
         return False
     except Unstorable:  # Python prints a cycle briefly, and gives up on great depth.
@@ -187,7 +206,7 @@ def _message_of(error: BaseException) -> str:
         return "(its message could not be made)"
 
 
-def _own_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+def _without_engine_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
     """Skip the engine's frames, which stand first in every traceback and tell the reader nothing."""
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("flowkit.", "journal.")):
         frames = frames.tb_next
@@ -217,6 +236,7 @@ def _validation_error(kind: Any, title: str, details: str) -> Exception:
 
 
 def attributes_of(error: BaseException) -> Iterator[tuple[str, object]]:
+    """Yield the name and value of each attribute of an exception, including those in slots."""
     yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
     for kind in type(error).__mro__:
         if kind is BaseExceptionGroup:
@@ -241,7 +261,7 @@ def _instantiate(
     return error
 
 
-def _stand_in(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
+def _subclass_with_message(kind: type[Exception], record: ErrorRecord) -> type[Exception]:
     """Return a subclass that has the recorded message, and explains each attribute that is missing."""
 
     def explain(error: Exception, name: str) -> object:
@@ -262,7 +282,7 @@ def _load(value: Typed) -> object:
     kind = _find_class(value.kind, object) if value.kind else None
     with suppress(InvalidValue, TypeError, NameError):
         if kind is not None:
-            return ValueCodec(kind).decode(value.data, "it")
+            return Encoding(kind, ErrorShape()).decode(value.data, "it")
     return _ANY.decode(value.data, "it")
 
 

@@ -70,7 +70,7 @@ class PathSet(Struct, frozen=True):
 
     def reaches_into(self, folder: str) -> bool:
         """Say whether a member could lie beneath a folder."""
-        for segments in map(_segments, self._patterns()):
+        for segments in map(_segments, self.patterns()):
             if any(position < len(segments) for position in _positions(segments, folder)):
                 return True
         return False
@@ -81,13 +81,13 @@ class PathSet(Struct, frozen=True):
 
     def may_overlap(self, other: "PathSet") -> bool:
         """Say whether a path could be in both sets. It errs towards yes."""
-        return any(_may_overlap(ours, theirs) for ours in self._patterns() for theirs in other._patterns())
+        return any(_may_overlap(ours, theirs) for ours in self.patterns() for theirs in other.patterns())
 
     def spells_out(self, path: str) -> bool:
         """Say whether a pattern starts with this very path, rather than reaching it by a star."""
-        return any(f"{pattern}/".startswith(f"{_composed(path)}/") for pattern in self._patterns())
+        return any(f"{pattern}/".startswith(f"{_composed(path)}/") for pattern in self.patterns())
 
-    def _patterns(self) -> Iterable[str]:
+    def patterns(self) -> Iterable[str]:
         return (pattern for rule in self.rules for pattern in rule.include)
 
 

@@ -18,7 +18,7 @@ import structlog
 from flowkit import Action, Node, RetryPolicy, Secret, action, ask, done, flow, step, wait_for
 from flowkit.errors import InvalidValue
 from flowkit.testing import TestEngine
-from flowkit.values.codec import MAX_VALUE_BYTES
+from flowkit.values.encoding import MAX_VALUE_BYTES
 from tests.support.running import calls, parked
 from tools.harness.processes import command, output_of, python
 

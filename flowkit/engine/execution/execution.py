@@ -27,7 +27,6 @@ from flowkit.runs import transitions
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.claims import Claim
 from flowkit.runs.rewinding import undo_address
-from flowkit.values.codec import round_trip
 from flowkit.values.failures import record_error
 from flowkit.values.masking import masked, refuse_secret
 from journal import Event, LockTimeout, WriteTransaction
@@ -229,7 +228,9 @@ class RunExecution:
         target: Declaration[..., Any] | None = self._services.registry.get(self._history.flow)
         assert target is not None
         what = f"the result of {target.name}"
-        data, _ = store_derived(partial(round_trip, target.contract.result, value, what), self._history)
+        data, _ = store_derived(
+            partial(target.contract.result.encoding.round_trip, value, what), self._history
+        )
         refuse_secret(data, what, recorded=recorded_values(self._history))
         return d.Complete(msgspec.Raw(data))
 

@@ -9,13 +9,14 @@ import msgspec
 
 from flowkit.definition.action import Action
 from flowkit.definition.identity import digest
-from flowkit.definition.nodes import Call, Known, Node
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.references import Known
 from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import PlanError, UncanonicalIdempotencyKey
 from flowkit.plan.walk import Cell
 from flowkit.values.canonical import Uncanonical, canonical_json
-from flowkit.values.codec import RECORDED_DEPTH, ValueCodec, round_trip
+from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
 from flowkit.values.masking import any_revealed, masked, refuse_secret
 from projections.flows import StepRecord
 from projections.flows.events import StepStarted
@@ -121,7 +122,7 @@ class StepCall:
             raise PlanError("node_as_value", message, value.site)
         codec, what = result_codec(self.node), f"the result of {self.name}"
         if self.is_child or self.target.built_in:  # It has been read from the journal.
-            data, copy = round_trip(codec, value, what, RECORDED_DEPTH)
+            data, copy = codec.encoding.round_trip(value, what, RECORDED_DEPTH)
         else:
             data, copy = codec.round_trip(value, what)
             refuse_secret(data, what, recorded=recorded_values(self.run.history))

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from flowkit.definition.action import Action
-from flowkit.definition.runtime import runtime_in_use, step_in_progress
+from flowkit.definition.nodes import runtime_in_use
+from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
 from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.call import StepCall

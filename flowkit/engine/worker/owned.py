@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from flowkit.engine.execution.decision import Decision, Fail
@@ -11,10 +12,14 @@ from flowkit.engine.logs import log
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.worker.finder import WorkFinder
 from flowkit.engine.worker.waiters import ResultWaiters, Stop
+from flowkit.errors import Refused
 from flowkit.plan.graph import Graph
 from flowkit.runs.claims import Claim, Fenced
 from flowkit.runs.lookup import existing
+from flowkit.runs.stuck import is_stuck
 from flowkit.runs.transitions import Park
+from flowkit.runs.views import stuck_message
+from journal import JournalError
 from projections.flows import Run, Status
 
 
@@ -124,6 +129,13 @@ class OwnedRuns:
         if isinstance(decision, Fail):
             log("error", "run failed", execution=claim.id, flow=claim.history.flow, error=str(decision.error))
         elif isinstance(decision, Park) and decision.needs_repair:
-            log("warning", "run is stuck", execution=claim.id, reason=decision.reason, detail=decision.detail)
             if decision.status is Status.PLAN_CHANGED:
                 self._finder.decline(claim.id, claim.history.round, claim.resumed)
+            self.log_if_stuck(claim.id)
+
+    def log_if_stuck(self, id: str) -> None:
+        """Say why a run needs a repair, with the commands that make one."""
+        journal = self._services.journal
+        with suppress(JournalError, Refused), journal.read() as tx:
+            if is_stuck(run := existing(tx, id)):
+                log("warning", stuck_message(tx, run, journal.location).replace("\n  ", "; "), execution=id)
