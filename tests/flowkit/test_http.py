@@ -276,6 +276,14 @@ def test_a_body_with_a_secret_stays_with_its_origin(serve, post_in_a_step, statu
     assert other.seen == []
 
 
+def test_what_httpx_logs_is_masked(serve, post_in_a_step, caplog):
+    caplog.set_level("DEBUG")
+    post_in_a_step(serve().url.replace("://", "://me:hunter2xyz@"), params={"key": KEY})
+    assert "HTTP Request: POST http://me:***@" in caplog.text
+    assert "key=<secret" in caplog.text
+    assert "hunter2xyz" not in caplog.text
+
+
 def test_a_redirect_is_followed_where_the_secret_can_be_left_behind(serve, post_in_a_step):
     first, other = serve(), serve()
     post_in_a_step(redirect(first, other.url, 307), content="plain", headers={"User-Agent": KEY.encode()})

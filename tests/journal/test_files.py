@@ -19,7 +19,7 @@ from journal.errors import Displaced, Unavailable
 from projections import backup, verify
 from square import Square
 from tools.harness.bank import BALANCES, Noted, balances, deposit, positions
-from tools.harness.processes import PATIENCE, command, output_of, python, started
+from tools.harness.processes import PATIENCE, command, eventually, output_of, python, started
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has locks that survive a close")
 
@@ -203,7 +203,7 @@ def test_no_commit_is_acknowledged_into_a_displaced_file(path, open_journal, dis
         commit()
     with pytest.raises(Displaced):
         deposit(journal, "a", 3)
-    if side:
+    if side or displace is replace:
         assert count_events(path) == 2
     elif displace is move:
         assert count_events(path.with_name("moved")) == 2
@@ -281,6 +281,46 @@ def test_compacting_notices_a_deleted_file(path, open_journal, side):
     Path(f"{path}{side}").unlink()
     with pytest.raises(Displaced, match="was deleted"):
         journal.compact()
+
+
+def test_a_backup_copied_over_an_idle_journal_opens_as_it_is(path, tmp_path):
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        deposit(journal, "a", *range(500))
+        shutil.copyfile(tmp_path / "backup", path)
+    assert count_events(path) == 1
+
+
+@pytest.mark.parametrize("pops_while_open", [False, True])
+def test_a_journal_that_git_stashes_and_brings_back_keeps_its_commits(path, tmp_path, pops_while_open):
+    git(tmp_path, "init")
+    git(tmp_path, "commit", "--allow-empty", "--message=Start")
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        git(tmp_path, "stash", "--include-untracked")
+        if pops_while_open:
+            git(tmp_path, "stash", "pop")
+    if not pops_while_open:
+        git(tmp_path, "stash", "pop")
+    assert count_events(path) == 1
+
+
+def test_a_step_that_opens_whatever_it_finds_gets_past_the_fifos(path, monkeypatch):
+    @action
+    def read_all() -> int:
+        found = [Path(folder, name) for folder, _, names in os.walk(path.parent) for name in names]
+        fifos = [file for file in found if file.is_fifo()]
+        for file in found:
+            with suppress(FileNotFoundError):
+                file.read_bytes()
+        return len(fifos)
+
+    output_of("import os, sys, journal; kept = journal.Journal(sys.argv[1]).watch('left'); os._exit(0)", path)
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 0.05)
+    with Engine(path) as engine:
+        eventually(lambda: engine.start(read_all()).result(PATIENCE))
+    assert not any(file.is_fifo() for file in path.parent.rglob("*"))
 
 
 def test_an_emptied_log_takes_no_commit(path, open_journal):

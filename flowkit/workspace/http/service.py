@@ -1,9 +1,11 @@
 """The methods of `step().http`."""
 
+import logging
 from typing import Any
 
 import httpx
 
+from flowkit.values.masking import masked
 from flowkit.workspace.guard import Guard
 from flowkit.workspace.http.body import MAX_RESPONSE_BYTES, BodyLimit
 from flowkit.workspace.http.deadline import Deadline
@@ -14,6 +16,17 @@ DEFAULT_TIMEOUT = 30
 
 # httpx would also offer Brotli where that is installed, which is slow to unpack in bounded memory.
 _HEADERS = {"Accept-Encoding": "gzip, deflate"}
+
+
+def _mask(record: logging.LogRecord) -> bool:
+    if (safe := masked(message := record.getMessage())) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+# httpx logs each URL, with its password and its query, and httpcore the headers that it refuses.
+for _name in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
+    logging.getLogger(_name).addFilter(_mask)
 
 
 class Http:

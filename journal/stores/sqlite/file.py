@@ -64,6 +64,8 @@ class FileStore(LivenessLocks, forks.ForkAware):
         )
         self._timeout = timeout
         self._lenient = lenient
+        self._is_read_only = read_only
+        self._has_listened = False
         try:
             self._files = open_files(self._path)
         except OSError as error:
@@ -144,6 +146,9 @@ class FileStore(LivenessLocks, forks.ForkAware):
             session.compact()
 
     def listen(self, topics: Collection[str]) -> fifos.FifoListener:
+        if not self._has_listened and not self._is_read_only:
+            self._has_listened = True
+            fifos.remove_abandoned(self._folder)
         return fifos.FifoListener(self._folder, topics)
 
     def close(self) -> None:

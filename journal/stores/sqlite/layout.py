@@ -21,6 +21,8 @@ WRITING = Range((1 << 40) + 2)
 """Held alone through each write transaction."""
 READING_WITHOUT_LOG = Range((1 << 40) + 4)
 """Shared by readers who need the database file to stay as it is."""
+OPENING_LOG = Range((1 << 40) + 6)
+"""Held from before SQLite opens the log's index until our own lock is on it, so that nobody clears it."""
 
 # In the log's index, `-shm`. All are SQLite's own.
 CHECKPOINTING = Range(121)

@@ -17,6 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import apsw
@@ -97,7 +98,15 @@ class OpenFiles(forks.ForkAware):
                     self._without_log[connection] = status
                 else:
                     connection = open(self._uri(read_only))
-                self._set_up(connection, settings, read_only)
+                if self.wal is None:
+                    take = partial(
+                        ranges.lock, self._database, layout.OPENING_LOG, exclusive=self.is_writable
+                    )
+                    wait_for(take, timeout, self._path)
+                try:
+                    self._set_up(connection, settings, read_only)
+                finally:
+                    ranges.unlock(self._database, layout.OPENING_LOG)
             except BaseException:
                 self._close(connection)
                 raise
@@ -167,7 +176,7 @@ class OpenFiles(forks.ForkAware):
             failure, has_log = error, self._header().is_wal
         if has_log and self.wal is None and connection not in self._without_log:
             with suppress(FileNotFoundError):
-                self.wal = Wal(str(self._path), self._database)
+                self.wal = Wal(str(self._path), self._database, uses_index=self.is_writable and not failure)
                 self.has_lost_log = self.wal.was_lost
         if self.wal is not None and self.wal.is_open_with_other_files():
             raise Displaced(

@@ -42,7 +42,7 @@ class _Fingerprint(NamedTuple):
 class Wal:
     """The log and its index, beside one database file. Make it once a connection has opened both."""
 
-    def __init__(self, path: str, database: PrivateFile) -> None:
+    def __init__(self, path: str, database: PrivateFile, *, uses_index: bool) -> None:
         self._path = path
         self._database = database
         with ExitStack() as opened:
@@ -56,8 +56,8 @@ class Wal:
         self._side_inodes = {name: os.fstat(file.descriptor).st_ino for name, file in files.items()}
         inodes = [self._inode, *self._side_inodes.values()]
         self._signature = Range(layout.SIGNATURES.start + crc32(repr(inodes).encode()))
-        # A reader who may not write the index does not use it, and must not mark it as in use either.
-        if ranges.is_locked(self._index, layout.INDEX_IN_USE):
+        # A reader who may not write the index uses it only if others do, and must not vouch for it alone.
+        if uses_index or ranges.is_locked(self._index, layout.INDEX_IN_USE):
             ranges.lock(self._index, layout.INDEX_IN_USE)
         ranges.lock(database, layout.SHARED)
         for file in (database, self._index):
@@ -112,19 +112,37 @@ class Wal:
             self._add_spare_page(index)
 
     def before_disconnect(self, connection: apsw.Connection, *, is_last: bool) -> None:
-        """Have the log copied into the database file if nobody else will, unless either was overwritten."""
-        with suppress(Displaced):
-            try:
-                self.check_names()
-            except Displaced:
-                # The log's commits would vanish with its descriptor, or be applied to another database.
-                self.check_contents(os.fstat(self._database.descriptor))
-                with suppress(apsw.Error):
-                    _checkpoint_and_truncate(connection)
-            else:
-                if is_last and ranges.lock(self._database, layout.IN_USE, exclusive=True):
-                    self.check_contents(os.fstat(self._database.descriptor))
-                    self._unlock()
+        """See that the log's commits end up with the database that they belong to, and with no other."""
+        is_displaced = False
+        try:
+            self.check_names()
+        except Displaced:
+            is_displaced = True
+        if not (is_displaced or (is_last and ranges.lock(self._database, layout.IN_USE, exclusive=True))):
+            return
+        try:
+            self.check_contents(status := os.fstat(self._database.descriptor))
+        except Displaced:
+            with suppress(OSError, Displaced):  # Applied to the backup that was copied in, it would ruin it.
+                check_name(log := f"{self._path}-wal", self._side_inodes[log])
+                os.rename(log, f"{log}-displaced")  # noqa: PTH104
+            return
+        if not is_displaced:
+            self._unlock()
+        elif not self._may_come_back(status):
+            with suppress(apsw.Error):  # Its commits would vanish with its descriptor, or reach another file.
+                _checkpoint_and_truncate(connection)
+
+    def _may_come_back(self, status: os.stat_result) -> bool:
+        """Whether the database's place has a copy of it, or may get one, as from `git stash pop`."""
+        try:
+            with open(self._path, "rb") as file:  # noqa: PTH123
+                is_copy = os.fstat(file.fileno()).st_ino != self._inode
+                return is_copy and file.read(_COMPARED_BYTES) == os.pread(
+                    self._database.descriptor, _COMPARED_BYTES, 0
+                )
+        except OSError:
+            return status.st_nlink == 0
 
     def close(self) -> None:
         self._unlock()  # Closing is not enough while a child that is being started shares the files.
@@ -173,8 +191,7 @@ def check_name(path: str, inode: int) -> os.stat_result:
 
 def _overwritten(path: str) -> Displaced:
     return Displaced(
-        f"{path} was overwritten while the journal was open: to restore a backup, close the journal "
-        "everywhere, remove its -wal and -shm files, and copy the backup again"
+        f"{path} was overwritten while the journal was open: close the journal everywhere, and open it again"
     )
 
 
