@@ -38,16 +38,6 @@ class AddressedUtterance(Utterance, frozen=True):
     """An utterance that is refused if it names nobody, unless `no_mention` shows that this is meant."""
 
 
-class SpeakingFacts(Struct, frozen=True):
-    """The facts that decide whether a speaker may speak now."""
-
-    header: Header
-    speaker: ParticipantFact
-    hold: Act | None
-    recent_says: Sequence[Time]
-    """The times of the latest says within the throttle's window, at most as many as it allows."""
-
-
 def resolve_mentions(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
     """Check the body, and return the names mentioned: those in `mentions`, then those in the body."""
     check_text(utterance.body, "the body")
@@ -85,11 +75,12 @@ def resolve_mentions(utterance: Utterance, standing: Sequence[str]) -> tuple[str
     return tuple(mentioned)
 
 
-def require_may_speak(speaking: SpeakingFacts, *, bell: bool, now: int, timings: Timings) -> None:
-    """Refuse a speaker who has left, or whom a hold, the cap, the bell quota or the throttle stops."""
-    speaker, header = speaking.speaker, speaking.header
+def require_may_speak(
+    header: Header, speaker: ParticipantFact, hold: Act | None, *, bell: bool, now: int
+) -> None:
+    """Refuse a speaker who has left, or whom a hold, the cap or the bell quota stops."""
     require_standing(speaker)
-    if hold := speaking.hold:
+    if hold:
         by = f" by @{hold.actor}" if hold.actor else ""
         why = f" for {quoted(hold.body)}" if hold.body else ""
         raise SquareError(
@@ -108,11 +99,15 @@ def require_may_speak(speaking: SpeakingFacts, *, bell: bool, now: int, timings:
             f"@{speaker.name} rang within the hour: mention names, or wait {math.ceil(wait / 60_000)} min",
             {"retry_after_ms": wait},
         )
-    if header.throttle is not None and len(speaking.recent_says) >= header.throttle:
-        wait = max(1, speaking.recent_says[0] + timings.throttle_window_ms - now)
+
+
+def require_under_throttle(throttle: int, recent_says: Sequence[Time], *, now: int, timings: Timings) -> None:
+    """Refuse a say if the throttle's window is full. `recent_says` has the times of the latest in it."""
+    if len(recent_says) >= throttle:
+        wait = max(1, recent_says[0] + timings.throttle_window_ms - now)
         raise SquareError(
             "throttled",
-            f"the square is at its limit of {header.throttle} a minute: wait {math.ceil(wait / 1000)} s",
+            f"the square is at its limit of {throttle} a minute: wait {math.ceil(wait / 1000)} s",
             {"retry_after_ms": wait},
         )
 

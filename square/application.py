@@ -120,13 +120,13 @@ class Application:
         """Join if need be, and end a hold."""
         return self._join_and_act(lambda tx: holds.resume(tx, self.name))
 
-    def done(self, body: str = "") -> Acted:
+    def done(self) -> Acted:
         """Join if need be, and leave."""
 
         def leave(tx: WriteTransaction) -> Acted:
             if self.session_names is not None:
                 self.session_names.drop_routes(tx, self.name)
-            return operations.done(tx, self.name, body)
+            return operations.done(tx, self.name)
 
         left = self._join_and_act(leave, "already_done")
         if self.session_names is not None:

@@ -64,17 +64,15 @@ class Presenter:
 
     def at_boundary(self, show: Callable[[str], object]) -> bool:
         """Call `show` with what is waiting, if anything is, and return whether it was called."""
-
-        def look() -> list[Mail]:
-            return self.unshown_mail(self._ledger.bindings(self._session_id))
-
-        waiting = {one.binding.seat.location for one in look() if one.catch_until is None}
+        unshown = self.unshown_mail(self._ledger.bindings(self._session_id))
+        waiting = {one.binding.seat.location for one in unshown if one.catch_until is None}
         # Where no receipt can be written, the same words would come back at every boundary.
         open_for_receipts = set(filter(self._can_write, waiting))
         if not open_for_receipts or not self.claim():
             return False
         try:
-            offer = self.offer(look(), lambda one: one.binding.seat.location in open_for_receipts)
+            unshown = self.unshown_mail(self._ledger.bindings(self._session_id))
+            offer = self.offer(unshown, lambda one: one.binding.seat.location in open_for_receipts)
             if offer is not None:
                 try:
                     show(offer.page.text)

@@ -8,7 +8,7 @@ from projections import square as facts
 from projections.square.model import Act, DirectedFilter, ParticipantFact
 from projections.square.origins import origin_of
 from square import admission
-from square.admission import SpeakingFacts, Utterance
+from square.admission import Utterance
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings
 from square.reading import presence
@@ -48,10 +48,10 @@ def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -
     if reply is not None and reply >= header.next_index:
         raise invalid(f"{utterance.reply} has not happened yet: check the id", reason="invalid_reply")
 
-    window = tx.now - timings.throttle_window_ms
-    recent = [] if header.throttle is None else facts.recent_say_times(tx, window, header.throttle)
-    speaking = SpeakingFacts(header, speaker, facts.hold(tx), recent)
-    admission.require_may_speak(speaking, bell=utterance.bell, now=tx.now, timings=timings)
+    admission.require_may_speak(header, speaker, facts.hold(tx), bell=utterance.bell, now=tx.now)
+    if header.throttle is not None:
+        recent = facts.recent_say_times(tx, tx.now - timings.throttle_window_ms, header.throttle)
+        admission.require_under_throttle(header.throttle, recent, now=tx.now, timings=timings)
     if not utterance.force:
         _require_caught_up(tx, speaker, reply, timings)
     return Act(
