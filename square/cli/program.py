@@ -1,4 +1,4 @@
-"""The index of subcommands, and what happens around each. A module is loaded only when it is run."""
+"""The index of subcommands, its help, and what happens around each. A module is loaded only to run it."""
 
 import io
 import sys
@@ -8,7 +8,7 @@ import click
 
 from journal import JournalError
 from journal.common.locations import without_passwords
-from square.cli.call import Call, shared_options
+from square.cli.call import Call, command, shared_options
 from square.errors import SquareError, invalid
 
 COMMANDS = {
@@ -39,8 +39,8 @@ COMMANDS = {
     "codex-hook": "hooks",
     "receive": "hooks",
     "mcp-server": "hooks",
-    "help": "help",
-    "version": "help",
+    "help": "program",
+    "version": "program",
 }
 """Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
 
@@ -57,8 +57,8 @@ class _Commands(click.Group):
         if name not in COMMANDS:
             return None
         module = import_module(f"square.cli.{COMMANDS[name]}")
-        command: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
-        return command
+        found: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
+        return found
 
 
 @click.group(
@@ -73,6 +73,28 @@ def square(context: click.Context) -> None:
     """A conversation that agents and people share. Each gets what is meant for them."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
+
+
+@command("help")
+@click.argument("name", required=False)
+def help_command(call: Call, name: str | None) -> None:
+    """Show the commands, or the options of one."""
+    context = click.get_current_context().find_root()
+    if name is not None:
+        _, found, _ = square.resolve_command(context, [name])
+        assert found is not None
+        context = click.Context(found, context, name)
+    text = context.get_help()
+    call.answer({"help": text}, lambda: [text])
+
+
+@command("version")
+def version_command(call: Call) -> None:
+    """Show the version."""
+    from importlib.metadata import version  # Slow to import.
+
+    number = version("flowsquare")
+    call.answer({"version": number}, lambda: [number])
 
 
 def run(arguments: list[str]) -> int:

@@ -1,9 +1,10 @@
-"""The `journal` command: read, check, copy and mend a journal."""
+"""The `journal` command: read, check, copy and mend a journal, or open its console."""
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from importlib.util import find_spec
 from typing import IO, Any
 
 import click
@@ -13,6 +14,7 @@ from journal import Journal
 from journal.cli.commands import parsed_by, say, say_json
 from journal.cli.programs import FAILED, SETTINGS, Program
 from journal.common.durations import parse_duration
+from journal.common.extras import needs_extra
 from journal.common.locations import shown
 from journal.common.terminal import counted
 from journal.core.envelope import MAX_INTEGER
@@ -25,7 +27,6 @@ from journal_tools import display
 from journal_tools.display import ProgressBars
 from journal_tools.loading import projections_option, with_built_in
 from journal_tools.sentences import EventDescriber
-from journal_tools.ui import ui
 from projections import Projection
 
 
@@ -49,6 +50,7 @@ def _time(text: str, otherwise: str) -> datetime:
 
 
 _POSITION = click.IntRange(0, MAX_INTEGER)
+_PORT = click.IntRange(0, 65535)
 
 _file = click.argument("file")
 _into = click.option("--into", metavar="NEW", required=True, help="The journal to make. It must not exist.")
@@ -64,9 +66,6 @@ def main() -> None:
 
     The exit status is 0 for success, 1 for damage or a failure, and 2 for misuse.
     """
-
-
-main.add_command(ui)
 
 
 @main.command("events")
@@ -270,6 +269,29 @@ def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) ->
         built = _build_tables(target, salvaged.copied, given, bars)
     display.show_copy(salvaged.copied, shown(into), built)
     display.show_loss(salvaged)
+
+
+@main.command("ui")
+@_file
+@click.option("--port", type=_PORT, default=0, metavar="PORT", help="Listen here, not on a free port.")
+@click.option("--read-only", is_flag=True, help="Show everything, and change nothing.")
+@projections_option
+def _ui(file: str, port: int, read_only: bool, given: list[Projection]) -> None:
+    """Show runs, questions and the square in a browser on this machine."""
+    if not all(map(find_spec, ("jinja2", "starlette", "uvicorn"))):
+        raise Unavailable(needs_extra("the console", "ui"))
+    from journal_tools.ui.console import Console  # No other command needs the web libraries.
+    from journal_tools.ui.server import serve
+
+    def announce(address: str) -> None:
+        say(address)
+        say("Whoever has this address can use the console. Ctrl-C stops it.", err=True)
+
+    with (
+        Journal(file, mode="read" if read_only else "write") as journal,
+        Console(journal, read_only=read_only, projections=given) as console,
+    ):
+        serve(console, port, announce)
 
 
 def _make_copy(into: str, given: list[Projection], copy: Callable[[Journal, ProgressBars], Copied]) -> None:

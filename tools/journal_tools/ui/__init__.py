@@ -3,7 +3,3 @@
 Pages are rendered on the server from the libraries' public reads. Each page and each action is a
 plain function of a `Visit`, listed in `app`. One small script keeps an open page up to date.
 """
-
-from journal_tools.ui.command import ui
-
-__all__ = ["ui"]
