@@ -133,7 +133,8 @@ class _Site:
     def _render(self, visit: Visit, page: Page, status: int) -> Response:
         journal, waiting = self._console.journal, 0
         with suppress(JournalError):  # The doctor's page must open on a journal whose tables do not.
-            waiting = questions.count_open(self._console)
+            if engine := self._console.engine():
+                waiting = len(engine.questions(limit=questions.MOST_COUNTED + 1))
         html = self._templates.get_template(page.template).render(
             location=journal.location,
             read_only=self._console.read_only,

@@ -131,7 +131,8 @@ class _Boxes:
     def _box(self, column: int, index: int) -> Box:
         node = self._outline[index]
         if node.kind == "each":
-            item = next(source for source in reversed(node.after) if self._is_item_of(source, index))
+            siblings = [source for source in node.after if self._outline[source].inside == node.inside]
+            item = next(source for source in reversed(siblings) if self._outline[source].kind == "item")
             key = self._outline[item].key
             body = [inner.name for inner in self._outline[item:index] if inner.kind in _STEPS[:3]]
             counts = (key in self._rows and self._rows[key].counts) or Counter()
@@ -142,12 +143,6 @@ class _Boxes:
         state = self._state(node.key) if node.key else "plain"
         address = node.key if node.key in self._rows else ""
         return Box("box" if node.kind in _STEPS else "pill", column, label, state, node.kind, address)
-
-    def _is_item_of(self, source: int, each: int) -> bool:
-        return (
-            self._outline[source].kind == "item"
-            and self._outline[source].inside == self._outline[each].inside
-        )
 
     def _state(self, key: str) -> str:
         return self._rows[key].state if key in self._rows else "unreached"

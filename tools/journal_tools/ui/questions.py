@@ -7,7 +7,6 @@ from flowkit import Question
 from flowkit.runs.questions import find_open, listed
 from journal import Record, Transaction
 from journal_tools.ui import forms
-from journal_tools.ui.console import Console
 from journal_tools.ui.events import newest
 from journal_tools.ui.visits import BadRequest, Done, Page, Visit, link
 from projections.flows import questions
@@ -56,12 +55,6 @@ def inbox(visit: Visit) -> Page:
 def cards(tx: Transaction, *, run: str | None, after: int = 0, limit: int) -> list[Card]:
     """Return the open questions, or those of a run and its descendants, each with its form."""
     return [_card(tx, question) for question in listed(tx, run=run, after=after, limit=limit)]
-
-
-def count_open(console: Console) -> int:
-    """Count the open questions, and stop at one more than `MOST_COUNTED`."""
-    engine = console.engine()
-    return len(engine.questions(limit=MOST_COUNTED + 1)) if engine else 0
 
 
 def answer(visit: Visit) -> Done:

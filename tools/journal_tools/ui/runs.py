@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from flowkit.runs.lookup import existing
 from journal_tools.ui import rounds, timeline
@@ -10,15 +10,13 @@ from journal_tools.ui.rounds import FEW, Round
 from journal_tools.ui.visits import BadRequest, Page, Visit
 from projections.flows import Run, Status, links, runs
 
-T = TypeVar("T")
-
 PAGE_SIZE = 50
 
 
-class Slice(NamedTuple, Generic[T]):
+class Slice(NamedTuple):
     """One page of a list, which begins at the item numbered `start`."""
 
-    items: Sequence[T]
+    items: Sequence[Any]
     start: int
     total: int
     size: int
@@ -87,6 +85,6 @@ def _steps(visit: Visit, round: Round, now: int) -> dict[str, Any]:
     }
 
 
-def _page(items: Sequence[Any], start: int | None, size: int) -> Slice[Any]:
+def _page(items: Sequence[Any], start: int | None, size: int) -> Slice:
     first = start if start and start < len(items) else 0
     return Slice(items[first : first + size], first, len(items), size)

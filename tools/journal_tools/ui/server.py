@@ -1,4 +1,4 @@
-"""Listening on loopback until the process is described to stop."""
+"""Listening on loopback until the process is told to stop."""
 
 import gc
 import os
