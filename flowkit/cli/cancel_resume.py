@@ -1,7 +1,6 @@
 """`cancel` and `resume`: stop a run, or let a parked one go on."""
 
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import by_option, run_argument
+from flowkit.cli.invocation import Invocation, by_option, run_argument, subcommand
 from flowkit.errors import Refused
 from flowkit.runs.lookup import existing
 from flowkit.runs.views import why_waiting

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import click
 
 from flowkit.cli import display
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import repeat_option, run_argument
+from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subcommand
 from flowkit.cli.targets import declarations_of, refusing_user_errors
 from flowkit.engine.plans import Unfit, plan_of
 from flowkit.engine.registry import Registry

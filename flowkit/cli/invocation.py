@@ -1,4 +1,4 @@
-"""One use of the command: the options that every subcommand takes, and the journal that they name."""
+"""One use of the command: the options that subcommands share, and the journal that they name."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from flowkit.cli import display
+from flowkit.cli.arguments import SOURCES
 from flowkit.definition.declaration import Declaration
 from flowkit.errors import Refused
 from flowkit.runs.lookup import existing
@@ -23,6 +24,29 @@ if TYPE_CHECKING:
     from flowkit.engine.engine import Engine
 
 VARIABLE = "FLOWKIT_JOURNAL"
+
+run_argument = click.argument("id", metavar="RUN")
+input_option = click.option(
+    "--input", "-i", "given", metavar="JSON", help=f"An object of the arguments: {SOURCES}."
+)
+pool_option = click.option(
+    "--pool", "pools", metavar="NAME", multiple=True, help="Serve this pool too. May be repeated."
+)
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Show at most this many."
+)
+by_option = click.option(
+    "--by",
+    metavar="NAME",
+    default=lambda: os.environ.get("USER", ""),
+    help="Whose word it is. The default is $USER.",
+)
+repeat_option = click.option(
+    "--repeat",
+    metavar="STEP",
+    multiple=True,
+    help="Allow this irreversible step to run again. May be repeated.",
+)
 
 
 class Invocation:

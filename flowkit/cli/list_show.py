@@ -3,8 +3,7 @@
 import click
 
 from flowkit.cli import display
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import limit_option, run_argument
+from flowkit.cli.invocation import Invocation, limit_option, run_argument, subcommand
 from flowkit.runs.lookup import existing
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
 from journal import Transaction

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 import click
 
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import input_option
+from flowkit.cli.invocation import Invocation, input_option, subcommand
 from flowkit.cli.targets import call_of, refusing_user_errors
 from flowkit.definition import nodes as n
 from flowkit.engine.plans import planned

@@ -5,8 +5,7 @@ import msgspec
 
 from flowkit.cli import display
 from flowkit.cli.arguments import answer_of
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import by_option, limit_option
+from flowkit.cli.invocation import Invocation, by_option, limit_option, subcommand
 from flowkit.errors import Refused
 from flowkit.runs import questions
 from flowkit.runs.questions import Question

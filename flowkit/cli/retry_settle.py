@@ -3,8 +3,7 @@
 import click
 
 from flowkit.cli.arguments import SOURCES, value_of
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import by_option, repeat_option, run_argument
+from flowkit.cli.invocation import Invocation, by_option, repeat_option, run_argument, subcommand
 from flowkit.errors import Refused
 
 

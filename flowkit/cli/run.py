@@ -10,9 +10,8 @@ import click
 import msgspec
 
 from flowkit.cli import display
-from flowkit.cli.invocation import Invocation, subcommand
+from flowkit.cli.invocation import Invocation, input_option, pool_option, subcommand
 from flowkit.cli.live_output import Progress, log_to_stderr
-from flowkit.cli.options import input_option, pool_option
 from flowkit.cli.targets import call_of, engine_of, refusing_user_errors
 from flowkit.engine.engine import Engine
 from flowkit.engine.handle import Handle

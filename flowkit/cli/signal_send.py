@@ -3,8 +3,7 @@
 import click
 
 from flowkit.cli.arguments import value_of
-from flowkit.cli.invocation import Invocation, subcommand
-from flowkit.cli.options import run_argument
+from flowkit.cli.invocation import Invocation, run_argument, subcommand
 
 
 @subcommand("signal")

@@ -8,9 +8,8 @@ from typing import Any
 import click
 import structlog
 
-from flowkit.cli.invocation import Invocation, subcommand
+from flowkit.cli.invocation import Invocation, pool_option, subcommand
 from flowkit.cli.live_output import log_to_stderr
-from flowkit.cli.options import pool_option
 from flowkit.cli.targets import engine_of
 from flowkit.engine.engine import Engine
 from flowkit.errors import Refused
