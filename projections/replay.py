@@ -35,26 +35,19 @@ def replay(
     commit that is later, even if the clock was set back afterwards.
     """
     with source.read() as reading, target.write() as writing:
-        through: int | None
-        if isinstance(to, datetime):
-            through = _last_before(reading, round(to.timestamp() * 1000))
-        else:
-            through = None if to is None else _end_of_commit(reading, to)
+        through = None if to is None else _last_position(reading, to)
         envelopes = intact_events(reading.session, reading.position, through=through)
         last = reading.position if through is None else through
         return restore_start(writing, tracked(envelopes, "replaying", last, progress), reading.catalog())
 
 
-def _last_before(tx: Transaction, at: int) -> int:
-    later = tx.execute("SELECT txn FROM events WHERE at > ? ORDER BY position LIMIT 1", (at,))
-    return later[0][0] - 1 if later else tx.position
-
-
-def _end_of_commit(tx: Transaction, position: int) -> int:
-    if not 0 <= position <= tx.position:
-        raise Unavailable(f"there is no position {position}: the journal ends at {tx.position}")
-    later = tx.execute(
-        "SELECT txn FROM events WHERE position > ? AND txn > ? ORDER BY position LIMIT 1",
-        (position, position),
-    )
+def _last_position(tx: Transaction, to: int | datetime) -> int:
+    """Return the position before the first commit that lies beyond a time or a position."""
+    if isinstance(to, datetime):
+        beyond, parameters = "at > ?", [round(to.timestamp() * 1000)]
+    elif 0 <= to <= tx.position:
+        beyond, parameters = "position > ? AND txn > ?", [to, to]
+    else:
+        raise Unavailable(f"there is no position {to}: the journal ends at {tx.position}")
+    later = tx.execute(f"SELECT txn FROM events WHERE {beyond} ORDER BY position LIMIT 1", parameters)
     return later[0][0] - 1 if later else tx.position

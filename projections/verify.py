@@ -130,7 +130,8 @@ def _compare_table(table: str, live: Session, replayed: Session) -> Iterator[Pro
     query = f"SELECT * FROM {table} ORDER BY {order}"
 
     def rank(row: Row) -> list[tuple[int, Any]]:
-        return [_rank(row[index]) for index in key_indexes]
+        """Order values of mixed types as SQLite does: a damaged column may hold any."""
+        return [(_TYPE_ORDER.get(type(row[index]), 1), row[index]) for index in key_indexes]
 
     def problem(row: Row, fault: str) -> Problem:
         key = {columns[index]: row[index] for index in key_indexes}
@@ -150,11 +151,6 @@ def _compare_table(table: str, live: Session, replayed: Session) -> Iterator[Pro
                 if found != right:
                     yield problem(found, _differences(columns, found, right))
                 found, right = next(found_rows, None), next(right_rows, None)
-
-
-def _rank(value: object) -> tuple[int, Any]:
-    """Order values of mixed types as SQLite does: a damaged column may hold any."""
-    return _TYPE_ORDER.get(type(value), 1), value
 
 
 def _differences(columns: list[str], found: Row, right: Row) -> str:

@@ -1,7 +1,9 @@
-"""Ending another thread's wait on file descriptors."""
+"""Waiting on file descriptors, and ending another thread's wait."""
 
 import os
+import select
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 
 
@@ -32,3 +34,10 @@ class SelfPipe:
                 self._closed = True
                 os.close(self._reading)
                 os.close(self._writing)
+
+
+def wait_until_readable(descriptors: Iterable[int], seconds: float | None) -> None:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    poll.poll(None if seconds is None else seconds * 1000)

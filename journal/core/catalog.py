@@ -19,6 +19,8 @@ from journal.errors import BadDefinition, Damaged, TooNew
 STALE = 0
 """As `missed_from`: the tables hold events that have been pruned, and must be built again."""
 
+_RAISE_VERSION = "UPDATE journal_head SET catalog = catalog + 1"
+
 
 class Definition(msgspec.Struct, frozen=True):
     """As much of a projection as a process without its code must know."""
@@ -138,7 +140,7 @@ def write_entry(session: Session, name: str, entry: Entry) -> None:
         "INSERT INTO journal_projections VALUES (?, ?, ?, ?)",
         (name, entry.version, msgspec.json.encode(entry.definition).decode(), entry.missed_from),
     )
-    _raise_catalog_version(session)
+    session.execute(_RAISE_VERSION)
 
 
 def mark_current(session: Session, projector: Projector) -> None:
@@ -152,8 +154,4 @@ def mark_missed(session: Session, names: Iterable[str], position: int) -> None:
         "UPDATE journal_projections SET missed_from = ? WHERE name = ? AND missed_from IS NULL",
         [(position, name) for name in names],
     )
-    _raise_catalog_version(session)
-
-
-def _raise_catalog_version(session: Session) -> None:
-    session.execute("UPDATE journal_head SET catalog = catalog + 1")
+    session.execute(_RAISE_VERSION)

@@ -5,6 +5,7 @@ a slow walk look for the part that caused it.
 """
 
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _ABSENT = object()
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Codec(Generic[T]):
@@ -48,7 +50,7 @@ class Codec(Generic[T]):
 
 def check_text(text: str, what: str) -> None:
     """Refuse text that a TEXT column cannot hold on every store."""
-    if "\0" in text or _has_surrogate(text):
+    if "\0" in text or _SURROGATE.search(text):
         raise Unstorable(f"{what} {text!r} holds a NUL or a lone surrogate: remove it")
 
 
@@ -56,7 +58,7 @@ def scalar_fault(value: object, path: str) -> str | None:
     """Say why JSON cannot hold this number or string, if it cannot."""
     if isinstance(value, float) and not math.isfinite(value):
         return f"{value} at `{path}` has no JSON form: use None or a string"
-    if isinstance(value, str) and _has_surrogate(value):
+    if isinstance(value, str) and _SURROGATE.search(value):
         return f"the text at `{path}` holds a lone surrogate: replace it, or store bytes"
     return None
 
@@ -97,11 +99,3 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         kind = type(value)
         for name in getattr(kind, "__struct_fields__", None) or getattr(kind, "__dataclass_fields__", ()):
             yield f".{name}", getattr(value, name, None)
-
-
-def _has_surrogate(text: str) -> bool:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        return True
-    return False

@@ -71,10 +71,8 @@ class GroupCommit:
         outcomes = None if may_be_slow else self._commit(works, timeout=0)
         if outcomes is not None:
             self._finish(callbacks, outcomes)
-        else:
-            self._start_in_thread(works, callbacks)
+            return
 
-    def _start_in_thread(self, works: Sequence[Work], callbacks: Sequence[Done]) -> None:
         def commit_in_thread() -> None:
             outcomes = self._commit(works, timeout=None)
             with suppress(RuntimeError):  # The loop has closed meanwhile.

@@ -91,9 +91,7 @@ class Transaction:
 
     def version(self, stream: str) -> int:
         """Return the number of events in a stream, which is 0 again once it has been pruned."""
-        version: int | None = self._state.execute(
-            "SELECT max(version) FROM events WHERE stream = ?", (stream,)
-        )[0][0]
+        [(version,)] = self._state.execute("SELECT max(version) FROM events WHERE stream = ?", (stream,))
         return version or 0
 
     def leases(self, kind: str) -> Leases:

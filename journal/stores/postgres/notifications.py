@@ -12,12 +12,11 @@ every commit with topics updates, and wakes all watches when the row has changed
 """
 
 import os
-import select
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 
-from journal.common.self_pipe import SelfPipe
+from journal.common.self_pipe import SelfPipe, wait_until_readable
 from journal.errors import JournalError
 from journal.stores.postgres.connection import Connection, Dropped
 from journal.stores.postgres.dialect import Statement, bind
@@ -91,7 +90,7 @@ class Notifier:
                 except (Dropped, JournalError):
                     for listener in self._listeners.copy():
                         listener.started.set()
-                    _wait_for(changed.arm(), _RECONNECT_SECONDS)
+                    wait_until_readable(changed.arm(), _RECONNECT_SECONDS)
 
     def _listen(self, connection: Connection, changed: SelfPipe) -> None:
         known: set[ChannelListener] = set()
@@ -114,7 +113,7 @@ class Notifier:
             for listener in known:
                 if not notified.isdisjoint(listener.channels):
                     listener.ring()
-            _wait_for(descriptors, None)
+            wait_until_readable(descriptors, None)
 
     def _poll(self, connection: Connection, changed: SelfPipe) -> None:
         query = Statement(f"SELECT xmin, position FROM {self._pool.address.table('journal_head')}")
@@ -131,7 +130,7 @@ class Notifier:
                     listener.ring()
             _start_listeners(listeners - known)
             known = listeners
-            _wait_for(descriptors, _POLL_SECONDS if listeners else None)
+            wait_until_readable(descriptors, _POLL_SECONDS if listeners else None)
 
 
 def _start_listeners(listeners: set[ChannelListener]) -> None:
@@ -149,10 +148,3 @@ def _subscription_changes(subscribed: set[int], wanted: set[int]) -> Iterator[St
     for channel in subscribed - wanted:
         yield Statement(f"UNLISTEN {_CHANNEL}{channel}", recurs=False)
         yield bind("SELECT pg_advisory_unlock_shared(?)", [channel])
-
-
-def _wait_for(descriptors: list[int], seconds: float | None) -> None:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    poll.poll(None if seconds is None else seconds * 1000)

@@ -93,7 +93,7 @@ class ResumableTransaction:
                 self._connection.execute(batch)
                 if then:
                     self._connection.send(*then)
-                self._end(_closed_error())
+                self._end()
                 return
             except Dropped as dropped:
                 deadline = deadline or time.monotonic() + self._pool.timeout
@@ -114,7 +114,7 @@ class ResumableTransaction:
         if self._ended is None:
             # These are one batch, since the server reads no further batch from a client that has left.
             self._connection.send(ROLLBACK, *then)
-            self._end(_closed_error())
+            self._end()
 
     def _take_batch(self, last: Statement) -> list[Statement]:
         if self._ended is not None:
@@ -130,8 +130,8 @@ class ResumableTransaction:
             if self._history_count > _RECORDED_STATEMENTS or self._history_bytes > _RECORDED_BYTES:
                 self.stop_recording()
 
-    def _end(self, error: JournalError) -> None:
-        self._ended = error
+    def _end(self, error: JournalError | None = None) -> None:
+        self._ended = error or Closed("this transaction has ended: open another")
         self._pool.release(self._connection)
 
     def _resume(self, dropped: Dropped, deadline: float, marker: CommitMarker | None = None) -> bool:
@@ -174,7 +174,3 @@ class ResumableTransaction:
             self._end(lost)
             raise lost
         return committed
-
-
-def _closed_error() -> Closed:
-    return Closed("this transaction has ended: open another")

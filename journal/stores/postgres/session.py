@@ -62,8 +62,7 @@ class PostgresSession:
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         statement = bind(sql, parameters)
-        if self._temporary:
-            self._shed_dead_rows(self._temporary)
+        self._shed_dead_rows()
         if self._commit is not None and is_write_without_rows(sql):
             self._write(statement)
             return []
@@ -72,8 +71,7 @@ class PostgresSession:
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         for statement in bind_many(sql, rows):
-            if self._temporary:
-                self._shed_dead_rows(self._temporary)
+            self._shed_dead_rows()
             self._write(statement)
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
@@ -219,10 +217,11 @@ class PostgresSession:
             self.create(statement)
         self._transaction.tables_changed()
 
-    def _shed_dead_rows(self, temporary: list[str]) -> None:
-        self._temporary_writes += 1
-        if self._temporary_writes % _WRITES_BETWEEN_SHEDDING == 0:
-            tables.shed_dead_rows(self, temporary)
+    def _shed_dead_rows(self) -> None:
+        if self._temporary:
+            self._temporary_writes += 1
+            if self._temporary_writes % _WRITES_BETWEEN_SHEDDING == 0:
+                tables.shed_dead_rows(self, self._temporary)
 
     def _define(self, *statements: str) -> None:
         for sql in statements:
