@@ -9,12 +9,7 @@ from msgspec.structs import replace
 
 from flowkit.authority.effects import Tier
 from flowkit.definition.contract import Contract
-from flowkit.definition.declaration import (
-    CommonOptions,
-    Declaration,
-    checked_duration,
-    contract_of,
-)
+from flowkit.definition.declaration import CommonOptions, Declaration, checked_duration, contract_of
 from flowkit.definition.nodes import Call, Node
 from flowkit.errors import DeclarationError
 from flowkit.retry import RetryPolicy

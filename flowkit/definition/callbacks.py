@@ -124,7 +124,8 @@ class _Describer:
         if id(value) in self._seen:
             return ["again", self._seen[id(value)]]
         self._seen[id(value)] = len(self._seen)
-        return ["callable", self._function(call), self._data(_state_of(value))]
+        names = field_names(type(value)) or getattr(value, "__dict__", ())
+        return ["callable", self._function(call), self._data({name: getattr(value, name) for name in names})]
 
     def _data(self, value: object) -> object:
         try:
@@ -169,11 +170,6 @@ def _reads(function: FunctionType, meaning: sources.Meaning) -> dict[str, object
             if attribute.isupper() or isinstance(value, FunctionType):
                 reads[f"{name}.{attribute}"] = value
     return reads
-
-
-def _state_of(value: object) -> dict[str, object]:
-    names = field_names(type(value)) or getattr(value, "__dict__", ())
-    return {name: getattr(value, name) for name in names}
 
 
 def _closure_of(function: FunctionType) -> dict[str, object]:

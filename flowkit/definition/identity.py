@@ -62,19 +62,16 @@ def material_of(value: Any, other: Callable[[Any], object]) -> object:
     if isinstance(value, list | tuple):
         return ["list", *[material_of(item, other) for item in value]]
     if isinstance(value, Mapping):
-        return ["dict", *_pairs(value, [material_of(part, other) for part in value.values()], other)]
+        return _container(value, value.keys(), [material_of(part, other) for part in value.values()], other)
     return other(value)
 
 
 def _container(model: object, names: Any, parts: list[object], other: Callable[[Any], object]) -> object:
     if type(model) in (list, tuple):
         return ["list", *parts]
-    return ["dict" if isinstance(model, Mapping) else type(model).__name__, *_pairs(names, parts, other)]
-
-
-def _pairs(names: Any, parts: list[object], other: Callable[[Any], object]) -> list[list[object]]:
     pairs = [[material_of(name, other), part] for name, part in zip(names, parts, strict=True)]
-    return sorted(pairs, key=lambda pair: _encode(pair[0]))
+    pairs.sort(key=lambda pair: _encode(pair[0]))
+    return ["dict" if isinstance(model, Mapping) else type(model).__name__, *pairs]
 
 
 def class_name(value: object) -> object:

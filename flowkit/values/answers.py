@@ -48,7 +48,7 @@ _KEYWORDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "properties": ("an object", _TYPES["object"]),
     "required": (
         "an array of distinct strings",
-        lambda value: _is_text(value) and len({*value}) == len(value),
+        lambda value: _is_array(value) and all(map(_TYPES["string"], value)) and len({*value}) == len(value),
     ),
     "items": ("an object", _TYPES["object"]),
     "nullable": ("true or false", _TYPES["boolean"]),
@@ -238,10 +238,6 @@ def _size(scalar: object) -> int:
 
 def _is_array(value: object) -> bool:
     return isinstance(value, list | tuple)
-
-
-def _is_text(values: Any) -> bool:
-    return _is_array(values) and all(isinstance(value, str) for value in values)
 
 
 def _member(path: str, key: str) -> str:

@@ -68,17 +68,17 @@ class Request(msgspec.Struct, frozen=True):
 
 def ask(prompt: str, **options: Unpack[QuestionOptions]) -> Node[str]:
     """Ask for a text."""
-    return _question("ask", str, _request_of("ask", prompt, options))
+    return _question("ask", str, prompt, options)
 
 
 def confirm(prompt: str, **options: Unpack[QuestionOptions]) -> Node[bool]:
     """Ask for a yes or a no. A plan that would go on without reading the answer is refused."""
-    return _question("confirm", bool, _request_of("confirm", prompt, options))
+    return _question("confirm", bool, prompt, options)
 
 
 def select(prompt: str, options: Sequence[str], **more: Unpack[QuestionOptions]) -> Node[str]:
     """Ask for one of some options."""
-    return _question("select", str, _request_of("select", prompt, more, choices=options))
+    return _question("select", str, prompt, more, choices=options)
 
 
 @overload
@@ -87,22 +87,21 @@ def ask_json(prompt: str, type: type[T], **options: Unpack[QuestionOptions]) -> 
 def ask_json(prompt: str, type: Any, **options: Unpack[QuestionOptions]) -> Node[Any]: ...
 def ask_json(prompt: str, type: Any, **options: Unpack[QuestionOptions]) -> Node[Any]:
     """Ask for a value of a type, or for JSON data that fits a schema given as a dict."""
-    is_schema = isinstance(type, Mapping)
-    schema = dict(type) if is_schema else json_schema_of(type)
-    return _question(
-        "ask_json", Any if is_schema else type, _request_of("json", prompt, options, schema=schema)
-    )
+    if isinstance(type, Mapping):
+        return _question("json", Any, prompt, options, schema=dict(type))
+    return _question("json", type, prompt, options, schema=json_schema_of(type))
 
 
-def _request_of(
+def _question(
     kind: QuestionKind,
+    result: Any,
     prompt: str,
     options: QuestionOptions,
     *,
     choices: Any = None,
     schema: dict[str, Any] | None = None,
-) -> Request:
-    """Make a request, and refuse it now if it is wholly known and cannot be answered."""
+) -> Node[Any]:
+    """Plan a question, and refuse it now if it is wholly known and cannot be answered."""
     if unknown := options.keys() - QuestionOptions.__annotations__.keys():
         raise PlanError("request_invalid", f"a question has no option {min(unknown)!r}", caller_site())
     request = Request(
@@ -117,7 +116,8 @@ def _request_of(
     )
     if not isinstance(freeze(request), Template) and (fault := request.fault()):
         raise PlanError("request_invalid", fault, caller_site())
-    return request
+    name = "ask_json" if kind == "json" else kind
+    return wait_action(name, _pose, result, must_use=kind == "confirm")(request)
 
 
 def pose(
@@ -199,10 +199,6 @@ def _asks_the_same(asked: QuestionAsked, request: Request) -> bool:
     options = None if asked.options is None else list(asked.options)
     stored = (asked.kind, asked.prompt, options, asked.schema, msgspec.json.decode(asked.context))
     return stored == (request.kind, request.prompt, request.options, request.schema, request.context)
-
-
-def _question(name: str, result: Any, request: Request) -> Node[Any]:
-    return wait_action(name, _pose, result, must_use=request.kind == "confirm")(request)
 
 
 def _pose(codec: ValueCodec[T], request: Request) -> T:  # A wait's parameters are part of its key.

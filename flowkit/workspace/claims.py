@@ -10,7 +10,7 @@ claim learns of every other that overlapped it, however briefly, and no clock is
 
 import fcntl
 import os
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -27,10 +27,11 @@ class Claimant(msgspec.Struct, frozen=True):
     paths: PathSet
 
 
-class Claim(AbstractContextManager["Claim"]):
+class Claim(ExitStack):
     """Notice that some paths may change, from now until it is closed. It keeps nobody out."""
 
     def __init__(self, folder: Path, paths: PathSet) -> None:
+        super().__init__()
         folder.mkdir(exist_ok=True)
         self._path = folder / os.urandom(12).hex()
         with locked(folder), ExitStack() as stack:
@@ -43,7 +44,7 @@ class Claim(AbstractContextManager["Claim"]):
             self._file.write(line)
             for other in others:
                 self._file.write(_exchange_lines(other, line))
-            self._release = stack.pop_all()
+            self.push(stack.pop_all())
 
     def neighbours(self) -> list[Claimant]:
         """Return everyone whose claim has overlapped this one so far."""
@@ -54,13 +55,6 @@ class Claim(AbstractContextManager["Claim"]):
     def is_open(self, neighbour: Claimant) -> bool:
         """Say whether a neighbour has yet to close its claim."""
         return self._path.with_name(neighbour.name).exists()
-
-    def close(self) -> None:
-        """End the claim. Closing twice is harmless."""
-        self._release.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _exchange_lines(claim: Path, line: bytes) -> bytes:

@@ -25,23 +25,23 @@ class Jj:
 
     def root(self) -> Path:
         """Return the root of the working copy."""
-        return Path(self._run("root", "root").removesuffix("\n"))
+        return Path(self._prepared("root").run("root").removesuffix("\n"))
 
     def status(self) -> str:
         """Return jj's summary of the working copy."""
-        return self._run("status", "status")
+        return self._prepared("status").run("status")
 
     def operation(self) -> str:
         """Return the id of the latest operation, for `op_restore`. Needs `jj:status`."""
-        return self._run("status", "operation", "log", "--limit=1", "--no-graph", "--template=id")
+        return self._prepared("status").run("operation", "log", "--limit=1", "--no-graph", "--template=id")
 
     def diff(self, from_: str = "@-", to: str = "@") -> str:
         """Return the changes between two revisions, in Git's format."""
-        return self._run("diff", "diff", "--git", f"--from={from_}", f"--to={to}")
+        return self._prepared("diff").run("diff", "--git", f"--from={from_}", f"--to={to}")
 
     def snapshot(self) -> str:
         """Record the working copy, and return a commit id for `restore` or `diff`."""
-        return self._run("snapshot", "log", "--revisions=@", "--no-graph", "--template=commit_id")
+        return self._prepared("snapshot").run("log", "--revisions=@", "--no-graph", "--template=commit_id")
 
     def restore(self, revision: str) -> None:
         """Make the working copy's files those of a revision."""
@@ -84,9 +84,6 @@ class Jj:
     arevert = in_thread(revert)
     aworkspace_add = in_thread(workspace_add)
     aworkspace_forget = in_thread(workspace_forget)
-
-    def _run(self, operation: str, *arguments: str) -> str:
-        return self._prepared(operation).run(*arguments)
 
     def _prepared(self, operation: str) -> "_Repository":
         self._guard.require_path(f"jj:{operation}", self._guard.root, folder=True)

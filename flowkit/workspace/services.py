@@ -30,20 +30,13 @@ class Services:
         files: Files | None = None,
     ) -> None:
         self._guard = Guard(workspace_root, ceiling, effects, files)
+        self.fs = FileSystem(self._guard)
+        self.spawn = Spawner(self._guard)
+        self.jj = Jj(self._guard)
 
     def require(self, operation: str, resource: str) -> None:
         """Raise `CapabilityDenied` unless a request is granted. For services of your own: `model:call`."""
         self._guard.require(operation, resource)
-
-    @cached_property
-    def fs(self) -> FileSystem:
-        """The file service."""
-        return FileSystem(self._guard)
-
-    @cached_property
-    def spawn(self) -> Spawner:
-        """The process service."""
-        return Spawner(self._guard)
 
     @cached_property
     def http(self) -> "Http":
@@ -51,8 +44,3 @@ class Services:
         from flowkit.workspace.http import Http
 
         return Http(self._guard)
-
-    @cached_property
-    def jj(self) -> Jj:
-        """The Jujutsu service."""
-        return Jj(self._guard)
