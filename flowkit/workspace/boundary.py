@@ -9,7 +9,7 @@ import os
 import stat
 import time
 import unicodedata
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 
 from msgspec import Struct
 
@@ -51,14 +51,15 @@ class Evidence(Struct, frozen=True):
     uncacheable: str | None = None
 
 
-class Boundary(AbstractContextManager["Boundary"]):
+class Boundary(ExitStack):
     """Checks one attempt's files. Call `finish` if the attempt succeeds, and `close` in any case."""
 
     def __init__(self, folder: Folder, retention: Retention, files: Files, claim: Claim) -> None:
+        super().__init__()
         self._folder = folder
         self._retention = retention
         self._files = files
-        self._claim = claim
+        self._claim = self.enter_context(claim)
         try:
             self._reads = folder.digests(files.read_set)
             self._before = self._scan()
@@ -91,13 +92,6 @@ class Boundary(AbstractContextManager["Boundary"]):
             deviations=tuple(Deviation(defect.code, tuple(defect.paths)) for defect in defects),
             uncacheable=self._why_uncacheable(outputs),
         )
-
-    def close(self) -> None:
-        """End the step's claim on the declared paths."""
-        self._claim.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _scan(self) -> dict[str, os.stat_result]:
         found = self._folder.scan(EVERYTHING)
