@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, get_args, overload
 
 from msgspec.structs import replace
@@ -163,6 +164,8 @@ class Implementation:
 
 def is_async(fn: object) -> bool:
     """Whether a function, or a callable object, must be awaited."""
+    if type(fn) is FunctionType and not fn.__dict__:  # Each step asks, and nearly always of one of these.
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

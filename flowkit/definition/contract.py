@@ -94,6 +94,8 @@ class Contract:
 
     def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name: each `Known`, unless it holds a reference."""
+        if not named and len(positional) == len(self._positional) == len(self._labels):  # The usual call.
+            return dict(zip(self._labels, map(self._planned_argument, self._labels, positional), strict=True))
         try:
             bound = self.signature.bind(*positional, **named)
         except TypeError as error:

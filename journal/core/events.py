@@ -43,6 +43,7 @@ class Event(msgspec.Struct, metaclass=_EventMeta):
     __tag__: ClassVar[str]
     __shape__: ClassVar[int]
     __upcasters__: ClassVar[dict[int, Upcaster]]
+    __size_limit__: ClassVar[SizeLimit | None] = EVENT_LIMIT
 
     @classmethod
     def upcast(cls, *, from_shape: int) -> Callable[[Upcaster], Upcaster]:
@@ -99,7 +100,7 @@ class EventTypes:
             if not issubclass(kind, Event):
                 raise BadDefinition(f"{kind.__name__} is not an event: subclass journal.Event") from None
             self.add([kind])
-            return self._codecs.setdefault(kind, Codec(kind, EVENT_LIMIT))
+            return self._codecs.setdefault(kind, Codec(kind, kind.__size_limit__))
 
     def decode(self, position: int, tag: str, shape: int, data: str) -> Event:
         """Return a stored event in its newest shape."""

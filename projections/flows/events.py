@@ -109,6 +109,8 @@ class StoredCall(Struct, frozen=True, array_like=True):
 class _Fact(Event, omit_defaults=True, gc=False):
     """Plain data can be in no cycle, so the garbage collector is spared these."""
 
+    __size_limit__ = None  # The values in them were measured as they were encoded.
+
 
 # A run's life
 

@@ -148,9 +148,7 @@ def decide(state: RunState) -> Decision:
         return _while_undoing(state)
     if state.phase in HALTED:
         if state.may_arm_undos:
-            return (
-                Rewalk()
-            )  # One more walk, which starts nothing, arms the undos of children that just ended.
+            return Rewalk()  # One more walk, which starts nothing, arms the undos of steps that just ended.
         if state.phase is RunPhase.CANCELLING:
             return Unwind(None) if state.has_undos else Cancel()
         expired = Fail(record_error(DeadlineExceeded(f"run {state.id!r} has passed its deadline")))

@@ -137,11 +137,9 @@ class StepScheduler:
     # For the steps
 
     def busy_changed(self, state: StepState) -> None:
-        if state.is_busy:
-            self._busy.add(state)
-        else:
-            self._busy.discard(state)
-        self._watch_for_idleness()
+        self._busy ^= {state}
+        if len(self._busy) <= 1:
+            self._watch_for_idleness()
 
     def step_ended(self, step: StepTask) -> None:
         call, record = step.call, step.call.record

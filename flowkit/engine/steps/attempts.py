@@ -6,7 +6,7 @@ All that a step must queue for comes before its start is recorded, so one that o
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -151,7 +151,11 @@ class AttemptedStep(StepTask):
         context = StepContext(call, number, started_at, scope=self._scope)
         self.code_run = CodeRun(call, self._action, self.state, context, slot, self._scheduler)
         try:
-            events: list[Event] = [await self._complete(self.code_run, code)]
+            events: list[Event] = [
+                await self._complete_in(self._scope, partial(self.code_run.run, code))
+                if self._scope
+                else e.StepCompleted(call.address, call.store(await self.code_run.run(code)))
+            ]
         except Discarded:
             return
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
@@ -172,12 +176,12 @@ class AttemptedStep(StepTask):
             self._obstacle = error
             return None
 
-    async def _complete(self, code_run: CodeRun, code: Any) -> e.StepCompleted:
-        if self._scope is None:
-            return e.StepCompleted(self.call.address, self.call.store(await code_run.run(code)))
+    async def _complete_in(
+        self, scope: "WorkspaceScope", run_code: Callable[[], Awaitable[object]]
+    ) -> e.StepCompleted:
         if self._obstacle is not None:
             raise self._obstacle
-        completed, evidence = await self._scope.watch(partial(code_run.run, code))
+        completed, evidence = await scope.watch(run_code)
         return await self._cache.share(completed, evidence) if self._cache else completed
 
     def _settle(self, *events: Event) -> None:

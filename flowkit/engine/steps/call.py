@@ -80,9 +80,7 @@ class StepCall:
         if isinstance(self.target, Action) and self.target.idempotency_key is not None:
             self.declared_key = self._key_text(self.target.idempotency_key)
         if record is not None and record.idempotency_key is not None:
-            self.declared_key = (
-                record.idempotency_key
-            )  # The other side has seen it, whatever the code now says.
+            self.declared_key = record.idempotency_key  # The other side has seen it, whatever the code says.
         if record is None and any_revealed():
             # A key is recorded whole, and so is the input of a child or a question.
             whole = self._input if self.is_child or self.target.built_in else b""

@@ -47,7 +47,7 @@ class CodeRun:
         self._state = state
         self._context = context
         self._slot = slot
-        self._task = asyncio.current_task()
+        self._task = self.nested.task
         self._has_timed_out = False
 
     async def run(self, code: Callable[..., Any]) -> object:
@@ -58,10 +58,8 @@ class CodeRun:
         current_scope.set(nested.scope)
         alarm = value = error = None
         if timeout is not None:
-            alarm, self.timed_since = (
-                services.alarms.set(services.clock.now() + timeout, self._time_out),
-                time.monotonic(),
-            )
+            alarm = services.alarms.set(services.clock.now() + timeout, self._time_out)
+            self.timed_since = time.monotonic()
         self._state.move(StepPhase.RUNNING)
         try:
             value = await (

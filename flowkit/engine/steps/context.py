@@ -88,10 +88,8 @@ class StepContext:
                 log(level, entry.pop("event", ""), **entry)
             raise structlog.DropEvent
 
-        processors: list[Any] = [
-            structlog.processors.format_exc_info,
-            send,
-        ]  # As text, a traceback can be masked.
+        # As text, a traceback can be masked.
+        processors: list[Any] = [structlog.processors.format_exc_info, send]
         logger: FilteringBoundLogger = structlog.wrap_logger(
             structlog.ReturnLogger(), processors, structlog.make_filtering_bound_logger(0)
         )

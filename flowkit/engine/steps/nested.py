@@ -56,6 +56,7 @@ class NestedRuntime:
         """A defect that was raised into the code. Catching it does not make it go away."""
         self.was_cut_short = False
         """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
+        self.task = asyncio.current_task(call.run.services.loop)
         self._call = call
         self._action = action
         self._state = state
@@ -63,7 +64,6 @@ class NestedRuntime:
         self._slot = slot
         self._scheduler = scheduler
         self._services = call.run.services
-        self._task = asyncio.current_task()
         self._first_thread: int | None = None
         self._pending: dict[asyncio.Future[Cell], Vertex] = {}
         self._answered: set[asyncio.Future[Cell]] = set()
@@ -80,7 +80,7 @@ class NestedRuntime:
         if asyncio.get_running_loop() is not loop:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
         if not self._is_closed:
-            self.gate.is_concurrent |= asyncio.current_task(loop) is not self._task
+            self.gate.is_concurrent |= asyncio.current_task(loop) is not self.task
         return await self._evaluate(node)
 
     def run(self, node: Node[T]) -> T:
@@ -111,7 +111,7 @@ class NestedRuntime:
         for future in self._pending:
             self.was_cut_short = True
             future.cancel()
-        self._update_phase()
+            self._update_phase()
 
     def end_steps(self) -> Awaitable[None]:
         """Stop the steps that the code has left running, and wait until they have."""

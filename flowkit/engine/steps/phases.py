@@ -46,7 +46,10 @@ class StopReason(StrEnum):
 
 
 class StepState:
-    """A step's phase, and whether it has been told to stop. `on_busy_change` hears of moves that matter."""
+    """A step's phase, and whether it has been told to stop.
+
+    `on_busy_change` is called as it is made, and then each time that it leaves or enters the busy phases.
+    """
 
     __slots__ = ("_on_busy_change", "phase", "stop_reason")
 

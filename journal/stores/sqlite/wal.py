@@ -1,7 +1,8 @@
 """The write-ahead log that this process has open, and the checks that a commit into it will be found again.
 
 SQLite goes on writing through its descriptors whatever becomes of the files' names, and trusts that
-nobody else writes to them. So before and after each commit we check both.
+nobody else writes to them. So before each commit we check both. Afterwards we check the database file
+again, which we may be about to write to.
 
 A copy of the database file alone looks whole, and lacks the commits that were still in the log. To
 make that show, the file gets one spare page of zeros for as long as the log holds anything that it
@@ -96,7 +97,7 @@ class Wal:
 
     def after_commit(self, connection: apsw.Connection) -> None:
         """Raise if the commit must not be acknowledged. Otherwise checkpoint, if it is time."""
-        index = self.check_contents(self.check_names())
+        index = self.check_contents(check_name(self._path, self._inode))
         if index.frames >= _CHECKPOINT_FRAMES and self._may_change_database():
             with suppress(apsw.Error):  # The commit stands, and the next one tries again.
                 connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
