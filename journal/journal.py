@@ -273,6 +273,10 @@ class Journal:
         """Return true only if the liveness lock with this `proof` is certainly no longer held."""
         return self._open_store().has_died(proof)
 
+    def is_at_work(self, proof: str) -> bool | None:
+        """Return whether that lock's process is running and not stopped, if that can be seen from here."""
+        return self._open_store().is_at_work(proof)
+
     def remove_stale(self, proof: str) -> None:
         """Remove a dead process's liveness lock, once nobody needs to prove its death."""
         self._open_store().remove_stale(proof)

@@ -83,7 +83,7 @@ class Application:
         """Catch as the library does, with no lease. A wait that is cancelled has taken nothing."""
         self._require_name()
         script = waiting.catch_script(self.square.journal, self.name, wanted, idle_ms)
-        return await waiting.arun(self.square.journal, script, self._guard())
+        return await waiting.arun(self.square.journal, script, self._guard(), takes=True)
 
     def catch_now(self, wanted: Wanted) -> CatchEnding:
         """Catch without waiting, even during a hold, and report whether the conversation is over."""

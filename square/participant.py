@@ -102,7 +102,9 @@ class Participant:
         limit: int | None = None,
     ) -> Caught:
         """Like `catch`, without blocking the event loop."""
-        return await waiting.arun(self._journal, self._catch_script(id, idle, from_, mention, limit))
+        return await waiting.arun(
+            self._journal, self._catch_script(id, idle, from_, mention, limit), takes=True
+        )
 
     def listen(self, target: str) -> Acted:
         """Get all that `target` says from now on."""

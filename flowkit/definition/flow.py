@@ -60,6 +60,11 @@ class Flow(Declaration[P, T]):
                 f"{self.name} is async, and a flow only plans: use `def`, or @action to await steps"
             )
 
+    @property
+    def is_undone_with_parent(self) -> bool:
+        """Whether a completed run's undos pass to its caller. With a key, others may have its result."""
+        return self.idempotency_key is None
+
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
         return Call(self, self.contract.bind(arguments, named), "inline")
 

@@ -32,10 +32,17 @@ _NOT_A_RESULT = (
 )
 
 
-class Node(NodeBase, Generic[T]):
+if TYPE_CHECKING:
+    _Coroutine = Coroutine[Any, Any, T]
+else:  # Its methods alone make a node a coroutine. The abstract class would slow every `isinstance`.
+    _Coroutine = Generic
+
+
+class Node(NodeBase, _Coroutine[T]):
     """A piece of work that will give a `T`. Return it from a flow, or await it in an action."""
 
-    __slots__ = ("reads", "scope")
+    __slots__ = ("_tasks", "reads", "scope")
+    _tasks: "dict[object, Generator[Any, None, T]]"
 
     def __init__(self, *frozen: object) -> None:
         self.site = caller_site()
@@ -102,6 +109,18 @@ class Node(NodeBase, Generic[T]):
         self._refuse_discarded_answer()
         return _runtime_for(self).arun(self.use()).__await__()
 
+    def send(self, value: Any, /) -> Any:
+        """Part of being a coroutine, so that `asyncio.create_task` and task groups take a node."""
+        return self._resume(lambda awaiting: awaiting.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        """See `send`."""
+        return self._resume(lambda awaiting: awaiting.throw(*error))
+
+    def close(self) -> None:
+        """See `send`."""
+        self.use()
+
     def use(self) -> "Node[T]":
         """Note that something has taken this node, so that it is not reported as unused."""
         if self.scope is not None:
@@ -135,6 +154,15 @@ class Node(NodeBase, Generic[T]):
 
     def __repr__(self) -> str:
         return f"<node {self.name}>"
+
+    def _resume(self, move: Callable[[Generator[Any, None, T]], Any]) -> Any:
+        from asyncio import current_task  # Declaring flows does not pay for asyncio.
+
+        task, self._tasks = current_task(), getattr(self, "_tasks", {})  # Several tasks may run one node.
+        awaiting = self._tasks.pop(task, None) or _runtime_for(self).arun(self.use()).__await__()
+        waits_for = move(awaiting)
+        self._tasks[task] = awaiting
+        return waits_for
 
     def _refuse_discarded_answer(self) -> None:
         if (question := _must_use_call_in(self)) is not None and result_is_discarded(sys._getframe(2)):

@@ -10,6 +10,7 @@ from flowkit.engine.registry import Registry
 from flowkit.engine.runtime.loop import EngineLoop
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.settings import Settings
+from flowkit.engine.steps.code import fail_running_step
 from flowkit.engine.worker.triggers import Trigger
 from flowkit.engine.worker.waiters import Stop
 from flowkit.engine.worker.worker import Worker
@@ -48,7 +49,7 @@ class EmbeddedWorker:
             if self._is_closed:
                 raise Closed("this engine has been closed: open another")
             if self._loop is None:
-                opened = EngineLoop(loop)
+                opened = EngineLoop(loop, fail_running_step)
                 self.worker = self.make_worker() if loop else opened.call(make_worker())
                 self._loop = opened
             return self._loop
@@ -66,6 +67,11 @@ class EmbeddedWorker:
         if self._loop is not None:
             self.worker.finder.reconsider()
             self.worker.rescan()
+
+    def hear_stop_signal(self) -> None:
+        """Take no more work, and stop trusting failures. A signal handler may call this."""
+        if self._loop is not None:
+            self.worker.services.was_signalled = self.worker.services.is_closing = True
 
     def close(self, drain: float) -> None:
         if self._loop is not None and not self._is_closed:

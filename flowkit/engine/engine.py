@@ -304,11 +304,17 @@ class Engine:
         """Work until SIGTERM or Ctrl-C, then let steps in flight finish, and close."""
         self._require_worker("runs anything")
         heard: list[int] = []
-        before = {each: signal.signal(each, lambda number, _: heard.append(number)) for each in _STOP_SIGNALS}
+
+        def hear(number: int, _: object) -> None:
+            self.embedded.hear_stop_signal()
+            heard.append(number)
+
+        before = {each: signal.signal(each, hear) for each in _STOP_SIGNALS}
         try:
             self.embedded.open(None)
             # A signal that the system gives to another thread would never end a wait without a timeout.
             while not heard:
+                self.embedded.worker.check_serving()
                 time.sleep(_LISTEN_SECONDS)
         finally:
             for each, handler in before.items():
@@ -320,10 +326,17 @@ class Engine:
         self._require_worker("runs anything")
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         self.embedded.open(loop)
+        self.embedded.worker.services.serving.add_done_callback(lambda _: loop.call_soon_threadsafe(stop.set))
+
+        def hear() -> None:
+            self.embedded.hear_stop_signal()
+            stop.set()
+
         for each in _STOP_SIGNALS:
-            loop.add_signal_handler(each, stop.set)
+            loop.add_signal_handler(each, hear)
         try:
             await stop.wait()
+            self.embedded.worker.check_serving()
         finally:
             for each in _STOP_SIGNALS:
                 loop.remove_signal_handler(each)

@@ -17,6 +17,7 @@ from flowkit.errors import InvalidValue, PlanError
 from flowkit.plan.graph import Graph
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
+from flowkit.values.failures import as_failure
 from flowkit.waits.built_in import wait_action
 from projections.flows import links
 from projections.flows.events import RunPlanned
@@ -71,9 +72,10 @@ def plan_of(
         graph = build(target, arguments)
         if needs_code:
             registry.preflight(graph.nodes, pool)
-    except Exception as error:
-        lacks_code = isinstance(error, PlanError) and error.code == "unresolved_action"
-        raise Unfit(f"{name} cannot be planned: {error}", None if lacks_code else error) from None
+    except (Exception, SystemExit) as raised:
+        failure = as_failure(raised)
+        lacks_code = isinstance(failure, PlanError) and failure.code == "unresolved_action"
+        raise Unfit(f"{name} cannot be planned: {failure}", None if lacks_code else failure) from None
     return graph
 
 

@@ -10,6 +10,7 @@ from flowkit.engine.plans import build, planned, root_call
 from flowkit.engine.registry import Registry
 from flowkit.engine.settings import Settings
 from flowkit.engine.steps.context import StepContext
+from flowkit.plan.checks import refuse_unheld_steps
 from flowkit.plan.graph import Graph
 from flowkit.runs.admission import Request, checked_id, declared_id, id_for_key
 from journal import Duration
@@ -29,6 +30,7 @@ def request_for(
     call = root_call(node)
     target, arguments = call.target, call.arguments
     graph = Graph.build(call).checked() if call.scope is None else build(target, arguments)
+    refuse_unheld_steps(graph.nodes)
     if settings.works and target.pool in settings.pools:
         registry.preflight(graph.nodes, target.pool)
     registry.learn([target])

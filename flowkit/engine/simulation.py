@@ -152,7 +152,9 @@ def _has_only_hung_steps(scheduler: StepScheduler) -> bool:
 
 
 def _is_hung(step: StepTask) -> bool:
-    since = step.code_run.timed_since if isinstance(step, AttemptedStep) and step.code_run else None
+    if not isinstance(step, AttemptedStep):
+        return False
+    since = step.code_run.timed_since if step.code_run else step.outlasting_since
     return since is not None and time.monotonic() - since > _HUNG_SECONDS
 
 

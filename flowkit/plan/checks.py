@@ -76,7 +76,45 @@ def hold_shared_steps(vertices: Sequence[Vertex]) -> None:
     """
     for vertex in vertices:
         if isinstance(vertex.node, n.Then):
-            vertex.holds = tuple(dict.fromkeys(_shared_work(*vertex.parts)))
+            shared = _shared_work(*vertex.parts)
+            vertex.holds = tuple({step: None for step in shared if _is_within(vertex.item, step.item)})
+
+
+def refuse_unheld_steps(vertices: Sequence[Vertex]) -> None:
+    """Refuse a `.then` in an `each` whose right side has a step from outside. One item would start it."""
+    for vertex in vertices:
+        if vertex.item is None or not isinstance(vertex.node, n.Then):
+            continue
+        first, following = vertex.parts
+        pending, seen = [following] if first.item is vertex.item or first is vertex.item else [], set()
+        while pending:
+            if (part := pending.pop()) in seen:
+                continue
+            seen.add(part)
+            if _is_within(part.item, vertex.item) or not (part.is_step or part.kind == "each"):
+                pending += (
+                    () if part.kind == "error" else part.reads if part.kind == "compute" else part.parts
+                )
+            elif part.kind != "item" and not any(_depends_on(each, part) for each in _and_its_guards(first)):
+                message = (
+                    f"{part.name} is made outside this `each`, so it runs once and cannot wait for every "
+                    "item: call it inside the function, or put it after the whole `each(...)`"
+                )
+                raise PlanError("invalid_continuation", message, vertex.node.site)
+
+
+def _and_its_guards(first: Vertex) -> Iterator[Vertex]:
+    guard: Vertex | None = first
+    while guard is not None:
+        yield guard
+        guard = guard.guard
+
+
+def _is_within(item: Vertex | None, outer: Vertex | None) -> bool:
+    """Return whether the items of one fan-out are those of another, or lie inside them."""
+    while item is not None and item is not outer:
+        item = item.item
+    return item is outer
 
 
 def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
@@ -91,6 +129,7 @@ def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
         if vertex.is_step or vertex.kind == "each":
             if shared:
                 yield vertex
+            pending += ((body, shared) for body in vertex.parts[1:])  # It may use steps from outside.
         elif vertex.kind == "then" and not shared:  # Its right side has been searched already.
             yield from (step for step in vertex.holds if not _depends_on(first, step))
             pending.append((vertex.parts[0], shared))

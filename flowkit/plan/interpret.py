@@ -10,7 +10,7 @@ from flowkit.definition.references import Known
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Cell, Frame, Walk
+from flowkit.plan.walk import Frame, Memory, Walk
 
 
 @dataclass
@@ -26,17 +26,10 @@ class Interpretation:
     """The steps that nothing wanted."""
 
 
-class _RecordNothing:
-    def decision(self, address: str) -> None: ...
-    def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
-    def arm(self, cell: Cell, calls: object) -> None: ...
-    def drop(self, address: str, *, unread: bool) -> None: ...
-
-
 def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:
     """Walk a plan step by step. `perform` gets each step's name and arguments, and gives its result."""
     graph = Graph.build(node).checked()
-    walk, outcome = Walk(_RecordNothing()), Interpretation()
+    walk, outcome = Walk(Memory()), Interpretation()
     root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
     ready = deque(walk.take_steps())
     while ready and not root.settled:

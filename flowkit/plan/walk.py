@@ -7,10 +7,10 @@ for. The walk hands them out with `take_steps`, and is told their outcomes with 
 each is constant, whatever the size of the plan.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 from flowkit.authority.capabilities import Ceiling
 from flowkit.definition import nodes as n
@@ -18,6 +18,7 @@ from flowkit.definition.combinators import listed
 from flowkit.definition.references import NodeBase, Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
 from flowkit.plan.vertex import Vertex
+from flowkit.values.failures import as_failure
 from flowkit.values.secret import without_secrets
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -39,7 +40,8 @@ class Frame:
         """Whatever the caller of the walk wants to find again from a cell."""
         self.collects: bool = parent is not None and parent.collects
         self.cells: dict[Vertex, Cell] = {}
-        self.lost_readers: dict[Vertex, int] = {}
+        self.lost_readers: dict[Vertex, dict[Vertex, int]] = {}
+        """For each node, those that no longer read it, and how often each did."""
 
 
 class Cell:
@@ -82,6 +84,10 @@ class Cell:
         outer, inner = self.frame.ceiling, self.vertex.ceiling
         return outer.intersect(inner) if outer.groups else inner
 
+    @property
+    def was_interrupted(self) -> bool:
+        return isinstance(self.error, Interrupted)
+
     def take_holders(self) -> list[Vertex]:
         holders, self.held_by = self.held_by, ()
         return [holder.vertex for holder in holders]
@@ -100,19 +106,35 @@ class Handoff(NamedTuple):
     ceiling: Ceiling
 
 
-class Memory(Protocol):
-    """What the walk must have recorded, so that a replay goes the same way."""
+UndoCalls: TypeAlias = list[tuple[n.Call[Any], dict[str, Any]]]
+
+
+class Memory:
+    """What the walk must have recorded, so that a replay goes the same way. This one records nothing."""
 
     def decision(self, address: str) -> tuple[int, ...] | None:
         """Return the members that decided a join, if it has been decided."""
+        return None
 
-    def decide(self, address: str, name: str, members: tuple[int, ...]) -> None: ...
+    def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
+        """Note the members that decide a join."""
 
-    def arm(self, cell: Cell, calls: list[tuple[n.Call[Any], dict[str, Any]]]) -> None:
+    def arm(self, cell: Cell, calls: UndoCalls) -> None:
         """Note the calls that undo a node which has succeeded."""
 
-    def drop(self, address: str, *, unread: bool) -> None:
-        """Stop the step, or the fan-out's steps, at an address. `unread` says that no result was seen."""
+    def drop(self, address: str, *, unread: bool) -> bool:
+        """Stop the step, or the fan-out's steps, at an address.
+
+        If their results are `unread`, put back the messages that they took, and return whether any did.
+        """
+        return False
+
+    def drop_undo(self, cell: Cell) -> None:
+        """Note that the walk has given up an undo, which must still be armed if its steps complete."""
+
+    def was_returned(self, address: str) -> bool:
+        """Return whether a step has lost its result, because that held a message which was put back."""
+        return False
 
 
 class _Failed(Exception):
@@ -168,6 +190,26 @@ class Walk:
         """Give up on a node, and on all that nothing else reads."""
         self._drop([(cell.vertex, cell.frame)], replaying=False)
 
+    def go_past(self, failed: Cell) -> None:
+        """The run goes on after a failure, so nobody will read what was to be joined with the failed part.
+
+        That runs on, unless all that it does is take a message. What it has taken goes back when it ends.
+        """
+        while (vertex := failed.vertex).kind != "join":
+            sources = [*(failed.items or ()), *(self._cell(each, failed.frame) for each in vertex.sources())]
+            culprit = next((each for each in sources if each.error is failed.error), None)
+            if culprit is None:
+                return
+            joined = vertex.reads if culprit.vertex in vertex.reads else ()
+            joined = vertex.parts if isinstance(vertex.node, n.Gather) else joined
+            unread = [self._cell(each, failed.frame) for each in _release(vertex, joined, failed.frame)]
+            for cell in (*unread, *(failed.items or ())):
+                if cell.settled or _is_receive(cell) or self._memory.was_returned(cell.address):
+                    self._drop_unless_failed(cell)
+                elif cell.readers is not None:
+                    cell.readers.append(self._drop_unless_failed)
+            failed = culprit
+
     def close(self, frame: Frame) -> None:
         """Cut the cycles, so that a finished walk is freed at once and not by the garbage collector."""
         frame.cells.clear()
@@ -195,8 +237,8 @@ class Walk:
                         self.settle(reader, finished.value)
                 except _Failed as failed:
                     self.settle(reader, error=failed.error)
-                except Exception as error:
-                    self.settle(reader, error=error)
+                except BaseException as error:
+                    self.settle(reader, error=as_failure(error))
 
     def _cell(self, vertex: Vertex, frame: Frame) -> Cell:
         while vertex not in frame.cells and frame.item is not vertex.item and frame.parent is not None:
@@ -270,6 +312,7 @@ class Walk:
             case n.Catch():
                 body = yield from self._one(cell, parts[0])
                 if isinstance(body.error, node.errors) and not isinstance(body.error, Defect):
+                    self.go_past(body)
                     body = yield from self._one(cell, parts[1])
                 return body.result()
             case n.Caught():
@@ -309,9 +352,8 @@ class Walk:
                 yield from self._one(cell, parts[index])
         deciding = {index: self._cell(parts[index], cell.frame) for index in decided}
         losers = [part for index, part in enumerate(parts) if index not in deciding]
-        self._drop(
-            [(part, cell.frame) for part in losers if _is_last_reader(part, cell.frame)], replaying=replaying
-        )
+        unread = _release(cell.vertex, losers, cell.frame)
+        self._drop([(part, cell.frame) for part in unread], replaying=replaying)
         last = deciding[decided[-1]].result()
         if join.rule != "quorum":
             return last
@@ -355,28 +397,59 @@ class Walk:
                 running[self.demand(body, frame, cell)] = started
                 started += 1
             member = yield
-            results[running.pop(member)] = _item_result(each, member)
+            results[running[member]] = _item_result(each, member)
+            del running[member]
+            if member.error is not None:
+                self.go_past(member)
         return results
 
+    def _drop_unless_failed(self, cell: Cell) -> None:
+        if cell.error is None:
+            self.drop(cell)
+
     def _drop(self, pending: list[tuple[Vertex, Frame]], *, replaying: bool) -> None:
+        dropped: dict[Cell, None] = {}
+        has_returned = False
         while pending:
             vertex, frame = pending.pop()
-            cell = self._cell(vertex, frame)
+            if (cell := self._cell(vertex, frame)) in dropped:
+                continue
+            dropped[cell] = None
+            has_ended = cell.settled and not cell.was_interrupted
             if vertex.is_step or vertex.kind == "each":
                 address = frame.prefix + (vertex if vertex.is_step else vertex.parts[0]).key
-                self._memory.drop(address, unread=not replaying and not cell.settled)
+                # A message that made its step fail would do so again.
+                is_unread = not (replaying or (has_ended and cell.error))
+                has_returned |= self._memory.drop(address, unread=is_unread)
             pending += [(member.vertex, member.frame) for member in cell.items or ()]
-            sources = vertex.reads if vertex.kind == "each" else vertex.sources()
-            pending += [(source, frame) for source in sources if _is_last_reader(source, frame)]
-            if not cell.settled:
-                self.settle(cell, error=Interrupted(f"{vertex.name} was interrupted, and has no result"))
+            if not (vertex.is_step and has_ended):  # A step that has run has used what it read.
+                sources = vertex.reads if vertex.kind == "each" else vertex.sources()
+                pending += [(source, frame) for source in _release(vertex, sources, frame)]
+        undos = [cell for cell in dropped if cell.vertex.kind == "undo" and not cell.settled]
+        for cell in dropped:
+            if not cell.settled or (has_returned and cell.error is None and cell.vertex.kind != "undo"):
+                cell.settled = False
+                self.settle(cell, error=Interrupted(f"{cell.vertex.name} was interrupted, and has no result"))
+        for cell in undos:
+            self._memory.drop_undo(cell)
 
 
-def _is_last_reader(vertex: Vertex, frame: Frame) -> bool:
-    if vertex.item is not frame.item or vertex.kind == "item":
-        return False  # It belongs to an outer frame, where other items may read it.
-    lost = frame.lost_readers[vertex] = frame.lost_readers.get(vertex, 0) + 1
-    return lost == vertex.readers
+def _release(reader: Vertex, sources: Iterable[Vertex], frame: Frame) -> list[Vertex]:
+    """Note that a node no longer reads these, and return those that nothing else does."""
+    unread = []
+    for source, count in Counter(sources).items():
+        # One that belongs to an outer frame may be read by other items.
+        if source.item is frame.item and source.kind != "item":
+            lost = frame.lost_readers.setdefault(source, {})
+            lost[reader] = max(count, lost.get(reader, 0))
+            if sum(lost.values()) == source.readers:
+                unread.append(source)
+    return unread
+
+
+def _is_receive(cell: Cell) -> bool:
+    call = cell.vertex.node
+    return isinstance(call, n.Call) and call.target.built_in and call.name == "receive"
 
 
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:

@@ -32,11 +32,15 @@ class Claim(Struct, frozen=True):
     resumed: int = 0
     is_rerun: bool = False
     """Whether its last worker left it in the middle of its work."""
+    crashes: int = 0
+    """How many workers it has lost since a step last settled."""
 
     @classmethod
-    def read(cls, tx: Transaction, run: Run, *, is_rerun: bool = False) -> Self:
+    def read(cls, tx: Transaction, run: Run, *, is_rerun: bool = False, crashes: int = 0) -> Self:
         history, version = History.read(tx, run), tx.version(e.stream_of(run.id))
-        return cls(run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed, is_rerun)
+        return cls(
+            run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed, is_rerun, crashes
+        )
 
 
 def admit(tx: WriteTransaction, request: Request, worker: str, *, claim: bool) -> Claim | None:
@@ -58,11 +62,10 @@ def admit(tx: WriteTransaction, request: Request, worker: str, *, claim: bool) -
     return claimed
 
 
-def claim_if_due(tx: WriteTransaction, id: str, worker: str) -> Run | None:
-    """Claim a run, and return it as it was."""
+def find_if_due(tx: Transaction, id: str) -> Run | None:
+    """Return a run if it may be claimed."""
     run = runs.find(tx, id)
     if run and run.owner is None and (runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED):
-        transitions.claim(tx, run, worker)
         return run
     return None
 

@@ -29,6 +29,8 @@ def find_stuck_run(
         parent = pending.pop()
         if (parent.status, parent.reason) != (Status.SUSPENDED, "child") or parent.due_at != parent.deadline:
             return None
+        if waits.is_in_line(tx, parent.id):
+            return None
         for topic in waits.topics_of(tx, parent.id):
             if (id := awaited_on(topic)) is None:
                 return None

@@ -15,11 +15,13 @@ Parked means suspended, in doubt or plan changed. Each function also does all th
 transaction: it wakes the steps that waited, hands on the slots that were freed, and rings the workers.
 """
 
+from collections.abc import Collection
+
 from msgspec import Struct
 
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import SETTLED, ending_topic, message_topic, pool_topic, worker_topic
-from journal import Transaction, WriteTransaction
+from journal import WriteTransaction
 from projections.flows import ErrorRecord, Run, Status, StepRecord, links, waits
 from projections.flows import events as e
 from projections.flows.events import stream_of
@@ -91,6 +93,13 @@ def end(tx: WriteTransaction, run: str, ending: e.RunCompleted | e.RunFailed | e
     tx.ring(SETTLED)
 
 
+def hand_over_undos(tx: WriteTransaction, child: str, undos: Collection[e.UndoArmed]) -> None:
+    """As a child completes, arm its undos in the run that awaits it, which may yet fail."""
+    for parent, step, _ in waits.waiting_on(tx, ending_topic(child)):
+        if not step.startswith(e.UNDO_PREFIX):
+            tx.append(stream_of(parent), *(e.UndoArmed(f"{step}/{u.step}", u.calls, (step,)) for u in undos))
+
+
 def resume(tx: WriteTransaction, run: str, resumed: e.RunResumed, forgotten: list[StepRecord]) -> None:
     """Have a run walked again, without the steps that it forgets."""
     # A message goes back to the queue with the step that took it, just as a signal stays.
@@ -155,10 +164,6 @@ def grant_slots(tx: WriteTransaction) -> None:
             run, step = turn
             tx.append(stream_of(run), e.SlotGranted(step))
             _ring_worker(tx, run)
-
-
-def has_slots_to_grant(tx: Transaction) -> bool:
-    return any(waits.next_in_line(tx, limit) for limit in waits.contended_limits(tx))
 
 
 def _cancel_one(tx: WriteTransaction, run: str, by: str) -> bool:

@@ -5,6 +5,7 @@ the process has already loaded it; otherwise its nearest loaded base stands in.
 """
 
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Iterator, Mapping
@@ -329,3 +330,19 @@ def _subclasses(base: type) -> list[Any]:
                 found[kind] = None
                 pending.append(kind)
     return list(found)
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Return whether an error that was just caught may be a real Ctrl-C, which only the main thread gets."""
+    return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
+
+
+def as_failure(error: BaseException) -> Exception:
+    """Return what stands for an error of the author's code, so that `sys.exit` there ends only its step."""
+    if isinstance(error, Exception):
+        return error
+    if is_ctrl_c(error) or isinstance(error, GeneratorExit):
+        raise error
+    failure = RuntimeError(f"the code raised {error!r}")
+    failure.__cause__ = error
+    return failure

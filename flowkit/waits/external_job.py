@@ -76,6 +76,8 @@ class ExternalJob(Flow[[T], U]):
     `timeout` covers all generations, of which `restarts` may follow the first.
     """
 
+    is_undone_with_parent = False  # Its undo only stops a job that is still running.
+
     def __init__(
         self,
         name: str,

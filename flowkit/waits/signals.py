@@ -1,5 +1,6 @@
 """Waiting for signals and messages. One that does not fit its type is set aside, and the wait goes on."""
 
+import math
 from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
@@ -51,7 +52,7 @@ def _wait_node(
 def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None) -> T:
     tx, run = step().tx, step().run_id
     refusal = ""
-    if signal := inbox.signal(tx, run, checked_label(name, "a signal's name")):
+    if signal := inbox.signal(tx, run, checked_label(name, "a signal's name"), _last_moment(timeout)):
         if signal.error is not None:
             raise rebuild_error(signal.error)
         assert signal.value is not None
@@ -66,7 +67,9 @@ def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None
 def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None) -> T:
     tx, run = step().tx, step().run_id
     refusal = ""
-    while queued := inbox.next_message(tx, run, checked_label(name, "a message's name")):
+    while queued := inbox.next_message(
+        tx, run, checked_label(name, "a message's name"), _last_moment(timeout)
+    ):
         sent, message = queued
         try:
             value = codec.decode(message.value.data, "the last message", kind=message.value.kind)
@@ -79,8 +82,17 @@ def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None)
     raise _still_waiting("message", name, message_topic(run, name), timeout, refusal)
 
 
+def _due(timeout: Duration) -> int:
+    return step().started_at + milliseconds(seconds_to_wait(timeout, "timeout"))
+
+
+def _last_moment(timeout: Duration | None) -> float:
+    """What comes after a wait's timeout is too late for it, however late a worker looks."""
+    return _due(timeout) if timeout is not None and step().waited else math.inf
+
+
 def _still_waiting(reason: str, name: str, topic: str, timeout: Duration | None, refusal: str) -> Exception:
-    due = None if timeout is None else step().started_at + milliseconds(seconds_to_wait(timeout, "timeout"))
+    due = None if timeout is None else _due(timeout)
     if due is not None and step().tx.now >= due:
         return WaitTimeout(f"no {reason} named {name!r} came in time")
     return Suspend(reason, topic=topic, until=due, detail=name + refusal)

@@ -177,6 +177,9 @@ class Store(Protocol):
     def has_died(self, proof: str) -> bool:
         """Return true only when the holder of that liveness lock is certainly gone."""
 
+    def is_at_work(self, proof: str) -> bool | None:
+        """Return whether the holder's process is running and not stopped, if that can be seen from here."""
+
     def remove_stale(self, proof: str) -> None:
         """Remove a dead holder's liveness lock. Its death can then no longer be proved."""
 

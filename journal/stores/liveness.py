@@ -3,6 +3,8 @@
 Process ids are reused and differ between containers, so they prove nothing. Taking the lock proves
 death only if it is on the very file that the holder locked, under the same kernel. In every other
 case the answer is "unknown", and the holder's lease decides.
+
+The file also names the holder's process, so that on Linux a busy one can be told from a stopped one.
 """
 
 import fcntl
@@ -49,6 +51,7 @@ class FileLivenessLock:
                 self._file = folder.open_file(name)
                 fcntl.flock(self._file.descriptor, fcntl.LOCK_EX)
                 self.proof = _proof_of(name, self._file)
+                os.write(self._file.descriptor, f"{os.getpid()} {_status_of(os.getpid())[1]}".encode())
 
     def close(self) -> None:
         if self._file is not None and self._file.is_open:
@@ -77,10 +80,31 @@ class LivenessLocks:
         except OSError:
             return False
 
+    def is_at_work(self, proof: str) -> bool | None:
+        name = proof.partition(" ")[0]
+        if self.liveness_folder is None or not _NAME.fullmatch(name):
+            return None
+        with (
+            suppress(OSError, ValueError),
+            closing(PrivateFile(self.liveness_folder.path_of(name), os.O_RDONLY)) as file,
+        ):
+            pid, born = os.pread(file.descriptor, 64, 0).decode().split()
+            state, really_born = _status_of(int(pid))
+            # That our own process is at work says nothing about another engine in it.
+            if _proof_of(name, file) == proof and born == really_born and int(pid) != os.getpid():
+                return state not in "TtZX"
+        return None
+
     def remove_stale(self, proof: str) -> None:
         if self.liveness_folder is not None and self.has_died(proof):
             with suppress(OSError):
                 Path(self.liveness_folder.path_of(proof.partition(" ")[0])).unlink()
+
+
+def _status_of(pid: int) -> tuple[str, str]:
+    """Return a process's state, and its start time, which tells it from another with the same id."""
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    return fields[0], fields[19]
 
 
 def _proof_of(name: str, file: PrivateFile) -> str:

@@ -43,6 +43,9 @@ class StepRecord(Struct, gc=False):
     progress: Raw = NULL
     wait: e.StepWaiting | None = None
     woken: bool = False
+    woken_at: int = 0
+    was_parked: bool = False
+    """Whether its code had gone as far as it could when the run parked, and has not been started since."""
     registered: bool = False
     """Whether it has a topic or a slot to give up."""
     excused: bool = False
@@ -85,6 +88,7 @@ class History:
         """How often each step has been forgotten. It is part of a step's identity outside."""
         self._enclosed: dict[str, dict[str, None]] = {}
         self._order = 0
+        self._in_code: dict[str, StepRecord] = {}
 
     @classmethod
     def read(cls, tx: Transaction, run: Run, *, round_version: int | None = None) -> Self:
@@ -147,12 +151,14 @@ class History:
             self.undos[event.step] = event
         elif type(event) is e.RunResumed:
             self._resume(event)
+        elif type(event) is e.RunParked:
+            self._park(event)
         elif isinstance(event, (e.RunUnwinding, *e.ENDINGS)):
             self.unwinding = event if isinstance(event, e.RunUnwinding) else None
             for step in self.steps.values():
                 self._abandon(step)
         elif known := self.steps.get(getattr(event, "step", "")):
-            self._note(known, event)
+            self._note(known, event, at)
 
     def _step(self, address: str, name: str, at: int) -> StepRecord:
         step = self.steps.get(address)
@@ -172,10 +178,18 @@ class History:
         step.idempotency_key = step.idempotency_key or event.idempotency_key
         step.snapshot = step.snapshot or event.snapshot
         step.attempts.append(Attempt(event.attempt, at))
+        step.was_parked, self._in_code[event.step] = False, step
+
+    def _park(self, event: e.RunParked) -> None:
+        only_waits = event.status in (e.Status.SUSPENDED, e.Status.IN_DOUBT) and event.error is None
+        for step in self._in_code.values():
+            step.was_parked = only_waits and step.status == "running"
+        self._in_code.clear()
 
     def _settle(self, step: StepRecord, status: StepStatus, at: int) -> StepRecord:
         step.status, step.wait, step.unsettled = status, None, False
         step.settled_order, step.ended_at = self._order, at
+        self._in_code.pop(step.address, None)
         if step.attempts:
             step.attempts[-1].ended_at = at
         return step
@@ -198,12 +212,12 @@ class History:
         for step in self.subtree(failure.step) if causes else ():
             step.excused |= step.first_order > first
 
-    def _note(self, step: StepRecord, event: Event) -> None:
+    def _note(self, step: StepRecord, event: Event, at: int) -> None:
         match event:
-            case e.StepWoken() | e.SlotGranted():
-                step.woken = True
+            case e.StepWoken() | e.SlotGranted() if not step.woken:
+                step.woken, step.woken_at = True, at
             case e.StepResolved():
-                step.woken, step.resolution = True, event
+                step.woken, step.woken_at, step.resolution = True, at, event
                 step.unsettled &= event.verdict != "rerun"  # It may yet have to queue for a limit.
             case e.SlotRequested():
                 step.registered = True
@@ -225,6 +239,8 @@ class History:
             step.status, step.wait, step.registered = "abandoned", None, False
 
     def _resume(self, event: e.RunResumed) -> None:
+        for step in self.steps.values():
+            step.was_parked = False
         if event.how == "retry":
             self.unwinding = None
         for address in event.reopened:

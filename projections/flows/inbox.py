@@ -1,5 +1,6 @@
 """Signals and messages that have reached a run. Rows point into its stream, where the values are."""
 
+import math
 from hashlib import sha256
 
 from journal import Tables, Transaction
@@ -11,22 +12,26 @@ _INDEXED_BYTES = 2670
 """How much text PostgreSQL is certain to fit in an index entry of three columns."""
 
 
-def signal(tx: Transaction, run: str, name: str) -> e.Signalled | None:
-    """Return the signal that completed a wait point."""
+def signal(tx: Transaction, run: str, name: str, by: float = math.inf) -> e.Signalled | None:
+    """Return the signal that completed a wait point, unless it came after the time `by`."""
     for (version,) in tx.execute("SELECT version FROM flow_signals WHERE run = ? AND name = ?", (run, name)):
         record = tx.event(stream_of(run), version)
-        if record and isinstance(record.event, e.Signalled):
+        if record and record.at <= by and isinstance(record.event, e.Signalled):
             return record.event
     return None
 
 
-def next_message(tx: Transaction, run: str, name: str) -> tuple[int, e.MessageSent] | None:
-    """Return the oldest message that has not been taken, with its stream version."""
+def next_message(
+    tx: Transaction, run: str, name: str, by: float = math.inf
+) -> tuple[int, e.MessageSent] | None:
+    """Return the oldest message not yet taken, with its stream version, unless it came after `by`."""
     [(version,)] = tx.execute(
         "SELECT min(version) FROM flow_messages WHERE run = ? AND name = ?", (run, name)
     )
     record = None if version is None else tx.event(stream_of(run), version)
-    return (version, record.event) if record and isinstance(record.event, e.MessageSent) else None
+    if record and record.at <= by and isinstance(record.event, e.MessageSent):
+        return version, record.event
+    return None
 
 
 def was_sent(tx: Transaction, run: str, name: str, key: str) -> bool:

@@ -12,6 +12,9 @@ from projections.flows import events as e
 from projections.flows.events import run_of
 from projections.flows.projection import PROJECTION
 
+KEPT_SLOTS = "kept_slot"
+"""The kind of lease by which a thread keeps a slot after its step has ended. Its note names the limit."""
+
 
 def waiting_on(tx: Transaction, topic: str) -> list[tuple[str, str, bool]]:
     """Return the run and step of each wait on a topic, and whether it has been woken already."""
@@ -47,6 +50,20 @@ def holds_slot(tx: Transaction, run: str, step: str) -> bool | None:
     return bool(rows[0][0]) if rows else None
 
 
+def is_in_line(tx: Transaction, run: str) -> bool:
+    """Return whether any step of a run waits for a slot."""
+    return bool(tx.execute("SELECT 1 FROM flow_slots WHERE run = ? LIMIT 1", (run,)))
+
+
+def unclaimed_holders(tx: Transaction, limit: str) -> list[tuple[str, str, str, str]]:
+    """Return the run, step, pool and flow for each slot that is granted to a run with no worker."""
+    return tx.execute(
+        "SELECT run, step, pool, round_flow FROM flow_slots JOIN flow_runs ON flow_runs.id = run "
+        "WHERE granted = 1 AND name = ? AND owner IS NULL",
+        (limit,),
+    )
+
+
 def contended_limits(tx: Transaction) -> Iterator[str]:
     """Yield the name of each limit that has steps in line."""
     sql = "SELECT min(name) FROM flow_slots WHERE granted = 0 AND name > ?"
@@ -62,7 +79,10 @@ def next_in_line(tx: Transaction, limit: str) -> tuple[str, str] | None:
     )
     for run, step, capacity in tx.execute(sql, (limit,)):
         [(held,)] = tx.execute("SELECT count(*) FROM flow_slots WHERE granted = 1 AND name = ?", (limit,))
-        if held < capacity:
+        if (
+            held < capacity
+            and held + sum(each.note == limit for each in tx.leases(KEPT_SLOTS).all()) < capacity
+        ):
             return run, step
     return None
 

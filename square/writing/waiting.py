@@ -8,14 +8,16 @@ it checks in a read first, so that idle waiters never queue for the write lock.
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import count
 from typing import Any, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from journal import Journal, WriteTransaction
+from journal import Journal, LockTimeout, WriteTransaction
+from journal.common.durations import backoff
 from journal.core.watch import Watch
 from square import catch
 from square.catch import Wanted
@@ -24,6 +26,9 @@ from square.results import Caught, Expressed
 from square.rules import topics
 
 T = TypeVar("T")
+
+_FIRST_PATIENCE_SECONDS = 0.005
+_LONGEST_PATIENCE_SECONDS = 0.25
 
 
 class Sleep(Struct, frozen=True):
@@ -55,18 +60,31 @@ def run(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
         return cast(T, driver.reply)
 
 
-async def arun(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
-    """Drive a script without blocking the event loop."""
+async def arun(journal: Journal, script: Script[T], guard: Guard | None = None, *, takes: bool = False) -> T:
+    """Drive a script without blocking the event loop. One that `takes` mail takes none if cancelled."""
+    write = partial(_commit_last, journal) if takes else journal.awrite
     with _Driver(journal, script, guard) as driver:
         while step := driver.next_step():
             if not isinstance(step, Sleep):
                 try:
-                    driver.reply = await journal.awrite(partial(driver.perform, step))
+                    driver.reply = await write(partial(driver.perform, step))
                 except SquareError as refusal:
                     driver.reply = refusal
             elif watch := driver.watch_for(step):
                 await watch.asleep(until=step.until, timeout=step.timeout)
         return cast(T, driver.reply)
+
+
+async def _commit_last(journal: Journal, work: Callable[[WriteTransaction], T]) -> T:
+    """Commit with no `await` afterwards, at which a cancellation could lose what the commit has taken."""
+    for attempt in count():
+        patience = (
+            backoff(_FIRST_PATIENCE_SECONDS, attempt, longest=_LONGEST_PATIENCE_SECONDS) if attempt else 0
+        )
+        with suppress(LockTimeout), journal.write(timeout=patience) as tx:
+            return work(tx)
+        await journal.awrite(lambda _: None)  # This waits for the lock, and leaves the loop free.
+    raise AssertionError
 
 
 class _Driver(ExitStack):

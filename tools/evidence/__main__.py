@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from tools.evidence import outages, parked, power, surface
+from tools.evidence.endings import faults_of
 from tools.evidence.flips import flip
 from tools.evidence.fuzzing import PARSERS, fuzz
 from tools.evidence.kills import massacre
@@ -51,6 +52,16 @@ def cuts(rounds, seed):
                 for number in range(seed, seed + rounds):
                     with _scratch() as folder:
                         cut(folder, tally, seed=number, syncs=syncs)
+
+
+@main.command()
+@click.option("--programs", default=20_000, show_default=True)
+@_seed
+def endings(programs, seed):
+    """Run made-up programs under crashes, cancels and deadlines."""
+    with _reporting("programs") as tally:
+        for number in range(seed, seed + programs):
+            tally.judge(f"seed {number}: {fault}" for fault in faults_of(number))
 
 
 @main.command()

@@ -20,7 +20,8 @@ from flowkit.engine.recorded import recorded_values, store_derived, stored_input
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.run import ActiveRun
-from flowkit.errors import Defect
+from flowkit.errors import Defect, PlanError
+from flowkit.plan.checks import refuse_unheld_steps
 from flowkit.plan.graph import Graph
 from flowkit.plan.walk import Cell, Handoff
 from flowkit.runs import transitions
@@ -67,6 +68,11 @@ class RunExecution:
             self._move(Cause.CANCEL)
         if claim.deadline is not None and claim.deadline <= services.clock.now():
             self._move(Cause.DEADLINE)
+
+    @property
+    def crashes(self) -> int:
+        """How many workers the run has lost since a step last settled."""
+        return self.claim.crashes if self._run.is_rerun else 0
 
     async def drive(self) -> d.Decision:
         """Return the decision by which the run has left this worker. Raises if its writer fails."""
@@ -134,7 +140,7 @@ class RunExecution:
             id,
             phase,
             end,
-            has_undos=bool(history.undos),
+            has_undos=bool(history.undos) or self.writer.was_given_undos,
             may_arm_undos=was_halted
             and graph is not None
             and any(node.kind == "undo" for node in graph.nodes),
@@ -145,6 +151,8 @@ class RunExecution:
         )
         match decision := d.decide(state):
             case d.Complete(value):
+                if history.undos and self._hands_over_undos(tx):
+                    transitions.hand_over_undos(tx, id, history.undos.values())
                 transitions.end(tx, id, e.RunCompleted(value))
             case d.Fail(error, step):
                 transitions.end(tx, id, e.RunFailed(error, step))
@@ -159,6 +167,10 @@ class RunExecution:
             case transitions.Park():
                 transitions.park(tx, id, self.claim.pool, decision)
         return decision
+
+    def _hands_over_undos(self, tx: WriteTransaction) -> bool:
+        first = self._services.registry.get(runs.admission(tx, self.claim.id).flow)
+        return not isinstance(first, Flow) or first.is_undone_with_parent
 
     async def _walk(self, graph: Graph, prefix: str, ceiling: e.Groups) -> Cell | d.WalkEnd:
         """Return the root's cell if it has settled, or else why it has not."""
@@ -218,6 +230,11 @@ class RunExecution:
         graph = self._graph or plan_of(self._services.registry, history.flow, history.input, self.claim.pool)
         if history.plan is None or history.plan.digest != graph.digest:
             plan = planned(graph)
+            if history.plan is None:
+                try:
+                    refuse_unheld_steps(graph.nodes)
+                except PlanError as error:
+                    raise Unfit(str(error), error) from None
             adopts = self._services.settings.on_plan_change == "adopt"
             if history.plan is not None and (not adopts or lost_steps(history, plan.outline)):
                 raise Unfit(describe_change(history, plan.outline))

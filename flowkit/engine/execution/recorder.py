@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from operator import attrgetter
 
-from flowkit.definition.nodes import Call
+from flowkit.engine.execution.late_undos import LateUndos
 from flowkit.engine.recorded import stored_input
 from flowkit.engine.steps.phases import StopReason
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
-from flowkit.plan.walk import Cell
+from flowkit.plan.walk import Cell, Memory, UndoCalls
 from flowkit.runs import transitions
 from flowkit.runs.topics import message_topic
 from projections.flows import StepRecord
 from projections.flows import events as e
+from projections.flows.history import owner_of
+
+_FIRST_ORDER = attrgetter("first_order")
 
 
-class WalkRecorder:
+class WalkRecorder(Memory):
     """The walk's `Memory`: which members decided a join, which undos are armed, and what it gave up."""
 
     def __init__(self, run: ActiveRun, live: Mapping[str, StepTask]) -> None:
@@ -24,6 +27,8 @@ class WalkRecorder:
         self._history = run.history
         self._writer = run.writer
         self._live = live
+        self._registry = run.services.registry
+        self._late_undos: LateUndos | None = None
 
     def decision(self, address: str) -> tuple[int, ...] | None:
         record = self._history.steps.get(address)
@@ -32,7 +37,7 @@ class WalkRecorder:
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         self._writer.record(e.JoinDecided(address, name, members))
 
-    def arm(self, cell: Cell, calls: list[tuple[Call[Any], dict[str, Any]]]) -> None:
+    def arm(self, cell: Cell, calls: UndoCalls) -> None:
         if cell.address not in self._history.undos:
             stored = tuple(
                 e.StoredCall(
@@ -45,21 +50,34 @@ class WalkRecorder:
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
             self._writer.record(e.UndoArmed(cell.address, stored, covers))
 
-    def drop(self, address: str, *, unread: bool) -> None:
+    def drop(self, address: str, *, unread: bool) -> bool:
         if step := self._live.get(address):
             step.stop(StopReason.ABANDONED)
         for record in self._history.subtree(address):
             if inner := self._live.get(record.address):
                 inner.stop(StopReason.ABANDONED)
             else:
-                self.abandon(record, unread=unread and record.address == address)
+                self._abandon(record)
+        return unread and self._return_messages(address)
 
-    def abandon(self, record: StepRecord, *, unread: bool) -> None:
+    def drop_undo(self, cell: Cell) -> None:
+        self._late_undos = self._late_undos or LateUndos(self._history, self._live, self.arm)
+        self._late_undos.watch(cell)
+
+    def was_returned(self, address: str) -> bool:
+        record = self._history.steps.get(address)
+        return record is not None and record.status == "abandoned" and record.completion is not None
+
+    def dropped_step_ended(self, record: StepRecord) -> None:
+        """Account for whatever a step did after the walk had given it up."""
+        self._abandon(record)
+        if self._late_undos is not None:
+            self._late_undos.step_ended(record.address)
+        self._return_messages(record.address)
+
+    def _abandon(self, record: StepRecord) -> None:
         """Give back what a step holds, now that nothing wants its result."""
-        if record.settled and unread and (message := record.message):
-            self._writer.record(e.MessageReturned(message.name, message.sent, record.address))
-            self._writer.post(partial(transitions.wake, topic=message_topic(self._run_id, message.name)))
-        elif not record.settled:
+        if not record.settled:
             # A child is let go on each replay too, in case a crash came between the two writes.
             holds_something = record.registered or record.child is not None
             if record.status != "abandoned":
@@ -68,3 +86,32 @@ class WalkRecorder:
                 self._writer.post(
                     partial(transitions.let_go, children=[record.child] if record.child else [])
                 )
+
+    def _return_messages(self, address: str) -> bool:
+        """Put back the messages within an address that no action has run on. Return whether any went."""
+        records = list(self._history.subtree(address))
+        if not any(record.message or self.was_returned(record.address) for record in records):
+            return False
+        actions = [each for each in records if each.settled and self._registry.get(each.name)]
+        latest = {owner_of(each.address): each.first_order for each in sorted(actions, key=_FIRST_ORDER)}
+        has_returned = False
+        for record in records:
+            around = [record.address]
+            while around[-1] != address:
+                around.append(owner_of(around[-1]))
+            is_used = any(latest.get(each, 0) > record.settled_order for each in around[1:])
+            if (message := record.message) and not is_used:
+                self._writer.record(e.MessageReturned(message.name, message.sent, record.address))
+                self._writer.post(partial(transitions.wake, topic=message_topic(self._run_id, message.name)))
+                has_returned = True
+            elif not self.was_returned(record.address):
+                continue
+            for each in filter(None, map(self._history.steps.get, around)):
+                self._take_back_result(each)
+        return has_returned
+
+    def _take_back_result(self, record: StepRecord) -> None:
+        """Make a step unfinished again, or a replay would see a message that is also in the queue."""
+        if record.status == "completed":
+            again = e.StepStarted(record.address, record.name, preview=record.preview, attempt=record.attempt)
+            self._writer.record(again, e.StepAbandoned(record.address))

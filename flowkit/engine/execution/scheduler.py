@@ -7,7 +7,7 @@ any new step starts. So a replay makes the same choices that the first run did.
 import asyncio
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from operator import attrgetter
 
@@ -15,6 +15,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call
 from flowkit.engine.execution.decision import Blocked, Diverged, Stopped
+from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
 from flowkit.engine.execution.parking import is_short_pause, seconds_to_linger
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.steps.attempts import AttemptedStep
@@ -31,6 +32,7 @@ from flowkit.plan.walk import Cell, Frame, Walk
 from flowkit.values.failures import rebuild_error
 from projections.flows import StepRecord
 from projections.flows.events import Groups
+from projections.flows.history import owner_of
 
 _STARTS_PER_TURN = 32
 """Very many steps start over several turns of the loop, so that quick ones end before all have a task."""
@@ -60,6 +62,7 @@ class StepScheduler:
         self._recorder = WalkRecorder(run, self.live)
         self._walk = Walk(self._recorder)
         self._mode = _Mode.STARTING if starts_steps else _Mode.DRAINING
+        self._overdue = OverdueWaits(run.history, run.services.clock.now())
         self._busy: set[StepState] = set()
         self._backlog: deque[Cell] = deque()
         self._end: Blocked | Diverged | Stopped = Stopped()
@@ -78,7 +81,10 @@ class StepScheduler:
         frame = Frame(prefix, Ceiling(ceiling).intersect(self._run.services.settings.ceiling))
         cell = self.demand(root, frame, lambda _: self.stop())
         self._watch_for_idleness()
+        timer = self._loop.call_later(LONGEST_HOLD_SECONDS, self._release_all) if self._overdue.held else None
         await self._over
+        if timer is not None:
+            timer.cancel()
         if self.live:
             await self._steps_ended("")
         self._walk.close(frame)
@@ -104,8 +110,11 @@ class StepScheduler:
         self._watch_for_idleness()
 
     def wake(self, address: str) -> None:
-        if step := self.live.get(address):
-            step.wake()
+        """Have a step look again, or else the action around it whose code has not been resumed."""
+        while address and address not in self.live:
+            address = owner_of(address)
+        if address:
+            self.live[address].wake()
 
     # For an action's code
 
@@ -119,13 +128,17 @@ class StepScheduler:
 
     def drop(self, *cells: Cell) -> None:
         for cell in cells:
-            if not cell.settled:
-                self._walk.drop(cell)
+            self._walk.drop(cell)
         self._advance()
 
-    async def end_frame(self, frame: Frame) -> None:
+    def go_past(self, failed: Cell) -> None:
         if self._mode is _Mode.STARTING:
-            self.drop(*frame.cells.values())
+            self._walk.go_past(failed)
+            self._advance()
+
+    async def end_frame(self, frame: Frame, unread: Iterable[Cell]) -> None:
+        if self._mode is _Mode.STARTING:
+            self.drop(*unread, *(cell for cell in frame.cells.values() if not cell.settled))
         if frame.owner.live_steps:  # Looking for them costs as much as the whole run has in flight.
             await self._steps_ended(frame.prefix)
 
@@ -135,6 +148,12 @@ class StepScheduler:
         self.drain(keeping_irreversible_only=True)
 
     # For the steps
+
+    def is_held_back(self, address: str) -> bool:
+        return address in self._overdue.held and self._mode is _Mode.STARTING
+
+    def is_alone(self, address: str) -> bool:
+        return all(other == address or address.startswith(f"{other}/") for other in self.live)
 
     def busy_changed(self, state: StepState) -> None:
         self._busy ^= {state}
@@ -148,7 +167,7 @@ class StepScheduler:
             gate.live_steps -= 1
         try:
             if record is not None and step.state.stop_reason is StopReason.ABANDONED:
-                self._recorder.abandon(record, unread=True)
+                self._recorder.dropped_step_ended(record)
             elif record is not None and record.settled and self._run.writer.failure is None:
                 self._run.is_rerun = False
                 self._settle(call.cell, record, call)
@@ -262,12 +281,23 @@ class StepScheduler:
             # What is being written may wake a step, as when it frees a slot for the next in line.
             self._idle_check = self._run.writer.commit()
             self._idle_check.add_done_callback(self._after_write)
+        elif self._overdue.held:
+            self._release_next()
+            self._watch_for_idleness()
         else:
             self._park_if_worthwhile(has_lingered)
 
+    def _release_next(self) -> None:
+        for address in self._overdue.release_next():
+            self.wake(address)
+
+    def _release_all(self) -> None:
+        while self._overdue.held:
+            self._release_next()
+
     def _park_if_worthwhile(self, has_lingered: bool) -> None:
-        waiting = [step.call for step in self.live.values() if step.state.phase is StepPhase.WAITING]
-        if any(map(is_short_pause, waiting)):
+        waiting = [step for step in self.live.values() if step.state.phase is StepPhase.WAITING]
+        if any(is_short_pause(step.call) for step in waiting):
             return
         gates: list[ReplayGate] = [
             step.code_run.nested.gate
@@ -277,11 +307,11 @@ class StepScheduler:
         if not has_lingered and (seconds := seconds_to_linger(gates, len(self._run.history.steps))):
             self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
             return
-        self._end = Blocked(tuple(call.record.wait for call in waiting if call.record and call.record.wait))
+        self._end = Blocked(tuple(wait for step in waiting for wait in step.waits))
         for gate in gates:
             # In concurrent code, a step that is waiting may yet lead to the ones that are unclaimed.
             if gate.held and not (
-                gate.is_concurrent and any(call.cell.frame.owner is gate for call in waiting)
+                gate.is_concurrent and any(step.call.cell.frame.owner is gate for step in waiting)
             ):
                 self.diverge(*gate.divergence())
         self.stop()

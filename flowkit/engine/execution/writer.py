@@ -78,6 +78,8 @@ class RunWriter:
     ) -> None:
         self.cancel_requested = claim.cancelling
         """Whether a cancel has been seen. During a write, that includes the very latest."""
+        self.was_given_undos = False
+        """Whether a child has been seen to hand over its undos, in the same way."""
         self.has_external_events = False
         """During a write, whether the stream holds anything that the history has not taken in."""
         self.failure: Exception | None = None
@@ -168,6 +170,7 @@ class RunWriter:
             if isinstance(record.event, _CHANGES_OF_OWNER):
                 raise Fenced(self._run)
             self.cancel_requested |= isinstance(record.event, e.CancelRequested)
+            self.was_given_undos |= isinstance(record.event, e.UndoArmed)
         if self.failure or version < self._version:
             raise Fenced(self._run)
         # The queue is taken as late as this, so that a step's start can still join the last one's settlement.

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from flowkit.engine.logs import log
@@ -13,11 +15,14 @@ from flowkit.engine.runtime.threads import Threads
 from flowkit.engine.settings import Settings
 from journal import Journal
 
+T = TypeVar("T")
+
 
 class Services:
     """One worker's loop, clock, timers, threads and code. It knows nothing of runs. Make it on the loop."""
 
     def __init__(self, journal: Journal, registry: Registry, settings: Settings) -> None:
+        self.worker_id = f"{os.uname().nodename}:{os.getpid()}:{os.urandom(4).hex()}"
         self.journal = journal
         self.clock = journal.clock
         self.registry = registry
@@ -30,10 +35,25 @@ class Services:
         """Of the steps that wait for the same kind of turn in the workspace, only the first keeps asking."""
         self.tasks: set[asyncio.Task[None]] = set()
         """The work that closing waits for."""
+        self.overruns: dict[str, asyncio.Future[Any]] = {}
+        """The threads that have outlived their timeouts, by their steps' keys."""
+        self.is_closing = False
+        self.was_signalled = False
+        """Whether the process has been told to stop, and so perhaps its steps' subprocesses too."""
+        self.serving: asyncio.Task[None]
+        """The worker's own task. Only the end of the loop, or of the worker, cancels it."""
+
+    @property
+    def is_loop_ending(self) -> bool:
+        return self.serving.cancelling() > 0
+
+    def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Make a task that inherits no context variables, and starts later even if the loop's are eager."""
+        return asyncio.Task(work, loop=self.loop, context=contextvars.Context())
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
-        """Do some work in a task that inherits no context variables."""
-        task = self.loop.create_task(work, context=contextvars.Context())
+        """Do some work that closing waits for."""
+        task = self.start_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 

@@ -6,6 +6,7 @@ All that a step must queue for comes before its start is recorded, so one that o
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from flowkit.definition.action import Action, is_async
 from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.call import StepCall, result_codec
-from flowkit.engine.steps.code import CodeRun, Discarded
+from flowkit.engine.steps.code import CodeRun, Discarded, StillRunning
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.steps.failures import (
     FAILED_STEP,
@@ -21,13 +22,16 @@ from flowkit.engine.steps.failures import (
     failure_events,
     nested_causes,
     unfinished_starts,
+    was_killed_by_stop_signal,
 )
-from flowkit.engine.steps.phases import StepPhase
+from flowkit.engine.steps.overrun import leave_behind, outlast, overrun_of
+from flowkit.engine.steps.phases import StepPhase, StopReason
 from flowkit.engine.steps.run import Scheduler
 from flowkit.engine.steps.task import StepListener, StepTask
-from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue
+from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue, StepTimeout
 from flowkit.retry import GiveUp, InfraInterrupt
 from flowkit.runs import limits, transitions
+from flowkit.values.failures import is_ctrl_c, record_error
 from journal import Event
 from projections.flows import StepRecord
 from projections.flows import events as e
@@ -37,6 +41,9 @@ if TYPE_CHECKING:
     from flowkit.engine.steps.workspace import WorkspaceScope
 
 _IN_DOUBT = "it was started, and its worker stopped before recording how it ended"
+_STILL_RUNNING = "it ran past its timeout, and its thread was still running"
+_SIGNAL_SECONDS = 0.25
+"""A signal to the whole process group may end a step's command before this process has heard it."""
 
 
 class AttemptedStep(StepTask):
@@ -47,6 +54,8 @@ class AttemptedStep(StepTask):
         assert isinstance(call.target, Action)
         self.code_run: CodeRun | None = None
         """The attempt under way."""
+        self.outlasting_since: float | None = None
+        """While it waits for the thread of an earlier attempt: since when, in real time."""
         self._action: Action[..., Any] = call.target
         self._scheduler = scheduler
         self._has_asked_for_slot = False
@@ -69,10 +78,28 @@ class AttemptedStep(StepTask):
             wait.reason == "concurrency" and not self._has_asked_for_slot
         )
 
+    def blocked_on(self, record: StepRecord) -> tuple[e.StepWaiting, ...]:
+        if record.wait is None:
+            return self._nested_waits(record)
+        # The run must not park in a backoff, or another worker could try again beside the thread.
+        return () if record.wait.reason == "backoff" and overrun_of(self.call) else super().blocked_on(record)
+
+    def _nested_waits(self, record: StepRecord) -> tuple[e.StepWaiting, ...]:
+        """A limited action whose code would only come back to the same waits does not ask for its slot."""
+        if not (record.was_parked and record.status == "running" and self._action.concurrency):
+            return ()
+        inner = [each for each in self._run.history.subtree(record.address) if each.status != "abandoned"]
+        waits = [(each, each.wait) for each in inner if each.wait]
+        has_news = any(StepTask.may_go_on(self, *each) for each in waits)
+        return () if has_news else tuple(wait for _, wait in waits)
+
     async def take_turn(self) -> None:
         record = self.call.record
-        if record and record.unsettled and self.call.is_irreversible and record.idempotency_key is None:
+        if record and record.unsettled and self.call.is_irreversible and _needs_verdict(record):
             self._run.writer.record(_verdict_on(self.call, record))
+            return
+        if thread := overrun_of(self.call):
+            await self._wait_for(thread)
             return
         code = self._services.registry.code_of(self._action)
         assert code is not None
@@ -90,6 +117,17 @@ class AttemptedStep(StepTask):
                 slot.give_up()
             if self._scope:
                 await self._scope.leave()
+
+    async def _wait_for(self, thread: "asyncio.Future[Any]") -> None:
+        self.outlasting_since = time.monotonic()
+        try:
+            await self._queue_for(outlast(self.call, self._action, thread))
+        finally:
+            self.outlasting_since = None
+        if not thread.done():
+            error = StepTimeout(f"{self.call.name} was not tried again, as its last thread has not ended")
+            collected = self.call.cell.frame.collects
+            self._settle(e.StepFailed(self.call.address, record_error(error), collected=collected))
 
     def _uses_workspace_or_cache(self) -> bool:
         action = self._action
@@ -126,9 +164,10 @@ class AttemptedStep(StepTask):
 
     def _pass_limits(self) -> "asyncio.Future[bool]":
         self._has_asked_for_slot = True
-        call = self.call
-        return self._run.writer.transact(
-            lambda tx: limits.admit_step(tx, self._run.id, call.address, self._action, call.record)
+        run, address, record = self._run, self.call.address, self.call.record
+        is_resuming = bool(record and record.unsettled and run.history.enclosed_by(address))
+        return run.writer.transact(
+            lambda tx: limits.admit_step(tx, run.id, address, self._action, record, is_resuming=is_resuming)
         )
 
     async def _attempt(self, code: Any, slot: ThreadSlot | None) -> None:
@@ -158,16 +197,35 @@ class AttemptedStep(StepTask):
             ]
         except Discarded:
             return
-        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+        except StillRunning:
+            events = [e.StepWaiting(call.address, call.name, "in_doubt", detail=_STILL_RUNNING)]
+        except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:
-            if error is writer.failure:
+            if error is writer.failure or (slot is None and is_ctrl_c(error)):
                 raise
+            if await self._is_stopped_along_with(error):
+                return
             events = self._events_after(error, number, started_at)
         finally:
             context.close()
+            if (thread := self.code_run.thread) and not thread.done():
+                leave_behind(call, self._action, thread)
             self.code_run = None
         self._settle(*events)
+
+    async def _is_stopped_along_with(self, error: BaseException) -> bool:
+        """If a failure may come of the signal that is stopping this worker, leave the step to the next."""
+        services, was_killed = self._services, was_killed_by_stop_signal(error)
+        if was_killed and not services.is_closing:
+            await asyncio.sleep(_SIGNAL_SECONDS)
+        if not (
+            services.is_closing if was_killed else services.was_signalled and not self.call.is_irreversible
+        ):
+            return False
+        self._scheduler.drain(keeping_irreversible_only=False)
+        self.stop(StopReason.RUN_STOPPING)
+        return True
 
     async def _take_snapshot(self, scope: "WorkspaceScope") -> str | None:
         try:
@@ -206,6 +264,10 @@ class AttemptedStep(StepTask):
         return failure_events(
             call, error, number, started_at, now, nested_causes(self._run.history, call.address, error)
         )
+
+
+def _needs_verdict(record: StepRecord) -> bool:
+    return record.idempotency_key is None or (record.wait is not None and record.wait.reason == "in_doubt")
 
 
 def _verdict_on(call: StepCall, record: StepRecord) -> Event:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from flowkit.definition.action import Action
 from flowkit.definition.nodes import runtime_in_use
 from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
+from flowkit.engine.runtime.alarms import Alarm
 from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.context import StepContext
@@ -18,10 +20,23 @@ from flowkit.engine.steps.nested import Interrupt, NestedRuntime
 from flowkit.engine.steps.phases import StepPhase, StepState
 from flowkit.engine.steps.run import Scheduler
 from flowkit.errors import StepTimeout
+from flowkit.values.failures import is_ctrl_c
+
+_SHORTEST_EXTRA_MS = 1000
 
 
 class Discarded(Exception):
     """The attempt was interrupted, and how it ended says nothing about the step."""
+
+
+class StillRunning(Exception):
+    """An irreversible action's thread is long past its timeout, so nobody knows how it will end."""
+
+
+def fail_running_step(error: BaseException) -> None:
+    """Fail the step whose code started the current task or callback, if one did."""
+    if isinstance(nested := runtime_in_use.get(), NestedRuntime):
+        nested.abort(error)
 
 
 class CodeRun:
@@ -42,13 +57,17 @@ class CodeRun:
         self.nested = NestedRuntime(call, action, state, context, slot, scheduler)
         self.timed_since: float | None = None
         """While the code runs and its timeout has yet to pass: since when, in real time."""
+        self.thread: asyncio.Future[Any] | None = None
         self._call = call
+        self._tier = action.tier
+        self._scheduler = scheduler
+        self._alarm: Alarm | None = None
         self._timeout_ms = action.timeout_ms
         self._state = state
         self._context = context
         self._slot = slot
         self._task = self.nested.task
-        self._has_timed_out = False
+        self._timed_out_at: int | None = None
 
     async def run(self, code: Callable[..., Any]) -> object:
         """Return what the code returns, or raise what counts as its failure, or `Discarded`."""
@@ -56,28 +75,25 @@ class CodeRun:
         step_in_progress.set(self._context)
         runtime_in_use.set(nested)
         current_scope.set(nested.scope)
-        alarm = value = error = None
+        value = error = None
         if timeout is not None:
-            alarm = services.alarms.set(services.clock.now() + timeout, self._time_out)
+            self._alarm = services.alarms.set(services.clock.now() + timeout, self._time_out)
             self.timed_since = time.monotonic()
         self._state.move(StepPhase.RUNNING)
         try:
             value = await (
                 self._call.invoke(code) if self._slot is None else self._run_in_thread(code, self._slot)
             )
-        except (GeneratorExit, KeyboardInterrupt):
-            raise
         except BaseException as raised:
+            if isinstance(raised, GeneratorExit) or (self._slot is None and is_ctrl_c(raised)):
+                raise
             error = raised
         self._state.move(StepPhase.WORKING)
-        if alarm is not None:
-            alarm.cancel()
+        if self._alarm is not None:
+            self._alarm.cancel()
             self.timed_since = None
-        assert self._task is not None
-        if self._task.cancelling() and not (self._has_timed_out or self._state.stop_reason):
-            raise asyncio.CancelledError  # The loop itself is being shut down.
-        while self._task.uncancel():
-            pass
+        if self._task and self._task.cancelling():
+            await self._forget_cancellations(self._task)
         current_scope.set(None)
         nested.close()
         if nested.has_run_nodes:
@@ -92,17 +108,41 @@ class CodeRun:
         if self._task and self._slot is None and self._state.phase is StepPhase.RUNNING:
             self._task.cancel()
 
+    async def _forget_cancellations(self, task: "asyncio.Task[Any]") -> None:
+        """The code may cancel its own task, and a task group before Python 3.13 leaves it marked so."""
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)  # One may still be on its way.
+        if self._call.run.services.is_loop_ending and not self._state.stop_reason:
+            raise asyncio.CancelledError
+        while task.uncancel():
+            pass
+
     def _time_out(self) -> None:
-        self._has_timed_out, self.timed_since = True, None
+        services = self._call.run.services
+        now = services.clock.now()
+        if self._slot is not None and self._tier != "sealed" and self._is_worth_waiting(now):
+            self._alarm = services.alarms.set(
+                now + max(self._timeout_ms or 0, _SHORTEST_EXTRA_MS), self._time_out
+            )
+        elif self._task:
+            self.timed_since = None
+            self._task.cancel()  # A thread is left behind.
+        self._timed_out_at = now if self._timed_out_at is None else self._timed_out_at
         self._context.interrupted = True
         self.nested.close()
-        if self._task:
-            self._task.cancel()  # A thread is left behind.
+
+    def _is_worth_waiting(self, now: int) -> bool:
+        """What a thread does to the world should be recorded, above all if its run may end meanwhile."""
+        if self._timed_out_at is None:
+            return True
+        may_end = self._state.stop_reason is not None or not self._scheduler.is_alone(self._call.address)
+        return may_end and now < self._timed_out_at + self._call.run.services.settings.grace
 
     async def _run_in_thread(self, code: Callable[..., Any], slot: ThreadSlot) -> object:
-        value, error = await self._call.run.services.threads.start(partial(self._call.invoke, code))
+        self.thread = self._call.run.services.threads.start(partial(self._call.invoke, code))
+        value, error = await (self.thread if self._timeout_ms is None else asyncio.shield(self.thread))
         if error is not None:
-            raise asyncio.CancelledError if isinstance(error, Interrupt | KeyboardInterrupt) else error
+            raise asyncio.CancelledError if isinstance(error, Interrupt) else error
         if inspect.iscoroutine(value):  # An async function behind a plain decorator.
             slot.give_up()
             self._slot = None
@@ -114,7 +154,11 @@ class CodeRun:
         was_cut_short = error is not None or nested.was_cut_short
         if was_cut_short and self._state.stop_reason:
             raise Discarded
-        if was_cut_short and self._has_timed_out:
+        if nested.exit is not None:
+            raise nested.exit
+        if self._timed_out_at is not None and (was_cut_short or self._tier == "compensable"):
+            if self._tier == "irreversible" and self.thread and not self.thread.done():
+                raise StillRunning
             raise StepTimeout(f"{name} ran past its timeout of {(self._timeout_ms or 0) / 1000:g} s")
         if isinstance(error, asyncio.CancelledError):
             raise RuntimeError(f"{name} awaited something that had been cancelled") from error

@@ -1,6 +1,7 @@
 """Deciding what follows a failed attempt."""
 
 import itertools
+from collections.abc import Iterator
 from random import random
 
 from flowkit.definition.action import Action
@@ -15,6 +16,9 @@ from projections.flows import events as e
 
 FAILED_STEP = "__flowkit_step__"
 """The key, in a rebuilt exception's `__dict__`, of the address of the step that failed with it."""
+
+_SIGNALLED_CODES = (-1, -2, -15, 129, 130, 143, 255)
+"""As the system, a shell, and tools such as ffmpeg and ssh report it."""
 
 
 def failure_events(
@@ -65,7 +69,7 @@ def nested_causes(history: History, address: str, error: BaseException) -> tuple
     """Return the failed steps that an action's code raised, or after which it ran nothing."""
     steps = [step for inner in history.enclosed_by(address) for step in history.subtree(inner)]
     last_start = max((step.first_order for step in steps if step.members is None), default=0)
-    raised = _steps_behind(error)
+    raised = {vars(link).get(FAILED_STEP) for link in _chain_of(error)}
     failed = {
         step.address: step
         for step in steps
@@ -81,18 +85,21 @@ def unfinished_starts(record: StepRecord) -> int:
     return len(list(itertools.takewhile(lambda start: start.ended_at is None, reversed(record.attempts))))
 
 
-def _steps_behind(error: BaseException) -> set[object]:
-    """Return the addresses of the steps whose errors are among an error's causes and members."""
-    addresses: set[object] = set()
+def was_killed_by_stop_signal(error: BaseException) -> bool:
+    """Return whether an error comes of a command that ended as SIGHUP, SIGINT or SIGTERM makes one end."""
+    return any(getattr(link, "returncode", None) in _SIGNALLED_CODES for link in _chain_of(error))
+
+
+def _chain_of(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error, its causes and its members."""
     pending, seen = [error], set()
     while pending:
         link = pending.pop()
         if id(link) not in seen:
             seen.add(id(link))
-            addresses.add(vars(link).get(FAILED_STEP))
+            yield link
             pending += filter(None, (link.__cause__, link.__context__))
             pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-    return addresses
 
 
 def _retry_delay(call: StepCall, error: BaseException, attempt: int, elapsed: int) -> float | None:

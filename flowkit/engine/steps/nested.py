@@ -54,6 +54,8 @@ class NestedRuntime:
         self.gate = context.gate = ReplayGate(call.run.history, call.address)
         self.defect: Defect | None = None
         """A defect that was raised into the code. Catching it does not make it go away."""
+        self.exit: BaseException | None = None
+        """A `sys.exit` in one of the code's own tasks or callbacks."""
         self.was_cut_short = False
         """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
         self.task = asyncio.current_task(call.run.services.loop)
@@ -68,6 +70,8 @@ class NestedRuntime:
         self._pending: dict[asyncio.Future[Cell], Vertex] = {}
         self._answered: set[asyncio.Future[Cell]] = set()
         """Those of the pending awaits that have their outcome, and have yet to go on."""
+        self._unread: tuple[Cell, ...] = ()
+        """The outcomes that were on their way to the code when it was interrupted."""
         self._awaits = 0
         self._is_closed = False
 
@@ -98,7 +102,7 @@ class NestedRuntime:
         ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
 
         def start() -> None:
-            loop.create_task(self._evaluate_for_thread(node)).add_done_callback(ended.put)
+            asyncio.Task(self._evaluate_for_thread(node), loop=loop).add_done_callback(ended.put)
 
         loop.call_soon_threadsafe(start, context=copy_context())
         if (task := ended.get()).cancelled():
@@ -113,9 +117,16 @@ class NestedRuntime:
             future.cancel()
             self._update_phase()
 
+    def abort(self, exit: BaseException) -> None:
+        """End the code, which then fails with this."""
+        if self.task and not self._is_closed:
+            self.exit = exit
+            self.close()
+            self.task.cancel()
+
     def end_steps(self) -> Awaitable[None]:
         """Stop the steps that the code has left running, and wait until they have."""
-        return self._scheduler.end_frame(self._planner.frame)
+        return self._scheduler.end_frame(self._planner.frame, self._unread)
 
     def check_complete(self) -> bool:
         """After the code has returned: refuse unused nodes, and say whether it claimed all of its past."""
@@ -170,19 +181,29 @@ class NestedRuntime:
             if writer.failure or not writer.is_clean:
                 await writer.commit()
         except asyncio.CancelledError:
-            if not (self._is_closed or cell.settled or self._is_awaited(root)):  # The code has lost interest.
-                self._scheduler.drop(cell)
+            self._lose_interest(cell)
             raise
         finally:
             del self._pending[future]
             self._answered.discard(future)
             self._planner.forget(vertices)
             self._update_phase()
+        root.readers += 1  # The code has read it, so it keeps its messages whoever else gives it up.
         if cell.error is not None:
+            self._scheduler.go_past(cell)
             self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
             raise cell.error
         value: T = cell.value
         return value
+
+    def _lose_interest(self, cell: Cell) -> None:
+        # An outcome that is being replayed did reach the code, the first time.
+        if self._is_awaited(cell.vertex) or (cell.settled and (cell.vertex.readers or self.gate.unclaimed)):
+            return
+        if not self._is_closed:
+            self._scheduler.drop(cell)
+        elif cell.settled:
+            self._unread += (cell,)
 
     def _is_awaited(self, root: Vertex) -> bool:
         return any(vertex is root and not future.done() for future, vertex in self._pending.items())

@@ -8,7 +8,7 @@ from flowkit.definition.scope import Scope
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.errors import ConcurrentKeylessDispatch, PlanError
-from flowkit.plan.checks import structural_faults
+from flowkit.plan.checks import refuse_unheld_steps, structural_faults
 from flowkit.plan.graph import Builder
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Frame
@@ -59,7 +59,7 @@ class NestedPlanner:
             if self._in_flight.get(vertex.base) is vertex:
                 del self._in_flight[vertex.base]
             if vertex.is_step and (cell := self.frame.cells.get(vertex)) and cell.settled:
-                vertex.node = _SPENT
+                vertex.node = vertex.node if cell.was_interrupted else _SPENT  # It may yet complete.
 
     def refuse_unused(self) -> None:
         for diagnostic in self._builder.unused():
@@ -71,6 +71,8 @@ class NestedPlanner:
         if lone is None or lone not in self._checked_actions:
             for diagnostic in structural_faults(vertices, may_hand_off=False):
                 diagnostic.raise_if_fatal()
+            if not self._gate.unclaimed:
+                refuse_unheld_steps(vertices)
             self._run.services.registry.preflight(vertices, self._run.pool)
             self._checked_actions.add(lone)
 

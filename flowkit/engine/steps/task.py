@@ -6,13 +6,13 @@ step that is picked up after a crash is no special case.
 """
 
 import asyncio
-import contextvars
 from typing import Protocol
 
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.failures import failure_events
 from flowkit.engine.steps.phases import StepPhase, StepState, StopReason
 from flowkit.runs.claims import Fenced
+from flowkit.values.failures import as_failure
 from projections.flows import StepRecord
 from projections.flows import events as e
 
@@ -20,6 +20,7 @@ from projections.flows import events as e
 class StepListener(Protocol):
     """Whoever starts a step."""
 
+    def is_held_back(self, address: str) -> bool: ...
     def busy_changed(self, state: StepState) -> None: ...
     def step_ended(self, step: "StepTask") -> None: ...
     def break_down(self, error: Exception) -> None: ...
@@ -38,7 +39,9 @@ class StepTask:
         self._run = call.run
         self._services = call.run.services
         self._woken: asyncio.Future[None] | None = None
-        self.task = self._services.loop.create_task(self._main(listener), context=contextvars.Context())
+        self.waits: tuple[e.StepWaiting, ...] = ()
+        """What it last waited for."""
+        self.task = self._services.start_task(self._main(listener))
 
     async def take_turn(self) -> None:
         """Get the step as far as it can go now, and record where that is."""
@@ -65,20 +68,29 @@ class StepTask:
     def may_go_on(self, record: StepRecord, wait: e.StepWaiting) -> bool:
         return record.woken or (wait.until is not None and wait.until <= self._services.clock.now())
 
+    def blocked_on(self, record: StepRecord) -> tuple[e.StepWaiting, ...]:
+        """Return the waits of which one must end before the step takes another turn."""
+        return (record.wait,) if record.wait and not self.may_go_on(record, record.wait) else ()
+
     async def _main(self, listener: StepListener) -> None:
         state = self.state
         try:
             self._prepare()
             while not state.stop_reason and not ((record := self.call.record) and record.settled):
-                if record and record.wait and not self.may_go_on(record, record.wait):
-                    await self._wait(record.wait)
-                else:
-                    await self.take_turn()
-        except asyncio.CancelledError:
-            if not state.stop_reason:
-                self._run.writer.fail(Fenced(self._run.id))  # The loop itself is being shut down.
-        except Exception as error:
-            listener.break_down(error)
+                try:
+                    if record and (
+                        (waits := self.blocked_on(record)) or listener.is_held_back(record.address)
+                    ):
+                        await self._wait(waits)
+                    else:
+                        await self.take_turn()
+                except asyncio.CancelledError:
+                    if not state.stop_reason and self._services.is_loop_ending:
+                        self._run.writer.fail(Fenced(self._run.id))
+                        break
+                    self.task.uncancel()  # An action's code has seen this task, and may cancel it later.
+        except BaseException as error:
+            listener.break_down(as_failure(error))
         finally:
             state.move(StepPhase.WORKING)
             listener.step_ended(self)
@@ -89,19 +101,21 @@ class StepTask:
         call = self.call
         try:
             call.prepare()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             now = self._services.clock.now()
             self._run.writer.record(
                 e.StepStarted(call.address, call.name), *failure_events(call, error, 1, now, now)
             )
 
-    async def _wait(self, wait: e.StepWaiting) -> None:
-        self._woken = self._services.loop.create_future()
-        alarm = None if wait.until is None else self._services.alarms.set(wait.until, self.wake)
+    async def _wait(self, waits: tuple[e.StepWaiting, ...]) -> None:
+        self.waits, self._woken = waits, self._services.loop.create_future()
+        until = min((wait.until for wait in waits if wait.until is not None), default=None)
+        alarm = None if until is None else self._services.alarms.set(until, self.wake)
         self._run.writer.flush()
         self.state.move(StepPhase.WAITING)
         try:
             await self._woken
         finally:
+            self.state.move(StepPhase.WORKING)
             if alarm is not None:
                 alarm.cancel()

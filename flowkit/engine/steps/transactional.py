@@ -18,7 +18,7 @@ from flowkit.runs import repair
 from flowkit.runs.admission import Request, admit, declared_id, link
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import ending_topic
-from flowkit.values.failures import rebuild_error
+from flowkit.values.failures import as_failure, rebuild_error
 from flowkit.values.masking import any_revealed, masked, refuse_secret
 from journal import Event, WriteTransaction
 from journal.errors import StorageFailed
@@ -87,6 +87,8 @@ class TransactionalStep(StepTask):
             outcome = suspension
         except FailAfterAppending as failure:
             outcome = failure.error
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise as_failure(error) from error
         # What a wait or a child appends comes from its input, which has been checked.
         if any_revealed() and not (call.is_child or call.target.built_in):
             for envelope in context.tx.envelopes(after=position):

@@ -1,16 +1,21 @@
 """What a worker should take up next: runs that are due, runs that others have declined, and triggers."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from itertools import islice
 from typing import NamedTuple
 
 from flowkit.engine.execution.execution import RunExecution
+from flowkit.engine.logs import log
 from flowkit.engine.registry import Registry
 from flowkit.engine.settings import Settings
 from flowkit.engine.worker.triggers import Trigger
 from journal import Transaction
+from journal.common.durations import backoff
 from projections.flows import Run, runs
+
+_FIRST_PAUSE_MS = 500
+_LONGEST_PAUSE_MS = 30_000
 
 
 class Due(NamedTuple):
@@ -32,6 +37,8 @@ class WorkFinder:
         self._declined: dict[str, tuple[int, int]] = {}
         """For each run that this code does not fit, its round and when it had last been resumed."""
         self._declined_through = 0
+        self._broken: dict[int, tuple[int, int]] = {}
+        """By the `id` of each trigger that last raised: how often in a row, and when to try it again."""
 
     @property
     def pools(self) -> frozenset[str]:
@@ -39,7 +46,7 @@ class WorkFinder:
             return self._settings.pools | {each.pool for each in self._registry.runnable()}
         return self._settings.pools
 
-    def due(self, tx: Transaction, room: int, owned: Mapping[str, RunExecution]) -> Due:
+    def due(self, tx: Transaction, room: int, owned: Mapping[str, RunExecution], held: Set[str]) -> Due:
         """Return the triggers that are due, and up to `room` runs, those that have waited longest first."""
         known, limits = self._known(), self._settings.pool_limits
         in_hand = Counter(each.claim.pool for each in owned.values()) if limits else Counter()
@@ -47,14 +54,25 @@ class WorkFinder:
         for pool in self.pools:
             most = max(0, min(room, limits[pool] - in_hand[pool])) if pool in limits else room
             flows = (flow for flow in runs.due_flows(tx, pool) if flow in known)
-            soonest += sorted(row for flow in flows for row in runs.soonest(tx, pool, flow, most))[:most]
+            rows = (row for flow in flows for row in runs.soonest(tx, pool, flow, most + len(held)))
+            soonest += sorted(row for row in rows if row[2] not in held)[:most]
         ready = [id for due_at, _, id in sorted(soonest) if runs.has_come(due_at, tx) and id not in owned]
         del ready[room:]
         ready += islice((id for id in self._untried(tx, known) if id not in owned), room - len(ready))
-        triggers = [(due_at, each) for each in self.triggers if (due_at := each.due_at(tx)) is not None]
+        triggers = [
+            (due_at, each) for each in self.triggers if (due_at := self._due_at(each, tx)) is not None
+        ]
         times = [row[0] for row in soonest] + [due_at for due_at, _ in triggers]
         self.next_due = min((at for at in times if at > tx.now), default=None)
         return Due(list(dict.fromkeys(ready)), [each for due_at, each in triggers if due_at <= tx.now])
+
+    def note_outcome(self, trigger: Trigger, error: BaseException | None, now: int) -> None:
+        """Leave a trigger that has raised alone for a while, so that it neither spins nor fills the log."""
+        failures, _ = self._broken.pop(id(trigger), (0, 0))
+        if error is not None:
+            log("error", "a trigger failed", trigger=type(trigger).__name__, error=repr(error))
+            pause = backoff(_FIRST_PAUSE_MS, failures + 1, longest=_LONGEST_PAUSE_MS)
+            self._broken[id(trigger)] = failures + 1, now + round(pause)
 
     def decline(self, id: str, round: int, resumed: int) -> None:
         """Leave a run to other code, until it is resumed or reaches another round."""
@@ -67,6 +85,15 @@ class WorkFinder:
     def may_match(self, run: Run) -> bool:
         """Whether this worker has yet to try its own code on a run whose plan has changed."""
         return self._settings.works and self._is_untried(run, self._known())
+
+    def _due_at(self, trigger: Trigger, tx: Transaction) -> int | None:
+        if (again := self._broken.get(id(trigger), (0, 0))[1]) > tx.now:
+            return again
+        try:
+            return trigger.due_at(tx)
+        except (Exception, SystemExit) as error:
+            self.note_outcome(trigger, error, tx.now)
+            return self._broken[id(trigger)][1]
 
     def _known(self) -> set[str]:
         return {each.name for each in self._registry.runnable()}

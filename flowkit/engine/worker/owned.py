@@ -19,6 +19,7 @@ from flowkit.runs.lookup import existing
 from flowkit.runs.stuck import is_stuck
 from flowkit.runs.transitions import Park
 from flowkit.runs.views import stuck_message
+from flowkit.values.failures import as_failure
 from journal import JournalError
 from projections.flows import Run, Status
 
@@ -42,7 +43,6 @@ class OwnedRuns:
         """Runs that are still ours in the journal, and that we could not go on driving."""
         self.reserved = 0
         """How many runs are being admitted with a claim."""
-        self.is_closing = False
         self._services = services
         self._timer = timer
         self._finder = finder
@@ -53,7 +53,7 @@ class OwnedRuns:
     def room(self) -> int:
         """How many more runs may be claimed."""
         settings = self._services.settings
-        if self.is_closing or not settings.works:
+        if self._services.is_closing or not settings.works:
             return 0
         return max(0, settings.max_runs - len(self.executions) - self.reserved)
 
@@ -61,21 +61,22 @@ class OwnedRuns:
         execution = RunExecution(
             claim, graph, self._services, self._timer, partial(self._waiters.report, claim.id)
         )
-        if self.is_closing:
+        if self._services.is_closing:
             execution.release(keeping_irreversible_only=True)
         self.executions[claim.id] = execution
         self._services.spawn(self._drive(execution))
 
-    def resume(self, before: Run, worker: str) -> None:
+    def resume(self, before: Run, crashes: int) -> None:
         """Drive a run, given as it was before its claim. Its past may be long, so no write reads it."""
         try:
             with self._services.journal.read() as tx:
                 run = existing(tx, before.id)
-                claim = Claim.read(tx, run, is_rerun=before.status is Status.PENDING and before.reason != "")
+                is_rerun = before.status is Status.PENDING and before.reason != ""
+                claim = Claim.read(tx, run, is_rerun=is_rerun, crashes=crashes)
         except Exception as error:
             self.drop(before.id, error)
             return
-        if run.owner == worker:
+        if run.owner == self._services.worker_id:
             self.drive(claim)
 
     def drop(self, id: str, error: Exception) -> None:
@@ -105,7 +106,7 @@ class OwnedRuns:
 
     def halt(self) -> None:
         """Stop as a killed process would, writing and starting nothing more."""
-        self.is_closing = True
+        self._services.is_closing = True
         for id, execution in self.executions.items():
             execution.break_down(Fenced(id))
 
@@ -115,8 +116,8 @@ class OwnedRuns:
             self._report(claim, await execution.drive())
         except Fenced:
             log("warning", "another worker has taken the run", execution=claim.id)
-        except Exception as error:
-            self.drop(claim.id, error)
+        except (Exception, SystemExit) as error:
+            self.drop(claim.id, as_failure(error))
         finally:
             was_full = not self.room or claim.pool in self._services.settings.pool_limits
             del self.executions[claim.id]

@@ -11,11 +11,13 @@ from cronsim import CronSim, CronSimError
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.references import Known
+from flowkit.engine.logs import log
 from flowkit.engine.worker.triggers import Starter
 from flowkit.errors import DeclarationError
 from flowkit.values.masking import refuse_secret
 from journal import Journal, Transaction, WriteTransaction
 from journal.common.names import name_fault
+from journal.errors import StorageFailed
 from projections.flows.events import ScheduleAdvanced
 
 MAX_NAME_CHARACTERS = 200
@@ -76,21 +78,32 @@ class Schedule:
     def due_at(self, tx: Transaction) -> int | None:
         return next(self._times(tx), None)
 
-    def fire(self, tx: WriteTransaction, start: Starter) -> None:
+    def fire(self, tx: WriteTransaction, start: Starter) -> Callable[[Journal], None] | None:
         passed = list(islice(takewhile(lambda at: at <= tx.now, self._times(tx)), _TIMES_PER_COMMIT + 1))
         taken = passed[:_TIMES_PER_COMMIT]
+        failures: dict[str, str] = {}
         for at in taken:
             is_latest = self._missed == "latest" and at == passed[-1]
             if self._missed == "all" or is_latest or tx.now - at <= LATE_MS:
                 moment = datetime.fromtimestamp(at / 1000, self._zone)
-                start(
-                    self._node_for(moment),
-                    id=f"{self.name}@{moment.isoformat()}",
-                    labels={"schedule": self.name},
-                )
+                id = f"{self.name}@{moment.isoformat()}"
+                try:
+                    start(self._node_for(moment), id=id, labels={"schedule": self.name})
+                except (Exception, SystemExit) as error:
+                    if isinstance(error, StorageFailed):
+                        raise
+                    failures[id] = repr(error)
         if taken:
             self._advance(tx, taken[-1])
             self._corrected_at = None
+
+        def log_failures(_: Journal) -> None:
+            for id, error in failures.items():
+                log(
+                    "error", "a scheduled run could not be started, and is skipped", execution=id, error=error
+                )
+
+        return log_failures if failures else None
 
     def _advance(self, tx: WriteTransaction, through: int) -> None:
         tx.append(self._stream, ScheduleAdvanced(self._cron, self._tz, through))

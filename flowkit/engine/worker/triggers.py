@@ -9,6 +9,7 @@ from flowkit.definition.nodes import Node
 from flowkit.engine.plans import root_call
 from flowkit.errors import RunPruned
 from flowkit.runs.admission import Request, admit
+from flowkit.values.failures import as_failure
 from journal import Journal, Transaction, WriteTransaction
 
 
@@ -56,4 +57,7 @@ def fire(trigger: Trigger, ceiling: Ceiling, tx: WriteTransaction) -> Callable[[
         except RunPruned:
             return False
 
-    return trigger.fire(tx, start)
+    try:
+        return trigger.fire(tx, start)
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise as_failure(error) from error

@@ -1,7 +1,6 @@
 """The worker: finds runs that need driving, claims them, and gives them up again. It lives on one loop."""
 
 import asyncio
-import contextvars
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,16 +9,18 @@ from flowkit.engine.execution.writer import FlushTimer, Writes
 from flowkit.engine.logs import log
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.worker.finder import Due, WorkFinder
-from flowkit.engine.worker.lease import WorkerLease
+from flowkit.engine.worker.lease import Death, WorkerLease
 from flowkit.engine.worker.owned import OwnedRuns
+from flowkit.engine.worker.suspects import Suspects
 from flowkit.engine.worker.triggers import Trigger, fire
 from flowkit.engine.worker.waiters import ResultWaiters, Stop
 from flowkit.plan.graph import Graph
-from flowkit.runs import claims, transitions
+from flowkit.runs import claims, limits, transitions
 from flowkit.runs.admission import Request
-from flowkit.runs.claims import Claim
+from flowkit.runs.claims import Claim, Fenced
+from flowkit.runs.crashes import ORPHANED, crashes_since_progress
 from flowkit.runs.topics import SETTLED, pool_topic, worker_topic
-from journal import Journal, JournalError, Lease, WriteTransaction
+from journal import Journal, JournalError, WriteTransaction
 from journal.core.group_commit import resolve
 from journal.core.watch import Watch
 from journal.errors import Closed, OutcomeUnknown
@@ -39,10 +40,11 @@ class Worker:
         self.services = services
         self.finder = WorkFinder(services.registry, services.settings, triggers)
         self.waiters = ResultWaiters(self.finder.may_match)
-        self.lease = WorkerLease(services.journal, services.settings)
+        self.lease = WorkerLease(services.journal, services.settings, services.worker_id)
         self.owned = OwnedRuns(
             services, FlushTimer(writes, services.clock), self.finder, self.waiters, self.rescan
         )
+        self._suspects = Suspects(self.owned.executions, services.settings.lease)
         self._journal = services.journal
         self._settings = services.settings
         self._writes = writes
@@ -52,7 +54,14 @@ class Worker:
         """The position up to which the owned runs have been told of news."""
         self._scanning = asyncio.Lock()
         self._watch: Watch | None = None
-        self._serving = services.loop.create_task(self._serve(), context=contextvars.Context())
+        self._failure: str | None = None
+        services.serving = services.start_task(self._serve())
+        services.serving.add_done_callback(self._stopped_serving)
+
+    def check_serving(self) -> None:
+        """Raise `Closed` if this worker has ended without being closed."""
+        if self._failure is not None:
+            raise Closed(self._failure)
 
     def rescan(self) -> None:
         """Look for work again. Any thread may call this."""
@@ -61,6 +70,7 @@ class Worker:
 
     async def start(self, request: Request, graph: Graph) -> None:
         """Admit a run, and claim it in the same commit if this worker can drive it."""
+        self.check_serving()
         pool, owned = request.target.pool, self.owned
         # A pool with a limit is served in turn, by the scan, which counts what it holds.
         is_mine = owned.room > 0 and pool in self.finder.pools and pool not in self._settings.pool_limits
@@ -89,6 +99,7 @@ class Worker:
 
     async def outcome(self, id: str) -> Stop | None:
         """Wait until a run has ended or is stuck. Return nothing if it is gone."""
+        self.check_serving()
         with self.waiters.expecting(id) as future:
             if id not in self.owned.executions:
                 with self._journal.read() as tx:
@@ -106,13 +117,14 @@ class Worker:
                 if not self._settings.works:
                     return False
                 with_news = runs.owned_by(tx, self.lease.id, changed_after=self._seen)
+                self.owned.look_for_news(with_news)
                 self._seen = tx.position
                 dead, due, must_grant = list[str](), Due([], []), False
-                if not self.owned.is_closing:
+                if not self.services.is_closing:
                     dead, self._next_expiry = self.lease.others(tx)
-                    due = self.finder.due(tx, min(self.owned.room, _CLAIMS_PER_SCAN), executions)
-                    must_grant = transitions.has_slots_to_grant(tx)
-            self.owned.look_for_news(with_news)
+                    room = min(self.owned.room, _CLAIMS_PER_SCAN)
+                    due = self.finder.due(tx, room, executions, self._suspects.held())
+                    must_grant = limits.has_slots_to_hand_on(tx)
             must_write = bool(dead or due.runs or must_grant)
             if must_write or self.owned.dropped:
                 await self._claim(dead, due.runs)
@@ -121,7 +133,7 @@ class Worker:
 
     async def close(self, drain: float) -> None:
         """Give up every run. Steps get `drain` seconds to finish, and irreversible ones the whole grace."""
-        self.owned.is_closing = True
+        self.services.is_closing = True
         async with self._scanning:
             self._next_expiry = self.finder.next_due = None
         await self.owned.release_all(drain, max(drain, self._settings.grace / 1000))
@@ -132,14 +144,26 @@ class Worker:
 
     async def shut_down(self) -> None:
         """Stop serving, and write nothing more."""
-        self._serving.cancel()
-        await asyncio.wait([self._serving])
+        serving = self.services.serving
+        serving.remove_done_callback(self._stopped_serving)
+        serving.cancel()
+        await asyncio.wait([serving])
         for id in self.waiters:
             self.waiters.fail(
                 id, Closed(f"the engine was closed before run {id!r} had ended: the run is not lost")
             )
         self.services.close()
         self.lease.close()
+
+    def _stopped_serving(self, serving: "asyncio.Task[None]") -> None:
+        cause = "its tasks were cancelled" if serving.cancelled() else repr(serving.exception())
+        self._failure = f"this engine's worker has stopped ({cause}), and its runs are not lost: open another"
+        if self.owned.executions or not serving.cancelled():
+            log("error", self._failure)
+        self.owned.halt()
+        self.lease.close()  # Others take it for dead at once.
+        for id in self.waiters:
+            self.waiters.fail(id, Closed(self._failure))
 
     async def _serve(self) -> None:
         services = self.services
@@ -162,7 +186,7 @@ class Worker:
             await asyncio.sleep(_AFTER_TROUBLE_SECONDS)
             return
         pause = self.lease.heartbeat_seconds
-        if found_work or self._next_expiry:
+        if found_work or self._next_expiry or self._suspects.held():
             pause = min(pause, _AFTER_WORK_SECONDS if found_work else _WATCHING_OTHERS_SECONDS)
         until = min((at for at in (self.finder.next_due, self._next_expiry) if at is not None), default=None)
         await watch.asleep(until=until, timeout=pause)
@@ -174,48 +198,63 @@ class Worker:
         return {SETTLED, worker_topic(self.lease.id), *map(pool_topic, self.finder.pools), *triggered}
 
     async def _heartbeat(self) -> None:
-        if self.owned.executions and self.lease.is_heartbeat_due:
+        executions = self.owned.executions
+        if (executions or self.services.overruns) and self.lease.is_heartbeat_due:
+            self.lease.crashes = max((each.crashes for each in executions.values()), default=0)
             await self._writes.submit(self.lease.renew)
             self.lease.note_heartbeat()
             # If we were taken for dead, the steps of the runs that we have lost should stop now.
             with self._journal.read() as tx:
-                self.owned.look_for_news(self.owned.executions.keys() - runs.owned_by(tx, self.lease.id))
+                self.owned.look_for_news(executions.keys() - runs.owned_by(tx, self.lease.id))
 
     async def _claim(self, dead: list[str], due: list[str]) -> None:
         """In one commit, free dead workers' runs, give up those that broke down, and claim those due."""
         dropped, worker = dict(self.owned.dropped), self.lease.id
 
-        def write(tx: WriteTransaction) -> tuple[list[Lease | None], list[Run]]:
-            stale = [self.lease.release_dead_worker(tx, other) for other in dead]
+        def write(tx: WriteTransaction) -> tuple[list[Death], list[tuple[Run, int]]]:
+            deaths = [death for other in dead if (death := self.lease.release_dead_worker(tx, other))]
             for id, error in dropped.items():
                 claims.give_up(tx, id, worker, error)
             transitions.grant_slots(tx)
-            claimed = [run for id in due if (run := claims.claim_if_due(tx, id, worker))]
+            found = {id: run for id in due if (run := claims.find_if_due(tx, id))}
+            crashes = {
+                id: crashes_since_progress(tx, id) if run.reason == ORPHANED else 0
+                for id, run in found.items()
+            }
+            claimed = [(found[id], crashes[id]) for id in self._suspects.choose(crashes)]
+            for run, count in claimed:
+                transitions.claim(tx, run, worker)
+                self.lease.crashes = max(self.lease.crashes, count)
+            limits.take_back_unserved(tx)
             if claimed:
                 self.lease.renew(tx)
-            return stale, claimed
+            return deaths, claimed
 
         try:
-            stale, claimed = await self._writes.submit(write)
+            deaths, claimed = await self._writes.submit(write)
         except OutcomeUnknown as error:  # The claims may stand, and nothing would drive them.
             self.owned.dropped |= dict.fromkeys(due, error)
             raise
         for id in dropped:
             del self.owned.dropped[id]
-        for lease in filter(None, stale):
-            self.lease.remove_stale(lease)
-        for run in claimed:
-            self.owned.resume(run, worker)
+        for death in deaths:
+            self._suspects.has_found_culprit = death.culprit is not None
+            if death.culprit is not None:
+                self.owned.log_if_stuck(death.culprit)
+            if death.lease is not None:
+                self.lease.remove_stale(death.lease)
+        for run, crashes in claimed:
+            self.owned.resume(run, crashes)
 
     async def _fire(self, triggers: list[Trigger]) -> None:
-        # All are fired before any error is raised, so that a broken one cannot starve the rest.
         writes = [self._writes.submit(partial(fire, trigger, self._settings.ceiling)) for trigger in triggers]
         outcomes: list[Callable[[Journal], object] | BaseException | None] = (
             await asyncio.gather(*writes, return_exceptions=True) if writes else []
         )
-        for outcome in outcomes:
+        for trigger, outcome in zip(triggers, outcomes, strict=True):
+            error = (
+                outcome if isinstance(outcome, BaseException) and not isinstance(outcome, Fenced) else None
+            )
+            self.finder.note_outcome(trigger, error, self.services.clock.now())
             if callable(outcome):
                 self.services.after_commit([outcome])
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome

@@ -1,0 +1,68 @@
+"""Arming the undo of a node that the walk has given up, but whose steps complete all the same.
+
+A thread that has lost a race, or has outlived its caller, cannot be stopped. So the node is walked again
+on the side, with what the history holds. That walk starts no step, and records nothing but undos.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from contextlib import suppress
+
+from flowkit.definition.nodes import Call
+from flowkit.engine.steps.call import result_codec
+from flowkit.errors import InvalidValue
+from flowkit.plan.vertex import Vertex
+from flowkit.plan.walk import Cell, Frame, Memory, UndoCalls, Walk
+from projections.flows import History
+
+
+class LateUndos(Memory):
+    """The memory of those side walks. `live` holds the addresses of the steps under way."""
+
+    def __init__(
+        self, history: History, live: Container[str], arm: Callable[[Cell, UndoCalls], None]
+    ) -> None:
+        self._history = history
+        self._live = live
+        self._arm = arm
+        self._waiting: dict[str, set[Cell]] = defaultdict(set)
+
+    def watch(self, undo: Cell) -> None:
+        """Arm an undo if its node has succeeded by now, or else look again when a step of it ends."""
+        walk = Walk(self)
+        walk.demand(undo.vertex, _without_interrupted(undo.vertex, undo.frame), lambda _: None)
+        while steps := walk.take_steps():
+            for step in steps:
+                record, call = self._history.steps.get(step.address), step.vertex.node
+                if record and record.status == "completed" and record.completion and isinstance(call, Call):
+                    with suppress(InvalidValue):
+                        walk.settle(step, result_codec(call).decode(record.completion.value, call.name))
+                elif step.address in self._live:
+                    self._waiting[step.address].add(undo)
+
+    def step_ended(self, address: str) -> None:
+        for undo in self._waiting.pop(address, ()):
+            self.watch(undo)
+
+    def arm(self, cell: Cell, calls: UndoCalls) -> None:
+        self._arm(cell, calls)
+
+    def decision(self, address: str) -> tuple[int, ...] | None:
+        record = self._history.steps.get(address)
+        return record.members if record else None
+
+
+def _without_interrupted(root: Vertex, frame: Frame) -> Frame:
+    """Copy a frame and its parents, with the outcomes that `root` needs and that were really reached."""
+    parent = frame.parent and _without_interrupted(root, frame.parent)
+    copy = Frame(frame.prefix, frame.ceiling, parent, frame.item)
+    pending, seen = [root], {root}
+    while pending:
+        vertex = pending.pop()
+        if (cell := frame.cells.get(vertex)) and cell.settled and not cell.was_interrupted:
+            copy.cells[vertex] = cell
+        else:
+            unseen = set(vertex.sources()) - seen
+            seen |= unseen
+            pending += unseen
+    return copy

@@ -1,0 +1,55 @@
+"""A thread that has outlived its timeout keeps its shared slot, and its step is not tried beside it."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from flowkit.definition.action import Action
+from flowkit.engine.logs import log
+from flowkit.engine.steps.call import StepCall
+from flowkit.runs import limits
+from journal import JournalError
+
+_LONGEST_WAIT_MS = 600_000
+_RETRY_SECONDS = 0.5
+
+
+def overrun_of(call: StepCall) -> "asyncio.Future[Any] | None":
+    """Return the thread of an earlier attempt of a step, if that is still running in this worker."""
+    overruns = call.run.services.overruns
+    return overruns.get(call.invocation_key) if overruns else None
+
+
+def leave_behind(call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
+    """Keep track of a thread until it ends, which may be after its run has."""
+    services, name, worker = call.run.services, call.invocation_key, call.run.services.worker_id
+    log("warning", "a thread has outlived its timeout", execution=call.run.id, step=call.name)
+    services.overruns[name] = thread
+    thread.add_done_callback(lambda _: services.overruns.pop(name, None))
+    if not action.concurrency:
+        return
+    held = call.run.writer.transact(lambda tx: limits.keep_slot(tx, name, action.name, worker))
+    held.add_done_callback(asyncio.Future.exception)
+
+    async def free_slot() -> None:
+        await asyncio.wait([held])
+        while not services.is_closing:  # A worker that closes frees all of its own.
+            try:
+                await services.journal.awrite(partial(limits.free_slots, worker=worker, only=name))
+                break
+            except JournalError:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    thread.add_done_callback(lambda _: services.spawn(free_slot()))
+
+
+async def outlast(call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
+    """Wait for a thread to end, but not for ever."""
+    services = call.run.services
+    too_long = services.loop.create_future()
+    until = services.clock.now() + max(action.timeout_ms or 0, _LONGEST_WAIT_MS)
+    alarm = services.alarms.set(until, lambda: too_long.set_result(None))
+    try:
+        await asyncio.wait([thread, too_long], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        alarm.cancel()
