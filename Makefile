@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := http,mcp,postgres,ui
 
-.PHONY: demo test test-postgres bench wheel lint format clean
+.PHONY: demo test test-engine test-postgres bench wheel lint format clean
 
 demo: $(VENV)/.runs
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.tests
 	$(BIN)/pytest -n auto
+
+test-engine: $(VENV)/.tests
+	$(BIN)/pytest -n auto tests/flowkit tests/faults/test_endings.py
 
 test-postgres: $(VENV)/.tests
 	$(BIN)/pytest -n auto --postgres

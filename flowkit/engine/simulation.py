@@ -154,7 +154,7 @@ def _has_only_hung_steps(scheduler: StepScheduler) -> bool:
 def _is_hung(step: StepTask) -> bool:
     if not isinstance(step, AttemptedStep):
         return False
-    since = step.code_run.timed_since if step.code_run else step.outlasting_since
+    since = step.code_run.timed_since if step.code_run else step.outlasting.since if step.outlasting else None
     return since is not None and time.monotonic() - since > _HUNG_SECONDS
 
 

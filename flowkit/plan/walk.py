@@ -204,7 +204,7 @@ class Walk:
             joined = vertex.parts if isinstance(vertex.node, n.Gather) else joined
             unread = [self._cell(each, failed.frame) for each in _release(vertex, joined, failed.frame)]
             for cell in (*unread, *(failed.items or ())):
-                if cell.settled or _is_receive(cell) or self._memory.was_returned(cell.address):
+                if cell.settled or _only_receives(cell.vertex) or self._memory.was_returned(cell.address):
                     self._drop_unless_failed(cell)
                 elif cell.readers is not None:
                     cell.readers.append(self._drop_unless_failed)
@@ -447,9 +447,16 @@ def _release(reader: Vertex, sources: Iterable[Vertex], frame: Frame) -> list[Ve
     return unread
 
 
-def _is_receive(cell: Cell) -> bool:
-    call = cell.vertex.node
-    return isinstance(call, n.Call) and call.target.built_in and call.name == "receive"
+def _only_receives(root: Vertex) -> bool:
+    """Return whether a node takes a message, and does nothing else but wait."""
+    pending, seen, names = [root], {root}, set()
+    while pending:
+        if (vertex := pending.pop()).is_step:
+            names.add(vertex.name if isinstance(vertex.node, n.Call) and vertex.node.target.built_in else "")
+        else:
+            pending += (unseen := set(vertex.sources()) - seen)
+            seen |= unseen
+    return "receive" in names and names <= {"receive", "sleep", "wait_for"}
 
 
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:

@@ -81,6 +81,22 @@ def test_a_wait_under_a_hold_gives_up_in_time(build, asleep, clock):
     assert waiting.exception(PATIENCE).facts["activity_unsent"]
 
 
+@pytest.mark.parametrize("turns", range(6))
+def test_a_catch_that_is_cancelled_at_any_moment_has_taken_nothing(build, turns):
+    _, rei, aoi = build("rei", "aoi")
+    rei.express("@aoi hello")
+
+    async def give_up():
+        catching = asyncio.create_task(aoi.acatch())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        catching.cancel()
+        await asyncio.wait([catching])
+        return [] if catching.cancelled() else bodies(catching.result())
+
+    assert asyncio.run(give_up()) + bodies(aoi.catch()) == ["@aoi hello"]
+
+
 def test_the_async_twins_wait_without_blocking_the_loop(build):
     square, rei, aoi = build("rei", "aoi")
 

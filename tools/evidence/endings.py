@@ -48,9 +48,13 @@ async def _play(engine, part, chance, only_waits):
     for number in range(chance.randint(1, 6)):
         if chance.random() < 0.7:
             await engine.aadvance(chance.choice([0, 0, 10, 40]))
-            position = _position(engine)
+            position, had_crashed = _position(engine), engine.crashed
             await engine.asettle()
-            faults += ["an idle run wrote"] if _position(engine) != position else []
+            faults += (
+                ["an idle run wrote"]
+                if _position(engine) != position and engine.crashed == had_crashed
+                else []
+            )
         with engine.journal.write() as tx:  # A run may end at any moment, and then takes nothing.
             sent += _tell(tx, chance, number)
     if ending == "cancel":

@@ -88,11 +88,11 @@ class WalkRecorder(Memory):
                 )
 
     def _return_messages(self, address: str) -> bool:
-        """Put back the messages within an address that no action has run on. Return whether any went."""
+        """Put back each message within an address that no completed action followed. Say if any went."""
         records = list(self._history.subtree(address))
         if not any(record.message or self.was_returned(record.address) for record in records):
             return False
-        actions = [each for each in records if each.settled and self._registry.get(each.name)]
+        actions = [each for each in records if each.status == "completed" and self._registry.get(each.name)]
         latest = {owner_of(each.address): each.first_order for each in sorted(actions, key=_FIRST_ORDER)}
         has_returned = False
         for record in records:

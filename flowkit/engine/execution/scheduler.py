@@ -137,8 +137,10 @@ class StepScheduler:
             self._advance()
 
     async def end_frame(self, frame: Frame, unread: Iterable[Cell]) -> None:
-        if self._mode is _Mode.STARTING:
-            self.drop(*unread, *(cell for cell in frame.cells.values() if not cell.settled))
+        owner = self.live[frame.prefix.removesuffix("/")]
+        if self._mode is _Mode.STARTING or owner.state.stop_reason is StopReason.ABANDONED:
+            cells = [cell for each in self._frames_at_work(frame) for cell in each.cells.values()]
+            self.drop(*unread, *(cell for cell in cells if not cell.settled))
         if frame.owner.live_steps:  # Looking for them costs as much as the whole run has in flight.
             await self._steps_ended(frame.prefix)
 
@@ -168,6 +170,8 @@ class StepScheduler:
         try:
             if record is not None and step.state.stop_reason is StopReason.ABANDONED:
                 self._recorder.dropped_step_ended(record)
+                if not call.cell.settled:  # It was given up with the action or the item around it.
+                    self.drop(*[cell for cell in call.cell.frame.cells.values() if not cell.settled])
             elif record is not None and record.settled and self._run.writer.failure is None:
                 self._run.is_rerun = False
                 self._settle(call.cell, record, call)
@@ -254,6 +258,18 @@ class StepScheduler:
             self.live[cell.address] = AttemptedStep(call, self, self)
         if gate is not None:
             gate.live_steps += 1
+
+    def _frames_at_work(self, frame: Frame) -> Iterable[Frame]:
+        """Return an action's frame, and its items' that have steps left, though their `each` has ended."""
+        frames = {frame: None}
+        if not any(cell.items is not None for cell in frame.cells.values()):
+            return frames
+        for cell in (*(step.call.cell for step in self.live.values()), *self._backlog):
+            inner: Frame | None = cell.frame
+            while inner is not None and inner.owner is frame.owner and inner not in frames:
+                frames[inner] = None
+                inner = inner.parent
+        return frames
 
     async def _steps_ended(self, prefix: str) -> None:
         while tasks := [step.task for address, step in self.live.items() if address.startswith(prefix)]:

@@ -6,7 +6,6 @@ All that a step must queue for comes before its start is recorded, so one that o
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,7 +23,7 @@ from flowkit.engine.steps.failures import (
     unfinished_starts,
     was_killed_by_stop_signal,
 )
-from flowkit.engine.steps.overrun import leave_behind, outlast, overrun_of
+from flowkit.engine.steps.overrun import Outlasting, leave_behind, overrun_of
 from flowkit.engine.steps.phases import StepPhase, StopReason
 from flowkit.engine.steps.run import Scheduler
 from flowkit.engine.steps.task import StepListener, StepTask
@@ -54,8 +53,7 @@ class AttemptedStep(StepTask):
         assert isinstance(call.target, Action)
         self.code_run: CodeRun | None = None
         """The attempt under way."""
-        self.outlasting_since: float | None = None
-        """While it waits for the thread of an earlier attempt: since when, in real time."""
+        self.outlasting: Outlasting | None = None
         self._action: Action[..., Any] = call.target
         self._scheduler = scheduler
         self._has_asked_for_slot = False
@@ -119,11 +117,8 @@ class AttemptedStep(StepTask):
                 await self._scope.leave()
 
     async def _wait_for(self, thread: "asyncio.Future[Any]") -> None:
-        self.outlasting_since = time.monotonic()
-        try:
-            await self._queue_for(outlast(self.call, self._action, thread))
-        finally:
-            self.outlasting_since = None
+        self.outlasting = Outlasting(self.call, self._action, thread)
+        await self._queue_for(self.outlasting.wait())
         if not thread.done():
             error = StepTimeout(f"{self.call.name} was not tried again, as its last thread has not ended")
             collected = self.call.cell.frame.collects

@@ -1,6 +1,7 @@
 """A thread that has outlived its timeout keeps its shared slot, and its step is not tried beside it."""
 
 import asyncio
+import time
 from functools import partial
 from typing import Any
 
@@ -43,13 +44,24 @@ def leave_behind(call: StepCall, action: Action[..., Any], thread: "asyncio.Futu
     thread.add_done_callback(lambda _: services.spawn(free_slot()))
 
 
-async def outlast(call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
-    """Wait for a thread to end, but not for ever."""
-    services = call.run.services
-    too_long = services.loop.create_future()
-    until = services.clock.now() + max(action.timeout_ms or 0, _LONGEST_WAIT_MS)
-    alarm = services.alarms.set(until, lambda: too_long.set_result(None))
-    try:
-        await asyncio.wait([thread, too_long], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        alarm.cancel()
+class Outlasting:
+    """A wait for such a thread to end, which does not go on for ever."""
+
+    def __init__(self, call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
+        self._services = call.run.services
+        self._thread = thread
+        self._began = time.monotonic()
+        self._too_long = self._services.loop.create_future()
+        self._until = self._services.clock.now() + max(action.timeout_ms or 0, _LONGEST_WAIT_MS)
+
+    @property
+    def since(self) -> float | None:
+        """While it goes on: since when, in real time."""
+        return None if self._thread.done() or self._too_long.done() else self._began
+
+    async def wait(self) -> None:
+        alarm = self._services.alarms.set(self._until, lambda: self._too_long.set_result(None))
+        try:
+            await asyncio.wait([self._thread, self._too_long], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            alarm.cancel()
