@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import structlog
+from structlog.testing import capture_logs
 
 from flowkit import Engine, action
 from flowkit.testing import TestEngine
@@ -114,6 +116,13 @@ def test_a_worker_gets_time_to_renew_a_lease_that_ran_out_while_nobody_could_wri
     assert calls == ["began"]
 
 
+@pytest.fixture
+def logged():
+    with capture_logs() as entries:
+        yield entries
+    structlog.reset_defaults()
+
+
 class BrokenTrigger:
     flows = topics = ()
 
@@ -131,15 +140,15 @@ class BrokenTrigger:
 
 
 @pytest.mark.parametrize("where", ["due_at", "fire"])
-def test_a_trigger_that_raises_is_logged_and_holds_back_no_run(open_engine, location, caplog, where):
+def test_a_trigger_that_raises_is_logged_and_holds_back_no_run(open_engine, location, logged, where):
     with Engine(location, worker=False) as client:
         client.start(note("a"), id="run")
     engine = open_engine(flows=[note], triggers=[BrokenTrigger(where)])
     assert engine.handle("run").result(timeout=PATIENCE) == "a"
-    eventually(lambda: "a trigger failed" in caplog.text)
+    eventually(lambda: "a trigger failed" in str(logged))
 
 
-def test_a_schedule_goes_on_after_a_time_for_which_its_function_raises(caplog):
+def test_a_schedule_goes_on_after_a_time_for_which_its_function_raises(logged):
     failing = []
 
     def node_for(moment):
@@ -149,5 +158,5 @@ def test_a_schedule_goes_on_after_a_time_for_which_its_function_raises(caplog):
         engine.schedule("minutely", node_for, cron="* * * * *")
         failing.append(2)
         engine.advance(180)
-        eventually(lambda: "ZeroDivisionError" in caplog.text)
+        eventually(lambda: "ZeroDivisionError" in str(logged))
     assert calls == ["1", "3"]

@@ -47,8 +47,9 @@ async def _play(engine, part, chance, only_waits):
     sent, faults = [], []
     for number in range(chance.randint(1, 6)):
         if chance.random() < 0.7:
+            had_crashed = engine.crashed  # A heartbeat may be the commit that crashes.
             await engine.aadvance(chance.choice([0, 0, 10, 40]))
-            position, had_crashed = _position(engine), engine.crashed
+            position = _position(engine)
             await engine.asettle()
             faults += (
                 ["an idle run wrote"]
