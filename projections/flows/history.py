@@ -44,6 +44,8 @@ class StepRecord(Struct, gc=False):
     wait: e.StepWaiting | None = None
     woken: bool = False
     woken_at: int = 0
+    given_up_after: int = 0
+    """For how many milliseconds it had gone on when it was last abandoned."""
     was_parked: bool = False
     """Whether its code had gone as far as it could when the run parked, and has not been started since."""
     registered: bool = False
@@ -232,6 +234,7 @@ class History:
             case e.MessageReturned():
                 step.message = None
             case e.StepAbandoned():
+                step.given_up_after = max(0, at - step.started_at)
                 self._abandon(step)
 
     def _abandon(self, step: StepRecord) -> None:

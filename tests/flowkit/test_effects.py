@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -220,6 +221,27 @@ def test_a_slot_is_not_held_for_a_run_that_no_worker_serves(open_engine, locatio
     assert calls == ["first", "last", "retired"]
 
 
+@flow(suspend_on_failure=True)
+def needs_repair() -> Node[None]:
+    return out_of_stock()
+
+
+@flow
+def stuck_child_and_a_slot() -> Node[object]:
+    return race(needs_repair.child(), one_at_a_time("second"))
+
+
+def test_a_run_that_is_in_line_for_a_slot_is_not_stuck(engine):
+    engine.start(one_at_a_time("first"))
+    eventually(lambda: calls)
+    handle = parked(engine.start(stuck_child_and_a_slot()))
+    eventually(lambda: any(run.reason == "failure" for run in engine.runs()))
+    with pytest.raises(TimeoutError):
+        handle.result(timeout=0.05)
+    may_end.set()
+    assert handle.result(timeout=PATIENCE) is None
+
+
 @action
 async def next_from(name: str) -> int:
     return await receive(name, int)
@@ -258,6 +280,31 @@ def test_a_receive_that_is_cancelled_at_any_moment_takes_nothing(virtual, turns)
         virtual.send(handle.id, "m", number)
     virtual.signal(handle.id, "go")
     assert handle.result() == [1, 2]
+
+
+@action
+async def gives_up_then_parks(how: str) -> list[int]:
+    with suppress(ExceptionGroup, TimeoutError):
+        if how == "timeout":
+            await asyncio.wait_for(gather(receive("m", int), stays_awake()), 0.05)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(receive("m", int))
+            group.create_task(note("a").then(out_of_stock()))
+    return [await receive("m", int), await receive("m", int)]
+
+
+@action
+async def stays_awake() -> None:
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("how", ["failure", "timeout"])
+def test_a_receive_that_the_code_gave_up_takes_nothing_in_a_replay(open_engine, how):
+    handle = parked(open_engine().start(gives_up_then_parks(how)))
+    client = open_engine(worker=False)
+    for number in (1, 2):
+        client.send(handle.id, "m", number)
+    assert handle.result(timeout=PATIENCE) == [1, 2]
 
 
 @action

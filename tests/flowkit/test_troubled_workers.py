@@ -116,6 +116,14 @@ def test_a_worker_gets_time_to_renew_a_lease_that_ran_out_while_nobody_could_wri
     assert calls == ["began"]
 
 
+def test_an_error_in_a_scan_loses_no_cancel(engine, tmp_path, monkeypatch):
+    handle = engine.start(until_told(str(tmp_path / "never")))
+    eventually(lambda: calls)
+    monkeypatch.setattr("projections.flows.runs.owners", lambda tx: 1 // 0)
+    handle.cancel()
+    eventually(lambda: handle.status() == "cancelled")
+
+
 @pytest.fixture
 def logged():
     with capture_logs() as entries:

@@ -1,7 +1,10 @@
 """When an idle run should stay in memory. Parking costs a replay, and runs plain code again from the top."""
 
+from collections.abc import Mapping
+
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.replay import ReplayGate
+from projections.flows import StepRecord
 
 _CONCURRENT_CODE_SECONDS = 0.05
 _UNCLAIMED_SECONDS = 5.0
@@ -19,12 +22,16 @@ def is_short_pause(call: StepCall) -> bool:
     return is_soon and (wait.reason != "timer" or call.cell.frame.owner is not None)
 
 
-def seconds_to_linger(gates: list[ReplayGate], steps: int) -> float:
+def seconds_to_linger(gates: list[ReplayGate], records: Mapping[str, StepRecord]) -> float:
     """Return how long to stay idle before parking, given the plain code under way and the run's size.
 
     Code that runs in several tasks may be about to ask for more. And a large run waits about as long
     as its replay would take, so that a trickle of wakes cannot cost a replay each.
     """
+    held = [records.get(cell.address) for gate in gates for cell in gate.held if not cell.settled]
+    if given_up := [record.given_up_after for record in held if record]:
+        return max(given_up) / 1000 + _UNCLAIMED_SECONDS  # A timer of the code's own may do so again.
+    steps = len(records)
     if any(gate.held and gate.is_concurrent for gate in gates):
         return _UNCLAIMED_SECONDS
     replay = (

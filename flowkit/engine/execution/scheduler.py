@@ -246,7 +246,8 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
-        if gate is not None and record is None and gate.unclaimed:
+        # A step that the code gave up must not end differently now, before the code gives it up again.
+        if gate is not None and gate.unclaimed and (record is None or record.status == "abandoned"):
             gate.held.append(cell)
             return
         call = StepCall(self._run, cell)
@@ -320,13 +321,13 @@ class StepScheduler:
             for step in self.live.values()
             if isinstance(step, AttemptedStep) and step.code_run
         ]
-        if not has_lingered and (seconds := seconds_to_linger(gates, len(self._run.history.steps))):
+        if not has_lingered and (seconds := seconds_to_linger(gates, self._run.history.steps)):
             self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
             return
         self._end = Blocked(tuple(wait for step in waiting for wait in step.waits))
         for gate in gates:
             # In concurrent code, a step that is waiting may yet lead to the ones that are unclaimed.
-            if gate.held and not (
+            if any(not cell.settled for cell in gate.held) and not (
                 gate.is_concurrent and any(step.call.cell.frame.owner is gate for step in waiting)
             ):
                 self.diverge(*gate.divergence())

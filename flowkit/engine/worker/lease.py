@@ -17,7 +17,8 @@ _LEASES_FOR_THE_BUSY = 20
 """A process that is deadlocked looks busy too, so it does not keep its runs for ever."""
 _SECONDS_TO_RECONNECT = 3.0
 """A lease may have run out because nobody could write. Its holder gets this long once somebody can."""
-_MOST_DOUBLINGS = 10
+_MOST_DOUBLINGS = 4
+"""A death on another machine is not noticed until the longer lease has run out."""
 _LOOK_AGAIN_MS = 250
 
 
