@@ -8,6 +8,7 @@ from projections.flows import StepRecord
 
 _CONCURRENT_CODE_SECONDS = 0.05
 _UNCLAIMED_SECONDS = 5.0
+_LONGEST_TIMER_SECONDS = 600.0
 _LINGER_SECONDS_PER_STEP = 0.0002
 _LINGER_FROM_STEPS = 50
 _LONGEST_LINGER_SECONDS = 5.0
@@ -30,7 +31,8 @@ def seconds_to_linger(gates: list[ReplayGate], records: Mapping[str, StepRecord]
     """
     held = [records.get(cell.address) for gate in gates for cell in gate.held if not cell.settled]
     if given_up := [record.given_up_after for record in held if record]:
-        return max(given_up) / 1000 + _UNCLAIMED_SECONDS  # A timer of the code's own may do so again.
+        # A timer of the code's own may give it up again.
+        return min(max(given_up) / 1000, _LONGEST_TIMER_SECONDS) + _UNCLAIMED_SECONDS
     steps = len(records)
     if any(gate.held and gate.is_concurrent for gate in gates):
         return _UNCLAIMED_SECONDS
