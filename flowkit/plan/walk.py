@@ -8,7 +8,7 @@ each is constant, whatever the size of the plan.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -204,7 +204,7 @@ class Walk:
             joined = vertex.parts if isinstance(vertex.node, n.Gather) else joined
             unread = [self._cell(each, failed.frame) for each in _release(vertex, joined, failed.frame)]
             for cell in (*unread, *(failed.items or ())):
-                if cell.settled or _only_receives(cell.vertex) or self._memory.was_returned(cell.address):
+                if cell.settled or self._would_only_take_a_message(cell):
                     self._drop_unless_failed(cell)
                 elif cell.readers is not None:
                     cell.readers.append(self._drop_unless_failed)
@@ -403,6 +403,15 @@ class Walk:
                 self.go_past(member)
         return results
 
+    def _would_only_take_a_message(self, cell: Cell) -> bool:
+        """Return whether a node does nothing else but wait, or has ended and put its message back."""
+        steps = list(_steps_of(cell.vertex))
+        calls = [step.node for step in steps if isinstance(step.node, n.Call) and step.node.target.built_in]
+        names = {call.name for call in calls}
+        if len(calls) == len(steps) and "receive" in names and names <= {"receive", "sleep", "wait_for"}:
+            return True
+        return any(self._memory.was_returned(cell.frame.prefix + step.key) for step in steps)
+
     def _drop_unless_failed(self, cell: Cell) -> None:
         if cell.error is None:
             self.drop(cell)
@@ -447,16 +456,15 @@ def _release(reader: Vertex, sources: Iterable[Vertex], frame: Frame) -> list[Ve
     return unread
 
 
-def _only_receives(root: Vertex) -> bool:
-    """Return whether a node takes a message, and does nothing else but wait."""
-    pending, seen, names = [root], {root}, set()
+def _steps_of(root: Vertex) -> Iterator[Vertex]:
+    """Yield the steps whose results make up a node's."""
+    pending, seen = [root], {root}
     while pending:
         if (vertex := pending.pop()).is_step:
-            names.add(vertex.name if isinstance(vertex.node, n.Call) and vertex.node.target.built_in else "")
+            yield vertex
         else:
             pending += (unseen := set(vertex.sources()) - seen)
             seen |= unseen
-    return "receive" in names and names <= {"receive", "sleep", "wait_for"}
 
 
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:

@@ -44,6 +44,7 @@ class StepRecord(Struct, gc=False):
     wait: e.StepWaiting | None = None
     woken: bool = False
     woken_at: int = 0
+    given_up_order: int = 0
     given_up_after: int = 0
     """For how many milliseconds it had gone on when it was last abandoned."""
     was_parked: bool = False
@@ -234,7 +235,7 @@ class History:
             case e.MessageReturned():
                 step.message = None
             case e.StepAbandoned():
-                step.given_up_after = max(0, at - step.started_at)
+                step.given_up_order, step.given_up_after = self._order, max(0, at - step.started_at)
                 self._abandon(step)
 
     def _abandon(self, step: StepRecord) -> None:

@@ -246,8 +246,7 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
-        # A step that the code gave up must not end differently now, before the code gives it up again.
-        if gate is not None and gate.unclaimed and (record is None or record.status == "abandoned"):
+        if gate is not None and gate.unclaimed and (record is None or gate.went_on_without(record)):
             gate.held.append(cell)
             return
         call = StepCall(self._run, cell)

@@ -2,7 +2,7 @@
 
 from flowkit.plan.walk import Cell
 from flowkit.runs.changes import some
-from projections.flows import History, Labels
+from projections.flows import History, Labels, StepRecord
 
 
 class ReplayGate:
@@ -28,6 +28,13 @@ class ReplayGate:
     def is_replaying(self) -> bool:
         """Whether the code is doing again what it did before."""
         return bool(self.unclaimed) or self.awaits_news
+
+    def went_on_without(self, step: StepRecord) -> bool:
+        """Whether the code gave a step up and went on. The step must not end differently in the replay."""
+        later = (each for inner in self.unclaimed for each in self._history.subtree(inner))
+        return step.status == "abandoned" and any(
+            0 < step.given_up_order < each.first_order for each in later
+        )
 
     def divergence(self) -> tuple[str, tuple[str, ...]]:
         """Say how the code differs from its past, and give the steps that it no longer asks for."""
