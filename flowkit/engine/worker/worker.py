@@ -23,7 +23,7 @@ from flowkit.runs.topics import SETTLED, pool_topic, worker_topic
 from journal import Journal, JournalError, WriteTransaction
 from journal.core.group_commit import resolve
 from journal.core.watch import Watch
-from journal.errors import Closed, OutcomeUnknown
+from journal.errors import Closed, ConnectionLost, LockTimeout, OutcomeUnknown, StorageFailed
 from projections.flows import Run, runs
 
 _CLAIMS_PER_SCAN = 256
@@ -31,6 +31,7 @@ _AFTER_WORK_SECONDS = 0.005
 """There may be more to claim, but the runs just claimed should get going first."""
 _WATCHING_OTHERS_SECONDS = 0.25
 _AFTER_TROUBLE_SECONDS = 0.5
+_NOT_A_TRIGGERS_FAULT = (StorageFailed, LockTimeout, ConnectionLost, OutcomeUnknown, Fenced)
 
 
 class Worker:
@@ -251,10 +252,14 @@ class Worker:
         outcomes: list[Callable[[Journal], object] | BaseException | None] = (
             await asyncio.gather(*writes, return_exceptions=True) if writes else []
         )
+        trouble = None
         for trigger, outcome in zip(triggers, outcomes, strict=True):
-            error = (
-                outcome if isinstance(outcome, BaseException) and not isinstance(outcome, Fenced) else None
-            )
-            self.finder.note_outcome(trigger, error, self.services.clock.now())
+            if isinstance(outcome, _NOT_A_TRIGGERS_FAULT):
+                trouble = outcome
+            else:
+                error = outcome if isinstance(outcome, BaseException) else None
+                self.finder.note_outcome(trigger, error, self.services.clock.now())
             if callable(outcome):
                 self.services.after_commit([outcome])
+        if trouble is not None:
+            raise trouble
