@@ -77,7 +77,7 @@ def hold_shared_steps(vertices: Sequence[Vertex]) -> None:
     for vertex in vertices:
         if isinstance(vertex.node, n.Then):
             shared = _shared_work(*vertex.parts)
-            vertex.holds = tuple({step: None for step in shared if _is_within(vertex.item, step.item)})
+            vertex.holds = tuple({step: None for step in shared if is_within(vertex.item, step.item)})
 
 
 def refuse_unheld_steps(vertices: Sequence[Vertex]) -> None:
@@ -91,11 +91,11 @@ def refuse_unheld_steps(vertices: Sequence[Vertex]) -> None:
             if (part := pending.pop()) in seen:
                 continue
             seen.add(part)
-            if _is_within(part.item, vertex.item) or not (part.is_step or part.kind == "each"):
+            if is_within(part.item, vertex.item) or not (part.is_step or part.kind == "each"):
                 pending += (
                     () if part.kind == "error" else part.reads if part.kind == "compute" else part.parts
                 )
-            elif part.kind != "item" and not any(_depends_on(each, part) for each in _and_its_guards(first)):
+            elif part.kind != "item" and not any(each.depends_on(part) for each in _and_its_guards(first)):
                 message = (
                     f"{part.name} is made outside this `each`, so it runs once and cannot wait for every "
                     "item: call it inside the function, or put it after the whole `each(...)`"
@@ -110,7 +110,7 @@ def _and_its_guards(first: Vertex) -> Iterator[Vertex]:
         guard = guard.guard
 
 
-def _is_within(item: Vertex | None, outer: Vertex | None) -> bool:
+def is_within(item: Vertex | None, outer: Vertex | None) -> bool:
     """Return whether the items of one fan-out are those of another, or lie inside them."""
     while item is not None and item is not outer:
         item = item.item
@@ -122,7 +122,7 @@ def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
     pending, seen = [(following, False)], set()
     while pending:
         vertex, shared = pending.pop()
-        if (vertex, shared) in seen or (vertex.readers > 1 and _depends_on(first, vertex)):
+        if (vertex, shared) in seen or (vertex.readers > 1 and first.depends_on(vertex)):
             continue
         seen.add((vertex, shared))
         shared = shared or vertex.readers > 1
@@ -131,20 +131,8 @@ def _shared_work(first: Vertex, following: Vertex) -> Iterator[Vertex]:
                 yield vertex
             pending += ((body, shared) for body in vertex.parts[1:])  # It may use steps from outside.
         elif vertex.kind == "then" and not shared:  # Its right side has been searched already.
-            yield from (step for step in vertex.holds if not _depends_on(first, step))
+            yield from (step for step in vertex.holds if not first.depends_on(step))
             pending.append((vertex.parts[0], shared))
         elif vertex.kind != "error":
             inside = vertex.reads if vertex.kind == "compute" else vertex.parts
             pending += ((part, shared) for part in inside)
-
-
-def _depends_on(vertex: Vertex, step: Vertex) -> bool:
-    pending, seen = [vertex], set()
-    while pending:
-        vertex = pending.pop()
-        if vertex is step:
-            return True
-        if vertex.index > step.index and vertex not in seen:
-            seen.add(vertex)
-            pending += vertex.sources()
-    return False

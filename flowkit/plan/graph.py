@@ -24,7 +24,7 @@ from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known, NodeBase, Reference
 from flowkit.definition.scope import Scope
 from flowkit.errors import PlanError
-from flowkit.plan.checks import hold_shared_steps, missing_field, structural_faults
+from flowkit.plan.checks import hold_shared_steps, is_within, missing_field, structural_faults
 from flowkit.plan.vertex import Diagnostic, Edge, Vertex
 from projections.flows.events import OutlineNode
 
@@ -345,9 +345,7 @@ def _is_in_same_item(reader: Vertex, source: Vertex) -> bool:
     """Whether a node is the fan-out that holds `source`, or lies within it."""
     item = source if isinstance(source.node, n.Item) else source.item
     within = reader.parts[0] if isinstance(reader.node, n.Each) and source in reader.parts else reader.item
-    while within is not None and within is not item:
-        within = within.item
-    return within is item
+    return is_within(within, item)
 
 
 def _outside_its_each(node: n.Node[Any], reader: n.Node[Any] | None = None) -> PlanError:

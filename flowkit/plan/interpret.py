@@ -7,10 +7,11 @@ from typing import Any
 
 from flowkit.definition import nodes as n
 from flowkit.definition.references import Known
+from flowkit.plan.cells import Frame
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Frame, Memory, Walk
+from flowkit.plan.walk import Memory, Walk
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The parts of a graph: vertices, edges and diagnostics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from flowkit.authority.capabilities import Ceiling
@@ -73,6 +73,18 @@ class Vertex:
 
     def sources(self) -> tuple["Vertex", ...]:
         return self.reads + self.parts
+
+    def upstream(self, goes_past: Callable[["Vertex"], bool]) -> Iterator["Vertex"]:
+        """Yield this node, and the sources of each node yielded that `goes_past` accepts."""
+        pending, seen = [self], {self}
+        while pending:
+            yield (vertex := pending.pop())
+            if goes_past(vertex):
+                pending += (unseen := set(vertex.sources()) - seen)
+                seen |= unseen
+
+    def depends_on(self, other: "Vertex") -> bool:
+        return other in self.upstream(lambda vertex: vertex.index > other.index)
 
     def edges(self) -> Iterator[Edge]:
         yield from (Edge(source, self, "value") for source in self.reads)

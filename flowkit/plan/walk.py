@@ -8,8 +8,7 @@ each is constant, whatever the size of the plan.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from flowkit.authority.capabilities import Ceiling
@@ -17,85 +16,10 @@ from flowkit.definition import nodes as n
 from flowkit.definition.combinators import listed
 from flowkit.definition.references import NodeBase, Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
+from flowkit.plan.cells import NO_ARGUMENTS, Cell, Failed, Frame, Process
 from flowkit.plan.vertex import Vertex
 from flowkit.values.failures import as_failure
 from flowkit.values.secret import without_secrets
-
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
-
-
-class Frame:
-    """The cells of one plan, of one item of a fan-out, or of one attempt of an action that runs nodes."""
-
-    __slots__ = ("ceiling", "cells", "collects", "item", "lost_readers", "owner", "parent", "prefix")
-
-    def __init__(
-        self, prefix: str, ceiling: Ceiling, parent: "Frame | None" = None, item: Vertex | None = None
-    ) -> None:
-        self.prefix = prefix
-        self.ceiling = ceiling
-        self.parent = parent
-        self.item = item
-        self.owner: Any = parent and parent.owner
-        """Whatever the caller of the walk wants to find again from a cell."""
-        self.collects: bool = parent is not None and parent.collects
-        self.cells: dict[Vertex, Cell] = {}
-        self.lost_readers: dict[Vertex, dict[Vertex, int]] = {}
-        """For each node, those that no longer read it, and how often each did."""
-
-
-class Cell:
-    """A node under way in one frame."""
-
-    __slots__ = (
-        "address",
-        "arguments",
-        "error",
-        "frame",
-        "held_by",
-        "items",
-        "missing",
-        "process",
-        "readers",
-        "settled",
-        "value",
-        "vertex",
-    )
-
-    def __init__(self, vertex: Vertex, frame: Frame) -> None:
-        self.vertex = vertex
-        self.frame = frame
-        self.address = frame.prefix + vertex.key
-        self.settled = False
-        self.value: Any = None
-        self.error: Exception | None = None
-        self.readers: list[Cell | Callable[[Cell], None]] | None = None
-        """Those who wait for it, from when it is first wanted until it has settled."""
-        self.process: _Process | None = None
-        self.missing = 0
-        """For a step, how many of the cells that it has asked for have yet to settle."""
-        self.held_by: tuple[Cell, ...] = ()
-        self.items: dict[Cell, int] | None = None
-        self.arguments: Mapping[str, Any] = _NOTHING
-        """For a call, its arguments: each `Known`, or a real value."""
-
-    @property
-    def ceiling(self) -> Ceiling:
-        outer, inner = self.frame.ceiling, self.vertex.ceiling
-        return outer.intersect(inner) if outer.groups else inner
-
-    @property
-    def was_interrupted(self) -> bool:
-        return isinstance(self.error, Interrupted)
-
-    def take_holders(self) -> list[Vertex]:
-        holders, self.held_by = self.held_by, ()
-        return [holder.vertex for holder in holders]
-
-    def result(self) -> Any:
-        if self.error is not None:
-            raise _Failed(self.error)
-        return self.value
 
 
 class Handoff(NamedTuple):
@@ -137,16 +61,6 @@ class Memory:
         return False
 
 
-class _Failed(Exception):
-    """Carries a failure through a generator. Raising the failure itself would lengthen its traceback."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-_Process = Generator[None, Cell, Any]
-
-
 class Walk:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -171,7 +85,7 @@ class Walk:
             cell.settled, cell.value, cell.error, cell.process = True, value, error, None
             for reader in cell.readers or ():
                 self._runnable.append((reader, cell))
-            cell.readers, cell.arguments = None, _NOTHING
+            cell.readers, cell.arguments = None, NO_ARGUMENTS
 
     def take_steps(self) -> list[Cell]:
         """Go as far as the outcomes so far allow, and return the steps that have become ready."""
@@ -235,7 +149,7 @@ class Walk:
                         )
                     else:
                         self.settle(reader, finished.value)
-                except _Failed as failed:
+                except Failed as failed:
                     self.settle(reader, error=failed.error)
                 except BaseException as error:
                     self.settle(reader, error=as_failure(error))
@@ -269,7 +183,7 @@ class Walk:
             heard.result()
             cell.missing -= 1
         if not cell.missing:
-            if cell.arguments is _NOTHING:
+            if cell.arguments is NO_ARGUMENTS:
                 cell.arguments = self._arguments(cell)
             self._steps.append(cell)
 
@@ -281,7 +195,7 @@ class Walk:
         values = [self._cell(read, step.frame).value for read in step.vertex.reads]
         return _arguments_of(call, _reader_of(call, values))
 
-    def _process(self, cell: Cell) -> _Process:
+    def _process(self, cell: Cell) -> Process:
         vertex = cell.vertex
         node, parts = vertex.node, vertex.parts
         if vertex.kind in ("inline", "priority"):
@@ -302,7 +216,7 @@ class Walk:
             case n.Compute():
                 return _computed(node, value_of)
             case n.Fail():
-                raise _Failed(fill(node.value, value_of))
+                raise Failed(fill(node.value, value_of))
             case n.Done():
                 return fill(node.value, value_of)
             case n.Branch():
@@ -331,7 +245,7 @@ class Walk:
                 return self._cell(parts[0], cell.frame).value
         raise AssertionError(node)
 
-    def _await_barriers(self, cell: Cell) -> _Process:
+    def _await_barriers(self, cell: Cell) -> Process:
         """Let the rest of the walk catch up, and then wait for each `.then` that turns out to hold a cell."""
         while True:
             self._steps.append(cell)
@@ -340,7 +254,7 @@ class Walk:
                 return
             yield from self._all(cell, cell.take_holders())
 
-    def _join(self, cell: Cell, join: n.Join[Any]) -> _Process:
+    def _join(self, cell: Cell, join: n.Join[Any]) -> Process:
         parts = cell.vertex.parts
         decided = self._memory.decision(cell.address)
         replaying = decided is not None
@@ -378,7 +292,7 @@ class Walk:
                 return (index,)
         return tuple(successes)
 
-    def _each(self, cell: Cell, each: n.Each[Any], items: list[Any]) -> _Process:
+    def _each(self, cell: Cell, each: n.Each[Any], items: list[Any]) -> Process:
         item, body = cell.vertex.parts
         yield from self._await_barriers(cell)
         if items and body.item is not item and body is not item:  # The function gave an outer node.
@@ -405,7 +319,7 @@ class Walk:
 
     def _would_only_take_a_message(self, cell: Cell) -> bool:
         """Return whether a node does nothing else but wait, or has ended and put its message back."""
-        steps = list(_steps_of(cell.vertex))
+        steps = [each for each in cell.vertex.upstream(lambda each: not each.is_step) if each.is_step]
         calls = [step.node for step in steps if isinstance(step.node, n.Call) and step.node.target.built_in]
         names = {call.name for call in calls}
         if len(calls) == len(steps) and "receive" in names and names <= {"receive", "sleep", "wait_for"}:
@@ -454,17 +368,6 @@ def _release(reader: Vertex, sources: Iterable[Vertex], frame: Frame) -> list[Ve
             if sum(lost.values()) == source.readers:
                 unread.append(source)
     return unread
-
-
-def _steps_of(root: Vertex) -> Iterator[Vertex]:
-    """Yield the steps whose results make up a node's."""
-    pending, seen = [root], {root}
-    while pending:
-        if (vertex := pending.pop()).is_step:
-            yield vertex
-        else:
-            pending += (unseen := set(vertex.sources()) - seen)
-            seen |= unseen
 
 
 def _reader_of(node: n.Node[Any], values: list[Any]) -> Callable[[Reference], Any]:

@@ -21,9 +21,10 @@ from flowkit.engine.runtime.services import Services
 from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import Defect, PlanError
+from flowkit.plan.cells import Cell
 from flowkit.plan.checks import refuse_unheld_steps
 from flowkit.plan.graph import Graph
-from flowkit.plan.walk import Cell, Handoff
+from flowkit.plan.walk import Handoff
 from flowkit.runs import transitions
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.claims import Claim

@@ -11,8 +11,9 @@ from contextlib import suppress
 from flowkit.definition.nodes import Call
 from flowkit.engine.steps.call import result_codec
 from flowkit.errors import InvalidValue
+from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Cell, Frame, Memory, UndoCalls, Walk
+from flowkit.plan.walk import Memory, UndoCalls, Walk
 from projections.flows import History
 
 
@@ -56,13 +57,10 @@ def _without_interrupted(root: Vertex, frame: Frame) -> Frame:
     """Copy a frame and its parents, with the outcomes that `root` needs and that were really reached."""
     parent = frame.parent and _without_interrupted(root, frame.parent)
     copy = Frame(frame.prefix, frame.ceiling, parent, frame.item)
-    pending, seen = [root], {root}
-    while pending:
-        vertex = pending.pop()
-        if (cell := frame.cells.get(vertex)) and cell.settled and not cell.was_interrupted:
-            copy.cells[vertex] = cell
-        else:
-            unseen = set(vertex.sources()) - seen
-            seen |= unseen
-            pending += unseen
+
+    def is_open(vertex: Vertex) -> bool:
+        cell = frame.cells.get(vertex)
+        return cell is None or not cell.settled or cell.was_interrupted
+
+    copy.cells = {vertex: frame.cells[vertex] for vertex in root.upstream(is_open) if not is_open(vertex)}
     return copy

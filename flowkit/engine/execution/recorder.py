@@ -9,7 +9,8 @@ from flowkit.engine.recorded import stored_input
 from flowkit.engine.steps.phases import StopReason
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
-from flowkit.plan.walk import Cell, Memory, UndoCalls
+from flowkit.plan.cells import Cell
+from flowkit.plan.walk import Memory, UndoCalls
 from flowkit.runs import transitions
 from flowkit.runs.topics import message_topic
 from projections.flows import StepRecord

@@ -27,8 +27,9 @@ from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
 from flowkit.engine.steps.transactional import ChildStep, TransactionalStep
 from flowkit.errors import InvalidValue
+from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Cell, Frame, Walk
+from flowkit.plan.walk import Walk
 from flowkit.values.failures import rebuild_error
 from projections.flows import StepRecord
 from projections.flows.events import Groups

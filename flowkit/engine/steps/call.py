@@ -14,7 +14,7 @@ from flowkit.definition.references import Known
 from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import PlanError, UncanonicalIdempotencyKey
-from flowkit.plan.walk import Cell
+from flowkit.plan.cells import Cell
 from flowkit.values.canonical import Uncanonical, canonical_json
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
 from flowkit.values.masking import any_revealed, masked, refuse_secret

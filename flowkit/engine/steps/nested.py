@@ -23,8 +23,8 @@ from flowkit.engine.steps.planning import NestedPlanner
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import Scheduler
 from flowkit.errors import Defect, PlanError
+from flowkit.plan.cells import Cell
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Cell
 
 T = TypeVar("T")
 

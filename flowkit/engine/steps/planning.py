@@ -8,10 +8,10 @@ from flowkit.definition.scope import Scope
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.errors import ConcurrentKeylessDispatch, PlanError
+from flowkit.plan.cells import Frame
 from flowkit.plan.checks import refuse_unheld_steps, structural_faults
 from flowkit.plan.graph import Builder
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Frame
 
 _SPENT: Node[None] = Done(None)
 

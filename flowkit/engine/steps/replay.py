@@ -1,6 +1,6 @@
 """Keeping an action's code from new work until it has asked again for all that it did before."""
 
-from flowkit.plan.walk import Cell
+from flowkit.plan.cells import Cell
 from flowkit.runs.changes import some
 from projections.flows import History, Labels, StepRecord
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from flowkit.engine.runtime.services import Services
+from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Cell, Frame
 from journal import Event, WriteTransaction
 from projections.flows import History
 

@@ -1,0 +1,95 @@
+"""The state of a walk: a cell for each node under way, in a frame for each plan, item or attempt."""
+
+from collections.abc import Callable, Generator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from flowkit.authority.capabilities import Ceiling
+from flowkit.errors import Interrupted
+from flowkit.plan.vertex import Vertex
+
+NO_ARGUMENTS: Mapping[str, Any] = MappingProxyType({})
+
+
+class Frame:
+    """The cells of one plan, of one item of a fan-out, or of one attempt of an action that runs nodes."""
+
+    __slots__ = ("ceiling", "cells", "collects", "item", "lost_readers", "owner", "parent", "prefix")
+
+    def __init__(
+        self, prefix: str, ceiling: Ceiling, parent: "Frame | None" = None, item: Vertex | None = None
+    ) -> None:
+        self.prefix = prefix
+        self.ceiling = ceiling
+        self.parent = parent
+        self.item = item
+        self.owner: Any = parent and parent.owner
+        """Whatever the caller of the walk wants to find again from a cell."""
+        self.collects: bool = parent is not None and parent.collects
+        self.cells: dict[Vertex, Cell] = {}
+        self.lost_readers: dict[Vertex, dict[Vertex, int]] = {}
+        """For each node, those that no longer read it, and how often each did."""
+
+
+class Cell:
+    """A node under way in one frame."""
+
+    __slots__ = (
+        "address",
+        "arguments",
+        "error",
+        "frame",
+        "held_by",
+        "items",
+        "missing",
+        "process",
+        "readers",
+        "settled",
+        "value",
+        "vertex",
+    )
+
+    def __init__(self, vertex: Vertex, frame: Frame) -> None:
+        self.vertex = vertex
+        self.frame = frame
+        self.address = frame.prefix + vertex.key
+        self.settled = False
+        self.value: Any = None
+        self.error: Exception | None = None
+        self.readers: list[Cell | Callable[[Cell], None]] | None = None
+        """Those who wait for it, from when it is first wanted until it has settled."""
+        self.process: Process | None = None
+        self.missing = 0
+        """For a step, how many of the cells that it has asked for have yet to settle."""
+        self.held_by: tuple[Cell, ...] = ()
+        self.items: dict[Cell, int] | None = None
+        self.arguments: Mapping[str, Any] = NO_ARGUMENTS
+        """For a call, its arguments: each `Known`, or a real value."""
+
+    @property
+    def ceiling(self) -> Ceiling:
+        outer, inner = self.frame.ceiling, self.vertex.ceiling
+        return outer.intersect(inner) if outer.groups else inner
+
+    @property
+    def was_interrupted(self) -> bool:
+        return isinstance(self.error, Interrupted)
+
+    def take_holders(self) -> list[Vertex]:
+        holders, self.held_by = self.held_by, ()
+        return [holder.vertex for holder in holders]
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise Failed(self.error)
+        return self.value
+
+
+class Failed(Exception):
+    """Carries a failure through a generator. Raising the failure itself would lengthen its traceback."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+Process = Generator[None, Cell, Any]
