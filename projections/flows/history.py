@@ -87,6 +87,8 @@ class History:
         self.steps: dict[str, StepRecord] = {}
         self.undos: dict[str, e.UndoArmed] = {}
         self.unwinding: e.RunUnwinding | None = None
+        self.doubts: dict[str, e.StepWaiting] = {}
+        """The steps in doubt, also those whose result nothing wants any more."""
         self.generations: dict[str, int] = {}
         """How often each step has been forgotten. It is part of a step's identity outside."""
         self._enclosed: dict[str, dict[str, None]] = {}
@@ -144,6 +146,8 @@ class History:
             step = self._step(event.step, event.name, at)
             step.status, step.wait, step.woken, step.resolution = "waiting", event, False, None
             step.registered |= event.topic is not None
+            if event.reason == "in_doubt":
+                self.doubts[event.step] = event
         elif isinstance(event, (e.RunStarted, e.RoundStarted)):
             History.__init__(self)
             self.flow, self.input, self.ceiling = event.flow, event.input, event.ceiling
@@ -158,6 +162,7 @@ class History:
             self._park(event)
         elif isinstance(event, (e.RunUnwinding, *e.ENDINGS)):
             self.unwinding = event if isinstance(event, e.RunUnwinding) else None
+            self.doubts.clear()
             for step in self.steps.values():
                 self._abandon(step)
         elif known := self.steps.get(getattr(event, "step", "")):
@@ -193,6 +198,7 @@ class History:
         step.status, step.wait, step.unsettled = status, None, False
         step.settled_order, step.ended_at = self._order, at
         self._in_code.pop(step.address, None)
+        self.doubts.pop(step.address, None)
         if step.attempts:
             step.attempts[-1].ended_at = at
         return step
@@ -221,7 +227,9 @@ class History:
                 step.woken, step.woken_at = True, at
             case e.StepResolved():
                 step.woken, step.woken_at, step.resolution = True, at, event
-                step.unsettled &= event.verdict != "rerun"  # It may yet have to queue for a limit.
+                if event.verdict == "rerun":
+                    step.unsettled = False  # It may yet have to queue for a limit.
+                    self.doubts.pop(step.address, None)
             case e.SlotRequested():
                 step.registered = True
             case e.StepReleased():
@@ -264,6 +272,7 @@ class History:
 
     def _remove(self, address: str) -> None:
         self.steps.pop(address, None)
+        self.doubts.pop(address, None)
         while (owner := owner_of(address)) and address not in self.steps and not self._enclosed.get(address):
             self._enclosed.get(owner, {}).pop(address, None)
             address = owner

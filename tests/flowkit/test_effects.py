@@ -175,6 +175,28 @@ def test_an_irreversible_thread_that_never_ends_is_in_doubt(open_engine, clock):
     assert (handle.result(), calls) == (None, ["wire"])
 
 
+@flow
+def wire_beside(other: str) -> Node[object]:
+    wired = wire().undo(note("recalled"))
+    if other == "winner":
+        return race(wired, sleep(60)).then(fail(LookupError()))
+    return gather(wired, sleep(60).then(fail(LookupError())) if other == "failure" else wait_for("never"))
+
+
+@pytest.mark.parametrize("other", ["winner", "failure", "deadline"])
+@pytest.mark.parametrize("grace", [0, 600])
+@pytest.mark.parametrize("took_effect", [True, False])
+def test_a_run_does_not_end_while_a_step_is_in_doubt(open_engine, clock, other, grace, took_effect):
+    handle = open_engine(clock=clock, grace=grace).start(wire_beside(other), deadline=100)
+    eventually(lambda: calls)
+    eventually(lambda: clock.advance(20) or (handle.status(), handle.info().due_at) == ("in_doubt", None))
+    with pytest.raises(Stuck, match=r"settle \S+ wire --rerun"):
+        handle.result()
+    handle.settle("wire", None) if took_effect else handle.settle("wire", rerun=True)
+    eventually(lambda: handle.status() == "failed")
+    assert calls == (["wire", "recalled"] if took_effect else ["wire"])
+
+
 @action(concurrency=2, rate=(3, 3600))
 async def review(item: str) -> bool:
     calls.append(item)

@@ -137,15 +137,26 @@ class RunState(Struct, frozen=True):
     deadline: int | None = None
     has_news: bool = False
     """Whether a step may have been woken since the walk looked."""
+    doubts: tuple[StepWaiting, ...] = ()
+    """The irreversible steps that may or may not have taken effect."""
 
 
 _RELEASE = Park(Status.PENDING, "released")
 
 
 def decide(state: RunState) -> Decision:
-    """Say what happens to a run next."""
+    """Say what happens to a run next. Only a cancel ends one while an effect is unaccounted for."""
     if state.phase in UNDOING:
         return _while_undoing(state)
+    decision = _while_going_on(state)
+    is_ending = isinstance(decision, Complete | Fail | NextRound | Unwind)
+    if state.doubts and is_ending and state.phase is not RunPhase.CANCELLING:
+        doubt = Park(Status.IN_DOUBT, "in_doubt", detail=state.doubts[0].detail)
+        return Rewalk() if state.has_news else doubt
+    return decision
+
+
+def _while_going_on(state: RunState) -> Decision:
     if state.phase in HALTED:
         if state.may_arm_undos:
             return Rewalk()  # One more walk, which starts nothing, arms the undos of steps that just ended.

@@ -18,6 +18,7 @@ from flowkit.engine.execution.writer import FlushTimer, RunWriter
 from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
 from flowkit.engine.recorded import recorded_values, store_derived, stored_input
 from flowkit.engine.runtime.services import Services
+from flowkit.engine.steps.doubts import unwanted_verdict
 from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import Defect, PlanError
@@ -29,6 +30,7 @@ from flowkit.runs import transitions
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.claims import Claim
 from flowkit.runs.rewinding import undo_address
+from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import record_error
 from flowkit.values.masking import masked, refuse_secret
 from journal import Event, LockTimeout, WriteTransaction
@@ -37,6 +39,7 @@ from projections.flows import events as e
 from projections.flows import runs
 
 _WAKES = (e.StepWoken, e.SlotGranted, e.StepResolved)
+_ANY: ValueCodec[Any] = ValueCodec(Any)
 
 
 class RunExecution:
@@ -83,6 +86,8 @@ class RunExecution:
             while True:
                 began_in = self._phase
                 end = await (self._walk_undos() if began_in in d.UNDOING else self._walk_round())
+                if self._history.doubts and self._account_for_doubts(end):
+                    continue
                 decision = await self.writer.transact(partial(self._conclude, end, began_in, self._phase))
                 if isinstance(decision, d.Unwind):
                     self._move(Cause.UNWIND)
@@ -129,6 +134,21 @@ class RunExecution:
         if self._phase in d.HALTED:
             self.stop()
 
+    def _account_for_doubts(self, end: d.WalkEnd) -> bool:
+        """Show the doubts that the walk has left behind, or record their verdicts. Say if there was any."""
+        if isinstance(end, d.Blocked | d.Diverged | d.Stopped) and self._phase not in d.HALTED:
+            return False
+        history, has_settled = self._history, False
+        for address, doubt in list(history.doubts.items()):
+            record = history.steps[address]
+            if record.resolution:
+                action = self._services.registry.get(record.name)
+                self.writer.record(unwanted_verdict(record, action.contract.result if action else _ANY))
+                has_settled = True
+            elif record.wait is None:
+                self.writer.record(doubt)
+        return has_settled
+
     def _conclude(
         self, end: d.WalkEnd, began_in: RunPhase, phase: RunPhase, tx: WriteTransaction
     ) -> d.Decision:
@@ -136,7 +156,8 @@ class RunExecution:
         phase = d.moved(phase, Cause.CANCEL) if self.writer.cancel_requested else phase
         flow = self._services.registry.get(history.flow)
         was_halted = began_in is RunPhase.FORWARD and phase in d.HALTED
-        is_woken = isinstance(end, d.Blocked) and any(history.steps[wait.step].woken for wait in end.waits)
+        waits = end.waits if isinstance(end, d.Blocked) else history.doubts.values()
+        is_woken = any(history.steps[wait.step].woken for wait in waits)
         state = d.RunState(
             id,
             phase,
@@ -149,6 +170,7 @@ class RunExecution:
             max_rounds=runs.admission(tx, id).max_rounds if isinstance(end, d.NextRound) else None,
             deadline=self.claim.deadline,
             has_news=self.writer.has_external_events or is_woken,
+            doubts=tuple(history.doubts.values()),
         )
         match decision := d.decide(state):
             case d.Complete(value):

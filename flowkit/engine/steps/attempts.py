@@ -15,6 +15,7 @@ from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.call import StepCall, result_codec
 from flowkit.engine.steps.code import CodeRun, Discarded, StillRunning
 from flowkit.engine.steps.context import StepContext
+from flowkit.engine.steps.doubts import STILL_RUNNING, needs_verdict, verdict_on
 from flowkit.engine.steps.failures import (
     FAILED_STEP,
     check_repeatable,
@@ -27,7 +28,7 @@ from flowkit.engine.steps.overrun import Outlasting, leave_behind, overrun_of
 from flowkit.engine.steps.phases import StepPhase, StopReason
 from flowkit.engine.steps.run import Scheduler
 from flowkit.engine.steps.task import StepListener, StepTask
-from flowkit.errors import Defect, InfraInterruptRetriesExhausted, InvalidValue, StepTimeout
+from flowkit.errors import Defect, InfraInterruptRetriesExhausted, StepTimeout
 from flowkit.retry import GiveUp, InfraInterrupt
 from flowkit.runs import limits, transitions
 from flowkit.values.failures import is_ctrl_c, record_error
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
     from flowkit.engine.steps.cache import StepCache
     from flowkit.engine.steps.workspace import WorkspaceScope
 
-_IN_DOUBT = "it was started, and its worker stopped before recording how it ended"
-_STILL_RUNNING = "it ran past its timeout, and its thread was still running"
 _SIGNAL_SECONDS = 0.25
 """A signal to the whole process group may end a step's command before this process has heard it."""
 
@@ -93,8 +92,9 @@ class AttemptedStep(StepTask):
 
     async def take_turn(self) -> None:
         record = self.call.record
-        if record and record.unsettled and self.call.is_irreversible and _needs_verdict(record):
-            self._run.writer.record(_verdict_on(self.call, record))
+        if record and record.unsettled and self.call.is_irreversible and needs_verdict(record):
+            codec, collected = result_codec(self.call.node), self.call.cell.frame.collects
+            self._run.writer.record(verdict_on(record, codec, self.call.store, collected=collected))
             return
         if thread := overrun_of(self.call):
             await self._wait_for(thread)
@@ -193,7 +193,7 @@ class AttemptedStep(StepTask):
         except Discarded:
             return
         except StillRunning:
-            events = [e.StepWaiting(call.address, call.name, "in_doubt", detail=_STILL_RUNNING)]
+            events = [e.StepWaiting(call.address, call.name, "in_doubt", detail=STILL_RUNNING)]
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:
@@ -259,21 +259,3 @@ class AttemptedStep(StepTask):
         return failure_events(
             call, error, number, started_at, now, nested_causes(self._run.history, call.address, error)
         )
-
-
-def _needs_verdict(record: StepRecord) -> bool:
-    return record.idempotency_key is None or (record.wait is not None and record.wait.reason == "in_doubt")
-
-
-def _verdict_on(call: StepCall, record: StepRecord) -> Event:
-    """Return the event that follows a person's word about a step in doubt, or that waits for it."""
-    resolution, detail = record.resolution, _IN_DOUBT
-    if resolution and resolution.error:
-        return e.StepFailed(call.address, resolution.error, collected=call.cell.frame.collects)
-    if resolution and (given := resolution.value):
-        try:
-            value = result_codec(call.node).decode(given.data, "the value", kind=given.kind)
-            return e.StepCompleted(call.address, call.store(value))
-        except InvalidValue as error:
-            detail = f"{detail}; it was settled, but {error}"
-    return e.StepWaiting(call.address, call.name, "in_doubt", detail=detail)

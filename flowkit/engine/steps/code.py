@@ -152,13 +152,14 @@ class CodeRun:
     def _raise_unless_returned(self, error: BaseException | None) -> None:
         name, nested = self._call.name, self.nested
         was_cut_short = error is not None or nested.was_cut_short
+        is_running = self.thread is not None and not self.thread.done()
+        if is_running and self._timed_out_at is not None and self._tier == "irreversible":
+            raise StillRunning
         if was_cut_short and self._state.stop_reason:
             raise Discarded
         if nested.exit is not None:
             raise nested.exit
         if self._timed_out_at is not None and (was_cut_short or self._tier == "compensable"):
-            if self._tier == "irreversible" and self.thread and not self.thread.done():
-                raise StillRunning
             raise StepTimeout(f"{name} ran past its timeout of {(self._timeout_ms or 0) / 1000:g} s")
         if isinstance(error, asyncio.CancelledError):
             raise RuntimeError(f"{name} awaited something that had been cancelled") from error
