@@ -29,6 +29,7 @@ __all__ = [
     "IrreversibleRetryRequiresIdempotencyKey",
     "MaxRoundsExceeded",
     "MissingSecret",
+    "NodeTimeout",
     "PlanError",
     "PollExhausted",
     "QuestionTimeout",
@@ -166,6 +167,12 @@ class WaitTimeout(FlowError, TimeoutError):
     fault = "dependency"
 
 
+class NodeTimeout(StepTimeout, WaitTimeout):
+    """A node did not settle within its `.timeout(...)`, whether it was working or waiting."""
+
+    code = "node_timeout"
+
+
 class HumanTaskFailed(FlowError):
     """A question got no usable answer. `code` is `timeout`, `rejected` or `request_invalid`."""
 
@@ -252,7 +259,7 @@ class MaxRoundsExceeded(Defect):
 
 
 class ConcurrentKeylessDispatch(Defect):
-    """Two equal calls were in flight at once in one action, so a replay could not tell them apart."""
+    """Two tasks or threads of one action made equal calls, which a replay could not tell apart."""
 
     code = "concurrent_keyless_dispatch"
 

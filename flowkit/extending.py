@@ -6,6 +6,7 @@ makes it an action, and `wake` has it called again. `pose` makes such a function
 question that a token addresses.
 """
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.runtime import Suspend
 from flowkit.engine.worker.triggers import Starter, Trigger
@@ -13,7 +14,6 @@ from flowkit.runs.admission import MAX_ID_CHARACTERS, id_for_key
 from flowkit.runs.questions import answer, find_open, is_open, plain_answer, send_back
 from flowkit.runs.transitions import wake
 from flowkit.values.codec import ValueCodec
-from flowkit.waits.built_in import wait_action
 from flowkit.waits.human import Request, pose, unpack
 
 __all__ = [

@@ -22,7 +22,7 @@ from journal.cli.programs import FAILED
 from projections.flows import History, Labels
 from projections.flows.labels import outline_paths
 
-_UNDRAWN = ("then", "priority", "item", "error")
+_UNDRAWN = ("then", "priority", "timeout", "item", "error")
 _ARMS = {"branch": (None, "then", "otherwise"), "catch": ("try", "on error")}
 _ENCLOSING = ("inline", "gather", "join", "each")
 
@@ -119,7 +119,7 @@ def _is_internal(vertex: Vertex) -> bool:
 
 def _describe(vertex: Vertex, names: list[str]) -> str:
     def names_of(source: Vertex) -> list[str]:
-        while source.kind in ("then", "priority", "undo"):
+        while source.kind in ("then", "priority", "timeout", "undo"):
             source = source.parts[-1]
         if _is_internal(source):
             return [name for read in source.reads for name in names_of(read)]

@@ -71,8 +71,11 @@ def reached_by(function: FunctionType) -> Iterator[object]:
 
 def is_library(function: FunctionType, home: str) -> bool:
     """Whether a function is flowkit's, or installed and outside `home`, the author's package."""
-    filename = function.__code__.co_filename
-    package = (function.__module__ or "").partition(".")[0]
+    return is_library_file(function.__code__.co_filename, function.__module__ or "", home)
+
+
+def is_library_file(filename: str, module: str, home: str) -> bool:
+    package = module.partition(".")[0]
     installed = filename.startswith(STANDARD_LIBRARY) or bool(_INSTALLED.search(filename))
     return package == "flowkit" or (installed and package != home)
 

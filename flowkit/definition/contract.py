@@ -13,12 +13,13 @@ from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Refer
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
+from flowkit.values.copies import IMMUTABLE
 from flowkit.values.encoding import VALUE_LIMIT
+from flowkit.values.forms import holds_errors
 from journal import Unstorable
 from journal.core.sizes import MAX_DEPTH, TooLarge, check_size
 
 _Parameter = inspect.Parameter
-_IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
 _REFERENCE_REPR = REFERENCE_REPR.encode()
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -120,6 +121,20 @@ class Contract:
                 return data
         raise InvalidValue(f"the input of {self.name} {VALUE_LIMIT.excess(size)}")
 
+    def digest(self, arguments: Mapping[str, Known]) -> str:
+        """Return a digest of a step's input, in which the order of a dict's keys plays no part.
+
+        It is made from the JSON, which is far quicker than `digest_of` for a large value.
+        """
+        return digest(*[(name, self._comparable(name, arguments[name])) for name in sorted(arguments)])
+
+    def _comparable(self, name: str, known: Known) -> object:
+        if b"{" not in known.data or type(known.value) is str:
+            return msgspec.Raw(known.data)
+        if holds_errors(self._codecs[name].signature):  # Their JSON has tracebacks, which a replay changes.
+            return material_of(known.value, class_name)
+        return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
+
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
         """Return the arguments in a JSON object, with defaults for those that it leaves out."""
         try:
@@ -146,7 +161,7 @@ class Contract:
         """Return copies of the arguments that nobody else holds."""
         return {
             name: known.value
-            if type(known.value) in _IMMUTABLE
+            if type(known.value) in IMMUTABLE
             else self._codecs[name].decode(known.data, name)
             for name, known in arguments.items()
         }

@@ -18,6 +18,8 @@ from flowkit.definition.scope import current_scope
 from flowkit.errors import PlanError
 from flowkit.sites import caller_site
 from flowkit.values.numbers import is_count
+from journal import Duration
+from journal.common.durations import LONGEST_SECONDS, checked_seconds
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -100,6 +102,25 @@ class Node(NodeBase, _Coroutine[T]):
             raise PlanError("invalid_priority", f"a priority is a whole number, not {level!r}", caller_site())
         return Prioritized(self.use(), level)
 
+    def key(self, text: str) -> "Node[T]":
+        """Match this call to its record by `text`, and not by its arguments, which may then change."""
+        if not isinstance(self, Call) or self.via in ("inline", "handoff"):
+            message = f"{self!r} is not one step: put `.key(...)` straight after each call that needs one"
+            raise PlanError("invalid_key", message, caller_site())
+        if not isinstance(text, str) or not text:
+            message = f"a key is text that is known while planning, not {text!r}"
+            raise PlanError("invalid_key", f"{message}: in an `each`, one serves every item", caller_site())
+        self.use()
+        return Call(self.target, self.arguments, self.via, freeze(text))
+
+    def timeout(self, duration: Duration) -> "Node[T]":
+        """Fail with `NodeTimeout` unless this settles in time. The time runs while the run is parked, too."""
+        try:
+            seconds = checked_seconds(duration, "a timeout", zero=True, below=LONGEST_SECONDS / 2)
+        except ValueError as error:
+            raise PlanError("invalid_deadline", str(error), caller_site()) from None
+        return Bounded(self.use(), seconds)
+
     def run(self) -> T:
         """Inside a synchronous action, run this as a recorded step and return its result."""
         self._refuse_discarded_answer()
@@ -126,6 +147,14 @@ class Node(NodeBase, _Coroutine[T]):
         if self.scope is not None:
             self.scope.unused.pop(self, None)
         return self
+
+    def inner_nodes(self) -> Iterator["Node[Any]"]:
+        """Yield the nodes that this one reads, or is made of."""
+        yield from self.reads
+        for part in (getattr(self, name) for name in type(self).__slots__):
+            for member in part if type(part) in (list, tuple) else (part,):
+                if isinstance(member, Node):
+                    yield member
 
     def __bool__(self) -> NoReturn:
         message = f"{self!r} is a plan, not its result: use `.branch` in a flow, or await it in an action"
@@ -216,7 +245,7 @@ def _nodes_read_by(frozen: Iterable[object]) -> Iterator[Node[Any]]:
 
 def _must_use_call_in(node: Node[Any]) -> "Call[Any] | None":
     """Return a call whose result must be used, if a node's result is that result or a collection of them."""
-    while isinstance(node, Then | Each):
+    while isinstance(node, Then | Each | Bounded):
         node = node.following if isinstance(node, Then) else node.body
     for member in node.members if isinstance(node, Gather | Join) else (node,):
         if isinstance(member, Call) and member.target.must_use:
@@ -263,14 +292,17 @@ Via = Literal["step", "inline", "child", "detached", "handoff"]
 class Call(Node[T]):
     """A call of an action or a flow. Each argument is `Known`, a `Reference` or a `Template`."""
 
-    __slots__ = ("arguments", "target", "via")
+    __slots__ = ("arguments", "own_key", "target", "via")
     kind = "call"
 
-    def __init__(self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via) -> None:
+    def __init__(
+        self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via, own_key: str = ""
+    ) -> None:
         super().__init__(*arguments.values())
         self.target = target
         self.arguments = arguments
         self.via = via
+        self.own_key = own_key
 
     @property
     def name(self) -> str:
@@ -422,6 +454,16 @@ class Prioritized(Node[T]):
         super().__init__()
         self.body = body
         self.level = level
+
+
+class Bounded(Node[T]):
+    __slots__ = ("body", "seconds")
+    kind = "timeout"
+
+    def __init__(self, body: Node[T], seconds: float) -> None:
+        super().__init__()
+        self.body = body
+        self.seconds = seconds
 
 
 def _undo_calls(arm: Node[Any]) -> list[Call[Any]]:

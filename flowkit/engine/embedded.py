@@ -11,6 +11,7 @@ from flowkit.engine.runtime.loop import EngineLoop
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.settings import Settings
 from flowkit.engine.steps.code import fail_running_step
+from flowkit.engine.steps.loop_hooks import watch
 from flowkit.engine.worker.triggers import Trigger
 from flowkit.engine.worker.waiters import Stop
 from flowkit.engine.worker.worker import Worker
@@ -86,6 +87,7 @@ class EmbeddedWorker:
         self._is_closed = True
 
     def make_worker(self) -> Worker:
+        watch(asyncio.get_running_loop())
         return Worker(Services(self.journal, self.registry, self.settings), self.make_writes(), self.triggers)
 
     def make_writes(self) -> Writes:

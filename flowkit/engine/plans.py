@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.nodes import Call, Node
@@ -14,11 +15,11 @@ from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
 from flowkit.engine.registry import Registry
 from flowkit.errors import InvalidValue, PlanError
+from flowkit.plan.checks import refuse_impure, refuse_unheld_steps
 from flowkit.plan.graph import Graph
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
 from flowkit.values.failures import as_failure
-from flowkit.waits.built_in import wait_action
 from projections.flows import links
 from projections.flows.events import RunPlanned
 
@@ -42,6 +43,8 @@ def root_call(node: Node[Any]) -> Call[Any]:
             f"for {node!r}, {fix}"
         )
         raise PlanError("invalid_root", message, caller_site())
+    if node.own_key:
+        raise PlanError("invalid_root", "`.key(...)` names a step: give a run an `id=`", caller_site())
     node.use()
     return node
 
@@ -50,11 +53,21 @@ def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Grap
     """Plan a run of a flow or an action, apart from whatever code is asking."""
     token = current_scope.set(None)
     try:
-        return Graph.build(
-            Call(target, dict(arguments), "inline" if isinstance(target, Flow) else "step")
-        ).checked()
+        return Graph.build(Call(target, dict(arguments), "inline" if isinstance(target, Flow) else "step"))
     finally:
         current_scope.reset(token)
+
+
+def refuse_to_begin(graph: Graph, previous: Graph | None = None) -> None:
+    """Raise `PlanError` for a plan that no round may begin with. One that has begun is not held to this.
+
+    A body is called a second time to see that it is pure, but a loop's only when its steps change.
+    """
+    refuse_unheld_steps(graph.nodes)
+    root, calls = graph.root.node, list(graph.declarations())
+    is_new = previous is None or calls != list(previous.declarations())
+    if isinstance(root, Call) and root.via == "inline" and len(calls) > 1 and is_new:
+        refuse_impure(graph.nodes, build(root.target, root.arguments).nodes)
 
 
 def plan_of(
@@ -69,7 +82,7 @@ def plan_of(
     except InvalidValue as error:
         raise Unfit(f"the code has changed: {error}") from None
     try:
-        graph = build(target, arguments)
+        graph = build(target, arguments).checked()
         if needs_code:
             registry.preflight(graph.nodes, pool)
     except (Exception, SystemExit) as raised:
@@ -88,7 +101,7 @@ def source_of(registry: Registry, name: str) -> str:
 
 def planned(graph: Graph) -> RunPlanned:
     """Return a plan as the event that records it."""
-    return RunPlanned(graph.digest, graph.outline())
+    return RunPlanned(graph.digest, graph.outline(), ())
 
 
 def children_ended(generation: int) -> Graph:

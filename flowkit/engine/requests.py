@@ -6,11 +6,10 @@ from typing import Any
 from flowkit.definition.contract import digest_of
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import step_in_progress
-from flowkit.engine.plans import build, planned, root_call
+from flowkit.engine.plans import build, planned, refuse_to_begin, root_call
 from flowkit.engine.registry import Registry
 from flowkit.engine.settings import Settings
 from flowkit.engine.steps.context import StepContext
-from flowkit.plan.checks import refuse_unheld_steps
 from flowkit.plan.graph import Graph
 from flowkit.runs.admission import Request, checked_id, declared_id, id_for_key
 from journal import Duration
@@ -29,8 +28,8 @@ def request_for(
     """Plan and check a run in the caller's thread. If it is `keyed`, its input may give it an id."""
     call = root_call(node)
     target, arguments = call.target, call.arguments
-    graph = Graph.build(call).checked() if call.scope is None else build(target, arguments)
-    refuse_unheld_steps(graph.nodes)
+    graph = (Graph.build(call) if call.scope is None else build(target, arguments)).checked()
+    refuse_to_begin(graph)
     if settings.works and target.pool in settings.pools:
         registry.preflight(graph.nodes, target.pool)
     registry.learn([target])

@@ -42,6 +42,7 @@ class Cell:
         "held_by",
         "items",
         "missing",
+        "order",
         "process",
         "readers",
         "settled",
@@ -54,6 +55,8 @@ class Cell:
         self.frame = frame
         self.address = frame.prefix + vertex.key
         self.settled = False
+        self.order = 0
+        """Where in the log the last of the outcomes that it has needed is."""
         self.value: Any = None
         self.error: Exception | None = None
         self.readers: list[Cell | Callable[[Cell], None]] | None = None

@@ -1,6 +1,7 @@
 """What can be told of a plan only once all of it is known."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from flowkit.definition import nodes as n
 from flowkit.definition.references import Reference, describe
@@ -40,6 +41,19 @@ def missing_field(reference: Reference) -> Diagnostic | None:
     return Diagnostic("unresolved_reference", message, call.site)
 
 
+def refuse_impure(first: Sequence[Vertex], second: Sequence[Vertex]) -> None:
+    """Refuse a flow that has given two different plans, for no replay could follow either."""
+    for one, other in zip_longest(first, second):
+        if one is None or other is None or one.key != other.key:
+            vertex = one or other
+            message = (
+                f"{first[-1].name} plans {vertex.name} differently each time that it is called, so a run "
+                "could not be resumed: make ids, times and random numbers in an action, "
+                "or give that call a `.key(...)`"
+            )
+            raise PlanError("impure_flow", message, vertex.node.site)
+
+
 def dependency_cycle() -> PlanError:
     """Return the error of a walk in which nothing can start, and nothing waits."""
     return PlanError("dependency_cycle", "two steps must each wait for the other: remove one of the `.then`s")
@@ -58,7 +72,7 @@ def _results_within(
         match vertex.kind:
             case "then" | "branch":
                 pending += vertex.parts[1:]
-            case "catch" | "priority" | "inline":
+            case "catch" | "priority" | "inline" | "timeout":
                 pending += vertex.parts
             case "gather" | "join" | "undo" if through_gather:
                 pending += vertex.parts

@@ -25,6 +25,7 @@ from flowkit.definition.references import Known, NodeBase, Reference
 from flowkit.definition.scope import Scope
 from flowkit.errors import PlanError
 from flowkit.plan.checks import hold_shared_steps, is_within, missing_field, structural_faults
+from flowkit.plan.timeouts import race_with_timer
 from flowkit.plan.vertex import Diagnostic, Edge, Vertex
 from projections.flows.events import OutlineNode
 
@@ -74,7 +75,7 @@ class Graph(Struct, frozen=True):
 
         A mistake that leaves no graph to show raises `PlanError`; the others become `diagnostics`.
         """
-        builder = Builder(Scope(ceiling=ceiling))
+        builder = Builder(Scope(ceiling=ceiling), Numbering())
         nodes = builder.add(node.use())
         return cls(
             nodes,
@@ -111,14 +112,32 @@ class Graph(Struct, frozen=True):
         return tuple(map(Vertex.outline, self.nodes))
 
 
+class Numbering:
+    """Tells equal nodes apart by their order."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[Vertex | None, str], int] = {}
+
+    def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
+        """Return the key of a vertex that leaves records. For an item, `node` is its fan-out."""
+        among = vertex.item, vertex.base
+        count = self._counts[among] = self._counts.get(among, 0) + 1
+        return vertex.base if count == 1 else digest(vertex.base, count)
+
+
+def keyed_base(target: Declaration[..., Any], via: n.Via, key: str) -> str:
+    """Return the key of a call that has been given its own, in which nothing around it plays a part."""
+    return digest("keyed", via, target.key, material_of(key, class_name))
+
+
 class Builder:
     """Gives nodes their vertices. An action's code adds to one builder at each `await`."""
 
-    def __init__(self, scope: Scope, *, forgetful: bool = False) -> None:
+    def __init__(self, scope: Scope, numbering: Numbering, *, forgetful: bool = False) -> None:
         self.diagnostics: list[Diagnostic] = []
         self._scope = scope
         self._vertices: MutableMapping[NodeBase, Vertex] = WeakKeyDictionary() if forgetful else {}
-        self._occurrences: dict[tuple[Vertex | None, str], int] = {}
+        self._numbering = numbering
         self._added: list[Vertex] = []
         self._count = 0
 
@@ -171,7 +190,10 @@ class Builder:
             material = yield from self._parts(vertex, parts, context)
             vertex.parts = tuple(parts)
         vertex.item = self._item_of(node)
-        self._finish(vertex, digest(node.kind, context.guard_key, material))
+        if isinstance(node, n.Call) and node.own_key:
+            self._finish(vertex, keyed_base(node.target, node.via, node.own_key))
+        else:
+            self._finish(vertex, digest(node.kind, context.guard_key, material))
         return vertex
 
     def _step_material(self, vertex: Vertex, call: n.Call[Any], scope: Scope) -> object:
@@ -222,7 +244,7 @@ class Builder:
                 # Items are addressed without the body's key, so an edit there keeps the steps before it.
                 item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
                 item.reads, item.item = vertex.reads, self._item_of(node)
-                self._finish(item, digest("item", context.guard_key, self._material(node.items)))
+                self._finish(item, digest("item", context.guard_key, self._material(node.items)), node)
                 parts += [item, (yield node.body, context.after(item, ""))]
                 return [node.collects, item.identity, parts[1].identity]
             case n.Item():
@@ -233,21 +255,25 @@ class Builder:
                     self._authorize(call, self._scope_of(call, context.scope))
             case n.Prioritized():
                 parts.append((yield node.body, replace(context, priority=node.level)))
+            case n.Bounded():
+                body = yield node.body, context
+                parts.append((yield race_with_timer(node, body.identity), context))
             case n.Compute():
                 return self._compute_material(node, context.scope)
             case n.Done():
                 return self._material(node.value)
         return [part.identity for part in parts]
 
-    def _finish(self, vertex: Vertex, base: str) -> None:
+    def _finish(self, vertex: Vertex, base: str, each: n.Each[Any] | None = None) -> None:
         """Give a vertex its key and its place in the graph, once all that it depends on has theirs."""
         node = vertex.node
         vertex.base = vertex.key = vertex.identity = base
         if vertex.is_recorded:
-            seen = self._occurrences[vertex.item, base] = self._occurrences.get((vertex.item, base), 0) + 1
-            vertex.key = vertex.identity = base if seen == 1 else digest(base, seen)
+            vertex.key = vertex.identity = self._numbering.key_for(vertex, node if each is None else each)
         if vertex.kind in ("priority", "undo"):
             vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
+        elif vertex.kind == "timeout":
+            vertex.identity = vertex.parts[0].parts[0].identity
         elif isinstance(node, n.Call) and node.via == "inline" and node.target.version is None:
             vertex.identity = vertex.parts[0].identity  # Nor does moving steps into a flow of their own.
         for source in () if vertex.kind == "item" else vertex.sources():

@@ -36,8 +36,8 @@ class Vertex:
     """A node in one plan."""
 
     __slots__ = (
-        "base", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded", "is_step", "item",
-        "key", "kind", "node", "parts", "priority", "readers", "reads",
+        "base", "cause", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded",
+        "is_step", "item", "key", "kind", "node", "parts", "priority", "readers", "reads",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
@@ -64,6 +64,8 @@ class Vertex:
         """Its address in the journal."""
         self.base = ""
         """Its key before equal nodes were numbered to tell them apart."""
+        self.cause = ""
+        """In an action's code, what tells it from the equal nodes of other tasks."""
         self.identity = ""
         """What it adds to the keys of the nodes that follow from it."""
 

@@ -8,7 +8,7 @@ each is constant, whatever the size of the plan.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from flowkit.authority.capabilities import Ceiling
@@ -18,6 +18,7 @@ from flowkit.definition.references import NodeBase, Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
 from flowkit.plan.cells import NO_ARGUMENTS, Cell, Failed, Frame, Process
 from flowkit.plan.vertex import Vertex
+from flowkit.values.copies import copy_of
 from flowkit.values.failures import as_failure
 from flowkit.values.secret import without_secrets
 
@@ -42,6 +43,10 @@ class Memory:
 
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         """Note the members that decide a join."""
+
+    def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
+        """Return the number under which each item of a fan-out runs, or nothing if the items do not fit."""
+        return range(len(items))
 
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
         """Note the calls that undo a node which has succeeded."""
@@ -136,6 +141,8 @@ class Walk:
             if not isinstance(reader, Cell):
                 reader(message)
             elif not reader.settled:
+                if message is not None and message.order > reader.order:
+                    reader.order = message.order
                 try:
                     if reader.process is None:
                         self._step(reader, message)
@@ -198,7 +205,7 @@ class Walk:
     def _process(self, cell: Cell) -> Process:
         vertex = cell.vertex
         node, parts = vertex.node, vertex.parts
-        if vertex.kind in ("inline", "priority"):
+        if vertex.kind in ("inline", "priority", "timeout"):
             # What a flow is given must succeed even if it is never read, but the body need not wait for it.
             return (yield from self._all(cell, (*vertex.reads, parts[0])))[-1]
         if isinstance(node, n.Undo):
@@ -221,7 +228,7 @@ class Walk:
                 return fill(node.value, value_of)
             case n.Branch():
                 tested = (yield from self._one(cell, parts[0])).result()
-                taken = 1 if without_secrets(node.predicate, tested) else 2
+                taken = 1 if without_secrets(node.predicate, copy_of(tested)) else 2
                 return (yield from self._one(cell, parts[taken])).result()
             case n.Catch():
                 body = yield from self._one(cell, parts[0])
@@ -297,19 +304,21 @@ class Walk:
         yield from self._await_barriers(cell)
         if items and body.item is not item and body is not item:  # The function gave an outer node.
             return [_item_result(each, (yield from self._one(cell, body)))] * len(items)
+        address = cell.frame.prefix + item.key
+        numbers = self._memory.number_items(address, cell, items)
+        while numbers is None:
+            yield  # Whoever drives the walk is ending it.
         results: list[Any] = [None] * len(items)
         running = cell.items = {}
-        started = 0
-        while running or started < len(items):
-            while started < len(items) and len(running) < (each.concurrency or len(items)):
-                frame = Frame(
-                    f"{cell.frame.prefix}{item.key}:{started}/", cell.frame.ceiling, cell.frame, item
-                )
+        unstarted = sorted(range(len(items)), key=numbers.__getitem__, reverse=True)
+        while running or unstarted:
+            while unstarted and len(running) < (each.concurrency or len(items)):
+                index = unstarted.pop()
+                frame = Frame(f"{address}:{numbers[index]}/", cell.frame.ceiling, cell.frame, item)
                 frame.collects |= each.collects
                 frame.cells[item] = Cell(item, frame)
-                self.settle(frame.cells[item], items[started])
-                running[self.demand(body, frame, cell)] = started
-                started += 1
+                self.settle(frame.cells[item], items[index])
+                running[self.demand(body, frame, cell)] = index
             member = yield
             results[running[member]] = _item_result(each, member)
             del running[member]
@@ -322,7 +331,11 @@ class Walk:
         steps = [each for each in cell.vertex.upstream(lambda each: not each.is_step) if each.is_step]
         calls = [step.node for step in steps if isinstance(step.node, n.Call) and step.node.target.built_in]
         names = {call.name for call in calls}
-        if len(calls) == len(steps) and "receive" in names and names <= {"receive", "sleep", "wait_for"}:
+        if (
+            len(calls) == len(steps)
+            and "receive" in names
+            and names <= {"receive", "sleep", "timeout", "wait_for"}
+        ):
             return True
         return any(self._memory.was_returned(cell.frame.prefix + step.key) for step in steps)
 
@@ -391,10 +404,11 @@ def _item_result(each: n.Each[Any], member: Cell) -> object:
 
 
 def _computed(node: n.Compute[Any], value_of: Callable[[Reference], Any]) -> object:
-    named = {name: fill(argument, value_of) for name, argument in node.named.items()}
-    value = without_secrets(
-        node.function, *[fill(argument, value_of) for argument in node.arguments], **named
-    )
+    def own_copy(argument: object) -> object:
+        return copy_of(fill(argument, value_of), objects=isinstance(argument, Reference))
+
+    named = {name: own_copy(argument) for name, argument in node.named.items()}
+    value = without_secrets(node.function, *map(own_copy, node.arguments), **named)
     if isinstance(value, n.Node):
         message = "this function returned a node, which would never run: use `.then` or `.branch`, not `.map`"
         raise PlanError("node_as_value", message, node.site)

@@ -89,7 +89,8 @@ class StepView:
 
 def steps_of(history: History) -> list[StepView]:
     labels = Labels(history)
-    return [StepView(labels[address], record) for address, record in history.steps.items()]
+    shown = (record for record in history.steps.values() if record.wait or not record.is_timer)
+    return [StepView(labels[record.address], record) for record in shown]
 
 
 class WayOut(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.combinators import done, fail
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import step
@@ -15,7 +16,6 @@ from flowkit.runs.tokens import Token
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
 from flowkit.values.failures import record_error
 from flowkit.values.masking import refuse_secret
-from flowkit.waits.built_in import wait_action
 from flowkit.waits.signals import wait_for
 from journal import Duration, Journal, Transaction, WriteTransaction
 from projections.flows.events import Signalled, Typed

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from flowkit.definition.action import Action, Implementation, is_async
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.combinators import done, fail, race
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import Declaration
@@ -25,7 +26,6 @@ from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
 from flowkit.retry import RetryPolicy
 from flowkit.runs.lookup import existing
 from flowkit.values.numbers import is_count
-from flowkit.waits.built_in import wait_action
 from flowkit.waits.time import sleep
 from journal import Duration
 from journal.common.durations import checked_milliseconds

@@ -6,6 +6,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.combinators import compute
 from flowkit.definition.identity import digest
 from flowkit.definition.nodes import Call, Node
@@ -17,7 +18,7 @@ from flowkit.sites import caller_site
 from flowkit.values.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.values.codec import ValueCodec, store_undeclared
 from flowkit.values.forms import json_schema_of
-from flowkit.waits.built_in import planned_duration, wait_action
+from flowkit.waits.arguments import planned_duration
 from journal import Duration
 from journal.common.durations import milliseconds
 from projections.flows import questions
@@ -167,6 +168,7 @@ def unpack(question: Node[Any]) -> tuple[Any, Any]:
     if (
         not isinstance(question, Call)
         or not question.target.built_in
+        or question.own_key
         or question.arguments.keys() != {"request"}
     ):
         message = f"expected a question, such as `confirm(...)`, not {question!r}"

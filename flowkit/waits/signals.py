@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import Suspend, step
 from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
@@ -12,7 +13,7 @@ from flowkit.runs.inbox import checked_label
 from flowkit.runs.topics import message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
 from flowkit.values.failures import rebuild_error
-from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action
+from flowkit.waits.arguments import planned_duration, planned_label, seconds_to_wait
 from journal import Duration
 from journal.common.durations import milliseconds
 from projections.flows import inbox

@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from flowkit.definition.built_in import wait_action
 from flowkit.definition.nodes import Node
 from flowkit.definition.references import Reference
 from flowkit.definition.runtime import Suspend, step
@@ -9,7 +10,7 @@ from flowkit.errors import PlanError
 from flowkit.runs.stuck import ENGINE_REASONS
 from flowkit.runs.topics import resume_topic
 from flowkit.sites import caller_site
-from flowkit.waits.built_in import planned_duration, planned_label, seconds_to_wait, wait_action
+from flowkit.waits.arguments import planned_duration, planned_label, seconds_to_wait
 from journal import Duration
 from journal.common.durations import milliseconds
 

@@ -18,6 +18,9 @@ STREAM_PREFIX = "run/"
 UNDO_PREFIX = "undo-"
 """Begins the address of every step that a run takes while it unwinds."""
 
+TIMER = "asyncio.timer"
+"""The name of a step that stands for one of asyncio's timers in an action's code."""
+
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
 """A capability ceiling: every group must hold a pattern that matches."""
 
@@ -132,6 +135,7 @@ class RunPlanned(_Fact, tag="flow.planned"):
 
     digest: str
     outline: tuple[OutlineNode, ...]
+    origins: tuple[str, ...] | None = None
 
 
 class RunClaimed(_Fact, tag="flow.claimed"):
@@ -217,6 +221,7 @@ class StepStarted(_Fact, tag="flow.step.started"):
     step: str
     name: str
     digest: str = ""
+    """No longer written, since it depended on the order within dicts and sets."""
     preview: str = ""
     attempt: int = 1
     tier: str = "sealed"
@@ -224,6 +229,10 @@ class StepStarted(_Fact, tag="flow.step.started"):
     snapshot: str | None = None
     began_at: int | None = None
     """When its code began, if that was before this event was committed."""
+    input_digest: str = ""
+    cause: str = ""
+    """In an action's code, what tells this call from the equal ones of other tasks."""
+    built_in: bool = False
 
 
 class StepProgressed(_Fact, tag="flow.step.progressed"):
@@ -287,6 +296,14 @@ class JoinDecided(_Fact, tag="flow.join.decided"):
     step: str
     name: str
     members: tuple[int, ...]
+
+
+class ItemsListed(_Fact, tag="flow.items.listed"):
+    """A digest of each item of a fan-out, at the number in its steps' addresses. An empty one is a gap."""
+
+    each: str
+    items: tuple[str, ...]
+    cause: str = ""
 
 
 class SlotRequested(_Fact, tag="flow.slot.requested"):

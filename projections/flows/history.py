@@ -1,6 +1,7 @@
 """One round of a run, folded from its stream: what a worker replays, and what a person is shown."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Literal, Self
 
 from msgspec import Raw, Struct
@@ -38,6 +39,9 @@ class StepRecord(Struct, gc=False):
     unsettled: bool = False
     """Whether an attempt was started and nobody recorded how it ended."""
     preview: str = ""
+    input_digest: str = ""
+    cause: str = ""
+    built_in: bool = False
     idempotency_key: str | None = None
     snapshot: str | None = None
     progress: Raw = NULL
@@ -67,6 +71,20 @@ class StepRecord(Struct, gc=False):
     def settled(self) -> bool:
         return self.status in ("completed", "failed")
 
+    @property
+    def outcome(self) -> e.StepCompleted | e.StepFailed | None:
+        """The event that settled it."""
+        return self.completion if self.status == "completed" else self.failure if self.settled else None
+
+    @property
+    def is_timer(self) -> bool:
+        return self.built_in and self.name == e.TIMER
+
+    @property
+    def was_given_up(self) -> bool:
+        """Whether its caller stopped waiting for it, before or after it had settled, and has not had it."""
+        return self.status == "abandoned" or (self.settled and self.given_up_order > self.settled_order)
+
 
 def owner_of(address: str) -> str:
     """Return the address of the action or the fan-out that encloses a step, or nothing."""
@@ -89,10 +107,14 @@ class History:
         self.unwinding: e.RunUnwinding | None = None
         self.doubts: dict[str, e.StepWaiting] = {}
         """The steps in doubt, also those whose result nothing wants any more."""
+        self.listings: dict[str, e.ItemsListed] = {}
+        self.adopted_listings: set[str] = set()
+        """The fan-outs whose items may change, because the run was adopted after they were listed."""
         self.generations: dict[str, int] = {}
         """How often each step has been forgotten. It is part of a step's identity outside."""
         self._enclosed: dict[str, dict[str, None]] = {}
-        self._order = 0
+        self.order = 0
+        """How many of this round's events have been taken in."""
         self._in_code: dict[str, StepRecord] = {}
 
     @classmethod
@@ -106,20 +128,26 @@ class History:
             history.apply(record.event, record.at)
         return history
 
+    @property
+    def is_of_first_release(self) -> bool:
+        """Whether the round was planned by 0.1.0, which recorded no origins and refused less."""
+        return self.plan is not None and self.plan.origins is None
+
     def enclosed_by(self, address: str) -> list[str]:
         """Return the addresses directly within an action or a fan-out."""
         return list(self._enclosed.get(address, ()))
 
-    def owed_by(self, address: str) -> set[str]:
-        """Return the addresses directly within an action that its code must ask for again."""
-        owed = set()
+    def owed_by(self, address: str) -> dict[str, int]:
+        """Return what an action's code must ask for again: each address within it, and when that began."""
+        owed = {}
         for inner in self._enclosed.get(address, ()):
-            if any(
-                step.status not in ("abandoned", "reopened") and not step.excused
+            if began := [
+                step.first_order
                 for step in self.subtree(inner)
-            ):
-                owed.add(inner)
-        return owed
+                if step.status not in ("abandoned", "reopened") and not (step.excused or step.is_timer)
+            ]:
+                owed[inner] = min(began)
+        return dict(sorted(owed.items(), key=itemgetter(1)))
 
     def subtree(self, address: str) -> Iterator[StepRecord]:
         """Yield the step at an address, and every step within it."""
@@ -132,7 +160,7 @@ class History:
 
     def apply(self, event: Event, at: int) -> None:
         """Take in the run's next event."""
-        self._order += 1
+        self.order += 1
         # Not `match`, in which each class that is tried costs as much as the work that follows.
         if type(event) is e.StepStarted:
             self._start(event, at if event.began_at is None else event.began_at)
@@ -156,6 +184,9 @@ class History:
             self.plan = event
         elif type(event) is e.UndoArmed:
             self.undos[event.step] = event
+        elif type(event) is e.ItemsListed:
+            self.listings[event.each] = event
+            self.adopted_listings.discard(event.each)
         elif type(event) is e.RunResumed:
             self._resume(event)
         elif type(event) is e.RunParked:
@@ -171,7 +202,7 @@ class History:
     def _step(self, address: str, name: str, at: int) -> StepRecord:
         step = self.steps.get(address)
         if step is None:
-            step = self.steps[address] = StepRecord(address, name, self._order, at)
+            step = self.steps[address] = StepRecord(address, name, self.order, at)
             while owner := owner_of(address):
                 self._enclosed.setdefault(owner, {})[address] = None
                 address = owner
@@ -183,6 +214,7 @@ class History:
             step.started_at = at
         step.status, step.wait, step.resolution, step.unsettled = "running", None, None, True
         step.tier, step.attempt, step.preview = event.tier, event.attempt, event.preview
+        step.input_digest, step.cause, step.built_in = event.input_digest, event.cause, event.built_in
         step.idempotency_key = step.idempotency_key or event.idempotency_key
         step.snapshot = step.snapshot or event.snapshot
         step.attempts.append(Attempt(event.attempt, at))
@@ -196,7 +228,7 @@ class History:
 
     def _settle(self, step: StepRecord, status: StepStatus, at: int) -> StepRecord:
         step.status, step.wait, step.unsettled = status, None, False
-        step.settled_order, step.ended_at = self._order, at
+        step.settled_order, step.ended_at = self.order, at
         self._in_code.pop(step.address, None)
         self.doubts.pop(step.address, None)
         if step.attempts:
@@ -217,7 +249,7 @@ class History:
 
     def _excuse_steps_after(self, failure: e.StepFailed) -> None:
         causes = [self.steps[cause] for cause in failure.causes if cause in self.steps]
-        first = min((cause.settled_order for cause in causes), default=self._order)
+        first = min((cause.settled_order for cause in causes), default=self.order)
         for step in self.subtree(failure.step) if causes else ():
             step.excused |= step.first_order > first
 
@@ -243,7 +275,7 @@ class History:
             case e.MessageReturned():
                 step.message = None
             case e.StepAbandoned():
-                step.given_up_order, step.given_up_after = self._order, max(0, at - step.started_at)
+                step.given_up_order, step.given_up_after = self.order, max(0, at - step.started_at)
                 self._abandon(step)
 
     def _abandon(self, step: StepRecord) -> None:
@@ -261,6 +293,10 @@ class History:
             self.generations[address] = self.generations.get(address, 0) + 1
             self.undos.pop(address, None)
             self._remove(address)
+        if event.reopened or event.forgotten or event.how == "adopt":
+            self.listings = {each: items for each, items in self.listings.items() if self._enclosed.get(each)}
+        if event.how == "adopt":
+            self.adopted_listings = set(self.listings)
 
     def _reopen(self, address: str) -> None:
         step = self.steps.get(address)

@@ -171,7 +171,7 @@ def rounds(folder: Path, scale: float) -> Rows:
         resumed_at = engine.journal.clock.now()
         check(engine.handle("tally").result(), reduce(fold, range(count), 0))
         times = [record.at for record in engine.journal.events(types=[RoundStarted])]
-    check(calls, list(range(count - killed_in, 0, -1)))
+    check(list(dict.fromkeys(calls)), list(range(count - killed_in, 0, -1)))
     tenth = killed_in // 10
     early, late = ((times[end] - times[end - tenth]) / tenth for end in (tenth, killed_in - 1))
     yield (

@@ -15,7 +15,8 @@ from flowkit.engine.execution import decision as d
 from flowkit.engine.execution.decision import Cause, RunPhase
 from flowkit.engine.execution.scheduler import StepScheduler
 from flowkit.engine.execution.writer import FlushTimer, RunWriter
-from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, source_of
+from flowkit.engine.logs import log
+from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, refuse_to_begin, source_of
 from flowkit.engine.recorded import recorded_values, store_derived, stored_input
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.steps.doubts import unwanted_verdict
@@ -23,7 +24,6 @@ from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import Defect, PlanError
 from flowkit.plan.cells import Cell
-from flowkit.plan.checks import refuse_unheld_steps
 from flowkit.plan.graph import Graph
 from flowkit.plan.walk import Handoff
 from flowkit.runs import transitions
@@ -66,6 +66,7 @@ class RunExecution:
         self._services = services
         self._on_storage_error = on_storage_error
         self._graph = graph
+        self._previous_graph: Graph | None = None
         self._phase = RunPhase.UNDOING_FAILURE if claim.history.unwinding else RunPhase.FORWARD
         self._is_releasing = False
         if claim.cancelling:
@@ -92,7 +93,7 @@ class RunExecution:
                 if isinstance(decision, d.Unwind):
                     self._move(Cause.UNWIND)
                 elif isinstance(decision, d.NextRound):
-                    self._graph = None
+                    self._previous_graph, self._graph = self._graph, None
                 elif not isinstance(decision, d.Rewalk):
                     return decision
         finally:
@@ -199,7 +200,15 @@ class RunExecution:
         """Return the root's cell if it has settled, or else why it has not."""
         starts_steps = not (self._phase in d.HALTED or self._is_releasing or self.writer.failure)
         self.scheduler = StepScheduler(self._run, self.break_down, starts_steps=starts_steps)
+        out_of_order = len(self._run.out_of_order)
         end = await self.scheduler.run(graph.root, prefix, ceiling)
+        if len(self._run.out_of_order) > out_of_order:
+            log(
+                "warning",
+                "plain code did not ask for its steps in their first order",
+                execution=self.claim.id,
+            )
+            return await self._walk(graph, prefix, ceiling)
         return self._diverged(end.detail, end.steps) if isinstance(end, d.Diverged) else end
 
     async def _walk_round(self) -> d.WalkEnd:
@@ -255,7 +264,7 @@ class RunExecution:
             plan = planned(graph)
             if history.plan is None:
                 try:
-                    refuse_unheld_steps(graph.nodes)
+                    refuse_to_begin(graph, self._previous_graph)
                 except PlanError as error:
                     raise Unfit(str(error), error) from None
             adopts = self._services.settings.on_plan_change == "adopt"

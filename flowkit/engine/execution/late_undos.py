@@ -9,21 +9,22 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from flowkit.definition.nodes import Call
+from flowkit.engine.execution.recalled import RecalledChoices
 from flowkit.engine.steps.call import result_codec
 from flowkit.errors import InvalidValue
 from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Memory, UndoCalls, Walk
+from flowkit.plan.walk import UndoCalls, Walk
 from projections.flows import History
 
 
-class LateUndos(Memory):
+class LateUndos(RecalledChoices):
     """The memory of those side walks. `live` holds the addresses of the steps under way."""
 
     def __init__(
         self, history: History, live: Container[str], arm: Callable[[Cell, UndoCalls], None]
     ) -> None:
-        self._history = history
+        super().__init__(history)
         self._live = live
         self._arm = arm
         self._waiting: dict[str, set[Cell]] = defaultdict(set)
@@ -47,10 +48,6 @@ class LateUndos(Memory):
 
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
         self._arm(cell, calls)
-
-    def decision(self, address: str) -> tuple[int, ...] | None:
-        record = self._history.steps.get(address)
-        return record.members if record else None
 
 
 def _without_interrupted(root: Vertex, frame: Frame) -> Frame:

@@ -1,10 +1,7 @@
 """When an idle run should stay in memory. Parking costs a replay, and runs plain code again from the top."""
 
-from collections.abc import Mapping
-
 from flowkit.engine.steps.call import StepCall
-from flowkit.engine.steps.replay import ReplayGate
-from projections.flows import StepRecord
+from flowkit.engine.steps.nested import NestedRuntime
 
 _CONCURRENT_CODE_SECONDS = 0.05
 _UNCLAIMED_SECONDS = 5.0
@@ -23,20 +20,21 @@ def is_short_pause(call: StepCall) -> bool:
     return is_soon and (wait.reason != "timer" or call.cell.frame.owner is not None)
 
 
-def seconds_to_linger(gates: list[ReplayGate], records: Mapping[str, StepRecord]) -> float:
+def seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:
     """Return how long to stay idle before parking, given the plain code under way and the run's size.
 
     Code that runs in several tasks may be about to ask for more. And a large run waits about as long
     as its replay would take, so that a trickle of wakes cannot cost a replay each.
     """
-    held = [records.get(cell.address) for gate in gates for cell in gate.held if not cell.settled]
-    if given_up := [record.given_up_after for record in held if record]:
-        # A timer of the code's own may give it up again.
-        return min(max(given_up) / 1000, _LONGEST_TIMER_SECONDS) + _UNCLAIMED_SECONDS
-    steps = len(records)
-    if any(gate.held and gate.is_concurrent for gate in gates):
-        return _UNCLAIMED_SECONDS
+    if stalled := [_seconds_to_catch_up(code) for code in codes if code.gate.is_stalled]:
+        return max(stalled)
     replay = (
         min(steps * _LINGER_SECONDS_PER_STEP, _LONGEST_LINGER_SECONDS) if steps >= _LINGER_FROM_STEPS else 0
     )
-    return max(replay, _CONCURRENT_CODE_SECONDS if any(gate.is_concurrent for gate in gates) else 0)
+    return max(replay, _CONCURRENT_CODE_SECONDS if any(code.gate.is_concurrent for code in codes) else 0)
+
+
+def _seconds_to_catch_up(code: NestedRuntime) -> float:
+    """A timer or a task of the code's own may take as long as it did before."""
+    took = min(code.gate.milliseconds_it_took() / 1000, _LONGEST_TIMER_SECONDS)
+    return took + _UNCLAIMED_SECONDS if took or code.gate.is_concurrent else 0

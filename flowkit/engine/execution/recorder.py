@@ -1,42 +1,63 @@
 """Recording the choices that a walk makes, so that a replay makes the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
+from flowkit.engine.execution.items import digest_of_item, numbers_for, recorded_items
 from flowkit.engine.execution.late_undos import LateUndos
+from flowkit.engine.execution.recalled import RecalledChoices
 from flowkit.engine.recorded import stored_input
 from flowkit.engine.steps.phases import StopReason
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
 from flowkit.plan.cells import Cell
-from flowkit.plan.walk import Memory, UndoCalls
+from flowkit.plan.walk import UndoCalls
 from flowkit.runs import transitions
 from flowkit.runs.topics import message_topic
-from projections.flows import StepRecord
+from projections.flows import Labels, StepRecord
 from projections.flows import events as e
 from projections.flows.history import owner_of
 
 _FIRST_ORDER = attrgetter("first_order")
 
 
-class WalkRecorder(Memory):
-    """The walk's `Memory`: which members decided a join, which undos are armed, and what it gave up."""
+class WalkRecorder(RecalledChoices):
+    """The walk's `Memory`: who decided a join, the items of a fan-out, the undos, and what it gave up."""
 
-    def __init__(self, run: ActiveRun, live: Mapping[str, StepTask]) -> None:
+    def __init__(
+        self, run: ActiveRun, live: Mapping[str, StepTask], diverge: Callable[[str, tuple[str, ...]], None]
+    ) -> None:
+        super().__init__(run.history)
         self._run_id = run.id
-        self._history = run.history
+        self._diverge = diverge
         self._writer = run.writer
         self._live = live
         self._registry = run.services.registry
         self._late_undos: LateUndos | None = None
 
-    def decision(self, address: str) -> tuple[int, ...] | None:
-        record = self._history.steps.get(address)
-        return record.members if record else None
-
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         self._writer.record(e.JoinDecided(address, name, members))
+
+    def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
+        history, digests = self._history, tuple(map(digest_of_item, items))
+        listing = history.listings.get(address)
+        numbers = numbers_for(digests, recorded_items(history, address, each.vertex))
+        if listing and (before := sum(map(bool, listing.items))) != len(items):
+            kept = {f"{address}:{number}" for number in numbers}
+            lost = tuple(step for step in history.enclosed_by(address) if step.rpartition("/")[0] not in kept)
+            if lost or (len(items) > before and address not in history.adopted_listings):
+                label = Labels(history)[address]
+                self._diverge(
+                    f"the input of {label} has changed: it had {before} items, and now {len(items)}", lost
+                )
+                return None
+        by_number = dict(zip(numbers, digests, strict=True))
+        listed = tuple(by_number.get(number, "") for number in range(max(numbers, default=-1) + 1))
+        if listing is None or listing.items != listed:
+            self._writer.record(e.ItemsListed(address, listed, each.vertex.parts[0].cause))
+        return numbers
 
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
         if cell.address not in self._history.undos:
@@ -69,12 +90,14 @@ class WalkRecorder(Memory):
         record = self._history.steps.get(address)
         return record is not None and record.status == "abandoned" and record.completion is not None
 
-    def dropped_step_ended(self, record: StepRecord) -> None:
+    def dropped_step_ended(self, record: StepRecord, *, is_in_code: bool) -> None:
         """Account for whatever a step did after the walk had given it up."""
         self._abandon(record)
         if self._late_undos is not None:
             self._late_undos.step_ended(record.address)
         self._return_messages(record.address)
+        if is_in_code and record.settled:  # A replay must not hand the code what it never got.
+            self._writer.record(e.StepAbandoned(record.address))
 
     def _abandon(self, record: StepRecord) -> None:
         """Give back what a step holds, now that nothing wants its result."""
@@ -93,7 +116,7 @@ class WalkRecorder(Memory):
         records = list(self._history.subtree(address))
         if not any(record.message or self.was_returned(record.address) for record in records):
             return False
-        actions = [each for each in records if each.status == "completed" and self._registry.get(each.name)]
+        actions = [each for each in records if each.status == "completed" and self._is_action(each)]
         latest = {owner_of(each.address): each.first_order for each in sorted(actions, key=_FIRST_ORDER)}
         has_returned = False
         for record in records:
@@ -111,8 +134,19 @@ class WalkRecorder(Memory):
                 self._take_back_result(each)
         return has_returned
 
+    def _is_action(self, record: StepRecord) -> bool:
+        if record.input_digest:
+            return not record.built_in
+        return self._registry.get(record.name) is not None  # The first release did not say.
+
     def _take_back_result(self, record: StepRecord) -> None:
         """Make a step unfinished again, or a replay would see a message that is also in the queue."""
         if record.status == "completed":
-            again = e.StepStarted(record.address, record.name, preview=record.preview, attempt=record.attempt)
+            again = e.StepStarted(
+                record.address,
+                record.name,
+                preview=record.preview,
+                attempt=record.attempt,
+                cause=record.cause,
+            )
             self._writer.record(again, e.StepAbandoned(record.address))

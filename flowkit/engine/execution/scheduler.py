@@ -19,8 +19,9 @@ from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
 from flowkit.engine.execution.parking import is_short_pause, seconds_to_linger
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.steps.attempts import AttemptedStep
-from flowkit.engine.steps.call import StepCall, result_codec
+from flowkit.engine.steps.call import StepCall, describe_inputs, result_codec
 from flowkit.engine.steps.failures import FAILED_STEP
+from flowkit.engine.steps.nested import NestedRuntime
 from flowkit.engine.steps.phases import StepPhase, StepState, StopReason
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import ActiveRun
@@ -31,7 +32,7 @@ from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Walk
 from flowkit.values.failures import rebuild_error
-from projections.flows import StepRecord
+from projections.flows import Labels, StepRecord
 from projections.flows.events import Groups
 from projections.flows.history import owner_of
 
@@ -60,7 +61,7 @@ class StepScheduler:
         self.break_down = break_down
         self._run = run
         self._loop = run.services.loop
-        self._recorder = WalkRecorder(run, self.live)
+        self._recorder = WalkRecorder(run, self.live, self.diverge)
         self._walk = Walk(self._recorder)
         self._mode = _Mode.STARTING if starts_steps else _Mode.DRAINING
         self._overdue = OverdueWaits(run.history, run.services.clock.now())
@@ -120,12 +121,20 @@ class StepScheduler:
     # For an action's code
 
     def demand(self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None]) -> Cell:
-        cell, gate = self._walk.demand(vertex, frame, reader), frame.owner
-        if gate is not None and gate.held and not gate.unclaimed:
-            held, gate.held = gate.held, []
-            self._start(held)
+        cell = self._walk.demand(vertex, frame, reader)
         self._advance()
         return cell
+
+    def release_held(self, frame: Frame) -> None:
+        held, frame.owner.held = frame.owner.held, []
+        self._start(held)
+
+    def give_up_replay(self, frame: Frame) -> None:
+        """The code has not asked for all of its past. Perhaps only the order was too much to ask."""
+        gate: ReplayGate = frame.owner
+        if gate.is_concurrent and gate.is_in_order:
+            self._run.out_of_order.add(gate.address)
+        self.diverge(*gate.divergence())
 
     def drop(self, *cells: Cell) -> None:
         for cell in cells:
@@ -146,8 +155,8 @@ class StepScheduler:
             await self._steps_ended(frame.prefix)
 
     def diverge(self, detail: str, steps: tuple[str, ...]) -> None:
-        if not isinstance(self._end, Diverged):
-            self._end = Diverged(detail, steps)
+        first = self._end if isinstance(self._end, Diverged) else Diverged(detail)
+        self._end = Diverged(first.detail, first.steps + steps)
         self.drain(keeping_irreversible_only=True)
 
     # For the steps
@@ -170,7 +179,7 @@ class StepScheduler:
             gate.live_steps -= 1
         try:
             if record is not None and step.state.stop_reason is StopReason.ABANDONED:
-                self._recorder.dropped_step_ended(record)
+                self._recorder.dropped_step_ended(record, is_in_code=gate is not None)
                 if not call.cell.settled:  # It was given up with the action or the item around it.
                     self.drop(*[cell for cell in call.cell.frame.cells.values() if not cell.settled])
             elif record is not None and record.settled and self._run.writer.failure is None:
@@ -192,7 +201,11 @@ class StepScheduler:
             while True:
                 for cell in self._walk.take_steps():
                     record = self._run.history.steps.get(cell.address)
-                    if record is not None and record.settled:
+                    if record is None:
+                        new.append(cell)
+                    elif not self._is_same_call(cell, record):
+                        continue
+                    elif record.settled and not (record.was_given_up and cell.frame.owner):
                         heapq.heappush(recorded, (record.settled_order, id(cell), cell, record))
                     else:
                         new.append(cell)
@@ -204,9 +217,16 @@ class StepScheduler:
         if new:
             self._start(new)
 
+    def _is_same_call(self, cell: Cell, record: StepRecord) -> bool:
+        if (given := StepCall(self._run, cell).changed_input(record)) is not None:
+            label = Labels(self._run.history)[record.address] if not isinstance(self._end, Diverged) else ""
+            self.diverge(describe_inputs(label, record.preview, given), (record.address,))
+        return given is None
+
     def _settle(self, cell: Cell, record: StepRecord, call: StepCall | None) -> None:
         if cell.settled:
             return
+        cell.order = record.settled_order
         if record.status == "failed" and record.failure:
             error = rebuild_error(record.failure.error, like=call.error if call else None)
             vars(error)[FAILED_STEP] = record.address
@@ -247,8 +267,14 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
-        if gate is not None and gate.unclaimed and (record is None or gate.went_on_without(record)):
+        if gate is not None and gate.holds(record):
             gate.held.append(cell)
+            return
+        if record is not None and (outcome := record.outcome):
+            # The code once gave it up, and now wants it. A replay must find it at this place in the log.
+            self._run.writer.record(outcome)
+            self._settle(cell, record, None)
+            self._advance()
             return
         call = StepCall(self._run, cell)
         if call.is_child:
@@ -314,21 +340,31 @@ class StepScheduler:
 
     def _park_if_worthwhile(self, has_lingered: bool) -> None:
         waiting = [step for step in self.live.values() if step.state.phase is StepPhase.WAITING]
-        if any(is_short_pause(step.call) for step in waiting):
-            return
-        gates: list[ReplayGate] = [
-            step.code_run.nested.gate
+        codes = [
+            step.code_run.nested
             for step in self.live.values()
             if isinstance(step, AttemptedStep) and step.code_run
         ]
-        if not has_lingered and (seconds := seconds_to_linger(gates, self._run.history.steps)):
-            self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
+        timed = [code for code in codes if not code.gate.unclaimed and code.timers.in_memory()]
+        if not timed and any(is_short_pause(step.call) for step in waiting):
             return
-        self._end = Blocked(tuple(wait for step in waiting for wait in step.waits))
-        for gate in gates:
-            # In concurrent code, a step that is waiting may yet lead to the ones that are unclaimed.
-            if any(not cell.settled for cell in gate.held) and not (
-                gate.is_concurrent and any(step.call.cell.frame.owner is gate for step in waiting)
-            ):
-                self.diverge(*gate.divergence())
+        if not has_lingered and (seconds := seconds_to_linger(codes, len(self._run.history.steps))):
+            self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
+        elif timed:
+            for code in timed:
+                code.timers.make_durable()
+        else:
+            self._park(waiting, codes)
+
+    def _park(self, waiting: list[StepTask], codes: list[NestedRuntime]) -> None:
+        if not isinstance(self._end, Diverged):
+            self._end = Blocked(tuple(wait for step in waiting for wait in step.waits))
+        for code in codes:
+            gate = code.gate
+            # Out of order, a step that is waiting may yet lead to the ones that are unclaimed.
+            may_catch_up = not gate.is_in_order and any(
+                step.call.cell.frame.owner is gate for step in waiting
+            )
+            if gate.is_stalled and not may_catch_up:
+                self.give_up_replay(code.frame)
         self.stop()

@@ -122,7 +122,7 @@ class AttemptedStep(StepTask):
         if not thread.done():
             error = StepTimeout(f"{self.call.name} was not tried again, as its last thread has not ended")
             collected = self.call.cell.frame.collects
-            self._settle(e.StepFailed(self.call.address, record_error(error), collected=collected))
+            await self._settle(e.StepFailed(self.call.address, record_error(error), collected=collected))
 
     def _uses_workspace_or_cache(self) -> bool:
         action = self._action
@@ -144,7 +144,9 @@ class AttemptedStep(StepTask):
                 self._cache = StepCache(call, self._action, scope.files)
                 if (value := await self._cache.reuse()) is not None:
                     attempt = call.record.attempt if call.record else 1
-                    self._settle(call.started(attempt), e.StepCompleted(call.address, value, cached=True))
+                    await self._settle(
+                        call.started(attempt), e.StepCompleted(call.address, value, cached=True)
+                    )
                     return True
         except Exception as error:
             self._obstacle = error
@@ -207,7 +209,7 @@ class AttemptedStep(StepTask):
             if (thread := self.code_run.thread) and not thread.done():
                 leave_behind(call, self._action, thread)
             self.code_run = None
-        self._settle(*events)
+        await self._settle(*events)
 
     async def _is_stopped_along_with(self, error: BaseException) -> bool:
         """If a failure may come of the signal that is stopping this worker, leave the step to the next."""
@@ -237,10 +239,17 @@ class AttemptedStep(StepTask):
         completed, evidence = await scope.watch(run_code)
         return await self._cache.share(completed, evidence) if self._cache else completed
 
-    def _settle(self, *events: Event) -> None:
-        self._run.writer.record(*events)
+    async def _settle(self, *events: Event) -> None:
+        run, written = self._run, None
+        # The history takes in a recorded event at once, and so before those that the log will have first.
+        if run.outcomes_in_flight:
+            written = run.writer.transact(lambda tx: tx.append(e.stream_of(run.id), *events))
+        else:
+            run.writer.record(*events)
         if self._action.concurrency:
-            self._run.writer.post(partial(transitions.release_slot, run=self._run.id, step=self.call.address))
+            run.writer.post(partial(transitions.release_slot, run=run.id, step=self.call.address))
+        if written is not None:
+            await self.outcome_of(written)
 
     def _events_after(self, error: BaseException, number: int, started_at: int) -> list[Event]:
         """Return the events that end an attempt, or that pause it if only the infrastructure failed."""

@@ -2,18 +2,20 @@
 
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
 from flowkit.definition.action import Action
+from flowkit.definition.contract import digest_of
 from flowkit.definition.identity import digest
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.references import Known
 from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
-from flowkit.errors import PlanError, UncanonicalIdempotencyKey
+from flowkit.errors import InvalidValue, PlanError, UncanonicalIdempotencyKey
 from flowkit.plan.cells import Cell
 from flowkit.values.canonical import Uncanonical, canonical_json
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
@@ -28,6 +30,15 @@ _ID: ValueCodec[str] = ValueCodec(str)
 
 def result_codec(node: Call[Any]) -> ValueCodec[Any]:
     return _ID if node.via == "detached" else node.target.contract.result
+
+
+def describe_inputs(label: str, recorded: str, given: str) -> str:
+    """Say that a step's input has changed, and what can be done about it."""
+    now = "one that differs further on" if given == recorded else given
+    return (
+        f"{label} was started with the input {recorded}, and is now given {now}: "
+        "bring back whatever made the first, or adopt the run to have that step run again"
+    )
 
 
 class StepCall:
@@ -74,9 +85,8 @@ class StepCall:
 
     def prepare(self) -> None:
         """Work out the input and the key, or raise if they cannot be stored."""
-        contract, history, record = self.target.contract, self.run.history, self.record
-        self.arguments = store_derived(partial(contract.store, self._given), history)
-        self._input = contract.encode(self.arguments)
+        history, record = self.run.history, self.record
+        self._store_input()
         if isinstance(self.target, Action) and self.target.idempotency_key is not None:
             self.declared_key = self._key_text(self.target.idempotency_key)
         if record is not None and record.idempotency_key is not None:
@@ -88,6 +98,29 @@ class StepCall:
                 whole + (self.declared_key or "").encode(), self.name, recorded=recorded_values(history)
             )
 
+    def changed_input(self, record: StepRecord) -> str | None:
+        """If this call's input is not the one that its step was started with, return its preview."""
+        is_comparable = record.input_digest or (self.node.reads and record.preview.endswith("}"))
+        if self.node.own_key or not is_comparable or record.status in ("abandoned", "reopened"):
+            return None
+        try:
+            self._store_input()
+        except InvalidValue as error:
+            return f"one that does not fit ({error})"
+        contract = self.target.contract
+        if record.input_digest:
+            is_same = record.input_digest == contract.digest(self.arguments)
+        else:
+            is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
+        return None if is_same else self._preview()
+
+    def preview(self) -> str:
+        """Return the start of the input as it would be recorded, or nothing if it cannot be stored."""
+        with suppress(InvalidValue):
+            self._store_input()
+            return self._preview()
+        return ""
+
     def invoke(self, function: Any) -> Any:
         """Call a function of the step's arguments, with copies that nobody else holds."""
         contract = self.target.contract
@@ -95,22 +128,18 @@ class StepCall:
 
     def started(self, attempt: int, snapshot: str | None = None, began_at: int | None = None) -> StepStarted:
         """Return the event that starts an attempt."""
-        data = self._input
-        if any_revealed():
-            shown = masked(data.decode(), keep=PREVIEW_BYTES, url_passwords=False)
-        else:
-            shown = data[:PREVIEW_BYTES].decode(errors="ignore")
-        is_whole = len(data) <= PREVIEW_BYTES
         return StepStarted(
             step=self.address,
             name=self.name,
-            digest="" if is_whole else digest(msgspec.Raw(data)),
-            preview=shown if is_whole else f"{shown[:PREVIEW_BYTES]}…",
+            preview=self._preview(),
             attempt=attempt,
             tier=self.target.tier if isinstance(self.target, Action) else "sealed",
             idempotency_key=self.declared_key,
             snapshot=snapshot,
             began_at=began_at,
+            input_digest=self.target.contract.digest(self.arguments),
+            cause=self.cell.vertex.cause,
+            built_in=self.target.built_in,
         )
 
     def store(self, value: object) -> msgspec.Raw:
@@ -126,6 +155,26 @@ class StepCall:
             refuse_secret(data, what, recorded=recorded_values(self.run.history))
         self.result = (copy,)
         return msgspec.Raw(data)
+
+    def _store_input(self) -> None:
+        contract = self.target.contract
+        self.arguments = store_derived(partial(contract.store, self._given), self.run.history)
+        self._input = contract.encode(self.arguments)
+
+    def _preview(self) -> str:
+        data = self._input
+        if any_revealed():
+            shown = masked(data.decode(), keep=PREVIEW_BYTES, url_passwords=False)
+        else:
+            shown = data[:PREVIEW_BYTES].decode(errors="ignore")
+        return shown if len(data) <= PREVIEW_BYTES else f"{shown[:PREVIEW_BYTES]}…"
+
+    def _differs_from(self, preview: str) -> bool:
+        """A step of the first release has no digest, but its preview may hold all of its input."""
+        with suppress(InvalidValue):
+            recorded = self.target.contract.decode(preview.encode())
+            return "<secret" not in preview and digest_of(recorded) != digest_of(self.arguments)
+        return False
 
     def _key_text(self, key: Any) -> str:
         try:

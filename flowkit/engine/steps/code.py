@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from flowkit.engine.runtime.alarms import Alarm
 from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.context import StepContext
+from flowkit.engine.steps.loop_hooks import watched_code
 from flowkit.engine.steps.nested import Interrupt, NestedRuntime
 from flowkit.engine.steps.phases import StepPhase, StepState
 from flowkit.engine.steps.run import Scheduler
@@ -74,6 +76,7 @@ class CodeRun:
         nested, services, timeout = self.nested, self._call.run.services, self._timeout_ms
         step_in_progress.set(self._context)
         runtime_in_use.set(nested)
+        watched_code.set(nested)
         current_scope.set(nested.scope)
         value = error = None
         if timeout is not None:
@@ -139,7 +142,7 @@ class CodeRun:
         return may_end and now < self._timed_out_at + self._call.run.services.settings.grace
 
     async def _run_in_thread(self, code: Callable[..., Any], slot: ThreadSlot) -> object:
-        self.thread = self._call.run.services.threads.start(partial(self._call.invoke, code))
+        self.thread = self._call.run.services.threads.start(partial(self._invoke_in_thread, code))
         value, error = await (self.thread if self._timeout_ms is None else asyncio.shield(self.thread))
         if error is not None:
             raise asyncio.CancelledError if isinstance(error, Interrupt) else error
@@ -148,6 +151,10 @@ class CodeRun:
             self._slot = None
             return await value
         return value
+
+    def _invoke_in_thread(self, code: Callable[..., Any]) -> object:
+        self.nested.thread = threading.get_ident()
+        return self._call.invoke(code)
 
     def _raise_unless_returned(self, error: BaseException | None) -> None:
         name, nested = self._call.name, self.nested

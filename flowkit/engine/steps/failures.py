@@ -13,6 +13,7 @@ from flowkit.values.failures import record_error
 from journal import Event
 from projections.flows import History, StepRecord
 from projections.flows import events as e
+from projections.flows.history import owner_of
 
 FAILED_STEP = "__flowkit_step__"
 """The key, in a rebuilt exception's `__dict__`, of the address of the step that failed with it."""
@@ -66,9 +67,11 @@ def check_repeatable(call: StepCall, attempt: int, causes: tuple[str, ...] = ())
 
 
 def nested_causes(history: History, address: str, error: BaseException) -> tuple[str, ...]:
-    """Return the failed steps that an action's code raised, or after which it ran nothing."""
+    """Return the failed steps and the timers that ended an action's code, or after which it ran nothing."""
     steps = [step for inner in history.enclosed_by(address) for step in history.subtree(inner)]
-    last_start = max((step.first_order for step in steps if step.members is None), default=0)
+    last_start = max(
+        (step.first_order for step in steps if step.members is None and not step.is_timer), default=0
+    )
     raised = {vars(link).get(FAILED_STEP) for link in _chain_of(error)}
     failed = {
         step.address: step
@@ -77,7 +80,15 @@ def nested_causes(history: History, address: str, error: BaseException) -> tuple
     }
     within = {cause: None for step in failed.values() if step.failure for cause in step.failure.causes}
     joins = [step.address for step in steps if failed and step.members and step.first_order > last_start]
-    return (*failed, *within, *joins)
+    rung = [step for step in steps if step.is_timer and step.settled and owner_of(step.address) == address]
+    rung.sort(key=lambda step: step.settled_order)
+    timed_out = any(
+        isinstance(link, TimeoutError) and FAILED_STEP not in vars(link) for link in _chain_of(error)
+    )
+    timers = [
+        step.address for step in rung if step.settled_order > last_start or (timed_out and step is rung[-1])
+    ]
+    return (*failed, *within, *joins, *timers)
 
 
 def unfinished_starts(record: StepRecord) -> int:

@@ -1,13 +1,15 @@
 """Nodes that an action's own code runs.
 
 The code cannot be paused, so to park it is interrupted, and to resume it is run again from the top
-while its steps replay. They are matched by key and occurrence, never by order of arrival.
+while its steps replay. `matching` finds each call's record, `replay` holds new steps back meanwhile,
+and `delivery` keeps the order in which concurrent code gets its outcomes.
 """
 
 import asyncio
 import threading
-from collections.abc import Awaitable
-from contextvars import copy_context
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context, copy_context
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -16,15 +18,21 @@ from flowkit.definition.action import Action
 from flowkit.definition.nodes import Node
 from flowkit.definition.scope import Scope
 from flowkit.engine.runtime.threads import ThreadSlot
+from flowkit.engine.steps.awaits import Await, Awaiter
 from flowkit.engine.steps.call import StepCall
+from flowkit.engine.steps.callers import Callers
 from flowkit.engine.steps.context import StepContext
+from flowkit.engine.steps.delivery import Deliveries
+from flowkit.engine.steps.matching import is_interchangeable
 from flowkit.engine.steps.phases import StepPhase, StepState
 from flowkit.engine.steps.planning import NestedPlanner
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import Scheduler
+from flowkit.engine.steps.timers import CodeTimer, CodeTimers
 from flowkit.errors import Defect, PlanError
-from flowkit.plan.cells import Cell
-from flowkit.plan.vertex import Vertex
+from flowkit.plan.cells import Cell, Frame
+from flowkit.values.copies import copy_of
+from projections.flows.events import StepAbandoned
 
 T = TypeVar("T")
 
@@ -51,14 +59,17 @@ class NestedRuntime:
         scheduler: Scheduler,
     ) -> None:
         self.scope = Scope(owners=(action,), effects=call.cell.vertex.effects)
-        self.gate = context.gate = ReplayGate(call.run.history, call.address)
+        self.gate = context.gate = ReplayGate(call.run, call.address)
         self.defect: Defect | None = None
         """A defect that was raised into the code. Catching it does not make it go away."""
         self.exit: BaseException | None = None
         """A `sys.exit` in one of the code's own tasks or callbacks."""
         self.was_cut_short = False
         """Whether an `await` was interrupted, so that whatever the code went on to return is void."""
-        self.task = asyncio.current_task(call.run.services.loop)
+        self.loop = call.run.services.loop
+        self.task = asyncio.current_task(self.loop)
+        self.thread: int | None = None
+        """For synchronous code, the id of its own thread."""
         self._call = call
         self._action = action
         self._state = state
@@ -66,9 +77,10 @@ class NestedRuntime:
         self._slot = slot
         self._scheduler = scheduler
         self._services = call.run.services
-        self._first_thread: int | None = None
-        self._pending: dict[asyncio.Future[Cell], Vertex] = {}
-        self._answered: set[asyncio.Future[Cell]] = set()
+        self._pending: dict[Await, None] = {}
+        self._blocked = 0
+        """How many of the pending awaits keep a task or a thread waiting."""
+        self._answered: set[Await] = set()
         """Those of the pending awaits that have their outcome, and have yet to go on."""
         self._unread: tuple[Cell, ...] = ()
         """The outcomes that were on their way to the code when it was interrupted."""
@@ -79,42 +91,88 @@ class NestedRuntime:
     def has_run_nodes(self) -> bool:
         return self._awaits > 0
 
+    @property
+    def awaits_nodes(self) -> bool:
+        return self._blocked > 0 and not self._is_closed
+
+    @property
+    def frame(self) -> Frame:
+        return self._planner.frame
+
+    @cached_property
+    def timers(self) -> CodeTimers:
+        return CodeTimers(self._call.run, self, self._action.package)
+
     async def arun(self, node: Node[T]) -> T:
-        loop = self._services.loop
-        if asyncio.get_running_loop() is not loop:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.arun(node), loop))
-        if not self._is_closed:
-            self.gate.is_concurrent |= asyncio.current_task(loop) is not self.task
-        return await self._evaluate(node)
+        loop = asyncio.get_running_loop()
+        place = self._callers.here(asyncio.current_task(loop))
+        awaited = Await(place, Awaiter.TASK if loop is self.loop else Awaiter.THREAD)
+        try:
+            if loop is self.loop:
+                return await self._evaluate(node, awaited)
+            on_our_loop = asyncio.run_coroutine_threadsafe(self._evaluate_elsewhere(node, awaited), self.loop)
+            return await asyncio.wrap_future(on_our_loop)
+        finally:
+            _go_on_after(node, awaited)
 
     def run(self, node: Node[T]) -> T:
-        loop, thread = self._services.loop, threading.get_ident()
-        if thread == self._services.loop_thread:
+        if threading.get_ident() == self._services.loop_thread:
             raise PlanError(
                 "invalid_continuation", f"in an async action, write `await {node.name}(...)`", node.site
             )
         if self._is_closed:
             self.was_cut_short = True
             raise Interrupt
-        self._first_thread = self._first_thread or thread
-        self.gate.is_concurrent |= self._first_thread != thread
+        awaited = Await(self._callers.here(None), Awaiter.THREAD)
         # Lighter than `run_coroutine_threadsafe`, whose second future nobody could cancel.
         ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
 
         def start() -> None:
-            asyncio.Task(self._evaluate_for_thread(node), loop=loop).add_done_callback(ended.put)
+            asyncio.Task(self._evaluate_for_thread(node, awaited), loop=self.loop).add_done_callback(
+                ended.put
+            )
 
-        loop.call_soon_threadsafe(start, context=copy_context())
-        if (task := ended.get()).cancelled():
+        self.loop.call_soon_threadsafe(start, context=copy_context())
+        task = ended.get()
+        _go_on_after(node, awaited)
+        if task.cancelled():
             raise Interrupt
         return task.result()
+
+    def starting_task(self, coroutine: object) -> AbstractContextManager[None]:
+        if self._is_closed:
+            return nullcontext()
+        self.gate.is_concurrent = True
+        return self._callers.starting_task(asyncio.current_task(self.loop), coroutine)
+
+    def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> CodeTimer | None:
+        if (
+            self._is_closed
+            or self._action.tier != "sealed"
+            or (task := asyncio.current_task(self.loop)) is None
+        ):
+            return None
+        return self.timers.set(when, ring, context, self._callers.here(task))
+
+    def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await:
+        """Have a timer's step ring it, unless the await's future is cancelled first."""
+        self.gate.is_concurrent = True
+        self._ask(node, awaited := Await(self._callers.start, awaiter))
+
+        def go_on(future: "asyncio.Future[None]") -> None:
+            self._end(awaited, is_wanted=not future.cancelled())
+            if not future.cancelled():
+                ring()
+
+        awaited.future.add_done_callback(go_on)
+        return awaited
 
     def close(self) -> None:
         """Interrupt every `await` of a node, now and from now on."""
         self._is_closed = True
-        for future in self._pending:
-            self.was_cut_short = True
-            future.cancel()
+        for awaited in self._pending:
+            self.was_cut_short |= awaited.awaiter in (Awaiter.TASK, Awaiter.THREAD)
+            awaited.future.cancel()
             self._update_phase()
 
     def abort(self, exit: BaseException) -> None:
@@ -126,96 +184,145 @@ class NestedRuntime:
 
     def end_steps(self) -> Awaitable[None]:
         """Stop the steps that the code has left running, and wait until they have."""
-        return self._scheduler.end_frame(self._planner.frame, self._unread)
+        return self._scheduler.end_frame(self.frame, self._unread)
 
     def check_complete(self) -> bool:
         """After the code has returned: refuse unused nodes, and say whether it claimed all of its past."""
         if self.scope.unused:
             self._planner.refuse_unused()
         if self.gate.unclaimed:
-            self._scheduler.diverge(*self.gate.divergence())
+            self._scheduler.give_up_replay(self.frame)
         return not self.gate.unclaimed
 
     @cached_property
     def _planner(self) -> NestedPlanner:
         return NestedPlanner(self._call, self._action, self.scope, self.gate)  # Few actions run any node.
 
-    async def _evaluate_for_thread(self, node: Node[T]) -> T:
+    @cached_property
+    def _callers(self) -> Callers:
+        return Callers(self.task, self.thread)
+
+    @cached_property
+    def _deliveries(self) -> Deliveries:
+        return Deliveries(self._call.run, self.gate, self, self._go_on_if_caught_up)
+
+    async def _evaluate_elsewhere(self, node: Node[T], awaited: Await) -> T:
+        return await self._evaluate(node, awaited)
+
+    async def _evaluate_for_thread(self, node: Node[T], awaited: Await) -> T:
         """A thread that waits gives up its slot meanwhile, so that nested steps never starve for one."""
         slot = self._slot
         if slot is None:  # An async action has started a thread of its own.
-            return await self._evaluate(node)
+            return await self._evaluate(node, awaited)
         slot.give_up()
         try:
-            return await self._evaluate(node)
+            return await self._evaluate(node, awaited)
         finally:
             if not (self._is_closed or self._pending):
                 await slot.take()
                 if self._is_closed:
                     slot.give_up()
 
-    def _evaluate(self, node: Node[T]) -> Awaitable[T]:
-        return self._context.while_waiting(partial(self._demand, node))
+    def _evaluate(self, node: Node[T], awaited: Await) -> Awaitable[T]:
+        return self._context.while_waiting(partial(self._demand, node, awaited))
 
-    async def _demand(self, node: Node[T]) -> T:
+    async def _demand(self, node: Node[T], awaited: Await) -> T:
         if self._is_closed:
             self.was_cut_short = True
             await asyncio.sleep(0)  # Code that catches this and asks again must not block the loop.
             raise asyncio.CancelledError
+        gate, writer, is_wanted = self.gate, self._call.run.writer, True
+        gate.is_concurrent |= bool(awaited.place.caller.lineage)
+        self._ask(node, awaited)
         try:
-            root, vertices = self._planner.plan(node)
-        except Defect as defect:
-            self.defect = defect
-            raise
-        writer, future = self._call.run.writer, self._services.loop.create_future()
-        self._pending[future] = root
-        self._awaits += 1
-        cell = self._scheduler.demand(root, self._planner.frame, partial(self._answer, future))
-        try:
-            if not future.done():
-                self._update_phase()
-                await future
-                self.gate.awaits_news = False
+            if not awaited.future.done():
+                await awaited.future
             elif self._awaits % _REPLAYS_PER_TURN == 0:
                 await asyncio.sleep(0)  # A long replay must not starve the heartbeat.
-            if writer.failure or not writer.is_clean:
+            if awaited in self._answered and (writer.failure or not writer.is_clean):
                 await writer.commit()
         except asyncio.CancelledError:
-            self._lose_interest(cell)
+            is_wanted = False
             raise
         finally:
-            del self._pending[future]
-            self._answered.discard(future)
-            self._planner.forget(vertices)
-            self._update_phase()
-        root.readers += 1  # The code has read it, so it keeps its messages whoever else gives it up.
+            self._end(awaited, is_wanted=is_wanted)
+        cell, awaited.has_outcome = awaited.cell, True
+        awaited.root.readers += 1  # The code has read it, so it keeps its messages whoever else gives it up.
+        gate.awaits_news &= cell.order <= gate.began_at_order
         if cell.error is not None:
             self._scheduler.go_past(cell)
             self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
             raise cell.error
-        value: T = cell.value
+        value: T = copy_of(cell.value)
         return value
 
+    def _ask(self, node: Node[Any], awaited: Await) -> None:
+        try:
+            self._planner.plan(node, awaited)
+        except Defect as defect:
+            self.defect = defect
+            raise
+        awaited.future = self.loop.create_future()
+        self._pending[awaited] = None
+        self._blocked += awaited.awaiter is not Awaiter.TIMEOUT
+        self._awaits += 1
+        if awaited.place.timers:
+            self.timers.note_await(awaited)
+        awaited.cell = self._scheduler.demand(awaited.root, self.frame, partial(self._answer, awaited))
+        if self.gate.is_concurrent:
+            self._deliveries.note_asking(awaited)
+        self._go_on_if_caught_up()
+
+    def _end(self, awaited: Await, *, is_wanted: bool) -> None:
+        if not is_wanted:
+            self._lose_interest(awaited.cell)
+        del self._pending[awaited]
+        self._blocked -= awaited.awaiter is not Awaiter.TIMEOUT
+        self._answered.discard(awaited)
+        self._callers.ended_awaits = awaited.ending.number = self._callers.ended_awaits + 1
+        self._planner.forget(awaited.vertices)
+        self._go_on_if_caught_up()
+
     def _lose_interest(self, cell: Cell) -> None:
-        # An outcome that is being replayed did reach the code, the first time.
-        if self._is_awaited(cell.vertex) or (cell.settled and (cell.vertex.readers or self.gate.unclaimed)):
+        is_awaited = any(each.root is cell.vertex and not each.future.done() for each in self._pending)
+        # An outcome that is being replayed may have reached the code, the first time.
+        if is_awaited or (cell.settled and (cell.vertex.readers or self.gate.unclaimed)):
             return
         if not self._is_closed:
             self._scheduler.drop(cell)
+            record = self._call.run.history.steps.get(cell.address)
+            if record and record.settled and not record.was_given_up:
+                self._call.run.writer.record(StepAbandoned(cell.address))
         elif cell.settled:
             self._unread += (cell,)
 
-    def _is_awaited(self, root: Vertex) -> bool:
-        return any(vertex is root and not future.done() for future, vertex in self._pending.items())
+    def _answer(self, awaited: Await, cell: Cell) -> None:
+        if awaited.future.done():
+            return
+        if self.gate.is_concurrent:
+            self._deliveries.add(awaited, cell.order)
+        else:
+            awaited.future.set_result(None)
+            self._answered.add(awaited)
+        self._update_phase()
 
-    def _answer(self, future: "asyncio.Future[Cell]", cell: Cell) -> None:
-        if not future.done():
-            future.set_result(cell)
-            self._answered.add(future)
-            self._update_phase()
+    def _go_on_if_caught_up(self) -> None:
+        if self.gate.has_outcomes_waiting:
+            self._deliveries.look_again()
+        if self.gate.held and self.gate.has_caught_up and not self._is_closed:
+            self._scheduler.release_held(self.frame)
+        self._update_phase()
 
     def _update_phase(self) -> None:
         # A task that the code has left behind may outlive the attempt, and then has no say.
         if self._state.phase in (StepPhase.RUNNING, StepPhase.AWAITING_NODES) and not self._context.is_over:
-            only_waits = self._pending and not self._answered and not self._is_closed
+            only_waits = self.awaits_nodes and not self._answered and not self.gate.is_delivering
             self._state.move(StepPhase.AWAITING_NODES if only_waits else StepPhase.RUNNING)
+
+
+def _go_on_after(node: Node[Any], awaited: Await) -> None:
+    """In the task or thread that awaited: note the step as the cause of the calls that follow."""
+    place, awaited.has_resumed = awaited.place, True
+    place.caller.has_slept = False
+    if awaited.has_outcome and awaited.cell.order and not is_interchangeable(node):
+        place._replace(after=awaited.root.key).enter()

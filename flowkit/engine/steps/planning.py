@@ -5,11 +5,14 @@ from typing import Any
 from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call, Done, Node
 from flowkit.definition.scope import Scope
+from flowkit.engine.plans import build
+from flowkit.engine.steps.awaits import Await
 from flowkit.engine.steps.call import StepCall
+from flowkit.engine.steps.matching import CallMatcher
 from flowkit.engine.steps.replay import ReplayGate
-from flowkit.errors import ConcurrentKeylessDispatch, PlanError
+from flowkit.errors import PlanError
 from flowkit.plan.cells import Frame
-from flowkit.plan.checks import refuse_unheld_steps, structural_faults
+from flowkit.plan.checks import refuse_impure, refuse_unheld_steps, structural_faults
 from flowkit.plan.graph import Builder
 from flowkit.plan.vertex import Vertex
 
@@ -25,39 +28,32 @@ class NestedPlanner:
         self._run = call.run
         self._action = action
         self._gate = gate
-        self._builder = Builder(scope, forgetful=True)
-        self._in_flight: dict[str, Vertex] = {}
+        self._matcher = CallMatcher(gate, refuses_ambiguity=not call.run.history.is_of_first_release)
+        self._builder = Builder(scope, self._matcher, forgetful=True)
         self._checked_actions: set[object] = set()
 
-    def plan(self, node: Node[Any]) -> tuple[Vertex, list[Vertex]]:
-        """Return a node's vertex, and all that are new with it. Give those to `forget` afterwards."""
+    def plan(self, node: Node[Any], awaited: Await) -> None:
+        """Give an await its node's vertex, and all that are new with it. Call `forget` afterwards."""
         if self._action.tier != "sealed":
             message = (
                 f"{self._action.name} is {self._action.tier}, and only a sealed action may run nodes, "
                 "since it must be rerun to resume"
             )
             raise PlanError("nested_in_unsealed", message, node.site)
-        vertices = self._builder.add(node)
+        self._matcher.asking = awaited
+        vertices = awaited.vertices = self._builder.add(node)
+        del self._matcher.asking
         diagnostics, self._builder.diagnostics = self._builder.diagnostics, []
         for diagnostic in diagnostics:
             diagnostic.raise_if_fatal()
         self._check(node, vertices)
-        steps = [vertex for vertex in vertices if vertex.is_step and vertex.item is None]
-        for vertex in steps:
-            self._refuse_twin(vertex)
-        for vertex in steps:
-            self._in_flight[vertex.base] = vertex
-        if self._gate.unclaimed:
-            self._gate.unclaimed -= {
-                self.frame.prefix + vertex.key for vertex in vertices if vertex.is_recorded
-            }
-        return vertices[-1] if vertices else self._builder.vertex_of(node), vertices
+        awaited.root = vertices[-1] if vertices else self._builder.vertex_of(node)
+        for vertex in vertices if self._gate.unclaimed else ():
+            self._gate.unclaimed.pop(self.frame.prefix + vertex.key, None)
 
     def forget(self, vertices: list[Vertex]) -> None:
         """Drop finished steps' arguments, or a loop over a growing list would hold all its versions."""
         for vertex in vertices:
-            if self._in_flight.get(vertex.base) is vertex:
-                del self._in_flight[vertex.base]
             if vertex.is_step and (cell := self.frame.cells.get(vertex)) and cell.settled:
                 vertex.node = vertex.node if cell.was_interrupted else _SPENT  # It may yet complete.
 
@@ -73,19 +69,12 @@ class NestedPlanner:
                 diagnostic.raise_if_fatal()
             if not self._gate.unclaimed:
                 refuse_unheld_steps(vertices)
+                self._refuse_impure_flows(vertices)
             self._run.services.registry.preflight(vertices, self._run.pool)
             self._checked_actions.add(lone)
 
-    def _refuse_twin(self, vertex: Vertex) -> None:
-        assert isinstance(vertex.node, Call)
-        if vertex.base not in self._in_flight or self.frame.prefix + vertex.key in self._run.history.steps:
-            return
-        target = vertex.node.target
-        is_keyed = (
-            isinstance(target, Action) and target.tier == "sealed" and target.idempotency_key is not None
-        )
-        if not is_keyed and not (target.built_in and target.name == "sleep"):
-            raise ConcurrentKeylessDispatch(
-                f"{vertex.node.site}: two equal calls of {target.name} are in flight, and a replay could not "
-                "tell them apart: await flowkit's `gather(...)` of both, or give them different arguments"
-            )
+    def _refuse_impure_flows(self, vertices: list[Vertex]) -> None:
+        for call in (vertex.node for vertex in vertices if vertex.kind == "inline" and not vertex.reads):
+            if isinstance(call, Call) and call.target not in self._checked_actions:
+                self._checked_actions.add(call.target)
+                refuse_impure(*(build(call.target, call.arguments).nodes for _ in range(2)))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from flowkit.engine.runtime.services import Services
@@ -41,6 +41,10 @@ class ActiveRun:
     services: Services
     is_rerun: bool
     """Whether no step has settled since the last worker left the run in the middle of its work."""
+    out_of_order: set[str] = field(default_factory=set)
+    """The actions whose code has shown that it cannot ask for its steps in the order of the log."""
+    outcomes_in_flight: int = 0
+    """How many steps wait for a commit that appends their outcome itself."""
 
     @property
     def forbids_new_work(self) -> bool:
@@ -57,4 +61,5 @@ class Scheduler(Protocol):
     async def end_frame(self, frame: Frame, unread: Iterable[Cell]) -> None: ...
     def is_alone(self, address: str) -> bool: ...
     def drain(self, *, keeping_irreversible_only: bool) -> None: ...
-    def diverge(self, detail: str, steps: tuple[str, ...]) -> None: ...
+    def release_held(self, frame: Frame) -> None: ...
+    def give_up_replay(self, frame: Frame) -> None: ...

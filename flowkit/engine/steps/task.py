@@ -6,7 +6,7 @@ step that is picked up after a crash is no special case.
 """
 
 import asyncio
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.failures import failure_events
@@ -15,6 +15,8 @@ from flowkit.runs.claims import Fenced
 from flowkit.values.failures import as_failure
 from projections.flows import StepRecord
 from projections.flows import events as e
+
+T = TypeVar("T")
 
 
 class StepListener(Protocol):
@@ -71,6 +73,17 @@ class StepTask:
     def blocked_on(self, record: StepRecord) -> tuple[e.StepWaiting, ...]:
         """Return the waits of which one must end before the step takes another turn."""
         return (record.wait,) if record.wait and not self.may_go_on(record, record.wait) else ()
+
+    async def outcome_of(self, written: "asyncio.Future[T]") -> T:
+        """Wait for a transaction that may settle the step."""
+        self._run.outcomes_in_flight += 1
+        try:
+            return await written
+        except asyncio.CancelledError:
+            await self._run.writer.commit()  # It is written all the same, so the step must not start again.
+            raise
+        finally:
+            self._run.outcomes_in_flight -= 1
 
     async def _main(self, listener: StepListener) -> None:
         state = self.state

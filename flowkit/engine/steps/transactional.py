@@ -30,7 +30,7 @@ class TransactionalStep(StepTask):
     """Its code, its events and its settlement share a commit, so they happen exactly once."""
 
     async def take_turn(self) -> None:
-        context = await self._run.writer.transact(self._turn_in)
+        context = await self.outcome_of(self._run.writer.transact(self._turn_in))
         if context is None:
             self.state.stop_reason = self.state.stop_reason or StopReason.RUN_STOPPING
             return

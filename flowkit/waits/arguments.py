@@ -1,40 +1,11 @@
-"""How the waits are made: each is a transactional action that raises `Suspend` until it can return.
+"""Checking a wait's arguments as it is planned, so that a mistake is refused with its line."""
 
-So a wait is an ordinary step, with a key and a record, and looking for what it waits for is atomic
-with saying that it waits.
-"""
-
-import inspect
-import typing
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
-
-from flowkit.definition.action import Action
-from flowkit.definition.contract import Contract
 from flowkit.definition.references import Reference
 from flowkit.errors import PlanError, Refused
 from flowkit.runs.inbox import checked_label
 from flowkit.sites import caller_site
-from flowkit.values.codec import ValueCodec
 from journal import Duration
 from journal.common.durations import LONGEST_SECONDS, checked_seconds
-
-
-@lru_cache(maxsize=512)
-def wait_action(
-    name: str, check: Callable[..., Any], result: Any = None, *, must_use: bool = False
-) -> Action[..., Any]:
-    """Declare a wait. `check` takes the codec of `result` first, and then the call's arguments."""
-    _, *parameters = inspect.signature(check).parameters
-    hints = typing.get_type_hints(check)
-    contract = Contract.of_fields(name, {parameter: hints[parameter] for parameter in parameters}, result)
-    codec: ValueCodec[Any] = contract.result
-    declared: Action[..., Any] = Action(
-        contract, lambda *arguments: check(codec, *arguments), transactional=True
-    )
-    declared.built_in, declared.must_use = True, must_use
-    return declared
 
 
 def planned_duration(duration: Duration | None, what: str) -> Duration | None:

@@ -1,0 +1,81 @@
+"""Which task or thread of an action's code is asking, in terms that a replay will find again.
+
+A task is known by the coroutines that it and its parents run, and by the last step that it has awaited.
+Both travel in a context variable, so a new task or thread starts from where its parent stood.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from flowkit.definition.identity import digest
+
+
+class Caller:
+    """One task or thread. The code's own has no `lineage`."""
+
+    __slots__ = ("born", "has_slept", "lineage", "owner")
+
+    def __init__(self, owner: object, lineage: str, born: int) -> None:
+        self.owner = owner
+        """A thread's id, a weak reference to a task, or nothing for a task that has yet to ask."""
+        self.lineage = lineage
+        self.born = born
+        """How many of the code's awaits had ended before it began, at the least."""
+        self.has_slept = False
+        """Whether it has called `asyncio.sleep` since it last awaited a node."""
+
+
+class Place(NamedTuple):
+    """Where in the code a call is made."""
+
+    callers: "Callers"
+    caller: Caller
+    after: str = ""
+    """The key of the last step that was awaited on the way here."""
+    timers: tuple[Any, ...] = ()
+    """The timeouts that were set on the way here, outermost first."""
+
+    def enter(self) -> None:
+        _place.set(self)
+
+
+_place: ContextVar[Place | None] = ContextVar("flowkit_place", default=None)
+
+
+class Callers:
+    """The tasks and threads of one run of an action's code."""
+
+    def __init__(self, task: object, thread: int | None) -> None:
+        self.ended_awaits = 0
+        self.start = Place(self, Caller(None, "", 0))
+        self._main_owners = weakref.ref(task), thread
+
+    def here(self, task: object | None) -> Place:
+        """Return the place of a task, or with none, of the current thread."""
+        owner = threading.get_ident() if task is None else weakref.ref(task)
+        if (place := _place.get()) is None or place.callers is not self:
+            place = self.start
+        caller = place.caller
+        if owner == caller.owner or (not caller.lineage and owner in self._main_owners):
+            return place
+        if task is not None and caller.lineage and caller.owner is None:
+            caller.owner = owner
+            return place
+        place = place._replace(caller=Caller(owner, digest(caller.lineage), caller.born))
+        place.enter()
+        return place
+
+    @contextmanager
+    def starting_task(self, parent: object | None, coroutine: object) -> Iterator[None]:
+        """Give a task that is made in the block a place of its own."""
+        place = self.here(parent)
+        lineage = digest(place.caller.lineage, getattr(coroutine, "__qualname__", ""))
+        token = _place.set(place._replace(caller=Caller(None, lineage, self.ended_awaits)))
+        try:
+            yield
+        finally:
+            _place.reset(token)

@@ -1,0 +1,77 @@
+"""Seeing the tasks and timers that an action's code starts, for which asyncio has no hook.
+
+Three methods of the engine's loop are wrapped. Outside an action's code they do only what they did.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import Context, ContextVar
+from functools import partial
+from typing import Any, Protocol
+
+SLEEP_MODULE = "asyncio.futures"
+_TIMER_MODULES = {
+    SLEEP_MODULE,
+    "asyncio.tasks",
+    "asyncio.timeouts",
+    "anyio._backends._asyncio",
+    "async_timeout",
+}
+"""Where the callbacks of sleeps and timeouts come from. Other timers are some library's housekeeping."""
+_MOST_SEARCHED = 256
+
+
+class WatchedCode(Protocol):
+    """One run of an action's code."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def starting_task(self, coroutine: object) -> AbstractContextManager[None]: ...
+    def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> object | None: ...
+
+
+watched_code: ContextVar[WatchedCode | None] = ContextVar("flowkit_code", default=None)
+
+
+def watch(loop: Any) -> None:
+    """Wrap a loop's methods, once for all the engines that use it."""
+    if getattr(loop, "__flowkit_watched__", False):
+        return
+    call_at, call_later, create_task = loop.call_at, loop.call_later, loop.create_task
+
+    def set_timer(
+        schedule: Callable[..., object],
+        time: float,
+        callback: Any,
+        *args: Any,
+        context: Context | None = None,
+    ) -> object:
+        if getattr(callback, "__module__", None) in _TIMER_MODULES and (code := _code_on(loop)):
+            when = time if schedule is call_at else loop.time() + time
+            if timer := code.set_timer(when, partial(callback, *args), context):
+                return timer
+        return schedule(time, callback, *args, context=context)
+
+    def start_task(coro: object, **options: Any) -> object:
+        if code := _code_on(loop):
+            with code.starting_task(coro):
+                return create_task(coro, **options)
+        return create_task(coro, **options)
+
+    loop.call_at, loop.call_later = partial(set_timer, call_at), partial(set_timer, call_later)
+    loop.create_task, loop.__flowkit_watched__ = start_task, True
+
+
+def has_ready_callbacks(loop: asyncio.AbstractEventLoop, code: object) -> bool:
+    """Return whether some task or callback of the code may be about to run. Only asyncio's loops can say."""
+    ready = getattr(loop, "_ready", None)
+    if ready is None or len(ready) > _MOST_SEARCHED:
+        return True
+    # `get_context` is new in Python 3.12.
+    return any(handle._context.get(watched_code) is code for handle in ready.copy())  # noqa: SLF001
+
+
+def _code_on(loop: object) -> WatchedCode | None:
+    code = watched_code.get()
+    return code if code is not None and code.loop is loop else None

@@ -1,0 +1,102 @@
+"""Matching the calls of an action's code to their records, so that equal calls never trade results.
+
+Equal calls are numbered as they come, and the number is part of a step's address. But tasks may come in
+another order in a replay. So each step also records its cause: who made the call, after which step, and
+for the how-manyth time. A replay finds a call's address by its cause.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from flowkit.definition import nodes as n
+from flowkit.definition.action import Action
+from flowkit.definition.identity import digest
+from flowkit.definition.references import Known
+from flowkit.engine.steps.awaits import Await, Ending
+from flowkit.engine.steps.callers import Caller
+from flowkit.engine.steps.replay import OTHER_TASK, ReplayGate
+from flowkit.errors import ConcurrentKeylessDispatch
+from flowkit.plan.graph import Numbering
+from flowkit.plan.vertex import Vertex
+
+
+class _Latest(NamedTuple):
+    """The last of the equal calls that have one cause."""
+
+    number: int
+    caller: Caller
+    ending: Ending
+
+
+class CallMatcher(Numbering):
+    """Numbers the nodes of one run of the code. Set `asking` before each is planned."""
+
+    def __init__(self, gate: ReplayGate, *, refuses_ambiguity: bool) -> None:
+        super().__init__()
+        self.asking: Await
+        self._gate = gate
+        self._refuses_ambiguity = refuses_ambiguity
+        self._reserved = set(gate.keys_by_cause.values())
+        self._taken: set[str] = set()
+        self._latest: dict[tuple[str, ...], _Latest] = {}
+
+    def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
+        if vertex.item is not None or vertex.kind in ("join", "undo"):  # What they hold tells these apart.
+            return super().key_for(vertex, node)
+        gate, vertex.cause = self._gate, self._cause_of(vertex, node)
+        key = gate.keys_by_cause.get(vertex.cause)
+        if (
+            key is not None and key in self._taken
+        ):  # Another call was given it, out of order, and that was a mistake.
+            gate.owe_again(key)
+        while key is None or key in self._taken:
+            key = super().key_for(vertex, node)
+            key = None if key in self._reserved and gate.is_in_order else key
+        if key in self._reserved:
+            self._taken.add(key)
+        return key
+
+    def _cause_of(self, vertex: Vertex, node: n.Node[Any]) -> str:
+        place = self.asking.place
+        caller = place.caller
+        who: tuple[str, ...] = (
+            (vertex.base, caller.lineage, place.after) if caller.lineage else (vertex.base,)
+        )
+        if isinstance(node, n.Each):  # Its key says only what the items are.
+            who += (digest(*_calls_within(node.body)),)
+        latest = self._latest.get(who)
+        if latest and latest.caller is not caller and self._refuses_ambiguity:
+            began_after = latest.ending.number is not None and latest.ending.number <= caller.born
+            if not (began_after or is_interchangeable(node)):
+                raise _ambiguous(node)
+        number = latest.number + 1 if latest else 1
+        self._latest[who] = _Latest(number, caller, self.asking.ending)
+        return (OTHER_TASK if caller.lineage else "") + digest(*who, number)
+
+
+def is_interchangeable(node: n.Node[Any]) -> bool:
+    """Return whether equal calls of this kind all end the same way."""
+    if not isinstance(node, n.Call) or not isinstance(target := node.target, Action):
+        return False
+    if target.built_in:
+        return target.name in ("sleep", "wait_for")
+    return target.tier == "sealed" and target.idempotency_key is not None and not node.own_key
+
+
+def _calls_within(body: n.Node[Any]) -> Iterator[object]:
+    """Describe the calls that a fan-out makes for each item."""
+    pending, seen = [body], {body}
+    while pending:
+        if isinstance(node := pending.pop(), n.Call):
+            literal = [each.data for each in node.arguments.values() if type(each) is Known]
+            yield node.name, node.own_key or literal
+        unseen = [each for each in dict.fromkeys(node.inner_nodes()) if each not in seen]
+        seen.update(unseen)
+        pending += unseen
+
+
+def _ambiguous(node: n.Node[Any]) -> ConcurrentKeylessDispatch:
+    return ConcurrentKeylessDispatch(
+        f"{node.site}: two tasks or threads make equal calls of {node.name}, and a replay could not tell "
+        "them apart: give each call a different `.key(...)`, or await flowkit's `gather(...)` of both"
+    )

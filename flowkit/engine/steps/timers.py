@@ -1,0 +1,180 @@
+"""asyncio's timers in an action's code: `timeout`, `wait_for`, `wait`, `as_completed` and `sleep`.
+
+What such code does may depend on whether a timer or a step came first, and a timer in memory would be lost
+when its run parks. So a timer becomes a step when it rings while the code awaits a node, and when the run
+has nothing left to do but wait. It then rings in the order of the log, at once in a replay.
+
+A task that sleeps again without having awaited a node is ticking, and its timer stays an ordinary one.
+"""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any, Protocol
+
+from flowkit.definition.built_in import wait_action
+from flowkit.definition.callbacks import is_library_file
+from flowkit.definition.nodes import Node
+from flowkit.definition.runtime import Suspend, step
+from flowkit.definition.scope import current_scope
+from flowkit.engine.steps.awaits import Await, Awaiter
+from flowkit.engine.steps.callers import Place
+from flowkit.engine.steps.loop_hooks import SLEEP_MODULE
+from flowkit.engine.steps.replay import ReplayGate
+from flowkit.engine.steps.run import ActiveRun
+from flowkit.plan.graph import keyed_base
+from projections.flows.events import TIMER
+
+_RING_AGAIN_SECONDS = 0.05
+_PLUMBING = ("asyncio", "anyio", "async_timeout", "contextlib")
+
+
+class TimedCode(Protocol):
+    """The run of an action's code that sets the timers."""
+
+    gate: ReplayGate
+
+    @property
+    def awaits_nodes(self) -> bool: ...
+    def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await: ...
+
+
+class CodeTimer:
+    """What the code gets in place of an `asyncio.TimerHandle`."""
+
+    handle: asyncio.TimerHandle
+
+    def __init__(
+        self, when: float, ring: "partial[object]", context: Context, live: "dict[CodeTimer, None]"
+    ) -> None:
+        self.is_sleep = ring.func.__module__ == SLEEP_MODULE
+        self.name = ""
+        """The key of its step. A library's timer has none, unless a node is awaited under it."""
+        self.encloses_a_node = False
+        self.awaited: Await | None = None
+        """Its step, if it has become one."""
+        self.context = context
+        self._when = when
+        self._ring = ring
+        self._live = live
+        self._is_cancelled = False
+
+    def when(self) -> float:
+        return self._when
+
+    def cancelled(self) -> bool:
+        return self._is_cancelled
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._live.pop(self, None)
+        self.handle.cancel()
+        if self.awaited is not None:
+            self.awaited.future.cancel()
+
+    def ring(self) -> None:
+        if self._live.pop(self, True) is None:
+            scope: Any = getattr(self._ring.func, "__self__", None)
+            if type(scope).__name__ == "CancelScope":  # anyio looks at the clock, and would wait on.
+                scope.deadline = min(scope.deadline, asyncio.get_running_loop().time())
+            else:
+                self._ring()
+
+
+class CodeTimers:
+    """The timers of one run of the code. `home` is its author's package."""
+
+    def __init__(self, run: ActiveRun, code: TimedCode, home: str) -> None:
+        self._run = run
+        self._loop = run.services.loop
+        self._code = code
+        self._home = home
+        self._live: dict[CodeTimer, None] = {}
+        self._names: Counter[str] = Counter()
+
+    def in_memory(self) -> list[CodeTimer]:
+        """Return the timers that parking would lose."""
+        return [timer for timer in self._live if timer.name and timer.awaited is None]
+
+    def set(
+        self, when: float, ring: "partial[object]", context: Context | None, place: Place
+    ) -> CodeTimer | None:
+        """Return a timer, or nothing if an ordinary one will do."""
+        timer = CodeTimer(when, ring, context or copy_context(), self._live)
+        is_authors, caller = _is_set_by_author(self._home), place.caller
+        if not timer.is_sleep:
+            place._replace(timers=(*(each for each in place.timers if each in self._live), timer)).enter()
+        elif is_authors and not caller.has_slept:
+            caller.has_slept = True
+        else:
+            return None
+        self._live[timer] = None
+        timer.handle = self._loop.call_at(when, self._time_has_come, timer, context=timer.context)
+        if is_authors:
+            timer.name = self._new_name(f"{caller.lineage} {place.after}")
+            self._resume(timer, timer.name)
+        return timer
+
+    def note_await(self, awaited: Await) -> None:
+        """A timeout is known best by the nodes that are awaited under it."""
+        for timer in awaited.place.timers:
+            if timer in self._live and timer.awaited is None:
+                name = self._new_name(awaited.root.key)
+                timer.name = timer.name if timer.encloses_a_node else name
+                timer.encloses_a_node = True
+                self._resume(timer, name)
+
+    def make_durable(self) -> None:
+        for timer in self.in_memory():
+            left = max(0, round((timer.when() - self._loop.time()) * 1000))
+            self._become_step(timer, timer.name, self._run.services.clock.now() + left)
+
+    def _new_name(self, kind: str) -> str:
+        self._names[kind] += 1
+        return f"{kind} {self._names[kind]}"
+
+    def _resume(self, timer: CodeTimer, name: str) -> None:
+        """If the timer became a step before, that step rings it."""
+        if (gate := self._code.gate).has_past:
+            key = keyed_base(wait_action(TIMER, _wait_until), "step", name)
+            record = self._run.history.steps.get(f"{gate.address}/{key}")
+            if record and record.status in ("waiting", "completed") and not record.was_given_up:
+                self._become_step(timer, name, (record.wait and record.wait.until) or 0)
+
+    def _time_has_come(self, timer: CodeTimer) -> None:
+        gate = self._code.gate
+        if not (timer.name and self._code.awaits_nodes):
+            timer.ring()
+        elif not gate.unclaimed:
+            self._become_step(timer, timer.name, 0)
+        elif gate.has_outcomes_waiting and not timer.is_sleep:  # They came in time, and the replay is slow.
+            timer.handle = self._loop.call_later(_RING_AGAIN_SECONDS, self._time_has_come, timer)
+        else:
+            timer.ring()
+
+    def _become_step(self, timer: CodeTimer, name: str, due: int) -> None:
+        timer.handle.cancel()
+        context = timer.context.copy()
+        context.run(current_scope.set, None)
+        node = context.run(lambda: wait_action(TIMER, _wait_until)(due).key(name))
+        awaiter = Awaiter.SLEEP if timer.is_sleep else Awaiter.TIMEOUT
+        timer.awaited = context.run(self._code.await_timer, node, awaiter, timer.ring)
+
+
+def _wait_until(_: object, due: int) -> None:
+    if step().tx.now < due:
+        raise Suspend("timer", until=due)
+
+
+def _is_set_by_author(home: str) -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_globals["__name__"].startswith("flowkit."):
+        frame = frame.f_back
+    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _PLUMBING:
+        if module == "asyncio.events":  # A task was made of the sleep or the wait itself.
+            return True
+        frame = frame.f_back
+    return frame is not None and not is_library_file(frame.f_code.co_filename, module, home)
