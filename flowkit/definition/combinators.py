@@ -1,6 +1,6 @@
 """The functions that make nodes out of values and out of other nodes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
 from flowkit.definition.nodes import (
@@ -20,6 +20,7 @@ from flowkit.definition.scope import item_scope
 from flowkit.errors import PlanError
 from flowkit.sites import Site, caller_site
 from flowkit.values.numbers import is_count
+from flowkit.values.ordered_sets import Ordered
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -109,7 +110,7 @@ def quorum(needed: int, /, *given: Any, **named: Any) -> Node[Any]:
 
 @overload
 def each(
-    items: Sequence[T],
+    items: Sequence[T] | Set[T],
     function: Callable[[T], Node[U]],
     *,
     concurrency: int | None = None,
@@ -117,7 +118,7 @@ def each(
 ) -> Node[list[U]]: ...
 @overload
 def each(
-    items: Sequence[T],
+    items: Sequence[T] | Set[T],
     function: Callable[[T], Node[U]],
     *,
     concurrency: int | None = None,
@@ -144,10 +145,17 @@ def each(items: Any, function: Any, *, concurrency: int | None = None, errors: s
 
 def listed(items: Any, site: Site | None) -> list[Any]:
     """Return the items of a fan-out, which must be in an order that a replay will find again."""
-    if isinstance(items, str | bytes | set | frozenset | Mapping) or not isinstance(items, Iterable):
-        message = f"each takes a list, not {type(items).__name__}: use `sorted(...)` or `list(...)`"
-        raise PlanError("invalid_each", message, site)
-    return list(items)
+    if isinstance(items, set | frozenset) and not isinstance(items, Ordered):
+        fix = "its order can differ in a replay, unless it came from a step, so use `sorted(...)`"
+    elif isinstance(items, str | bytes):
+        fix = "use `.split()` or `.splitlines()` for its parts, or `[...]` to make it the only item"
+    elif isinstance(items, Mapping):
+        fix = "choose its `.keys()`, `.values()` or `.items()`"
+    elif not isinstance(items, Iterable):
+        fix = "use `[...]` to make it the only item"
+    else:
+        return list(items)
+    raise PlanError("invalid_each", f"each takes a list, not {type(items).__name__}: {fix}", site)
 
 
 def _join(rule: str, needed: int, given: tuple[Any, ...], named: dict[str, Any]) -> Node[Any]:

@@ -10,6 +10,7 @@ import msgspec
 from flowkit.values.encoding import VALUE_LIMIT, Encoding, cannot_store
 from flowkit.values.failures import ErrorShape
 from flowkit.values.forms import form_of, is_model
+from flowkit.values.ordered_sets import with_ordered_sets
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooDeep, check_size
 from projections.flows.events import Typed
@@ -60,7 +61,9 @@ def store_undeclared(value: object, what: str, limit: SizeLimit = VALUE_LIMIT) -
             data, _ = _codec_of_class(kind).encoding.round_trip(value, what, limit=limit)
             return Typed(msgspec.Raw(data), kind.__name__)
         check_size(value, limit)
-        plain = _without_tuples(msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True))
+        plain = _without_tuples(
+            msgspec.to_builtins(with_ordered_sets(value), enc_hook=_to_plain, str_keys=True)
+        )
     except (TypeError, NameError, Unstorable, RecursionError) as error:
         raise cannot_store(error, what) from None
     return Typed(msgspec.Raw(_codec_of_class(object).encoding.round_trip(plain, what, limit=limit)[0]))

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from flowkit.errors import InvalidValue
-from flowkit.values.forms import holds_errors, signature_of
+from flowkit.values.forms import holds_errors, holds_sets, signature_of
+from flowkit.values.ordered_sets import with_ordered_sets
 from flowkit.values.shapes import Shape, Union, is_native, shape_of
 from journal import Unstorable
 from journal.core.codec import Codec, describe_change
@@ -33,6 +34,7 @@ class Encoding(Generic[T]):
     def __init__(self, annotation: Any, errors: Shape) -> None:
         self.signature = signature_of(annotation)
         self._comparable = not holds_errors(self.signature)  # Exceptions are equal only to themselves.
+        self._holds_sets = holds_sets(annotation)
         self._coder: Codec[T] | Shape = (
             Codec(annotation) if is_native(annotation) else shape_of(annotation, errors, {})
         )
@@ -43,6 +45,8 @@ class Encoding(Generic[T]):
         """Return a value's JSON and the value that is read back from it, or raise `InvalidValue`."""
         try:
             check_size(value, limit, depth)
+            if self._holds_sets:  # So that the JSON is the same in every process.
+                value = with_ordered_sets(value)
             if isinstance(self._coder, Codec):
                 data, copy = self._coder.round_trip(value)
             else:
@@ -50,6 +54,8 @@ class Encoding(Generic[T]):
                 copy = self._coder.from_data(msgspec.json.decode(data), "$")
                 if self._comparable and copy != value:
                     raise Unstorable(describe_change(value, copy, "$"))
+            if self._holds_sets:
+                copy = with_ordered_sets(copy)
         except (Unstorable, RecursionError) as error:
             raise cannot_store(error, what) from None
         if len(data) > limit.most:
@@ -60,10 +66,12 @@ class Encoding(Generic[T]):
         """Return the value of some JSON. `kind` chooses a member of a union by the name of its class."""
         try:
             if isinstance(self._coder, Codec):
-                return self._coder.decode(data)
-            if isinstance(self._coder, Union):
-                return cast(T, self._coder.from_data(msgspec.json.decode(data), "$", kind=kind))
-            return cast(T, self._coder.from_data(msgspec.json.decode(data), "$"))
+                value = self._coder.decode(data)
+            elif isinstance(self._coder, Union):
+                value = cast(T, self._coder.from_data(msgspec.json.decode(data), "$", kind=kind))
+            else:
+                value = self._coder.from_data(msgspec.json.decode(data), "$")
+            return with_ordered_sets(value) if self._holds_sets else value
         except (msgspec.DecodeError, Unstorable, RecursionError) as error:
             raise InvalidValue(f"{what} does not fit its type: {error}") from None
 

@@ -18,6 +18,7 @@ from flowkit.errors import InvalidValue
 from flowkit.fault import Fault
 from flowkit.values.encoding import Encoding
 from flowkit.values.masking import masked, masked_json
+from flowkit.values.ordered_sets import class_of
 from flowkit.values.shapes import at_path, expect_type
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooLarge, check_size
@@ -140,7 +141,7 @@ class _Recorder:
             return self._store(f"<{type(value).__name__}>")
 
     def _store(self, value: object) -> Typed:
-        kind = type(value)
+        kind = class_of(value)
         if kind is str:
             return Typed(msgspec.Raw(msgspec.json.encode(self._text(str(value)))))
         try:

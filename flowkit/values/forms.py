@@ -1,11 +1,13 @@
 """Reading annotations. Everything else in this package sees types only through `form_of`."""
 
+import collections
 import collections.abc
 import dataclasses
 import enum
 import pathlib
 import types
 import typing
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 import msgspec
@@ -27,6 +29,13 @@ _COLLECTIONS: dict[object, Kind] = {
     collections.abc.Iterable: "sequence",
 }
 _MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+_MODEL_COLLECTIONS = (
+    collections.defaultdict,
+    collections.OrderedDict,
+    collections.Counter,
+    collections.deque,
+)
+"""Only pydantic stores these, so their forms have no parts."""
 _WRAPPERS = (typing.Annotated, typing.Final, typing.Required, typing.NotRequired)
 
 
@@ -76,6 +85,14 @@ def field_names(kind: type) -> tuple[str, ...] | None:
         kind, "_fields" if issubclass(kind, tuple) else "__struct_fields__", None
     )
     return names
+
+
+@lru_cache(maxsize=1024)
+def stored_fields(kind: Any) -> tuple[str, ...]:
+    """Return the fields that are stored of a record or a model. Any other class has none."""
+    if is_model(kind):
+        return tuple(name for name, field in kind.model_fields.items() if not field.exclude)
+    return field_names(kind) or ()
 
 
 def only_fields(kind: Any) -> tuple[str, ...] | None:
@@ -150,6 +167,15 @@ def signature_of(annotation: Any, enclosing: tuple[Any, ...] = ()) -> object:
 def holds_errors(signature: object) -> bool:
     """Whether the type with this signature has an exception class anywhere within it."""
     return signature == ["error"] or (isinstance(signature, list) and any(map(holds_errors, signature)))
+
+
+def holds_sets(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
+    """Whether a type has a set or a frozenset anywhere within it."""
+    if any(annotation is outer for outer in enclosing):
+        return False
+    kind, subject, parts = form_of(annotation)
+    inner = typing.get_args(_unwrap(annotation)) if subject in _MODEL_COLLECTIONS else parts.values()
+    return kind in ("set", "frozenset") or any(holds_sets(part, (*enclosing, annotation)) for part in inner)
 
 
 def json_schema_of(annotation: Any, enclosing: tuple[Any, ...] = ()) -> dict[str, Any]:

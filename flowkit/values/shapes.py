@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import msgspec
 
 from flowkit.values.forms import Form, form_of
+from flowkit.values.ordered_sets import class_of
 from journal import Unstorable
 from journal.core.codec import Codec, describe_change
 from journal.errors import BadDefinition
@@ -232,7 +233,7 @@ class Union:
     def to_data(self, value: object, path: str) -> object:
         if value is None and self._optional:
             return None
-        exact = {tag: member for tag, member in self._members.items() if member[0].subject is type(value)}
+        exact = {tag: member for tag, member in self._members.items() if member[0].subject is class_of(value)}
         faults = []
         for tag, (_, shape) in (exact or self._members).items():
             try:
