@@ -38,6 +38,26 @@ def test_a_busy_worker_keeps_its_run(location, tmp_path):
         assert lines_of(tmp_path / "trace") == ["began"]
 
 
+def test_a_step_that_blocks_unseen_workers_gets_a_longer_lease_until_it_is_done(postgres_location, tmp_path):
+    source = f"""
+        import sys
+        from flowkit import Engine
+        from {__name__} import block_the_loop
+        engine = Engine(sys.argv[1], flows=[block_the_loop], lease=0.15)
+        print()
+        engine.serve()
+    """
+    trace = tmp_path / "trace"
+    with Engine(postgres_location, worker=False) as client, ExitStack() as workers:
+        for name in "abc":  # So that one is always free to take the run from one that is blocked.
+            # Workers see each other through files in their temporary folder, which machines do not share.
+            (tmp_path / name).mkdir()
+            machine = {**os.environ, "TMPDIR": str(tmp_path / name)}
+            workers.enter_context(python(source, postgres_location, env=machine)).stdout.readline()
+        assert client.start(block_the_loop(str(trace))).result(timeout=PATIENCE) == "done"
+    assert len(lines_of(trace)) > 1, "the run never lost a worker"
+
+
 @action
 async def neighbour(number: int, deadly: int) -> int:
     if number == deadly:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -11,10 +12,12 @@ from flowkit import Engine, Node, action, flow
 from journal import Lease
 from projections import verify
 from projections.flows import PROJECTION
-from tools.harness.processes import eventually, python
+from tools.harness.processes import PATIENCE, eventually, python
 
 RUNS_EACH = 3
 RUNS = 3 * RUNS_EACH
+SHORT_LEASES = {"doomed": 2, "holder": 3}
+"""Only these need run out, and a loaded machine must not make the others' do so."""
 
 gates = {"kill": asyncio.Event(), "restart": asyncio.Event()}
 
@@ -44,8 +47,7 @@ def job(run: int) -> Node[int]:
 async def work(location, name):
     """Open each gate that standard input names, until it ends."""
     pools = ["gpu"] if name == "gpu" else []
-    # Only the doomed one's lease need run out, and a loaded machine must not make the others' do so.
-    lease = 2 if name == "doomed" else 60
+    lease = SHORT_LEASES.get(name, 60)
     async with Engine(location, flows=[job], pools=pools, max_runs=RUNS_EACH, lease=lease):
         while gate := await asyncio.to_thread(sys.stdin.readline):
             gates[gate.strip()].set()
@@ -59,8 +61,8 @@ class Worker:
         self.process = stack.enter_context(python(source, location, name, cwd=folder, env=environment))
         self.did = []
 
-    def reach(self, gate):
-        while sum(name == gate for _, name in self.did) < RUNS_EACH:
+    def reach(self, gate, runs=RUNS_EACH):
+        while sum(name == gate for _, name in self.did) < runs:
             run, name = self.process.stdout.readline().split()
             self.did.append((run, name))
 
@@ -102,6 +104,46 @@ def test_a_kill_and_a_restart_lose_nothing_and_repeat_no_settled_step(server, lo
     unsettled = Counter(step for step in doomed.did if step[1] == "kill")
     assert Counter(doomed.did + plain.did + gpu.did) == once + unsettled
     assert sum(name == "render" for _, name in gpu.did) == RUNS
+
+
+def test_an_outage_longer_than_the_lease_costs_a_worker_no_run(server, location, tmp_path):
+    with ExitStack() as stack:
+        outside = stack.enter_context(Engine(location, worker=False))
+
+        def overdue_leases():
+            with outside.journal.read() as tx:
+                leases = tx.leases("worker")
+                return [lease for lease in leases.all() if lease.expires_at <= leases.now]
+
+        handles = [outside.start(job(run)) for run in range(RUNS_EACH)]
+        holder = Worker(stack, location, "holder", tmp_path / "holder")
+        holder.reach("kill")
+        other = Worker(stack, location, "gpu", tmp_path / "other")
+        handles.append(outside.start(job(len(handles))))  # The holder has no room for it.
+        other.reach("kill", runs=1)
+
+        server.stop()
+        try:
+            runs_out = time.monotonic() + SHORT_LEASES["holder"]
+            eventually(lambda: time.monotonic() > runs_out)
+            holder.process.send_signal(signal.SIGSTOP)  # Or it might win the race to reconnect.
+        finally:
+            server.start()
+        handles.append(outside.start(job(len(handles))))
+        other.reach("kill", runs=2)  # So it has looked for work, and has written.
+        assert overdue_leases(), "the holder was given up as soon as the server was back"
+        holder.process.send_signal(signal.SIGCONT)
+        eventually(lambda: not overdue_leases())
+
+        for worker in (holder, other):
+            worker.open("kill")
+            worker.open("restart")
+        results = [handle.result(timeout=PATIENCE) for handle in handles]
+        assert results == [(run + 5) * 10 for run in range(len(handles))]
+        assert (holder.finish(), other.finish()) == (0, 0)
+
+    assert set(Counter(holder.did + other.did).values()) == {1}
+    assert sorted(int(run) for run, name in holder.did if name == "last") == list(range(RUNS_EACH))
 
 
 def test_a_child_forked_while_its_parent_connected_does_not_keep_the_lock_alive(location, open_journal):
