@@ -14,7 +14,7 @@ iterates over that. Its JSON is in that order as well, since the JSON fills the 
 
 import copy
 from bisect import bisect_left, insort
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import is_
 from typing import Any, ClassVar, TypeVar, cast
@@ -192,7 +192,10 @@ def class_of(value: object) -> Any:
 
 
 def with_ordered_sets(value: T) -> T:
-    """Return an equal value in which every set is ordered. Only the parts that hold a set are copied."""
+    """Return an equal value in which every set is ordered. Only the parts that hold a set are copied.
+
+    Somebody else's subclass of a set, list or dict is left alone, since only they know how to make one.
+    """
     return cast(T, _order_within(value))
 
 
@@ -200,17 +203,17 @@ def _order_within(value: Any) -> Any:
     kind: Any = type(value)
     if kind in _SCALARS:
         return value
-    if class_of(value) in (set, frozenset):  # Somebody else's subclass would lose its methods.
+    if class_of(value) in (set, frozenset):
         if members := _changed(value):
             return _ordered(class_of(value)(members), may_keep_order=False)
         return value if isinstance(value, Ordered) else _ordered(value, may_keep_order=True)
     if isinstance(value, tuple):
         return tuple.__new__(kind, items) if (items := _changed(value)) else value
-    if isinstance(value, list | deque):
+    if kind in (list, deque):
         if items := _changed(value):
             value = _emptied_copy(value)
             value.extend(items)
-    elif isinstance(value, dict):
+    elif kind in (dict, defaultdict, OrderedDict, Counter):
         if pairs := _changed(list(value.items())):
             value = _emptied_copy(value)
             for key, item in pairs:

@@ -212,6 +212,13 @@ def test_a_union_tells_a_set_from_a_frozenset_when_it_is_passed_on():
     assert isinstance(read_back(read_back(frozenset("a"), either), either), frozenset)
 
 
+def test_a_dict_that_cannot_be_changed_may_hold_a_set():
+    class Fixed(dict):
+        clear = __setitem__ = None
+
+    assert list(read_back(Fixed(a=set(NAMES)), dict[str, set[str]])["a"]) == NAMES
+
+
 def test_a_refusal_calls_it_a_set():
     with pytest.raises(InvalidValue, match=r"set \{'a'\} at `\$` would come back as list"):
         read_back(read_back({"a"}), Any)
