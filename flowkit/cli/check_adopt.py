@@ -8,7 +8,7 @@ import click
 from flowkit.cli import display
 from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subcommand
 from flowkit.cli.targets import declarations_of, refusing_user_errors
-from flowkit.engine.plans import Unfit, plan_of
+from flowkit.engine.plans import Unfit, declaration_of, flow_of, foreign_code, plan_of
 from flowkit.engine.registry import Registry
 from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
@@ -105,16 +105,24 @@ def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, 
     """Say why a worker with this code would decline a run, and whether adopting would mend that."""
     try:
         for undo in (call for armed in history.undos.values() for call in armed.calls):
-            plan_of(registry, undo.name, undo.input, run.pool, needs_code=False)
+            plan_of(
+                registry,
+                declaration_of(registry, undo.name, undo.origin),
+                undo.input,
+                run.pool,
+                needs_code=False,
+            )
         if history.unwinding or run.cancelling:
             return "", False
         if registry.get(history.flow) is None:
             fix = "add a target that has, or leave it out with --flow"
             return f"this code has no {history.flow}: {fix}", False
-        graph = plan_of(registry, history.flow, history.input, run.pool, needs_code=False)
+        graph = plan_of(registry, flow_of(registry, history), history.input, run.pool, needs_code=False)
     except Unfit as unfit:
         return str(unfit), False
     registry.learn(graph.declarations())
+    if fault := foreign_code(history, graph):
+        return fault, True
     if history.plan is None or history.plan.digest == graph.digest:
         return "", False
     return describe_change(history, graph.outline()), True

@@ -4,13 +4,25 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, get_args, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
 
 from msgspec.structs import replace
 
 from flowkit.authority.effects import Tier
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import CommonOptions, Declaration, checked_duration, contract_of
+from flowkit.definition.methods import DeclaredMethod, is_method
 from flowkit.definition.nodes import Call, Node
 from flowkit.errors import DeclarationError
 from flowkit.retry import RetryPolicy
@@ -22,6 +34,8 @@ if TYPE_CHECKING:  # Importing the workspace would add a tenth to the time of `i
     from flowkit.workspace.declarations import CachePolicy, Files
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
+S = TypeVar("S")
 T = TypeVar("T")
 
 MAX_RATE_STARTS = 10_000
@@ -89,6 +103,14 @@ class Action(Declaration[P, T]):
         if not isinstance(payload, Mapping | None):
             raise DeclarationError(f"the payload of {name} maps names to types, as in {{'url': str}}")
         return Action(Contract.of_fields(name, payload or {}, success), None, **options)
+
+    if TYPE_CHECKING:  # On a method, the decorator gives a `DeclaredMethod`, which binds as this says.
+
+        @overload
+        def __get__(self: "Action[Concatenate[S, Q], T]", instance: S, owner: type) -> "Action[Q, T]": ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Self: ...
+        def __get__(self, instance: object, owner: type) -> Any: ...
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
         return Call(self, self.contract.bind(arguments, named), "step")
@@ -193,4 +215,6 @@ def action(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Acti
     """
     if fn is None:
         return lambda fn: action(fn, name=name, **options)
+    if is_method(fn):
+        return DeclaredMethod(fn, action(name=name, **options))
     return Action(contract_of(name, fn), fn, **options)

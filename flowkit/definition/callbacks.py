@@ -61,7 +61,7 @@ def reached_by(function: FunctionType) -> Iterator[object]:
     """Yield what a function's code names: closure values, globals, and attributes of those."""
     names = set(sources.names_in(function.__code__))
     values = [function.__globals__[name] for name in names if name in function.__globals__]
-    for value in (*values, *_closure_of(function).values(), *(function.__defaults__ or ())):
+    for value in (*values, *closure_of(function).values(), *(function.__defaults__ or ())):
         yield value
         if isinstance(value, ModuleType | type):
             yield from (member for name, member in list(vars(value).items()) if name in names)
@@ -146,7 +146,7 @@ class _Describer:
             return ["again", self._seen[function]]
         self._seen[function] = len(self._seen)
         if is_library(function, self._home):
-            return ["named", function.__name__, self._data(_closure_of(function))]
+            return ["named", function.__name__, self._data(closure_of(function))]
         meaning = sources.meaning_of(function)
         if meaning is None:
             if self._version is None:
@@ -157,7 +157,7 @@ class _Describer:
 
 
 def _reads(function: FunctionType, meaning: sources.Meaning) -> dict[str, object]:
-    reads = _closure_of(function)
+    reads = closure_of(function)
     for name in sorted(meaning.names.intersection(sources.names_in(function.__code__))):
         value = function.__globals__.get(name, sys)
         is_state = isinstance(value, list | set | dict | bytearray) and not name.isupper()
@@ -175,7 +175,7 @@ def _reads(function: FunctionType, meaning: sources.Meaning) -> dict[str, object
     return reads
 
 
-def _closure_of(function: FunctionType) -> dict[str, object]:
+def closure_of(function: FunctionType) -> dict[str, object]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not assigned yet.

@@ -3,11 +3,12 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import msgspec
 
+from flowkit.definition.captures import plain_function
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
@@ -15,7 +16,6 @@ from flowkit.sites import caller_site
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
 from flowkit.values.copies import IMMUTABLE
 from flowkit.values.encoding import VALUE_LIMIT
-from flowkit.values.forms import holds_errors
 from journal import Unstorable
 from journal.core.sizes import MAX_DEPTH, TooLarge, check_size
 
@@ -26,6 +26,8 @@ _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 class Contract:
     """The types of a call. They may name classes that are defined later, so they are read on first use."""
+
+    is_named_after_function = False
 
     def __init__(
         self, name: str, signature: inspect.Signature, hints: Callable[[], Mapping[str, Any]]
@@ -44,13 +46,19 @@ class Contract:
     @classmethod
     def of_function(cls, name: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> Self:
         def hints() -> dict[str, Any]:
-            found = typing.get_type_hints(function, localns=dict(local_names), include_extras=True)
+            found = typing.get_type_hints(
+                plain_function(function), localns=dict(local_names), include_extras=True
+            )
             returned = typing.get_origin(found.get("return")) or found.get("return")
             if isinstance(returned, type) and issubclass(returned, NodeBase):  # `Node[T]` gives a `T`.
                 found["return"] = next(iter(typing.get_args(found["return"])), Any)
             return found
 
-        return cls(name, inspect.signature(function), hints)
+        signature = inspect.signature(function)
+        if isinstance(function, partial):  # What it has bound is no argument, and need not be storable.
+            unbound = [each for name, each in signature.parameters.items() if name not in function.keywords]
+            signature = signature.replace(parameters=unbound)
+        return cls(name, signature, hints)
 
     @classmethod
     def of_fields(cls, name: str, fields: Mapping[str, Any], result: Any) -> Self:
@@ -129,9 +137,9 @@ class Contract:
         return digest(*[(name, self._comparable(name, arguments[name])) for name in sorted(arguments)])
 
     def _comparable(self, name: str, known: Known) -> object:
-        if b"{" not in known.data or type(known.value) is str:
+        if type(known.value) in IMMUTABLE:
             return msgspec.Raw(known.data)
-        if holds_errors(self._codecs[name].signature):  # Their JSON has tracebacks, which a replay changes.
+        if self._codecs[name].encoding.has_loose_json:
             return material_of(known.value, class_name)
         return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
 

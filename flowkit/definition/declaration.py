@@ -4,7 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar
 
@@ -12,13 +12,17 @@ from flowkit.authority.capabilities import pattern_fault
 from flowkit.authority.effects import Effects
 from flowkit.definition import sources
 from flowkit.definition.callbacks import is_library, reached_by
+from flowkit.definition.captures import Captures, plain_function
 from flowkit.definition.contract import Contract
 from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.methods import is_method
+from flowkit.definition.origins import origin_of, running_statement
 from flowkit.errors import DeclarationError
 from flowkit.sites import Site, caller_site
 from journal import Duration
 from journal.common.durations import checked_milliseconds
 from journal.common.names import name_fault
+from projections.flows.events import Origin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,7 +67,9 @@ class Declaration(Generic[P, T]):
             listed = ", ".join(sorted(known))
             raise DeclarationError(f"{self.name} has no option {min(unknown)!r}: there are {listed}")
         self.version = str(options["version"]) if "version" in options else None
-        self.description = options.get("description") or (fn and inspect.getdoc(fn)) or ""
+        self.description = (
+            options.get("description") or (fn and inspect.getdoc(getattr(fn, "func", fn))) or ""
+        )
         self.capabilities = checked_capabilities(options.get("capabilities"), self.name)
         self.effects = options.get("effects")
         if not isinstance(self.effects, Effects | None):
@@ -73,13 +79,41 @@ class Declaration(Generic[P, T]):
         self.site: Site | None = (
             options["declared_from"].site if "declared_from" in options else caller_site()
         )
-        self.package = (getattr(fn, "__module__", None) or "").partition(".")[0]
-        self.origin = (getattr(fn, "__module__", None), getattr(fn, "__qualname__", self.name))
-        """Two declarations with one origin are the same one, defined again."""
+        function = fn and plain_function(fn)
+        self.package = (getattr(function, "__module__", None) or "").partition(".")[0]
+        self.function = (getattr(function, "__module__", None), getattr(function, "__qualname__", self.name))
+        """The module and the name of its function."""
+        self.captures = Captures(fn, self.package) if fn and contract.is_named_after_function else None
+        self.declared_in = running_statement() if self.captures and self.captures.live else None
         self.__doc__ = self.description
         contract.check_now_if_possible()
-        for function in self._own_functions():
-            sources.remember(function)
+        for each in own_functions(fn, self.package):
+            sources.remember(each)
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """What tells it from its namesakes. One that was given a name has none."""
+        return origin_of(self.name, self.code, self.captures) if self.code and self.captures else None
+
+    @cached_property
+    def products_reached(self) -> tuple[Origin, ...]:
+        """The origins of the factories' products that its code names, itself or through others."""
+        pending: list[Declaration[..., Any]] = [self]
+        seen = dict.fromkeys(pending)
+        while pending:
+            unseen = [each for each in dict.fromkeys(pending.pop().reaches()) if each not in seen]
+            seen |= dict.fromkeys(unseen)
+            pending += unseen
+        return tuple(each.origin for each in list(seen)[1:] if each.origin and each.origin.captured)
+
+    def redefines(self, earlier: "Declaration[..., Any]") -> bool:
+        """Return whether this is an earlier declaration of its name again, and not another object's."""
+        if self.function != earlier.function:
+            return False
+        if not (self.declared_in and earlier.declared_in and self.captures and earlier.captures):
+            return True
+        ours, theirs = (set(map(id, each.live)) for each in (self.captures, earlier.captures))
+        return ours == theirs or earlier.declared_in.is_run_again_by(self.declared_in)
 
     @cached_property
     def key(self) -> str:
@@ -95,7 +129,7 @@ class Declaration(Generic[P, T]):
 
     def reaches(self) -> Iterator["Declaration[..., Any]"]:
         """Yield the declarations that this one's code names, itself or through the author's helpers."""
-        for function in self._own_functions():
+        for function in own_functions(self.code, self.package):
             yield from (value for value in reached_by(function) if isinstance(value, Declaration))
 
     def __repr__(self) -> str:
@@ -105,34 +139,39 @@ class Declaration(Generic[P, T]):
         """Return what a subclass adds to the key."""
         return []
 
-    def _own_functions(self) -> list[FunctionType]:
-        """Return the declared function and the author's helpers that it reaches, but no library's."""
-        found: dict[FunctionType, None] = {}
-        pending: list[object] = [self.code and inspect.unwrap(self.code)]
-        while pending:
-            value = pending.pop()
-            if isinstance(value, FunctionType) and value not in found and not is_library(value, self.package):
-                found[value] = None
-                pending += reached_by(value)
-        return list(found)
+
+def own_functions(code: Callable[..., Any] | None, home: str) -> list[FunctionType]:
+    """Return the function of some code and the author's helpers that it reaches, but no library's."""
+    found: dict[FunctionType, None] = {}
+    pending: list[object] = [code and plain_function(code)]
+    kind = type(getattr(code, "__self__", code))
+    while pending:
+        value = pending.pop()
+        if isinstance(value, FunctionType) and value not in found and not is_library(value, home):
+            found[value] = None
+            pending += reached_by(value)
+            if kind is not FunctionType:
+                pending += (inspect.getattr_static(kind, name, None) for name in value.__code__.co_names)
+    return list(found)
 
 
 def contract_of(name: str | None, function: Callable[..., Any]) -> Contract:
     """Read the contract of a function that is being decorated."""
     if not callable(function) or isinstance(function, Declaration):
         raise DeclarationError(f"expected a plain function, not {function!r}: give options by name")
-    name = name if name is not None else getattr(function, "__name__", "<lambda>")
-    if name == "<lambda>":
+    named = function
+    while isinstance(named, partial):
+        named = named.func
+    own_name = getattr(named, "__name__", "<lambda>")
+    if name is None and own_name == "<lambda>":
         raise DeclarationError("this function has no name of its own: give it one with name=")
+    if is_method(function):
+        raise DeclarationError(f"{own_name} is a method: declare it bound, as in `service.{own_name}`")
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("flowkit."):
         frame = frame.f_back
-    contract = Contract.of_function(name, function, frame.f_locals)
-    if next(iter(contract.signature.parameters), None) in ("self", "cls"):
-        raise DeclarationError(
-            f"{name} is a method, and its object cannot be stored: "
-            "use a plain function, and give live objects to Engine(resources=[...])"
-        )
+    contract = Contract.of_function(own_name if name is None else name, function, frame.f_locals)
+    contract.is_named_after_function = name is None
     return contract
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
 from flowkit.definition.action import Action, is_async
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import CommonOptions, Declaration, checked_duration, contract_of
+from flowkit.definition.methods import DeclaredMethod, is_method
 from flowkit.definition.nodes import Call, Node, Via, how_to_make_a_node, runtime_in_use
 from flowkit.definition.references import Known, explain_misuse, fill
 from flowkit.definition.scope import Scope, current_scope
@@ -18,6 +19,8 @@ from flowkit.values.secret import without_secrets
 from journal import Duration
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -64,6 +67,14 @@ class Flow(Declaration[P, T]):
     def is_undone_with_parent(self) -> bool:
         """Whether a completed run's undos pass to its caller. With a key, others may have its result."""
         return self.idempotency_key is None
+
+    if TYPE_CHECKING:  # On a method, the decorator gives a `DeclaredMethod`, which binds as this says.
+
+        @overload
+        def __get__(self: "Flow[Concatenate[S, Q], T]", instance: S, owner: type) -> "Flow[Q, T]": ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Self: ...
+        def __get__(self, instance: object, owner: type) -> Any: ...
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> Node[T]:
         return Call(self, self.contract.bind(arguments, named), "inline")
@@ -123,6 +134,8 @@ def flow(fn: Any = None, /, *, name: str | None = None, **options: Unpack[FlowOp
     """
     if fn is None:
         return lambda fn: flow(fn, name=name, **options)
+    if is_method(fn):
+        return DeclaredMethod(fn, flow(name=name, **options))
     return Flow(contract_of(name, fn), fn, **options)
 
 

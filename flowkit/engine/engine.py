@@ -19,7 +19,7 @@ from flowkit.definition.nodes import Node
 from flowkit.engine.embedded import EmbeddedWorker
 from flowkit.engine.handle import Handle
 from flowkit.engine.plans import root_call
-from flowkit.engine.registry import Registry
+from flowkit.engine.registry import Registry, refuse_namesakes
 from flowkit.engine.requests import request_for
 from flowkit.engine.settings import Settings
 from flowkit.engine.worker.triggers import Trigger
@@ -136,9 +136,11 @@ class Engine:
             cache_environment=cache_environment,
         )
         self.registry = self.registry_class(implementations)
-        self.registry.learn(
-            _listed(flows, Declaration, "flows= takes a list of flows and actions, decorated and not called")
+        flows = _listed(
+            flows, Declaration, "flows= takes a list of flows and actions, decorated and not called"
         )
+        refuse_namesakes(flows)
+        self.registry.learn(flows)
         self._owns_journal = not isinstance(journal, Journal)
         self.journal = journal if isinstance(journal, Journal) else Journal(journal, clock=clock)
         self.embedded = self.worker_class(self.journal, self.registry, self._settings)

@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from flowkit.definition.declaration import Declaration
 from flowkit.definition.runtime import step_in_progress
 from flowkit.engine.embedded import EmbeddedWorker
-from flowkit.engine.plans import Unfit, plan_of, planned
+from flowkit.engine.plans import Unfit, declaration_of, plan_of, planned
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.worker.waiters import Stop
 from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
@@ -204,7 +205,7 @@ class Handle(Generic[T]):
     def _outcome(self, stop: Stop) -> Outcome[T]:
         match stop.event:
             case e.RunCompleted(data):
-                target = self._registry.get(stop.flow)
+                target = self._declaration(stop.flow)
                 what = f"the recorded result of run {self.id!r}"
                 value = target.contract.result.decode(data, what) if target else msgspec.json.decode(data)
                 return Outcome(Status.COMPLETED, value)
@@ -215,6 +216,13 @@ class Handle(Generic[T]):
                 return Outcome(parked.status, None, cause, parked.reason, parked.detail, parked.until)
             case _:
                 return Outcome(Status.CANCELLED, error=Cancelled(f"run {self.id!r} was cancelled"))
+
+    def _declaration(self, name: str) -> Declaration[..., Any] | None:
+        if len(self._registry.named(name)) < 2:
+            return self._registry.get(name)
+        with self._journal.read() as tx:
+            history = History.read(tx, existing(tx, self.id))
+        return self._registry.get(name, history.origin, history.step_names)
 
     def _ends_by(self, position: int) -> bool:
         with self._journal.read() as tx:
@@ -227,9 +235,13 @@ class Handle(Generic[T]):
             run = existing(tx, self.id)
             history = History.read(tx, run)
         try:
-            plan = planned(plan_of(self._registry, history.flow, history.input, run.pool, needs_code=False))
+            target = self._registry.get(history.flow, history.origin) or declaration_of(
+                self._registry, history.flow, None
+            )
+            graph = plan_of(self._registry, target, history.input, run.pool, needs_code=False)
         except Unfit as unfit:
             raise Refused("cannot_adopt", str(unfit)) from None
+        plan = msgspec.structs.replace(planned(graph), origin=target.origin)
         return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat)
 
     def _settlement(
@@ -243,7 +255,7 @@ class Handle(Generic[T]):
 
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)
-            if stored and (action := self._registry.get(record.name)):
+            if stored and (action := self._registry.get(record.name, record.origin)):
                 try:
                     action.contract.result.decode(stored.data, "the value", kind=stored.kind)
                 except InvalidValue as misfit:

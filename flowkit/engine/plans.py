@@ -10,6 +10,7 @@ from flowkit.definition.built_in import wait_action
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.nodes import Call, Node
+from flowkit.definition.origins import StepNames, describe_difference, is_same_code
 from flowkit.definition.references import Known
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
@@ -20,8 +21,8 @@ from flowkit.plan.graph import Graph
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
 from flowkit.values.failures import as_failure
-from projections.flows import links
-from projections.flows.events import RunPlanned
+from projections.flows import History, links
+from projections.flows.events import Origin, RunPlanned
 
 
 class Unfit(Exception):
@@ -70,13 +71,31 @@ def refuse_to_begin(graph: Graph, previous: Graph | None = None) -> None:
         refuse_impure(graph.nodes, build(root.target, root.arguments).nodes)
 
 
+def declaration_of(
+    registry: Registry, name: str, origin: Origin | None, steps: StepNames = tuple
+) -> Declaration[..., Any]:
+    """Return the declaration that a run has recorded, or raise `Unfit`."""
+    if target := registry.get(name, origin, steps):
+        return target
+    if origin and (namesake := registry.get(name)) and namesake.origin:
+        raise Unfit(_not_ours(origin, namesake.origin))
+    raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
+
+
+def flow_of(registry: Registry, history: History) -> Declaration[..., Any]:
+    """Return the flow or the action of a run's round, or raise `Unfit`."""
+    return declaration_of(registry, history.flow, history.origin, history.step_names)
+
+
 def plan_of(
-    registry: Registry, name: str, input: msgspec.Raw, pool: str, *, needs_code: bool = True
+    registry: Registry,
+    target: Declaration[..., Any],
+    input: msgspec.Raw,
+    pool: str,
+    *,
+    needs_code: bool = True,
 ) -> Graph:
     """Plan a recorded call with today's code, or raise `Unfit`."""
-    target = registry.get(name)
-    if target is None:
-        raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
     try:
         arguments = target.contract.decode(input)
     except InvalidValue as error:
@@ -88,7 +107,7 @@ def plan_of(
     except (Exception, SystemExit) as raised:
         failure = as_failure(raised)
         lacks_code = isinstance(failure, PlanError) and failure.code == "unresolved_action"
-        raise Unfit(f"{name} cannot be planned: {failure}", None if lacks_code else failure) from None
+        raise Unfit(f"{target.name} cannot be planned: {failure}", None if lacks_code else failure) from None
     return graph
 
 
@@ -101,7 +120,35 @@ def source_of(registry: Registry, name: str) -> str:
 
 def planned(graph: Graph) -> RunPlanned:
     """Return a plan as the event that records it."""
-    return RunPlanned(graph.digest, graph.outline(), ())
+    return RunPlanned(graph.digest, graph.outline(), origins_of(graph))
+
+
+def origins_of(graph: Graph) -> tuple[Origin, ...]:
+    """Return the origins of what a plan calls, and of the products that their code may call."""
+    *called, root = graph.declarations()
+    found = {each.origin: None for each in called if each is not root}
+    found |= {origin: None for each in {*called, root} for origin in each.products_reached}
+    return tuple(filter(None, found))
+
+
+def foreign_code(history: History, graph: Graph) -> str | None:
+    """If a plan has namesakes in place of the declarations that a run was planned with, say so."""
+    recorded = (history.plan and history.plan.origins) or ()
+    ours: dict[str, list[Origin]] = {}
+    for origin in origins_of(graph) if recorded else ():
+        ours.setdefault(origin.name, []).append(origin)
+    for origin in recorded:
+        namesakes = ours.get(origin.name)
+        if namesakes and not any(is_same_code(origin, each, steps=history.step_names) for each in namesakes):
+            return _not_ours(origin, namesakes[0])
+    return None
+
+
+def _not_ours(recorded: Origin, ours: Origin) -> str:
+    return (
+        f"this run belongs to a namesake: {describe_difference(recorded, ours)}. Leave it to a worker "
+        f"that has its own {ours.name}, or if the two are one, adopt it and say so with `name=`"
+    )
 
 
 def children_ended(generation: int) -> Graph:

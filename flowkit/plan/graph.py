@@ -89,6 +89,12 @@ class Graph(Struct, frozen=True):
         return self.nodes[-1]
 
     @property
+    def target(self) -> Declaration[..., Any]:
+        """The flow or the action that is called, for the plan of a call."""
+        assert isinstance(self.root.node, n.Call)
+        return self.root.node.target
+
+    @property
     def edges(self) -> list[Edge]:
         """Every dependency between two nodes."""
         return [edge for vertex in self.nodes for edge in vertex.edges()]

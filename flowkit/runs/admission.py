@@ -11,6 +11,7 @@ from flowkit.authority.capabilities import Ceiling
 from flowkit.definition.contract import digest_of
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
+from flowkit.definition.origins import describe_difference, is_same_code
 from flowkit.definition.references import Known
 from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Refused
 from flowkit.runs import transitions
@@ -19,8 +20,8 @@ from flowkit.values.masking import refuse_secret
 from journal import Transaction, WriteTransaction
 from journal.common.names import name_fault
 from journal.common.terminal import one_line
-from projections.flows import Run, links, runs
-from projections.flows.events import ChildLinked, RunPlanned, RunStarted, stream_of
+from projections.flows import History, Run, links, runs
+from projections.flows.events import ChildLinked, Origin, RunPlanned, RunStarted, stream_of
 
 MAX_ID_CHARACTERS = 256
 
@@ -107,6 +108,7 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
         deadline=now + allowed if allowed else None,
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
+        origin=target.origin,
     )
     if request.planned is None:  # A child, or a trigger's run, which has no caller to tell.
         return (started,)
@@ -146,14 +148,32 @@ def _check_identity(tx: Transaction, run: Run, request: Request, input_digest: s
     if run.flow != request.target.name:
         raise conflict("flow", run.flow, request.target.name)
     contract = request.target.contract
-    if run.input_digest == input_digest and not request.ceiling.groups:
-        return
-    started = runs.admission(tx, run.id)
+    started, ours = runs.admission(tx, run.id), request.target.origin
+    theirs = _foreign_origin(tx, run, started, request)
+    if theirs and ours:
+        raise conflict(
+            "flow", run.flow, f"a namesake that needs its own `name=` ({describe_difference(theirs, ours)})"
+        )
     # The stored input is read again, since the flow may have gained a parameter with a default.
     if run.input_digest != input_digest and not _reads_as(request, started.input, input_digest):
         raise conflict("payload", bytes(started.input).decode(), contract.encode(request.arguments).decode())
     if not request.ceiling.covers(Ceiling(started.ceiling)):
         raise conflict("capabilities", started.ceiling or "unlimited", request.ceiling.groups)
+
+
+def _foreign_origin(tx: Transaction, run: Run, started: RunStarted, request: Request) -> Origin | None:
+    """Return the origin of a run's flow, if the request's is neither that nor one that it has adopted."""
+
+    def is_ours(origin: Origin | None) -> bool:
+        return is_same_code(origin, request.target.origin, is_root=True, steps=steps)
+
+    def steps() -> set[str]:
+        return set() if run.status.ended else History.read(tx, run).step_names()
+
+    if is_ours(started.origin):
+        return None
+    plans = (each.event for each in runs.events_after(tx, run.id, 1) if isinstance(each.event, RunPlanned))
+    return None if any(plan.origin and is_ours(plan.origin) for plan in plans) else started.origin
 
 
 def _reads_as(request: Request, stored: msgspec.Raw, input_digest: str) -> bool:

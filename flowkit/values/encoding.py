@@ -35,6 +35,8 @@ class Encoding(Generic[T]):
         self.signature = signature_of(annotation)
         self._comparable = not holds_errors(self.signature)  # Exceptions are equal only to themselves.
         self._holds_sets = holds_sets(annotation)
+        self.has_loose_json = self._holds_sets or not self._comparable
+        """Whether equal values may differ in their JSON: by the order of a set, or by a traceback."""
         self._coder: Codec[T] | Shape = (
             Codec(annotation) if is_native(annotation) else shape_of(annotation, errors, {})
         )

@@ -16,8 +16,10 @@ import copy
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from decimal import Decimal
 from operator import is_
 from typing import Any, ClassVar, TypeVar, cast
+from uuid import UUID
 
 import msgspec
 
@@ -267,7 +269,13 @@ def _keeps_hash_order(operand: object) -> bool:
 
 
 def _are_numbers(members: Iterable[object]) -> bool:
-    return all(isinstance(member, int | float) for member in members)
+    """UUIDs, decimals and tuples are hashed as the numbers in them."""
+    return all(
+        _are_numbers(member)
+        if isinstance(member, tuple)
+        else isinstance(member, int | float | Decimal | UUID)
+        for member in members
+    )
 
 
 def _reusable(members: Iterable[T]) -> Iterable[T]:

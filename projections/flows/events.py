@@ -101,12 +101,30 @@ class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True, gc=F
     """For a node that runs once per item, the index of its fan-out's `item` node."""
 
 
+class Origin(Struct, frozen=True, array_like=True, gc=False):
+    """Where an action or a flow was declared, if its name is only that of its function."""
+
+    name: str
+    module: str
+    function: str
+    file: str
+    host: str
+    """A digest of the machine's name."""
+    text: str
+    """A digest of the file."""
+    code: str
+    """For a function of a script, a digest of what it says."""
+    captured: tuple[tuple[str, str], ...]
+    """A digest of each value that it had captured, by name."""
+
+
 class StoredCall(Struct, frozen=True, array_like=True):
     """A call of an action or a flow, by name, to be made later."""
 
     name: str
     input: Raw
     ceiling: Groups = ()
+    origin: Origin | None = None
 
 
 class _Fact(Event, omit_defaults=True, gc=False):
@@ -128,6 +146,7 @@ class RunStarted(_Fact, tag="flow.started"):
     deadline: int | None = None
     max_rounds: int | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    origin: Origin | None = None
 
 
 class RunPlanned(_Fact, tag="flow.planned"):
@@ -135,7 +154,10 @@ class RunPlanned(_Fact, tag="flow.planned"):
 
     digest: str
     outline: tuple[OutlineNode, ...]
-    origins: tuple[str, ...] | None = None
+    origins: tuple[Origin, ...] | None = None
+    """Of what the flow calls, and of the factories' products that its code names."""
+    origin: Origin | None = None
+    """Of the flow itself, when the plan is adopted."""
 
 
 class RunClaimed(_Fact, tag="flow.claimed"):
@@ -173,6 +195,7 @@ class RoundStarted(_Fact, tag="flow.round"):
     input: Raw
     round: int
     ceiling: Groups = ()
+    origin: Origin | None = None
 
 
 class ChildLinked(_Fact, tag="flow.linked"):
@@ -233,6 +256,8 @@ class StepStarted(_Fact, tag="flow.step.started"):
     cause: str = ""
     """In an action's code, what tells this call from the equal ones of other tasks."""
     built_in: bool = False
+    origin: Origin | None = None
+    """Left out if it is the only one that the round has recorded for this name."""
 
 
 class StepProgressed(_Fact, tag="flow.step.progressed"):
@@ -400,6 +425,10 @@ class ResultCached(_Fact, tag="flow.cached"):
     action: str
     value: Raw
     evidence: Raw = NULL
+    code: str = ""
+    """A digest of the code that gave the result, and of whose that is."""
+    made_at: int | None = None
+    """When the result was first recorded, if that was before this event."""
 
 
 # Schedules, each in the stream `schedule/<name>`

@@ -1,7 +1,6 @@
 """One round of a run, folded from its stream: what a worker replays, and what a person is shown."""
 
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Literal, Self
 
 from msgspec import Raw, Struct
@@ -12,6 +11,8 @@ from projections.flows.events import NULL, ErrorRecord
 from projections.flows.runs import Run, events_after
 
 StepStatus = Literal["running", "waiting", "completed", "failed", "abandoned", "reopened"]
+
+_NONE = (None,)
 
 
 class Attempt(Struct, gc=False):
@@ -42,6 +43,7 @@ class StepRecord(Struct, gc=False):
     input_digest: str = ""
     cause: str = ""
     built_in: bool = False
+    origin: e.Origin | None = None
     idempotency_key: str | None = None
     snapshot: str | None = None
     progress: Raw = NULL
@@ -98,6 +100,9 @@ class History:
 
     def __init__(self) -> None:
         self.flow = ""
+        self.origin: e.Origin | None = None
+        self.origins: dict[str, list[e.Origin]] = {}
+        """Those that the round has recorded, by name."""
         self.input = NULL
         self.ceiling: e.Groups = ()
         self.round = 0
@@ -133,21 +138,14 @@ class History:
         """Whether the round was planned by 0.1.0, which recorded no origins and refused less."""
         return self.plan is not None and self.plan.origins is None
 
+    def step_names(self) -> set[str]:
+        """Return the names of all that the round's plan calls, and of the steps that have begun."""
+        planned = self.plan.outline if self.plan else ()
+        return {node.name for node in planned} | {step.name for step in self.steps.values()}
+
     def enclosed_by(self, address: str) -> list[str]:
         """Return the addresses directly within an action or a fan-out."""
         return list(self._enclosed.get(address, ()))
-
-    def owed_by(self, address: str) -> dict[str, int]:
-        """Return what an action's code must ask for again: each address within it, and when that began."""
-        owed = {}
-        for inner in self._enclosed.get(address, ()):
-            if began := [
-                step.first_order
-                for step in self.subtree(inner)
-                if step.status not in ("abandoned", "reopened") and not (step.excused or step.is_timer)
-            ]:
-                owed[inner] = min(began)
-        return dict(sorted(owed.items(), key=itemgetter(1)))
 
     def subtree(self, address: str) -> Iterator[StepRecord]:
         """Yield the step at an address, and every step within it."""
@@ -180,8 +178,11 @@ class History:
             History.__init__(self)
             self.flow, self.input, self.ceiling = event.flow, event.input, event.ceiling
             self.round = event.round if isinstance(event, e.RoundStarted) else 0
+            self.origin = event.origin
         elif type(event) is e.RunPlanned:
-            self.plan = event
+            self.plan, self.origin, self.origins = event, event.origin or self.origin, {}
+            for origin in filter(None, (self.origin, *(event.origins or ()))):
+                self._note_origin(origin)
         elif type(event) is e.UndoArmed:
             self.undos[event.step] = event
         elif type(event) is e.ItemsListed:
@@ -210,15 +211,24 @@ class History:
 
     def _start(self, event: e.StepStarted, at: int) -> None:
         step = self._step(event.step, event.name, at)
+        is_afresh = not step.attempts or step.status in ("reopened", "abandoned")
         if not step.attempts or step.status == "reopened":
             step.started_at = at
         step.status, step.wait, step.resolution, step.unsettled = "running", None, None, True
         step.tier, step.attempt, step.preview = event.tier, event.attempt, event.preview
         step.input_digest, step.cause, step.built_in = event.input_digest, event.cause, event.built_in
+        if event.origin:
+            self._note_origin(event.origin)
+        if is_afresh and not event.built_in:
+            step.origin = event.origin or self.origins.get(event.name, _NONE)[0]
         step.idempotency_key = step.idempotency_key or event.idempotency_key
         step.snapshot = step.snapshot or event.snapshot
         step.attempts.append(Attempt(event.attempt, at))
         step.was_parked, self._in_code[event.step] = False, step
+
+    def _note_origin(self, origin: e.Origin) -> None:
+        if origin not in (known := self.origins.setdefault(origin.name, [])):
+            known.append(origin)
 
     def _park(self, event: e.RunParked) -> None:
         only_waits = event.status in (e.Status.SUSPENDED, e.Status.IN_DOUBT) and event.error is None
@@ -285,6 +295,8 @@ class History:
     def _resume(self, event: e.RunResumed) -> None:
         for step in self.steps.values():
             step.was_parked = False
+            if event.how == "adopt":  # Somebody has said that the code which is there now is this run's.
+                step.origin = None
         if event.how == "retry":
             self.unwinding = None
         for address in event.reopened:

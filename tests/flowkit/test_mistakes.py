@@ -306,12 +306,13 @@ def test_a_flow_that_returns_several_nodes_is_told_to_gather_them(pack):
         Graph.build(flow(name="several")(lambda: pack([note("a"), note("b")]))())
 
 
-def test_a_method_is_refused_where_it_is_declared():
-    with pytest.raises(TypeError, match=r"fetch is a method.*resources="):
+def test_a_method_needs_its_object():
+    class Client:
+        @action
+        def fetch(self, url: str) -> str: ...
 
-        class Client:
-            @action
-            def fetch(self, url: str) -> str: ...
+    with pytest.raises(TypeError, match=r"fetch is a method, so call it on an object"):
+        Client.fetch("url")
 
 
 @pytest.mark.parametrize(

@@ -151,11 +151,8 @@ def members_of_every_kind():
     noon = datetime.datetime(2030, 1, 1, 12)
     return [
         (tuple[str, int], [("a", 2), ("a", 10), ("b", -1), ("b", 0), ("c", 0)]),
-        (tuple[int, ...], [(), (1,), (1, 2), (2,), (10,)]),
         (Any, [-1, 0.5, 2, 10, None, "10", "2", "a"]),
         (bytes, [name.encode() for name in NAMES]),
-        (Decimal, [Decimal("-1"), Decimal("2.5"), Decimal("10"), Decimal("16")]),
-        (uuid.UUID, [uuid.UUID(int=number * 7) for number in range(6)]),
         (datetime.date, [datetime.date(2030, month, 1) for month in range(1, 13)]),
         (datetime.datetime, [noon, noon.replace(hour=13), noon.replace(tzinfo=datetime.UTC)]),
         (Path, [Path("a"), Path("a/b"), Path("a-b"), Path("b")]),
@@ -321,6 +318,20 @@ def test_numbers_keep_the_order_that_stored_runs_have_seen(members, program):
         assert data == msgspec.json.encode(plain)
         assert list(passed_on) == list(msgspec.json.decode(data, type=set))
     assert [ordered.pop() for _ in plain] == [plain.pop() for _ in range(len(plain))]
+
+
+@pytest.mark.parametrize(
+    ("kind", "members"),
+    [
+        (tuple[int, ...], [(), (1,), (1, 2), (2,), (10,)]),
+        (Decimal, [Decimal("-1"), Decimal("2.5"), Decimal("10"), Decimal("16")]),
+        (uuid.UUID, [uuid.UUID(int=number * 7) for number in range(6)]),
+    ],
+)
+def test_so_does_whatever_is_hashed_as_numbers(kind, members):
+    stored = msgspec.json.encode(members)
+    plain = msgspec.json.decode(stored, type=set[kind])
+    assert list(ValueCodec(set[kind]).decode(stored, "it")) == list(plain) != members
 
 
 def test_numbers_that_have_met_text_are_sorted():

@@ -14,6 +14,7 @@ from tools.evidence.flips import flip
 from tools.evidence.fuzzing import PARSERS, fuzz
 from tools.evidence.kills import massacre
 from tools.evidence.limits import push
+from tools.evidence.replays import replay_faults
 from tools.evidence.tally import Tally
 from tools.harness.faulty_disk import BROKEN, FULL
 
@@ -62,6 +63,16 @@ def endings(programs, seed):
     with _reporting("programs") as tally:
         for number in range(seed, seed + programs):
             tally.judge(f"seed {number}: {fault}" for fault in faults_of(number))
+
+
+@main.command()
+@click.option("--programs", default=300, show_default=True)
+@_seed
+def replays(programs, seed):
+    """Run made-up concurrent code with a crash at each commit, and compare what its replays observe."""
+    with _reporting("programs") as tally:
+        for number in range(seed, seed + programs):
+            tally.judge(f"seed {number}: {fault}" for fault in replay_faults(number))
 
 
 @main.command()

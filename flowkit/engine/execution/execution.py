@@ -16,7 +16,17 @@ from flowkit.engine.execution.decision import Cause, RunPhase
 from flowkit.engine.execution.scheduler import StepScheduler
 from flowkit.engine.execution.writer import FlushTimer, RunWriter
 from flowkit.engine.logs import log
-from flowkit.engine.plans import Unfit, children_ended, plan_of, planned, refuse_to_begin, source_of
+from flowkit.engine.plans import (
+    Unfit,
+    children_ended,
+    declaration_of,
+    flow_of,
+    foreign_code,
+    plan_of,
+    planned,
+    refuse_to_begin,
+    source_of,
+)
 from flowkit.engine.recorded import recorded_values, store_derived, stored_input
 from flowkit.engine.runtime.services import Services
 from flowkit.engine.steps.doubts import unwanted_verdict
@@ -143,7 +153,7 @@ class RunExecution:
         for address, doubt in list(history.doubts.items()):
             record = history.steps[address]
             if record.resolution:
-                action = self._services.registry.get(record.name)
+                action = self._services.registry.get(record.name, record.origin)
                 self.writer.record(unwanted_verdict(record, action.contract.result if action else _ANY))
                 has_settled = True
             elif record.wait is None:
@@ -155,7 +165,7 @@ class RunExecution:
     ) -> d.Decision:
         id, history, graph = self.claim.id, self._history, self._graph
         phase = d.moved(phase, Cause.CANCEL) if self.writer.cancel_requested else phase
-        flow = self._services.registry.get(history.flow)
+        flow = self._services.registry.get(history.flow, history.origin, history.step_names)
         was_halted = began_in is RunPhase.FORWARD and phase in d.HALTED
         waits = end.waits if isinstance(end, d.Blocked) else history.doubts.values()
         is_woken = any(history.steps[wait.step].woken for wait in waits)
@@ -193,7 +203,8 @@ class RunExecution:
         return decision
 
     def _hands_over_undos(self, tx: WriteTransaction) -> bool:
-        first = self._services.registry.get(runs.admission(tx, self.claim.id).flow)
+        started = runs.admission(tx, self.claim.id)
+        first = self._services.registry.get(started.flow, started.origin, self._history.step_names)
         return not isinstance(first, Flow) or first.is_undone_with_parent
 
     async def _walk(self, graph: Graph, prefix: str, ceiling: e.Groups) -> Cell | d.WalkEnd:
@@ -227,9 +238,9 @@ class RunExecution:
         if root.error is not None:
             return self._failure(root.error)
         try:
-            return (
-                self._hand_off(root.value) if isinstance(root.value, Handoff) else self._complete(root.value)
-            )
+            if isinstance(root.value, Handoff):
+                return self._hand_off(root.value)
+            return self._complete(graph.target, root.value)
         except Exception as error:
             return self._failure(error)
 
@@ -254,12 +265,15 @@ class RunExecution:
             yield children_ended(sum(history.generations.values())), e.UNDO_PREFIX, ()
         for armed in reversed(list(history.undos.values())):
             for index, call in enumerate(armed.calls):
-                graph = plan_of(self._services.registry, call.name, call.input, self.claim.pool)
+                undo = declaration_of(self._services.registry, call.name, call.origin)
+                graph = plan_of(self._services.registry, undo, call.input, self.claim.pool)
                 yield graph, f"{undo_address(armed.step)}:{index}/", call.ceiling
 
     def _plan(self) -> Graph:
-        history = self._history
-        graph = self._graph or plan_of(self._services.registry, history.flow, history.input, self.claim.pool)
+        history, registry = self._history, self._services.registry
+        graph = self._graph or plan_of(registry, flow_of(registry, history), history.input, self.claim.pool)
+        if graph is not self._graph and (fault := foreign_code(history, graph)):
+            raise Unfit(fault)
         if history.plan is None or history.plan.digest != graph.digest:
             plan = planned(graph)
             if history.plan is None:
@@ -273,9 +287,7 @@ class RunExecution:
             self.writer.record(plan)
         return graph
 
-    def _complete(self, value: object) -> d.Complete:
-        target: Declaration[..., Any] | None = self._services.registry.get(self._history.flow)
-        assert target is not None
+    def _complete(self, target: Declaration[..., Any], value: object) -> d.Complete:
         what = f"the result of {target.name}"
         data, _ = store_derived(
             partial(target.contract.result.encoding.round_trip, value, what), self._history
@@ -291,7 +303,8 @@ class RunExecution:
                 f"{target.name} runs in the pool {target.pool!r}, and a run stays in its own: "
                 "use `.child(...)`"
             )
-        return d.NextRound(e.RoundStarted(target.name, data, self._history.round + 1, handoff.ceiling.groups))
+        number, ceiling = self._history.round + 1, handoff.ceiling.groups
+        return d.NextRound(e.RoundStarted(target.name, data, number, ceiling, target.origin))
 
     def _failure(self, error: Exception) -> d.Fail:
         return d.Fail(

@@ -66,6 +66,7 @@ class WalkRecorder(RecalledChoices):
                     call.name,
                     stored_input(call.target, arguments, self._history, f"the undo {call.name}"),
                     cell.ceiling.groups,
+                    call.target.origin,
                 )
                 for call, arguments in calls
             )
@@ -90,13 +91,17 @@ class WalkRecorder(RecalledChoices):
         record = self._history.steps.get(address)
         return record is not None and record.status == "abandoned" and record.completion is not None
 
-    def dropped_step_ended(self, record: StepRecord, *, is_in_code: bool) -> None:
+    def dropped_step_ended(self, record: StepRecord) -> None:
         """Account for whatever a step did after the walk had given it up."""
         self._abandon(record)
         if self._late_undos is not None:
             self._late_undos.step_ended(record.address)
         self._return_messages(record.address)
-        if is_in_code and record.settled:  # A replay must not hand the code what it never got.
+
+    def note_unwanted(self, cell: Cell) -> None:
+        """If a step has settled for code that has given it up, see that a replay does not hand it over."""
+        record = self._history.steps.get(cell.address) if cell.frame.owner and cell.vertex.is_step else None
+        if record and record.settled and not record.was_given_up:
             self._writer.record(e.StepAbandoned(record.address))
 
     def _abandon(self, record: StepRecord) -> None:

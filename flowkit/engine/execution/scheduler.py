@@ -19,7 +19,7 @@ from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
 from flowkit.engine.execution.parking import is_short_pause, seconds_to_linger
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.steps.attempts import AttemptedStep
-from flowkit.engine.steps.call import StepCall, describe_inputs, result_codec
+from flowkit.engine.steps.call import StepCall, result_codec
 from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.nested import NestedRuntime
 from flowkit.engine.steps.phases import StepPhase, StepState, StopReason
@@ -139,6 +139,7 @@ class StepScheduler:
     def drop(self, *cells: Cell) -> None:
         for cell in cells:
             self._walk.drop(cell)
+            self._recorder.note_unwanted(cell)
         self._advance()
 
     def go_past(self, failed: Cell) -> None:
@@ -179,7 +180,8 @@ class StepScheduler:
             gate.live_steps -= 1
         try:
             if record is not None and step.state.stop_reason is StopReason.ABANDONED:
-                self._recorder.dropped_step_ended(record, is_in_code=gate is not None)
+                self._recorder.dropped_step_ended(record)
+                self._recorder.note_unwanted(call.cell)
                 if not call.cell.settled:  # It was given up with the action or the item around it.
                     self.drop(*[cell for cell in call.cell.frame.cells.values() if not cell.settled])
             elif record is not None and record.settled and self._run.writer.failure is None:
@@ -218,10 +220,12 @@ class StepScheduler:
             self._start(new)
 
     def _is_same_call(self, cell: Cell, record: StepRecord) -> bool:
-        if (given := StepCall(self._run, cell).changed_input(record)) is not None:
-            label = Labels(self._run.history)[record.address] if not isinstance(self._end, Diverged) else ""
-            self.diverge(describe_inputs(label, record.preview, given), (record.address,))
-        return given is None
+        if describe := StepCall(self._run, cell).difference_from(record):
+            is_first = not isinstance(self._end, Diverged)  # Labels cost as much as the whole history.
+            self.diverge(
+                describe(Labels(self._run.history)[record.address]) if is_first else "", (record.address,)
+            )
+        return describe is None
 
     def _settle(self, cell: Cell, record: StepRecord, call: StepCall | None) -> None:
         if cell.settled:

@@ -125,7 +125,7 @@ class RunWriter:
             self.flush()
         return future
 
-    def post(self, function: Callable[[WriteTransaction], None] | None) -> None:
+    def post(self, function: Callable[[WriteTransaction], object] | None) -> None:
         """Like `transact`, for a caller who does not wait. A failure goes to `on_write_error`."""
         self.transact(function).add_done_callback(asyncio.Future.exception)
 

@@ -1,17 +1,21 @@
 """Results that stand in for running a sealed step: where each is kept, and who may reuse it.
 
-An entry is a stream of its own, named by a digest of all that the result depends on. Its last event
-is the result that stands, and that event's time is what a TTL is measured from.
+An entry is a stream of its own, named by a digest of all that the result depends on but its code. The last
+event that this code has written is the result that stands, and a TTL is measured from when that was made.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from flowkit.definition.action import Action
+from flowkit.definition.declaration import own_functions
 from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.origins import SCRIPT, digest_of_code
 from flowkit.engine.logs import log
 from flowkit.engine.steps.call import StepCall
 from flowkit.errors import InvalidValue
@@ -19,6 +23,9 @@ from flowkit.workspace import CacheConflict, CacheCorruptionDetected, CachePolic
 from flowkit.workspace.boundary import Evidence
 from journal import Transaction, WriteTransaction
 from projections.flows.events import NULL, ResultCached, StepCompleted, cache_stream
+
+_MOST_NAMESAKES = 8
+"""How far back to look among the results of other versions of the code, and of other modules."""
 
 
 class StepCache:
@@ -35,6 +42,7 @@ class StepCache:
         """The fingerprint of the files that the step reads."""
         self._stream = ""
         self._seen_version = 0
+        self._code = _code_of(call, action)
 
     @staticmethod
     def applies_to(call: StepCall, action: Action[..., Any]) -> bool:
@@ -48,17 +56,21 @@ class StepCache:
         with self._services.journal.read() as tx:
             self._seen_version = tx.version(self._stream)
             cached = self._fresh(tx)
-        must_run = self._call.address in self._call.run.history.generations  # Someone asked to have it rerun.
-        return None if cached is None or must_run else await self._adopt(cached)
+        if (
+            cached is None or self._call.address in self._call.run.history.generations
+        ):  # Or it is to be rerun.
+            return None
+        if cached.code != self._code:  # The first release did not say, so it counts as this code's from now.
+            self._call.run.writer.post(lambda tx: self._offer(replace(cached, code=self._code), tx))
+        return await self._adopt(cached)
 
     async def share(self, completed: StepCompleted, evidence: Evidence | None) -> StepCompleted:
         """Offer a result to the cache, and return the one that stands: another step may have been first."""
         if evidence and (evidence.uncacheable or evidence.reads != self._reads):
             return completed
         call = self._call
-        ours = ResultCached(
-            call.name, completed.value, msgspec.Raw(msgspec.json.encode(evidence)) if evidence else NULL
-        )
+        proof = msgspec.Raw(msgspec.json.encode(evidence)) if evidence else NULL
+        ours = ResultCached(call.name, completed.value, proof, self._code)
         first = await call.run.writer.transact(partial(self._offer, ours))
         if first == ours:
             return completed
@@ -76,9 +88,14 @@ class StepCache:
         return theirs or ours
 
     def _fresh(self, tx: Transaction) -> ResultCached | None:
-        record = tx.event(self._stream, tx.version(self._stream))
-        if record and isinstance(record.event, ResultCached) and self._policy.is_fresh(tx.now - record.at):
-            return record.event
+        last = tx.version(self._stream)
+        for version in range(last, max(0, last - _MOST_NAMESAKES), -1):
+            record = tx.event(self._stream, version)
+            if not (record and isinstance(cached := record.event, ResultCached)):
+                continue
+            if cached.code == self._code or (not cached.code and version == last):
+                made_at = cached.made_at or record.at
+                return replace(cached, made_at=made_at) if self._policy.is_fresh(tx.now - made_at) else None
         return None
 
     async def _adopt(self, cached: ResultCached) -> msgspec.Raw | None:
@@ -119,3 +136,21 @@ class StepCache:
         if call.key_is_object:  # It belongs to the caller, and so survives a change of the action's name.
             return ["object", call.declared_key, action.version]
         return ["text", call.declared_key, action.name, action.version, action.contract.result.signature]
+
+
+def _code_of(call: StepCall, action: Action[..., Any]) -> str:
+    """Return a digest of whose code this is, and for `cache=`, of what it says."""
+    if call.key_is_object:  # The key belongs to the caller, who may give it to any action.
+        return ""
+    whose = (origin := action.origin) and [
+        Path(origin.file).stem if origin.module == SCRIPT else origin.module,
+        origin.function,
+        origin.captured,
+    ]
+    code = call.run.services.registry.code_of(action) if action.cache else None
+    return digest(whose, code and _digest_of(code, action.package))
+
+
+@lru_cache(maxsize=256)
+def _digest_of(code: Callable[..., Any], home: str) -> str:
+    return digest_of_code(own_functions(code, home))

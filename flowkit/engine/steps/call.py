@@ -1,7 +1,7 @@
 """One call of an action or a flow, as a step: its input, its keys, and how it is recorded."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +12,7 @@ from flowkit.definition.action import Action
 from flowkit.definition.contract import digest_of
 from flowkit.definition.identity import digest
 from flowkit.definition.nodes import Call, Node
+from flowkit.definition.origins import describe_difference, is_same_code
 from flowkit.definition.references import Known
 from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
@@ -98,21 +99,22 @@ class StepCall:
                 whole + (self.declared_key or "").encode(), self.name, recorded=recorded_values(history)
             )
 
-    def changed_input(self, record: StepRecord) -> str | None:
-        """If this call's input is not the one that its step was started with, return its preview."""
-        is_comparable = record.input_digest or (self.node.reads and record.preview.endswith("}"))
-        if self.node.own_key or not is_comparable or record.status in ("abandoned", "reopened"):
+    def difference_from(self, record: StepRecord) -> Callable[[str], str] | None:
+        """If a step was started for another call than this, return what says so, given its label."""
+        if record.status in ("abandoned", "reopened"):
             return None
-        try:
-            self._store_input()
-        except InvalidValue as error:
-            return f"one that does not fit ({error})"
-        contract = self.target.contract
-        if record.input_digest:
-            is_same = record.input_digest == contract.digest(self.arguments)
-        else:
-            is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
-        return None if is_same else self._preview()
+        theirs, ours = record.origin, self.target.origin
+        if (
+            theirs
+            and ours
+            and not is_same_code(theirs, ours, steps=tuple if record.settled else self.run.history.step_names)
+        ):
+            return lambda label: (
+                f"{label} was a namesake's step: {describe_difference(theirs, ours)}. "
+                "Bring the first back, or adopt the run to have that step run again"
+            )
+        given = self._changed_input(record)
+        return None if given is None else lambda label: describe_inputs(label, record.preview, given)
 
     def preview(self) -> str:
         """Return the start of the input as it would be recorded, or nothing if it cannot be stored."""
@@ -128,6 +130,7 @@ class StepCall:
 
     def started(self, attempt: int, snapshot: str | None = None, began_at: int | None = None) -> StepStarted:
         """Return the event that starts an attempt."""
+        origin = self.target.origin
         return StepStarted(
             step=self.address,
             name=self.name,
@@ -140,6 +143,7 @@ class StepCall:
             input_digest=self.target.contract.digest(self.arguments),
             cause=self.cell.vertex.cause,
             built_in=self.target.built_in,
+            origin=None if self.run.history.origins.get(self.name) == [origin] else origin,
         )
 
     def store(self, value: object) -> msgspec.Raw:
@@ -168,6 +172,21 @@ class StepCall:
         else:
             shown = data[:PREVIEW_BYTES].decode(errors="ignore")
         return shown if len(data) <= PREVIEW_BYTES else f"{shown[:PREVIEW_BYTES]}…"
+
+    def _changed_input(self, record: StepRecord) -> str | None:
+        is_comparable = record.input_digest or (self.node.reads and record.preview.endswith("}"))
+        if self.node.own_key or not is_comparable:
+            return None
+        try:
+            self._store_input()
+        except InvalidValue as error:
+            return f"one that does not fit ({error})"
+        contract = self.target.contract
+        if record.input_digest:
+            is_same = record.input_digest == contract.digest(self.arguments)
+        else:
+            is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
+        return None if is_same else self._preview()
 
     def _differs_from(self, preview: str) -> bool:
         """A step of the first release has no digest, but its preview may hold all of its input."""

@@ -36,6 +36,8 @@ class Place(NamedTuple):
     caller: Caller
     after: str = ""
     """The key of the last step that was awaited on the way here."""
+    arguments: str = ""
+    """A digest of the names and numbers that its tasks were started with."""
     timers: tuple[Any, ...] = ()
     """The timeouts that were set on the way here, outermost first."""
 
@@ -74,7 +76,11 @@ class Callers:
         """Give a task that is made in the block a place of its own."""
         place = self.here(parent)
         lineage = digest(place.caller.lineage, getattr(coroutine, "__qualname__", ""))
-        token = _place.set(place._replace(caller=Caller(None, lineage, self.ended_awaits)))
+        given = frame.f_locals.values() if (frame := getattr(coroutine, "cr_frame", None)) else ()
+        arguments = digest(place.arguments, [ascii(each)[:200] for each in given if type(each) in (str, int)])
+        token = _place.set(
+            place._replace(caller=Caller(None, lineage, self.ended_awaits), arguments=arguments)
+        )
         try:
             yield
         finally:

@@ -32,7 +32,6 @@ from flowkit.engine.steps.timers import CodeTimer, CodeTimers
 from flowkit.errors import Defect, PlanError
 from flowkit.plan.cells import Cell, Frame
 from flowkit.values.copies import copy_of
-from projections.flows.events import StepAbandoned
 
 T = TypeVar("T")
 
@@ -85,7 +84,7 @@ class NestedRuntime:
         self._unread: tuple[Cell, ...] = ()
         """The outcomes that were on their way to the code when it was interrupted."""
         self._awaits = 0
-        self._is_closed = False
+        self.is_closed = False
 
     @property
     def has_run_nodes(self) -> bool:
@@ -93,7 +92,7 @@ class NestedRuntime:
 
     @property
     def awaits_nodes(self) -> bool:
-        return self._blocked > 0 and not self._is_closed
+        return self._blocked > 0 and not self.is_closed
 
     @property
     def frame(self) -> Frame:
@@ -120,7 +119,7 @@ class NestedRuntime:
             raise PlanError(
                 "invalid_continuation", f"in an async action, write `await {node.name}(...)`", node.site
             )
-        if self._is_closed:
+        if self.is_closed:
             self.was_cut_short = True
             raise Interrupt
         awaited = Await(self._callers.here(None), Awaiter.THREAD)
@@ -140,14 +139,14 @@ class NestedRuntime:
         return task.result()
 
     def starting_task(self, coroutine: object) -> AbstractContextManager[None]:
-        if self._is_closed:
+        if self.is_closed:
             return nullcontext()
         self.gate.is_concurrent = True
         return self._callers.starting_task(asyncio.current_task(self.loop), coroutine)
 
     def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> CodeTimer | None:
         if (
-            self._is_closed
+            self.is_closed
             or self._action.tier != "sealed"
             or (task := asyncio.current_task(self.loop)) is None
         ):
@@ -169,7 +168,7 @@ class NestedRuntime:
 
     def close(self) -> None:
         """Interrupt every `await` of a node, now and from now on."""
-        self._is_closed = True
+        self.is_closed = True
         for awaited in self._pending:
             self.was_cut_short |= awaited.awaiter in (Awaiter.TASK, Awaiter.THREAD)
             awaited.future.cancel()
@@ -177,7 +176,7 @@ class NestedRuntime:
 
     def abort(self, exit: BaseException) -> None:
         """End the code, which then fails with this."""
-        if self.task and not self._is_closed:
+        if self.task and not self.is_closed:
             self.exit = exit
             self.close()
             self.task.cancel()
@@ -218,16 +217,16 @@ class NestedRuntime:
         try:
             return await self._evaluate(node, awaited)
         finally:
-            if not (self._is_closed or self._pending):
+            if not (self.is_closed or self._pending):
                 await slot.take()
-                if self._is_closed:
+                if self.is_closed:
                     slot.give_up()
 
     def _evaluate(self, node: Node[T], awaited: Await) -> Awaitable[T]:
         return self._context.while_waiting(partial(self._demand, node, awaited))
 
     async def _demand(self, node: Node[T], awaited: Await) -> T:
-        if self._is_closed:
+        if self.is_closed:
             self.was_cut_short = True
             await asyncio.sleep(0)  # Code that catches this and asks again must not block the loop.
             raise asyncio.CancelledError
@@ -288,11 +287,8 @@ class NestedRuntime:
         # An outcome that is being replayed may have reached the code, the first time.
         if is_awaited or (cell.settled and (cell.vertex.readers or self.gate.unclaimed)):
             return
-        if not self._is_closed:
+        if not self.is_closed:
             self._scheduler.drop(cell)
-            record = self._call.run.history.steps.get(cell.address)
-            if record and record.settled and not record.was_given_up:
-                self._call.run.writer.record(StepAbandoned(cell.address))
         elif cell.settled:
             self._unread += (cell,)
 
@@ -309,7 +305,7 @@ class NestedRuntime:
     def _go_on_if_caught_up(self) -> None:
         if self.gate.has_outcomes_waiting:
             self._deliveries.look_again()
-        if self.gate.held and self.gate.has_caught_up and not self._is_closed:
+        if self.gate.held and self.gate.has_caught_up and not self.is_closed:
             self._scheduler.release_held(self.frame)
         self._update_phase()
 

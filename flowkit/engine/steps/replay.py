@@ -1,6 +1,7 @@
 """Keeping an action's code from new work until it has done again all that it did before."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from flowkit.engine.steps.call import StepCall, describe_inputs
 from flowkit.engine.steps.run import ActiveRun
@@ -22,8 +23,6 @@ class ReplayGate:
         inner = history.enclosed_by(address)
         self.address = address
         self.has_past = bool(inner)
-        self.unclaimed = OrderedDict(history.owed_by(address))
-        """The recorded steps that the code has not yet asked for again, and when each began, in order."""
         self.keys_by_cause = {
             made.cause: each.rpartition("/")[2]
             for each in inner
@@ -35,6 +34,9 @@ class ReplayGate:
         """How many of the code's steps have started and not ended."""
         self.is_concurrent = any(cause.startswith(OTHER_TASK) for cause in self.keys_by_cause)
         """Whether the code has other tasks, threads or timers than its own, or had them before."""
+        owed = [(min(began), each) for each in inner if (began := self._owed_within(history.subtree(each)))]
+        self.unclaimed = OrderedDict((each, order) for order, each in sorted(owed))
+        """The recorded steps that the code has not yet asked for again, and when each began, in order."""
         self.is_in_order = address not in run.out_of_order
         """Whether it must ask in the order of the log."""
         self.has_outcomes_waiting = False
@@ -97,3 +99,13 @@ class ReplayGate:
         instead = f", and asks for {held[0].vertex.name} instead" if held else ""
         why = "its code has been edited, or it depends on something that no step recorded"
         return f"{labels[self.address]} no longer runs {dropped}{instead}: either {why}", unclaimed
+
+    def _owed_within(self, steps: Iterable[StepRecord]) -> list[int]:
+        """Return when each of these steps began, if the code must ask for it again."""
+        return [
+            step.first_order
+            for step in steps
+            if not (step.was_given_up or step.status == "reopened" or step.excused or step.is_timer)
+            # A crash may have lost the news that its task was cancelled, which now may never get so far.
+            and not (self.is_concurrent and step.status == "running" and step.tier == "sealed")
+        ]

@@ -1,7 +1,7 @@
 """asyncio's timers in an action's code: `timeout`, `wait_for`, `wait`, `as_completed` and `sleep`.
 
 What such code does may depend on whether a timer or a step came first, and a timer in memory would be lost
-when its run parks. So a timer becomes a step when it rings while the code awaits a node, and when the run
+when its run parks. So a timer becomes a step when it rings among the code's nodes, and when the run
 has nothing left to do but wait. It then rings in the order of the log, at once in a replay.
 
 A task that sleeps again without having awaited a node is ticking, and its timer stays an ordinary one.
@@ -29,6 +29,7 @@ from flowkit.plan.graph import keyed_base
 from projections.flows.events import TIMER
 
 _RING_AGAIN_SECONDS = 0.05
+_PATIENCE_SECONDS = 4.0
 _PLUMBING = ("asyncio", "anyio", "async_timeout", "contextlib")
 
 
@@ -36,9 +37,12 @@ class TimedCode(Protocol):
     """The run of an action's code that sets the timers."""
 
     gate: ReplayGate
+    is_closed: bool
 
     @property
     def awaits_nodes(self) -> bool: ...
+    @property
+    def has_run_nodes(self) -> bool: ...
     def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await: ...
 
 
@@ -54,6 +58,8 @@ class CodeTimer:
         self.name = ""
         """The key of its step. A library's timer has none, unless a node is awaited under it."""
         self.encloses_a_node = False
+        self.is_among_nodes = False
+        """Whether it is a timeout in code that has run nodes. Those are recorded whenever they ring."""
         self.awaited: Await | None = None
         """Its step, if it has become one."""
         self.context = context
@@ -114,7 +120,8 @@ class CodeTimers:
         self._live[timer] = None
         timer.handle = self._loop.call_at(when, self._time_has_come, timer, context=timer.context)
         if is_authors:
-            timer.name = self._new_name(f"{caller.lineage} {place.after}")
+            timer.name = self._new_name(f"{caller.lineage} {place.arguments} {place.after}")
+            timer.is_among_nodes = self._code.has_run_nodes and not timer.is_sleep
             self._resume(timer, timer.name)
         return timer
 
@@ -124,7 +131,7 @@ class CodeTimers:
             if timer in self._live and timer.awaited is None:
                 name = self._new_name(awaited.root.key)
                 timer.name = timer.name if timer.encloses_a_node else name
-                timer.encloses_a_node = True
+                timer.encloses_a_node = timer.is_among_nodes = True
                 self._resume(timer, name)
 
     def make_durable(self) -> None:
@@ -145,15 +152,25 @@ class CodeTimers:
                 self._become_step(timer, name, (record.wait and record.wait.until) or 0)
 
     def _time_has_come(self, timer: CodeTimer) -> None:
-        gate = self._code.gate
-        if not (timer.name and self._code.awaits_nodes):
+        code, gate = self._code, self._code.gate
+        if code.is_closed or not (timer.name and (timer.is_among_nodes or code.awaits_nodes)):
             timer.ring()
         elif not gate.unclaimed:
             self._become_step(timer, timer.name, 0)
-        elif gate.has_outcomes_waiting and not timer.is_sleep:  # They came in time, and the replay is slow.
+        elif self._rang_only_for_a_slow_replay(timer):
             timer.handle = self._loop.call_later(_RING_AGAIN_SECONDS, self._time_has_come, timer)
         else:
             timer.ring()
+
+    def _rang_only_for_a_slow_replay(self, timer: CodeTimer) -> bool:
+        """A timeout that had rung the first time would be a step, except in a run of the first release."""
+        gate, is_recent = self._code.gate, self._loop.time() < timer.when() + _PATIENCE_SECONDS
+        is_trusted = gate.is_in_order and not self._run.history.is_of_first_release
+        return (
+            not timer.is_sleep
+            and is_trusted
+            and (gate.has_outcomes_waiting or (timer.is_among_nodes and is_recent))
+        )
 
     def _become_step(self, timer: CodeTimer, name: str, due: int) -> None:
         timer.handle.cancel()

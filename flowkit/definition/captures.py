@@ -1,0 +1,174 @@
+"""What tells one product of a factory from another: the values that its function has captured.
+
+Those are its closure, the object of a method, and the arguments of a partial. They are looked at once, as
+the function is declared. What the function itself changes is its state and not its configuration, and is
+left out. So is the inside of a library's object, which holds ids and times that a restart would change.
+"""
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import msgspec
+
+from flowkit.definition import sources
+from flowkit.definition.callbacks import closure_of, is_library_file
+from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.values.forms import stored_fields
+from journal import Unstorable
+from journal.core.sizes import SizeLimit, check_size
+
+STEP_MARK = "@"
+"""Begins the name of a captured action or flow."""
+
+_DEEPEST = 4
+_SIZE_LIMIT = SizeLimit(1 << 20, "")
+_CONTAINERS = (list, dict, set, bytearray)
+_NAMESPACES = ("Namespace", "SimpleNamespace")
+_MUTATORS = {
+    *("add", "append", "appendleft", "clear", "discard", "extend", "insert"),
+    *("pop", "popitem", "popleft", "remove", "setdefault", "update"),
+}
+
+
+def plain_function(code: Any) -> Any:
+    """Return the function behind a decorator's wrapper, a method, a partial or a callable object."""
+    while not isinstance(code := inspect.unwrap(code), FunctionType):
+        if isinstance(code, functools.partial | MethodType):
+            code = code.func if isinstance(code, functools.partial) else code.__func__
+        elif isinstance(call := getattr(type(code), "__call__", None), FunctionType):  # noqa: B004
+            code = call
+        else:
+            break
+    return code
+
+
+class Captures:
+    """The captured values of one function. `home` is its author's package."""
+
+    def __init__(self, code: Callable[..., Any], home: str) -> None:
+        self.digests: dict[str, str] = {}
+        """By the path to each value, such as `config.region`."""
+        self.live: list[object] = []
+        """The objects that a digest cannot stand for."""
+        self._home = home
+        self._named: set[str] = set()
+        self._changed: set[str] = set()
+        self._seen: set[object] = set()
+        self._add_callable("", code, 0)
+
+    def _add_callable(self, prefix: str, code: Any, depth: int) -> None:
+        function = plain_function(code)
+        captured: dict[Any, object]
+        while code is not function:
+            if isinstance(code, functools.partial):
+                captured, code = {**dict(enumerate(code.args)), **code.keywords}, code.func
+            elif isinstance(code, MethodType):
+                captured, code = {"self": code.__self__}, code.__func__
+            elif hasattr(code, "__wrapped__"):
+                # Around a function that also stands alone, a wrapper is a factory's and not a decorator's.
+                stands_alone = getattr(function, "__globals__", {}).get(function.__name__) is function
+                captured = closure_of(code) if stands_alone and isinstance(code, FunctionType) else {}
+                code = code.__wrapped__
+            else:
+                captured, code = {"self": code}, function
+            self._add_all(prefix, captured, function, depth)
+        if isinstance(function, FunctionType):
+            self._add_all(prefix, closure_of(function), function, depth)
+
+    def _add_all(self, prefix: str, captured: dict[Any, object], reader: object, depth: int) -> None:
+        if captured:
+            self._read(reader)
+        for name, value in captured.items():
+            self._add(f"{prefix}{name}", str(name), value, depth + 1)
+
+    def _add(self, path: str, name: str, value: Any, depth: int) -> None:
+        if depth > _DEEPEST:
+            return
+        if hasattr(type(value), "reaches"):  # An action or a flow.
+            self.digests[STEP_MARK + path] = digest(value.name, size=4)
+            if value.captures is not None:
+                self.digests |= {f"{path}.{inner}": each for inner, each in value.captures.digests.items()}
+                self.live += value.captures.live
+        elif isinstance(value, FunctionType | MethodType | functools.partial):
+            self.digests[path] = digest(self._describe(plain_function(value)), size=4)
+            self._add_callable(f"{path}.", value, depth)
+        elif (attributes := self._attributes_of(value)) is not None:
+            self.digests[path] = digest(class_name(value), size=4)
+            for each in [each for each in attributes if each in self._named] or attributes:
+                self._add(f"{path}.{each}", each, getattr(value, each, None), depth + 1)
+        else:
+            if isinstance(value, _CONTAINERS) and (name in self._changed or not value):
+                self.live.append(value)
+            with suppress(Unstorable, RecursionError, msgspec.EncodeError):
+                if name not in self._changed:
+                    check_size(value, _SIZE_LIMIT)
+                    self.digests[path] = digest(material_of(value, self._describe), size=4)
+
+    def _attributes_of(self, value: object) -> list[str] | None:
+        """Return the attributes of a record, or of an object of the author's. Note the methods it may use."""
+        kind: Any = type(value)
+        filename = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        is_authors = kind.__module__ != "builtins" and not is_library_file(
+            filename, kind.__module__, self._home
+        )
+        has_attributes = (is_authors or kind.__name__ in _NAMESPACES) and hasattr(value, "__dict__")
+        if isinstance(value, (type, *_CONTAINERS)) or not (stored_fields(kind) or has_attributes):
+            return None
+        while unread := [each for each in self._methods_named(kind) if each not in self._seen]:
+            for method in unread:
+                self._read(method)
+        return list(stored_fields(kind) or vars(value))
+
+    def _methods_named(self, kind: type) -> Iterator[FunctionType]:
+        for name in list(self._named):
+            member = inspect.getattr_static(kind, name, None)
+            member = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+            if isinstance(member, FunctionType):
+                yield member
+
+    def _read(self, function: object) -> None:
+        if isinstance(function, FunctionType) and function not in self._seen:
+            self._seen.add(function)
+            self._named.update(sources.names_in(function.__code__))
+            self._changed.update(_changed_by(function.__code__))
+
+    def _describe(self, value: Any) -> object:
+        if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
+            meaning = sources.meaning_of(value)
+            return meaning and meaning.material
+        if hasattr(type(value), "reaches"):
+            return [value.name, sorted(value.captures.digests.items()) if value.captures else None]
+        if isinstance(value, FunctionType | type | ModuleType):
+            self.live += (
+                [] if "<locals>" in (name := getattr(value, "__qualname__", value.__name__)) else [value]
+            )
+            return name
+        self.live.append(value)
+        return class_name(value)
+
+
+def _changed_by(code: CodeType) -> Iterator[str]:
+    """Yield the variables and attributes that some code assigns, or whose contents it changes."""
+    instructions = list(dis.get_instructions(code))
+    subscripts = {_start(each) for each in instructions if each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")}
+    for each, following in pairwise(instructions):
+        is_changed = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _MUTATORS
+        is_loaded = each.opname in ("LOAD_DEREF", "LOAD_ATTR", "LOAD_FAST", "LOAD_FAST_BORROW")
+        if each.opname in ("STORE_DEREF", "STORE_ATTR") or (
+            is_loaded and (is_changed or _start(each) in subscripts)
+        ):
+            yield each.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _changed_by(constant)
+
+
+def _start(instruction: dis.Instruction) -> object:
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
