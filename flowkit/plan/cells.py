@@ -41,6 +41,7 @@ class Cell:
         "frame",
         "held_by",
         "items",
+        "last_step",
         "missing",
         "order",
         "process",
@@ -56,7 +57,8 @@ class Cell:
         self.address = frame.prefix + vertex.key
         self.settled = False
         self.order = 0
-        """Where in the log the last of the outcomes that it has needed is."""
+        self.last_step = ""
+        """Of the steps whose outcomes it has needed, the one that settled last. `order` is when."""
         self.value: Any = None
         self.error: Exception | None = None
         self.readers: list[Cell | Callable[[Cell], None]] | None = None

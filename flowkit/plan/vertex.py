@@ -37,7 +37,7 @@ class Vertex:
 
     __slots__ = (
         "base", "cause", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded",
-        "is_step", "item", "key", "kind", "node", "parts", "priority", "readers", "reads",
+        "is_step", "item", "key", "kind", "node", "parts", "priority", "readers", "reads", "seen",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
@@ -66,6 +66,8 @@ class Vertex:
         """Its key before equal nodes were numbered to tell them apart."""
         self.cause = ""
         """In an action's code, what tells it from the equal nodes of other tasks."""
+        self.seen: str | None = None
+        """In concurrent code, the address of the last step whose outcome the code had got by then."""
         self.identity = ""
         """What it adds to the keys of the nodes that follow from it."""
 

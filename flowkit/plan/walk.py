@@ -142,7 +142,7 @@ class Walk:
                 reader(message)
             elif not reader.settled:
                 if message is not None and message.order > reader.order:
-                    reader.order = message.order
+                    reader.order, reader.last_step = message.order, message.last_step
                 try:
                     if reader.process is None:
                         self._step(reader, message)

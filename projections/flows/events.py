@@ -18,8 +18,8 @@ STREAM_PREFIX = "run/"
 UNDO_PREFIX = "undo-"
 """Begins the address of every step that a run takes while it unwinds."""
 
-TIMER = "asyncio.timer"
-"""The name of a step that stands for one of asyncio's timers in an action's code."""
+TIMEOUT, SLEEP = "asyncio.timeout", "asyncio.sleep"
+"""The names of the steps that stand for asyncio's timers in an action's code."""
 
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
 """A capability ceiling: every group must hold a pattern that matches."""
@@ -255,6 +255,8 @@ class StepStarted(_Fact, tag="flow.step.started"):
     input_digest: str = ""
     cause: str = ""
     """In an action's code, what tells this call from the equal ones of other tasks."""
+    seen: str | None = None
+    """In concurrent code, the last step whose outcome the code had got when it asked, if any."""
     built_in: bool = False
     origin: Origin | None = None
     """Left out if it is the only one that the round has recorded for this name."""

@@ -66,6 +66,8 @@ class StepRecord(Struct, gc=False):
     """For a race or a quorum, the members that decided it."""
     completion: e.StepCompleted | None = None
     failure: e.StepFailed | None = None
+    asked_order: int = 0
+    """A point by which its caller had asked for it, in the same count as `first_order`."""
     settled_order: int = 0
     ended_at: int | None = None
 
@@ -80,7 +82,7 @@ class StepRecord(Struct, gc=False):
 
     @property
     def is_timer(self) -> bool:
-        return self.built_in and self.name == e.TIMER
+        return self.built_in and self.name in (e.TIMEOUT, e.SLEEP)
 
     @property
     def was_given_up(self) -> bool:
@@ -203,7 +205,7 @@ class History:
     def _step(self, address: str, name: str, at: int) -> StepRecord:
         step = self.steps.get(address)
         if step is None:
-            step = self.steps[address] = StepRecord(address, name, self.order, at)
+            step = self.steps[address] = StepRecord(address, name, self.order, at, asked_order=self.order)
             while owner := owner_of(address):
                 self._enclosed.setdefault(owner, {})[address] = None
                 address = owner
@@ -224,7 +226,13 @@ class History:
         step.idempotency_key = step.idempotency_key or event.idempotency_key
         step.snapshot = step.snapshot or event.snapshot
         step.attempts.append(Attempt(event.attempt, at))
+        step.asked_order = self.order if event.seen is None else self._order_of(event.seen)
         step.was_parked, self._in_code[event.step] = False, step
+
+    def _order_of(self, seen: str) -> int:
+        if not seen:
+            return 0
+        return step.settled_order if (step := self.steps.get(seen)) and step.settled else self.order
 
     def _note_origin(self, origin: e.Origin) -> None:
         if origin not in (known := self.origins.setdefault(origin.name, [])):
@@ -237,6 +245,7 @@ class History:
         self._in_code.clear()
 
     def _settle(self, step: StepRecord, status: StepStatus, at: int) -> StepRecord:
+        step.asked_order = self.order if step.settled else step.asked_order
         step.status, step.wait, step.unsettled = status, None, False
         step.settled_order, step.ended_at = self.order, at
         self._in_code.pop(step.address, None)

@@ -106,10 +106,15 @@ class _Code:
         try:
             outcome = await getattr(self, kind)(number, *parts)
         except LookupError as error:
-            self._observed.append((number, "raised", *error.args))
+            self._observe(number, "raised", *error.args)
             raise
-        self._observed.append((number, outcome))
+        self._observe(number, outcome)
         return number
+
+    def _observe(self, *what):
+        # What is left of the code after a park, a crash or its end can start nothing, and does not count.
+        if not (step().interrupted or "end" in self._observed[-1:]):
+            self._observed.append(what)
 
     async def _after_a_delay(self, make_node):
         """The engine can see some delays and not others."""
@@ -152,6 +157,10 @@ class _Code:
         return sorted(await asyncio.gather(*self._start(parts)))
 
     async def task_group(self, _, *parts):
+        # Before Python 3.13, a group that fails leaves its task marked as cancelled, which breaks timeouts.
+        return await asyncio.create_task(self._in_group(parts))
+
+    async def _in_group(self, parts):
         try:
             async with asyncio.TaskGroup() as group:
                 self._start(parts, group.create_task)

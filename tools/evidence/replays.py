@@ -9,7 +9,6 @@ import itertools
 import logging
 import random
 
-from flowkit import Stuck
 from flowkit.testing import TestEngine
 from tools.evidence import concurrent_code as code
 
@@ -40,11 +39,12 @@ async def _play(engine, part):
     handle = await engine.astart(code.observer(part), id="run")
     for name in (*code.SIGNALS, "end"):
         await engine.aadvance(1)
-        await engine.asignal("run", name, name)
+        if not handle.status().ended:
+            await engine.asignal("run", name, name)
     try:
         await handle
-    except Stuck as stuck:
-        return [str(stuck).partition("\n")[0]]
+    except Exception as error:
+        return [repr(error).partition("\\n")[0]]
     *earlier, last = code.seen.runs
     faults = [
         f"a pass saw {observed}, and the last saw {last}"

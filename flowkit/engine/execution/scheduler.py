@@ -230,7 +230,7 @@ class StepScheduler:
     def _settle(self, cell: Cell, record: StepRecord, call: StepCall | None) -> None:
         if cell.settled:
             return
-        cell.order = record.settled_order
+        cell.order, cell.last_step = record.settled_order, record.address
         if record.status == "failed" and record.failure:
             error = rebuild_error(record.failure.error, like=call.error if call else None)
             vars(error)[FAILED_STEP] = record.address

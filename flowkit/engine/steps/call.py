@@ -142,6 +142,7 @@ class StepCall:
             began_at=began_at,
             input_digest=self.target.contract.digest(self.arguments),
             cause=self.cell.vertex.cause,
+            seen=self.cell.vertex.seen,
             built_in=self.target.built_in,
             origin=None if self.run.history.origins.get(self.name) == [origin] else origin,
         )

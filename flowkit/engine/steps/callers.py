@@ -12,21 +12,25 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from flowkit.definition.identity import digest
+from flowkit.definition.nodes import Node
 
 
 class Caller:
     """One task or thread. The code's own has no `lineage`."""
 
-    __slots__ = ("born", "has_slept", "lineage", "owner")
+    __slots__ = ("awaits", "born", "lineage", "on_behalf_of", "owner", "slept_after")
 
-    def __init__(self, owner: object, lineage: str, born: int) -> None:
+    def __init__(self, owner: object, lineage: str, born: int, on_behalf_of: "Caller | None" = None) -> None:
         self.owner = owner
         """A thread's id, a weak reference to a task, or nothing for a task that has yet to ask."""
         self.lineage = lineage
         self.born = born
         """How many of the code's awaits had ended before it began, at the least."""
-        self.has_slept = False
-        """Whether it has called `asyncio.sleep` since it last awaited a node."""
+        self.on_behalf_of = on_behalf_of
+        """Its parent, if it is a task made of one node, as `asyncio.wait_for` makes before Python 3.12."""
+        self.awaits = 0
+        self.slept_after = -1
+        """How many nodes it had awaited when it last called `asyncio.sleep`."""
 
 
 class Place(NamedTuple):
@@ -54,6 +58,7 @@ class Callers:
     def __init__(self, task: object, thread: int | None) -> None:
         self.ended_awaits = 0
         self.start = Place(self, Caller(None, "", 0))
+        self.of_timers = Place(self, Caller(None, "timers", 0))
         self._main_owners = weakref.ref(task), thread
 
     def here(self, task: object | None) -> Place:
@@ -78,9 +83,10 @@ class Callers:
         lineage = digest(place.caller.lineage, getattr(coroutine, "__qualname__", ""))
         given = frame.f_locals.values() if (frame := getattr(coroutine, "cr_frame", None)) else ()
         arguments = digest(place.arguments, [ascii(each)[:200] for each in given if type(each) in (str, int)])
-        token = _place.set(
-            place._replace(caller=Caller(None, lineage, self.ended_awaits), arguments=arguments)
+        caller = Caller(
+            None, lineage, self.ended_awaits, place.caller if isinstance(coroutine, Node) else None
         )
+        token = _place.set(place._replace(caller=caller, arguments=arguments))
         try:
             yield
         finally:

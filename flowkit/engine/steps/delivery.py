@@ -1,7 +1,7 @@
 """Handing outcomes to an action's code that runs in several tasks or threads.
 
 Such code can tell in which order its steps ended, so a replay must show it the order of the log. It gets
-one outcome at a time: when that is durable, when it has asked for every step that began before, and when
+one outcome at a time: when that is durable, when it has asked for every step that it had by then, and when
 it has done all that it does about the previous one. A first run is served in just the same way.
 """
 
@@ -70,6 +70,7 @@ class Deliveries:
                     return
                 continue
             awaited = heapq.heappop(self._waiting)[2]
+            self._gate.note_given(awaited.cell)
             awaited.future.set_result(None)
             self._is_next_due()
             if awaited.awaiter is Awaiter.THREAD:

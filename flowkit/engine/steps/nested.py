@@ -156,7 +156,7 @@ class NestedRuntime:
     def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await:
         """Have a timer's step ring it, unless the await's future is cancelled first."""
         self.gate.is_concurrent = True
-        self._ask(node, awaited := Await(self._callers.start, awaiter))
+        self._ask(node, awaited := Await(self._callers.of_timers, awaiter))
 
         def go_on(future: "asyncio.Future[None]") -> None:
             self._end(awaited, is_wanted=not future.cancelled())
@@ -247,7 +247,6 @@ class NestedRuntime:
             self._end(awaited, is_wanted=is_wanted)
         cell, awaited.has_outcome = awaited.cell, True
         awaited.root.readers += 1  # The code has read it, so it keeps its messages whoever else gives it up.
-        gate.awaits_news &= cell.order <= gate.began_at_order
         if cell.error is not None:
             self._scheduler.go_past(cell)
             self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
@@ -298,6 +297,7 @@ class NestedRuntime:
         if self.gate.is_concurrent:
             self._deliveries.add(awaited, cell.order)
         else:
+            self.gate.note_given(cell)
             awaited.future.set_result(None)
             self._answered.add(awaited)
         self._update_phase()
@@ -319,6 +319,6 @@ class NestedRuntime:
 def _go_on_after(node: Node[Any], awaited: Await) -> None:
     """In the task or thread that awaited: note the step as the cause of the calls that follow."""
     place, awaited.has_resumed = awaited.place, True
-    place.caller.has_slept = False
+    place.caller.awaits += 1
     if awaited.has_outcome and awaited.cell.order and not is_interchangeable(node):
         place._replace(after=awaited.root.key).enter()

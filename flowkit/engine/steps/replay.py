@@ -1,13 +1,14 @@
 """Keeping an action's code from new work until it has done again all that it did before."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
 
 from flowkit.engine.steps.call import StepCall, describe_inputs
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.cells import Cell
 from flowkit.runs.changes import some
 from projections.flows import Labels, StepRecord
+from projections.flows.events import TIMEOUT
+from projections.flows.history import owner_of
 
 OTHER_TASK = "+"
 """Begins the cause of a call that the code's own task or thread did not make."""
@@ -34,14 +35,23 @@ class ReplayGate:
         """How many of the code's steps have started and not ended."""
         self.is_concurrent = any(cause.startswith(OTHER_TASK) for cause in self.keys_by_cause)
         """Whether the code has other tasks, threads or timers than its own, or had them before."""
-        owed = [(min(began), each) for each in inner if (began := self._owed_within(history.subtree(each)))]
-        self.unclaimed = OrderedDict((each, order) for order, each in sorted(owed))
-        """The recorded steps that the code has not yet asked for again, and when each began, in order."""
         self.is_in_order = address not in run.out_of_order
         """Whether it must ask in the order of the log."""
+        owed = [
+            (step.asked_order, each)
+            for each in inner
+            for step in history.subtree(each)
+            if self._is_owed(step)
+        ]
+        self.unclaimed = OrderedDict[str, int]()
+        """The recorded steps that the code has not yet asked for again, and by when it had, in order."""
+        for order, each in sorted(owed):
+            self.unclaimed.setdefault(each, order)
+        self.last_seen = 0, ""
+        """The order and the address of the latest outcome that the code has been given."""
         self.has_outcomes_waiting = False
         self.is_delivering = False
-        self.began_at_order = history.order
+        self._began_at_order = history.order
         self.awaits_news = bool(self.unclaimed) and any(
             step.wait for each in self.unclaimed for step in history.subtree(each)
         )
@@ -71,8 +81,12 @@ class ReplayGate:
     def has_asked_for_all_before(self, order: int) -> bool:
         return not self.is_in_order or next(iter(self.unclaimed.values()), order) >= order
 
+    def note_given(self, cell: Cell) -> None:
+        self.last_seen = max(self.last_seen, (cell.order, cell.last_step))
+        self.awaits_news &= cell.order <= self._began_at_order
+
     def owe_again(self, key: str) -> None:
-        self.unclaimed[f"{self.address}/{key}"] = self.began_at_order
+        self.unclaimed[f"{self.address}/{key}"] = self._began_at_order
 
     def milliseconds_it_took(self) -> int:
         """Return how long the code once took to give up a held step, or to ask for the next unclaimed."""
@@ -100,12 +114,15 @@ class ReplayGate:
         why = "its code has been edited, or it depends on something that no step recorded"
         return f"{labels[self.address]} no longer runs {dropped}{instead}: either {why}", unclaimed
 
-    def _owed_within(self, steps: Iterable[StepRecord]) -> list[int]:
-        """Return when each of these steps began, if the code must ask for it again."""
-        return [
-            step.first_order
-            for step in steps
-            if not (step.was_given_up or step.status == "reopened" or step.excused or step.is_timer)
-            # A crash may have lost the news that its task was cancelled, which now may never get so far.
-            and not (self.is_concurrent and step.status == "running" and step.tier == "sealed")
-        ]
+    def _is_owed(self, step: StepRecord) -> bool:
+        if step.was_given_up or step.status == "reopened" or step.excused:
+            return False
+        if step.is_timer:  # It has done nothing, and matters only to the order.
+            return (
+                self.is_in_order
+                and step.name == TIMEOUT
+                and step.settled
+                and owner_of(step.address) == self.address
+            )
+        # A crash may have lost the news that its task was cancelled, which now may never get so far.
+        return not (self.is_concurrent and step.status == "running" and step.tier == "sealed")

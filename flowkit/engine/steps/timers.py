@@ -15,21 +15,24 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Protocol
 
+from flowkit.definition.action import Action
 from flowkit.definition.built_in import wait_action
 from flowkit.definition.callbacks import is_library_file
 from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
 from flowkit.engine.steps.awaits import Await, Awaiter
-from flowkit.engine.steps.callers import Place
+from flowkit.engine.steps.callers import Caller, Place
 from flowkit.engine.steps.loop_hooks import SLEEP_MODULE
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.graph import keyed_base
-from projections.flows.events import TIMER
+from projections.flows.events import SLEEP, TIMEOUT
 
 _RING_AGAIN_SECONDS = 0.05
+_OVERSLEEP_SECONDS = 0.25
 _PATIENCE_SECONDS = 4.0
+"""Less than the time after which a replay that has stalled is given up."""
 _PLUMBING = ("asyncio", "anyio", "async_timeout", "contextlib")
 
 
@@ -50,6 +53,7 @@ class CodeTimer:
     """What the code gets in place of an `asyncio.TimerHandle`."""
 
     handle: asyncio.TimerHandle
+    caller: Caller
 
     def __init__(
         self, when: float, ring: "partial[object]", context: Context, live: "dict[CodeTimer, None]"
@@ -57,7 +61,7 @@ class CodeTimer:
         self.is_sleep = ring.func.__module__ == SLEEP_MODULE
         self.name = ""
         """The key of its step. A library's timer has none, unless a node is awaited under it."""
-        self.encloses_a_node = False
+        self.is_named_after_node = False
         self.is_among_nodes = False
         """Whether it is a timeout in code that has run nodes. Those are recorded whenever they ring."""
         self.awaited: Await | None = None
@@ -113,26 +117,36 @@ class CodeTimers:
         is_authors, caller = _is_set_by_author(self._home), place.caller
         if not timer.is_sleep:
             place._replace(timers=(*(each for each in place.timers if each in self._live), timer)).enter()
-        elif is_authors and not caller.has_slept:
-            caller.has_slept = True
+        elif is_authors and caller.slept_after < caller.awaits:
+            caller.slept_after = caller.awaits
         else:
             return None
-        self._live[timer] = None
+        self._live[timer], timer.caller = None, caller
         timer.handle = self._loop.call_at(when, self._time_has_come, timer, context=timer.context)
         if is_authors:
-            timer.name = self._new_name(f"{caller.lineage} {place.arguments} {place.after}")
+            kind = f"sleep {caller.awaits}" if timer.is_sleep else "timeout"
+            timer.name = self._new_name(f"{kind} {caller.lineage} {place.arguments} {place.after}")
             timer.is_among_nodes = self._code.has_run_nodes and not timer.is_sleep
             self._resume(timer, timer.name)
         return timer
 
     def note_await(self, awaited: Await) -> None:
-        """A timeout is known best by the nodes that are awaited under it."""
-        for timer in awaited.place.timers:
-            if timer in self._live and timer.awaited is None:
-                name = self._new_name(awaited.root.key)
-                timer.name = timer.name if timer.encloses_a_node else name
-                timer.encloses_a_node = timer.is_among_nodes = True
+        """A timeout is known best by the first node that its own task awaits under it."""
+        caller = awaited.place.caller
+        for depth, timer in enumerate(awaited.place.timers):
+            if timer not in self._live or timer.awaited is not None:
+                continue
+            timer.is_among_nodes = True
+            if timer.caller in (caller, caller.on_behalf_of):
+                name = self._new_name(f"{awaited.root.key} {depth}")
+                timer.name, timer.is_named_after_node = (
+                    timer.name if timer.is_named_after_node else name,
+                    True,
+                )
                 self._resume(timer, name)
+            elif not timer.name:
+                timer.name = self._new_name(f"{timer.caller.lineage} {awaited.place.after}")
+                self._resume(timer, timer.name)
 
     def make_durable(self) -> None:
         for timer in self.in_memory():
@@ -146,10 +160,20 @@ class CodeTimers:
     def _resume(self, timer: CodeTimer, name: str) -> None:
         """If the timer became a step before, that step rings it."""
         if (gate := self._code.gate).has_past:
-            key = keyed_base(wait_action(TIMER, _wait_until), "step", name)
+            key = keyed_base(_timer_action(timer), "step", name)
             record = self._run.history.steps.get(f"{gate.address}/{key}")
             if record and record.status in ("waiting", "completed") and not record.was_given_up:
                 self._become_step(timer, name, (record.wait and record.wait.until) or 0)
+                if timer.is_sleep and record.settled:
+                    latest = min(timer.when() + _OVERSLEEP_SECONDS, self._loop.time() + _PATIENCE_SECONDS)
+                    timer.handle = self._loop.call_at(latest, self._end_sleep_if_stalled, timer)
+
+    def _end_sleep_if_stalled(self, timer: CodeTimer) -> None:
+        """Code may sleep in one pass and not in the next, so the record may be later than what follows it."""
+        if self._code.gate.is_delivering:
+            timer.handle = self._loop.call_later(_RING_AGAIN_SECONDS, self._end_sleep_if_stalled, timer)
+        elif timer.awaited is not None and timer.awaited.future.cancel():
+            timer.ring()
 
     def _time_has_come(self, timer: CodeTimer) -> None:
         code, gate = self._code, self._code.gate
@@ -164,21 +188,28 @@ class CodeTimers:
 
     def _rang_only_for_a_slow_replay(self, timer: CodeTimer) -> bool:
         """A timeout that had rung the first time would be a step, except in a run of the first release."""
-        gate, is_recent = self._code.gate, self._loop.time() < timer.when() + _PATIENCE_SECONDS
-        is_trusted = gate.is_in_order and not self._run.history.is_of_first_release
-        return (
-            not timer.is_sleep
-            and is_trusted
-            and (gate.has_outcomes_waiting or (timer.is_among_nodes and is_recent))
-        )
+        if timer.is_sleep or not self._code.gate.is_in_order or self._run.history.is_of_first_release:
+            return False
+        is_recent = self._loop.time() < timer.when() + _PATIENCE_SECONDS
+        return self._code.gate.has_outcomes_waiting or (timer.is_among_nodes and is_recent)
 
     def _become_step(self, timer: CodeTimer, name: str, due: int) -> None:
         timer.handle.cancel()
         context = timer.context.copy()
         context.run(current_scope.set, None)
-        node = context.run(lambda: wait_action(TIMER, _wait_until)(due).key(name))
+        node = context.run(lambda: _timer_action(timer)(due).key(name))
         awaiter = Awaiter.SLEEP if timer.is_sleep else Awaiter.TIMEOUT
         timer.awaited = context.run(self._code.await_timer, node, awaiter, timer.ring)
+        timer.awaited.future.add_done_callback(lambda _: self._outlive_code(timer))
+
+    def _outlive_code(self, timer: CodeTimer) -> None:
+        """A task that interrupted code has left behind must not wait for ever."""
+        if timer in self._live:
+            timer.handle = self._loop.call_at(timer.when(), timer.ring, context=timer.context)
+
+
+def _timer_action(timer: CodeTimer) -> Action[..., Any]:
+    return wait_action(SLEEP if timer.is_sleep else TIMEOUT, _wait_until)
 
 
 def _wait_until(_: object, due: int) -> None:
