@@ -52,7 +52,12 @@ class _Flowkit(LazyGroup, Program):
 
 
 @click.group(
-    cls=_Flowkit, package=__package__, modules=COMMANDS, params=shared_options(), context_settings=SETTINGS
+    cls=_Flowkit,
+    package=__package__,
+    modules=COMMANDS,
+    commands=[click.Command(name) for name in COMMANDS],  # From these click suggests a name for a typo.
+    params=shared_options(),
+    context_settings=SETTINGS,
 )
 @click.version_option(package_name="flowsquare")
 def main() -> None:

@@ -32,8 +32,7 @@ class LazyGroup(click.Group):
     """
 
     def __init__(self, *, package: str, modules: Mapping[str, str], **settings: Any) -> None:
-        # From these stand-ins click suggests a name for one that is mistyped.
-        super().__init__(commands=[click.Command(name) for name in modules], **settings)
+        super().__init__(**settings)
         self._package, self._modules = package, modules
 
     def list_commands(self, ctx: click.Context) -> list[str]:

@@ -15,6 +15,7 @@ import click
 import msgspec
 
 from journal import Clock
+from journal.cli.programs import MISUSED, shared_option
 from journal.common.locations import shown
 from journal.common.terminal import one_line, printable, printable_json
 from square.application import Application
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 REFUSED = 1
 """The exit code when the square said no, or is not there."""
 
-MISUSED = 2
-"""The exit code when the request was at fault."""
 
 _SESSION_VARIABLES = {
     "SQUARE_SESSION_ID": "other",
@@ -182,18 +181,11 @@ class Call(ExitStack):
 
 def shared_options() -> list[click.Parameter]:
     """Return the options that may stand before a subcommand or after it."""
-
-    def option(flag: str, attribute: str, **settings: Any) -> click.Option:
-        def keep(context: click.Context, _: click.Parameter, value: object) -> None:
-            if value is not None and value is not False:
-                setattr(context.obj, attribute, value)
-
-        return click.Option([flag, attribute], expose_value=False, callback=keep, **settings)
-
+    where, who = "The square. Default: $SQUARE_LOCATION.", "Who acts. Default: $SQUARE_PARTICIPANT_NAME."
     return [
-        option("--location", "given_location", metavar="PATH", help="The square. Default: $SQUARE_LOCATION."),
-        option("--as", "given_name", metavar="NAME", help="Who acts. Default: $SQUARE_PARTICIPANT_NAME."),
-        option("--json", "wants_json", is_flag=True, help="Answer in JSON."),
+        shared_option("--location", "given_location", metavar="PATH", help=where),
+        shared_option("--as", "given_name", metavar="NAME", help=who),
+        shared_option("--json", "wants_json", is_flag=True, help="Answer in JSON."),
     ]
 
 

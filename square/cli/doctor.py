@@ -4,11 +4,12 @@ import shlex
 
 import msgspec
 
+from journal.cli.programs import MISUSED
 from journal.common.locations import shown
 from journal.common.terminal import counted
 from projections import square as facts
 from square.cli import show
-from square.cli.call import MISUSED, Call, command
+from square.cli.call import Call, command
 from square.reading.doctor import doctor
 
 _PROBLEMS_SHOWN = 20

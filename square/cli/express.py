@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import click
 
 from journal import JournalError, LockTimeout
+from journal.cli.programs import MISUSED
 from projections import square as facts
 from square.admission import Utterance
 from square.application import Application
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped
-from square.cli.call import MISUSED, REFUSED, Call, command
+from square.cli.call import REFUSED, Call, command
 from square.errors import SquareError, invalid
 from square.limits import check_text, tidy
 from square.reading import presence

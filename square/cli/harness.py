@@ -7,11 +7,12 @@ from typing import Any
 
 import click
 
+from journal.cli.programs import MISUSED
 from journal.common.locations import is_url
 from journal.common.terminal import one_line
 from projections import host as ledger_facts
 from square.cli import show
-from square.cli.call import MISUSED, Call, command, error_json
+from square.cli.call import Call, command, error_json
 from square.delivery import health
 from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
 from square.errors import SquareError, invalid

@@ -7,11 +7,12 @@ import click
 import msgspec
 
 from journal import Transaction
+from journal.cli.programs import MISUSED
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from square.cli import show
 from square.cli.arguments import listed, moment
-from square.cli.call import MISUSED, Call, command
+from square.cli.call import Call, command
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
 from square.reading import presence

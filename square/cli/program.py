@@ -2,11 +2,11 @@
 
 import io
 import sys
-from importlib import import_module
 
 import click
 
 from journal import JournalError
+from journal.cli.programs import INTERRUPTED, SETTINGS, LazyGroup
 from journal.common.locations import without_passwords
 from square.cli.call import Call, command, shared_options
 from square.errors import SquareError, invalid
@@ -45,27 +45,20 @@ COMMANDS = {
 """Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
 
 ALIASES = {"ls": "list"}
-_INTERRUPTED = 130
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
+class _Commands(LazyGroup):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        name = ALIASES.get(cmd_name, cmd_name)
-        if name not in COMMANDS:
-            return None
-        module = import_module(f"square.cli.{COMMANDS[name]}")
-        found: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
-        return found
+        return super().get_command(ctx, ALIASES.get(cmd_name, cmd_name))
 
 
 @click.group(
     cls=_Commands,
+    package=__package__,
+    modules=COMMANDS,
     params=shared_options(),
     invoke_without_command=True,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings=SETTINGS,
 )
 @click.version_option(None, "-v", "--version", package_name="flowsquare", message="%(version)s")
 @click.pass_context
@@ -115,4 +108,4 @@ def run(arguments: list[str]) -> int:
         path = error.ctx.command_path if error.ctx else "square"
         return call.refuse(invalid(without_passwords(error.format_message())), commands=[f"{path} --help"])
     except click.Abort:
-        return _INTERRUPTED
+        return INTERRUPTED
