@@ -56,7 +56,7 @@ class Application:
                 )
             return entered
 
-        entered = self._run(waiting.one_write(enter), None if takeover else "already_joined")
+        entered = self._write(enter, None if takeover else "already_joined")
         if self.session_names is not None:
             self.session_names.bind(self.name, takeover=takeover)
         return entered
@@ -69,13 +69,15 @@ class Application:
         on_wait: Callable[[SquareError], object] | None = None,
     ) -> Expressed:
         """Speak, and rejoin first if the name had left. `on_wait` is called with the reason for a wait."""
-        said = self._run(self._express_script(AddressedUtterance(**asdict(utterance)), wait, on_wait))
+        script = self._express_script(AddressedUtterance(**asdict(utterance)), wait, on_wait)
+        said = waiting.run(self.square.journal, script, self._check_name)
         self._renew_name()
         return wake_audience(self.square.journal, said, self.square.timings)
 
     async def aexpress(self, utterance: Utterance, *, wait: bool = True) -> Expressed:
         """Like `express`, for a caller who may cancel the wait, and who need not name an audience."""
-        said = await waiting.arun(self.square.journal, self._express_script(utterance, wait), self._guard())
+        script = self._express_script(utterance, wait)
+        said = await waiting.arun(self.square.journal, script, self._check_name)
         self._renew_name()
         return await awake_audience(self.square.journal, said, self.square.timings)
 
@@ -83,20 +85,17 @@ class Application:
         """Catch as the library does, with no lease. A wait that is cancelled has taken nothing."""
         self._require_name()
         script = waiting.catch_script(self.square.journal, self.name, wanted, idle_ms)
-        return await waiting.arun(self.square.journal, script, self._guard(), takes=True)
+        return await waiting.arun(self.square.journal, script, self._check_name, takes=True)
 
     def catch_now(self, wanted: Wanted) -> CatchEnding:
         """Catch without waiting, even during a hold, and report whether the conversation is over."""
-
-        def take() -> Script[CatchEnding]:
-            caught = yield from waiting.catch_script(self.square.journal, self.name, wanted, None)
-            with self.square.journal.read() as tx:
-                viewer = catch.checked_viewer(tx, self.name, wanted)
-                ending = None if wanted.id else presence.end_of_conversation(tx, viewer)
-            return ending or ("caught" if caught.activities else "empty-now"), caught
-
         self._require_name()
-        return self._run(take())
+        script = waiting.catch_script(self.square.journal, self.name, wanted, None)
+        caught = waiting.run(self.square.journal, script, self._check_name)
+        with self.square.journal.read() as tx:
+            viewer = catch.checked_viewer(tx, self.name, wanted)
+            ending = None if wanted.id else presence.end_of_conversation(tx, viewer)
+        return ending or ("caught" if caught.activities else "empty-now"), caught
 
     def catch_idle(self, wanted: Wanted, idle_ms: int, *, replace: bool = False) -> CatchEnding:
         """Hold a lease and wait for a say, for the end of the conversation, or for `idle_ms` to pass."""
@@ -105,12 +104,11 @@ class Application:
         leased = LeasedCatch(self.square.journal, self.name, wanted, idle_ms, self.square.timings)
         self._require_name()
         # A takeover ends the wait by taking its lease, which is an outcome and not a refusal.
-        return self._run(leased.script(replace=replace), None)
+        return waiting.run(self.square.journal, leased.script(replace=replace))
 
     def set_attention(self, kind: Literal["listen", "ignore"], target: str) -> Acted:
         """Listen to a name, or ignore it."""
-        script = waiting.one_write(lambda tx: operations.set_attention(tx, self.name, kind, target))
-        return self._run(script, None)
+        return self._write(lambda tx: operations.set_attention(tx, self.name, kind, target), None)
 
     def hold(self, reason: str = "") -> Acted:
         """Join if need be, and hold the square."""
@@ -159,17 +157,20 @@ class Application:
             operations.join(tx, self.name)
             return operation(tx)
 
-        acted = self._run(waiting.one_write(join_and_act), refusal)
+        acted = self._write(join_and_act, refusal)
         self._renew_name()
         return acted
 
-    def _run(self, script: Script[T], refusal: Code | None = "already_joined") -> T:
-        """Run a script. If another session has the name, raise `refusal`, unless that is None."""
-        return waiting.run(self.square.journal, script, self._guard(refusal) if refusal else None)
+    def _write(self, work: Callable[[WriteTransaction], T], refusal: Code | None) -> T:
+        """Commit some work. If another session has the name, raise `refusal`, unless that is None."""
+        with self.square.journal.write() as tx:
+            if refusal is not None:
+                self._check_name(tx, refusal)
+            return work(tx)
 
-    def _guard(self, refusal: Code = "already_joined") -> waiting.Guard | None:
-        session_names = self.session_names
-        return None if session_names is None else lambda tx: session_names.check(tx, self.name, refusal)
+    def _check_name(self, tx: WriteTransaction, refusal: Code = "already_joined") -> None:
+        if self.session_names is not None:
+            self.session_names.check(tx, self.name, refusal)
 
     def _require_name(self) -> None:
         """Check the name before a catch, which may find nothing and so never open a write transaction."""

@@ -121,11 +121,6 @@ class _Driver(ExitStack):
         return None
 
 
-def one_write(work: Callable[[WriteTransaction], T]) -> Script[T]:
-    """Make a script of a single transaction."""
-    return cast(T, (yield work))
-
-
 def express_script(
     journal: Journal,
     speak: Callable[[WriteTransaction], Expressed],
