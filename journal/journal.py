@@ -16,9 +16,10 @@ from journal.core import catalog
 from journal.core.catalog import Comparison
 from journal.core.envelope import Record
 from journal.core.events import Event, EventTypes
+from journal.core.liveness import LivenessLock
 from journal.core.log import Selection, decode_page, read_page, select
 from journal.core.pruning import Pruned
-from journal.core.store import LivenessLock, Session, Store, check_format
+from journal.core.store import Session, Store, check_format
 from journal.core.tables import Projector
 from journal.core.transaction import Transaction, WriteTransaction
 from journal.core.transaction_state import APPENDED, ReadState, WriteState
@@ -267,19 +268,19 @@ class Journal:
 
     def liveness_lock(self) -> LivenessLock:
         """Take a lock by which other processes can tell, at once, that this one has died."""
-        return self._open_store().liveness_lock()
+        return self._open_store().liveness.take()
 
     def has_died(self, proof: str) -> bool:
         """Return true only if the liveness lock with this `proof` is certainly no longer held."""
-        return self._open_store().has_died(proof)
+        return self._open_store().liveness.has_died(proof)
 
     def is_at_work(self, proof: str) -> bool | None:
         """Return whether that lock's process is running and not stopped, if that can be seen from here."""
-        return self._open_store().is_at_work(proof)
+        return self._open_store().liveness.is_at_work(proof)
 
     def remove_stale(self, proof: str) -> None:
         """Remove a dead process's liveness lock, once nobody needs to prove its death."""
-        self._open_store().remove_stale(proof)
+        self._open_store().liveness.remove_stale(proof)
 
     def close(self) -> None:
         """Release the journal, and end whatever follows it. Closing twice is harmless."""

@@ -3,7 +3,7 @@
 import threading
 
 from journal.core.leases import Lease, WritableLeases
-from journal.core.store import LivenessLock
+from journal.core.liveness import LivenessLock
 from journal.journal import Journal
 
 

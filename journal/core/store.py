@@ -8,6 +8,7 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from journal.core.liveness import LivenessLocks
 from journal.errors import TooNew
 
 Row: TypeAlias = tuple[Any, ...]
@@ -140,26 +141,14 @@ class Listener(Protocol):
     def close(self) -> None: ...
 
 
-class LivenessLock(Protocol):
-    """A lock that this process holds for as long as it lives, so that others can prove its death."""
-
-    @property
-    def proof(self) -> str:
-        """What to give `has_died`; empty if nobody will be able to tell."""
-
-    def close(self) -> None: ...
-
-
 class Store(Protocol):
     """A database that holds one journal. It may be used from many threads."""
 
-    @property
-    def location(self) -> str:
-        """Where the journal is, safe to print."""
-
-    @property
-    def remote(self) -> bool:
-        """Whether statements cross a network, and so may be too slow for an event loop."""
+    location: str
+    """Where the journal is, safe to print."""
+    remote: bool
+    """Whether statements cross a network, and so may be too slow for an event loop."""
+    liveness: LivenessLocks
 
     def begin_read(self) -> Session:
         """Open a snapshot."""
@@ -171,16 +160,5 @@ class Store(Protocol):
         """Give unused space back to the file system, taking a writer's turn to do it."""
 
     def listen(self, topics: Collection[str]) -> Listener: ...
-
-    def liveness_lock(self) -> LivenessLock: ...
-
-    def has_died(self, proof: str) -> bool:
-        """Return true only when the holder of that liveness lock is certainly gone."""
-
-    def is_at_work(self, proof: str) -> bool | None:
-        """Return whether the holder's process is running and not stopped, if that can be seen from here."""
-
-    def remove_stale(self, proof: str) -> None:
-        """Remove a dead holder's liveness lock. Its death can then no longer be proved."""
 
     def close(self) -> None: ...

@@ -18,9 +18,9 @@ from functools import partial
 from psycopg.pq.abc import PGresult
 
 from journal.common import forks
+from journal.core.liveness import LivenessLocks, TemporaryFolder
 from journal.core.transaction_state import APPENDED
 from journal.errors import Damaged, JournalError, LockTimeout
-from journal.stores.liveness import LivenessLocks, TemporaryFolder
 from journal.stores.postgres import tables
 from journal.stores.postgres.address import Address
 from journal.stores.postgres.connection import Connection, NotInSchema, Standby
@@ -63,7 +63,7 @@ _WRITE_MARKER = (
 )
 
 
-class PostgresStore(LivenessLocks, forks.ForkAware):
+class PostgresStore(forks.ForkAware):
     """A journal's store. Until `has_head` is set, transactions do not read the journal's own tables."""
 
     remote = True
@@ -78,7 +78,7 @@ class PostgresStore(LivenessLocks, forks.ForkAware):
         self._continuity = 0
         self._has_written = False
         # A dropped connection proves nothing. Only a process on the same machine can prove a death.
-        self.liveness_folder = TemporaryFolder()
+        self.liveness = LivenessLocks(TemporaryFolder())
         self._reset_process_state()
         forks.register(self)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import apsw
 
 from journal.common import forks
+from journal.core.liveness import LivenessLocks
 from journal.errors import Displaced, LockTimeout, ReadOnly, Unavailable
-from journal.stores.liveness import LivenessLocks
 from journal.stores.sqlite import fifos
 from journal.stores.sqlite.file_session import FileSession, SessionWithoutLog
 from journal.stores.sqlite.folder import Folder
@@ -35,7 +35,7 @@ def _as_busy_timeout(seconds: float) -> int:
     return int(min(seconds, 86_400) * 1000) if seconds > 0 else 0
 
 
-class FileStore(LivenessLocks, forks.ForkAware):
+class FileStore(forks.ForkAware):
     """Begins transactions on a file. `location` is the path as it was given, for messages.
 
     `vfs` names an APSW VFS. A `lenient` reader, for salvage, takes a file shorter than its header says.
@@ -70,7 +70,8 @@ class FileStore(LivenessLocks, forks.ForkAware):
             self._files = open_files(self._path)
         except OSError as error:
             raise Unavailable(f"{location} cannot be opened: {error.strerror}") from None
-        self._folder = self.liveness_folder = Folder(self._path, may_create=not read_only)
+        self._folder = Folder(self._path, may_create=not read_only)
+        self.liveness = LivenessLocks(self._folder)
         self._pool = Pool(
             self._path,
             self._files,

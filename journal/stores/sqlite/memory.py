@@ -7,16 +7,17 @@ from contextlib import closing, suppress
 
 import apsw
 
+from journal.core.liveness import LivenessLocks
 from journal.errors import LockTimeout, Unavailable
-from journal.stores.liveness import LivenessLocks
 from journal.stores.sqlite.fifos import FifoListener
 from journal.stores.sqlite.pool import roll_back
 from journal.stores.sqlite.session import SqliteSession
 
 
-class MemoryStore(LivenessLocks):
+class MemoryStore:
     location = ":memory:"
     remote = False
+    liveness = LivenessLocks(None)
 
     def __init__(self) -> None:
         self._connection = apsw.Connection(":memory:", statementcachesize=400)

@@ -38,11 +38,12 @@ class TemporaryFolder:
         return PrivateFile(self.path_of(name), os.O_RDWR | os.O_CREAT | os.O_EXCL)
 
 
-class FileLivenessLock:
-    """A locked file. Where none can be made, its `proof` is empty."""
+class LivenessLock:
+    """A file that this process keeps locked for as long as it lives, so that others can prove its death."""
 
     def __init__(self, folder: Folder | None) -> None:
         self.proof = ""
+        """What to give `has_died`; empty if no file could be made, so that nobody will be able to tell."""
         self._file: PrivateFile | None = None
         if folder is not None:
             name = f"life-{os.urandom(8).hex()}"
@@ -63,17 +64,18 @@ class FileLivenessLock:
 class LivenessLocks:
     """The part of every store that makes liveness locks, and judges those of other processes."""
 
-    liveness_folder: Folder | None = None
+    def __init__(self, folder: Folder | None) -> None:
+        self._folder = folder
 
-    def liveness_lock(self) -> FileLivenessLock:
-        return FileLivenessLock(self.liveness_folder)
+    def take(self) -> LivenessLock:
+        return LivenessLock(self._folder)
 
     def has_died(self, proof: str) -> bool:
         name = proof.partition(" ")[0]
-        if self.liveness_folder is None or not _NAME.fullmatch(name):
+        if self._folder is None or not _NAME.fullmatch(name):
             return False
         try:
-            with closing(PrivateFile(self.liveness_folder.path_of(name), os.O_RDONLY)) as file:
+            with closing(PrivateFile(self._folder.path_of(name), os.O_RDONLY)) as file:
                 # Shared, so that two who ask at once do not take each other for the holder.
                 fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 return _proof_of(name, file) == proof
@@ -82,11 +84,11 @@ class LivenessLocks:
 
     def is_at_work(self, proof: str) -> bool | None:
         name = proof.partition(" ")[0]
-        if self.liveness_folder is None or not _NAME.fullmatch(name):
+        if self._folder is None or not _NAME.fullmatch(name):
             return None
         with (
             suppress(OSError, ValueError),
-            closing(PrivateFile(self.liveness_folder.path_of(name), os.O_RDONLY)) as file,
+            closing(PrivateFile(self._folder.path_of(name), os.O_RDONLY)) as file,
         ):
             pid, born = os.pread(file.descriptor, 64, 0).decode().split()
             state, really_born = _status_of(int(pid))
@@ -96,9 +98,9 @@ class LivenessLocks:
         return None
 
     def remove_stale(self, proof: str) -> None:
-        if self.liveness_folder is not None and self.has_died(proof):
+        if self._folder is not None and self.has_died(proof):
             with suppress(OSError):
-                Path(self.liveness_folder.path_of(proof.partition(" ")[0])).unlink()
+                Path(self._folder.path_of(proof.partition(" ")[0])).unlink()
 
 
 def _status_of(pid: int) -> tuple[str, str]:
