@@ -32,7 +32,7 @@ class Definition(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, projector: Projector) -> "Definition":
         tags = sorted(kind.__tag__ for kind in projector.handlers)
-        return cls(tuple(projector.tables), tuple(tags), "; ".join(projector.statements))
+        return cls(projector.tables, tuple(tags), "; ".join(projector.statements))
 
 
 class Entry(NamedTuple):

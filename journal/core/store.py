@@ -80,9 +80,8 @@ class Executor(Protocol):
 class Session(Executor, Protocol):
     """One open database transaction. Its methods raise only `JournalError`."""
 
-    @property
-    def continuity(self) -> int:
-        """A number that changes whenever commits may have been lost, as after a server's failover."""
+    continuity: int
+    """A number that changes whenever commits may have been lost, as after a server's failover."""
 
     def head(self) -> list[Row]:
         """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""

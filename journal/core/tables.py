@@ -1,6 +1,6 @@
 """Applying events to a projection's tables."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from journal.core.envelope import Record
@@ -15,16 +15,11 @@ _BATCH_EVENTS = 1000
 class Projector(Protocol):
     """What the journal needs of a projection; `projections.Projection` provides it."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def version(self) -> int: ...
-    @property
-    def statements(self) -> Sequence[str]: ...
-    @property
-    def tables(self) -> Sequence[str]: ...
-    @property
-    def handlers(self) -> Mapping[type[Event], Sequence[Callable[["Tables", Any], None]]]: ...
+    name: str
+    version: int
+    statements: tuple[str, ...]
+    tables: tuple[str, ...]
+    handlers: dict[type[Event], list[Callable[["Tables", Any], None]]]
 
 
 class _Buffer(Protocol):
