@@ -8,7 +8,7 @@ import os
 
 from journal import Journal, Location, WriteTransaction
 from journal.common.journal_files import APPLICATION_ID
-from journal.stores.sqlite.convert import converting, inspecting
+from journal.stores.sqlite.convert import adopt, converting, inspecting
 from projections import square as facts
 from projections.square.events import STREAM, Built, RoutesChanged, Seen, event_of
 from projections.square.leases import store_lease
@@ -43,8 +43,7 @@ def _convert(path: str) -> Counts | None:
         if session.execute("PRAGMA application_id") == converted:
             return None
         check_format(session, path)
-    with converting(path) as conversion:
-        session = conversion.session
+    with converting(path) as session:
         if session.execute("PRAGMA application_id") == converted:
             return None
         revision, state = read_state(session, path)
@@ -52,8 +51,10 @@ def _convert(path: str) -> Counts | None:
             "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
         ):
             session.execute(f"DROP TABLE {table}")
-        with Journal(conversion.adopt(), projections=[facts.PROJECTION]) as journal, journal.write() as tx:
-            return _append(tx, revision, state)
+        with Journal(adopt(path, session), projections=[facts.PROJECTION]) as journal, journal.write() as tx:
+            counts = _append(tx, revision, state)
+        session.commit(())
+    return counts
 
 
 def _append(tx: WriteTransaction, revision: int, state: State) -> Counts:

@@ -13,39 +13,29 @@ from journal.stores.sqlite.file import FileStore
 from journal.stores.sqlite.file_session import FileSession
 from journal.stores.sqlite.opening import create_tables
 
+_TIMEOUT_SECONDS = 30
+
 
 @contextmanager
-def inspecting(location: str, timeout: float = 30) -> Iterator[Session]:
+def inspecting(location: str) -> Iterator[Session]:
     """Read any SQLite file, and leave it and its folder as they were."""
-    store = FileStore(location, read_only=True, durability="full", timeout=timeout)
+    store = FileStore(location, read_only=True, durability="full", timeout=_TIMEOUT_SECONDS)
     with closing(store), closing(store.begin_read()) as session:
         yield session
 
 
-class Conversion:
-    """A file under its write lock. Read and drop its tables through `session`, then `adopt` it."""
-
-    def __init__(self, location: str, session: Session) -> None:
-        self.session = session
-        self.adopted = False
-        self._location = location
-
-    def adopt(self) -> Store:
-        """Make the file a journal, and return a store whose transactions are all part of this one."""
-        create_tables(self.session)
-        self.adopted = True
-        return _ConversionStore(self._location, self.session)
-
-
 @contextmanager
-def converting(location: str, timeout: float = 30) -> Iterator[Conversion]:
-    """Become a file's only writer. The block commits if it adopted the file and did not raise."""
-    store = FileStore(location, read_only=False, durability="full", timeout=timeout)
-    with closing(store), closing(store.begin_write(timeout)) as session:
-        conversion = Conversion(location, session)
-        yield conversion
-        if conversion.adopted:
-            session.commit(())
+def converting(location: str) -> Iterator[Session]:
+    """Become a file's only writer. Read and drop its tables, `adopt` it, and commit, or nothing changes."""
+    store = FileStore(location, read_only=False, durability="full", timeout=_TIMEOUT_SECONDS)
+    with closing(store), closing(store.begin_write(_TIMEOUT_SECONDS)) as session:
+        yield session
+
+
+def adopt(location: str, session: Session) -> Store:
+    """Make the file a journal, and return a store whose transactions are all part of this one."""
+    create_tables(session)
+    return _ConversionStore(location, session)
 
 
 class _ConversionSession:
