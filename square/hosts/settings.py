@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from journal.cli.commands import repeated_key
 from square.errors import SquareError, invalid
 
 
@@ -24,21 +25,15 @@ def read_text(path: Path) -> str | None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return a file's JSON object. What could not be written back whole is refused."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise invalid(f"{path} has the key {key!r} twice: merge the two, then run this again")
-            found[key] = value
-        return found
-
+    text = (read_text(path) or "").rstrip() or "{}"
     try:
-        settings = json.loads((read_text(path) or "").rstrip() or "{}", object_pairs_hook=without_repeats)
+        settings, repeated = json.loads(text), repeated_key(text)
     except (ValueError, RecursionError) as error:
         raise invalid(
             f"{path} is not plain JSON ({error}): mend it, or take out its comments, then run this again"
         ) from None
+    if repeated is not None:
+        raise invalid(f"{path} has the key {repeated!r} twice: merge the two, then run this again")
     if not isinstance(settings, dict):
         raise invalid(f"{path} does not hold a JSON object: mend it, then run this again")
     return settings
