@@ -3,6 +3,7 @@
 import os
 import threading
 from contextlib import closing, suppress
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -15,13 +16,19 @@ from flowkit.engine.engine import Engine
 from flowkit.errors import Refused
 from flowkit.runs.changes import some
 from journal import JournalError
-from journal.cli.commands import parsed_by
 from journal.common.durations import parse_duration
 from projections.flows import events as e
 
 _REPORT_SECONDS = 0.25
-_DURATION = parsed_by(parse_duration)
 _COUNT = click.IntRange(1, 1_000_000)
+
+
+def _duration(text: str) -> timedelta:
+    """An option's type. Given the bare parser, click 8.2 would drop the text of its `ValueError`."""
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @subcommand("worker")
@@ -30,10 +37,10 @@ _COUNT = click.IntRange(1, 1_000_000)
 @click.option("--threads", type=_COUNT, metavar="N", help="How many synchronous actions may work at once.")
 @click.option("--max-runs", type=_COUNT, metavar="N", help="How many runs to drive at once.")
 @click.option(
-    "--lease", type=_DURATION, metavar="DURATION", help="How long a stalled worker keeps its runs, as in 30s."
+    "--lease", type=_duration, metavar="DURATION", help="How long a stalled worker keeps its runs, as in 30s."
 )
 @click.option(
-    "--grace", type=_DURATION, metavar="DURATION", help="How long steps may go on after SIGTERM or Ctrl-C."
+    "--grace", type=_duration, metavar="DURATION", help="How long steps may go on after SIGTERM or Ctrl-C."
 )
 @click.option(
     "--on-plan-change",

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -23,18 +22,6 @@ def say(line: str, *, err: bool = False) -> None:
 def say_json(value: object) -> None:
     """Print one line of JSON."""
     click.echo(printable_json(msgspec.json.encode(value)).encode())
-
-
-def parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Return an option's type. Given the bare parser, click 8.2 would drop the text of its `ValueError`."""
-
-    def convert(text: str) -> object:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise click.BadParameter(str(error)) from None
-
-    return convert
 
 
 def elapsed(ms: float, decimals: int = 1) -> str:

@@ -11,7 +11,7 @@ import click
 
 import projections
 from journal import Journal
-from journal.cli.commands import parsed_by, say, say_json
+from journal.cli.commands import say, say_json
 from journal.cli.programs import FAILED, SETTINGS, Program
 from journal.common.durations import parse_duration
 from journal.common.extras import needs_extra
@@ -30,23 +30,17 @@ from journal_tools.sentences import EventDescriber
 from projections import Projection
 
 
-def _position_or_time(text: str) -> int | datetime:
-    with suppress(ValueError):
-        return int(text)
-    return _time(text, "a position")
+def _time_or(parse: Callable[[str], object], what: str) -> Callable[[str], object]:
+    """Return the type of an option that takes what `parse` does, or else a time."""
 
+    def convert(text: str) -> object:
+        with suppress(ValueError):
+            return parse(text)
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(text.strip()).astimezone()
+        raise click.BadParameter(f"{text!r} is neither {what} nor a time such as 2026-03-01T14:30")
 
-def _age_or_time(text: str) -> timedelta | datetime:
-    with suppress(ValueError):
-        return parse_duration(text)
-    return _time(text, "an age such as 30d (ms, s, m, h, d or w)")
-
-
-def _time(text: str, otherwise: str) -> datetime:
-    try:
-        return datetime.fromisoformat(text.strip()).astimezone()
-    except (ValueError, OverflowError):
-        raise ValueError(f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T14:30") from None
+    return convert
 
 
 _POSITION = click.IntRange(0, MAX_INTEGER)
@@ -145,7 +139,7 @@ def _rebuild(file: str, given: list[Projection]) -> None:
 @_into
 @click.option(
     "--to",
-    type=parsed_by(_position_or_time),
+    type=_time_or(int, "a position"),
     metavar="POSITION|TIME",
     help="Stop after the commit that holds this position, or at this ISO 8601 time (local unless it says).",
 )
@@ -170,7 +164,7 @@ def _stats(file: str, as_json: bool) -> None:
 @_file
 @click.option(
     "--before",
-    type=parsed_by(_age_or_time),
+    type=_time_or(parse_duration, "an age such as 30d (ms, s, m, h, d or w)"),
     metavar="AGE",
     required=True,
     help="Take the runs that ended at least this long ago, as in 30d, or by this ISO 8601 time.",
