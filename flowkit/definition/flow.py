@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from inspect import unwrap
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from flowkit.definition.declaration import CommonOptions, Declaration, checked_d
 from flowkit.definition.nodes import Call, Node, Via, how_to_make_a_node, runtime_in_use
 from flowkit.definition.references import Known, explain_misuse, fill
 from flowkit.definition.scope import Scope, current_scope
+from flowkit.definition.untrapped import check_argument
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.values.numbers import checked_count
 from flowkit.values.secret import without_secrets
@@ -42,6 +44,7 @@ class Flow(Declaration[P, T]):
     def __init__(self, contract: Contract, fn: Callable[..., Any], **options: Unpack[FlowOptions]) -> None:
         super().__init__(contract, fn, options, FlowOptions.__annotations__)
         self.body = fn
+        self._undecorated_body = unwrap(fn, stop=lambda wrapper: isinstance(wrapper, Declaration))
         self.idempotency_key = options.get("idempotency_key")
         self.max_rounds = options.get("max_rounds")
         self.deadline_ms = checked_duration(options.get("deadline"), "deadline")
@@ -85,6 +88,7 @@ class Flow(Declaration[P, T]):
         arguments = self.contract.fresh({name: a for name, a in call.arguments.items() if type(a) is Known})
         for name, argument in call.arguments.items():
             if name not in arguments:
+                check_argument(self._undecorated_body, name, argument)
                 arguments[name] = fill(argument, lambda reference: reference)
         try:
             plan = without_secrets(self._call_body, arguments, scope)

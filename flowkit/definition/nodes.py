@@ -8,13 +8,14 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.discards import result_is_discarded
 from flowkit.definition.references import NodeBase, Reference, Template, freeze
 from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
+from flowkit.definition.untrapped import check_argument, check_output
 from flowkit.errors import PlanError
 from flowkit.sites import caller_site
 from flowkit.values.numbers import is_count
@@ -55,11 +56,12 @@ class Node(NodeBase, _Coroutine[T]):
     @property
     def output(self) -> T:
         """A reference to the result, to pass to other nodes. It is typed `T`, but holds no value."""
-        return cast(T, Reference(self))
+        check_output(self, sys._getframe(1))
+        return Reference(self)  # type: ignore[return-value]  # `cast` is a call, which every step pays for.
 
     def then(self, following: "Node[U] | Callable[[T], Node[U]]") -> "Node[U]":
         """Start `following` only after this has succeeded, and give its result."""
-        return Then(self.use(), continuation(following, self.output, ".then"))
+        return Then(self.use(), continuation(following, Reference(self), ".then"))
 
     def map(self, function: Callable[[T], U]) -> "Node[U]":
         """Apply a pure function to the real result. It is not recorded, and runs on every replay."""
@@ -226,7 +228,10 @@ def _must_use_call_in(node: Node[Any]) -> "Call[Any] | None":
 
 def continuation(arm: object, reference: object, where: str) -> Node[Any]:
     """Return a node given directly, or by a function of a reference, which is called once, now."""
-    node = arm(reference) if callable(arm) and not isinstance(arm, Node | Reference) else arm
+    node = arm
+    if callable(arm) and not isinstance(arm, Node | Reference):
+        check_argument(arm, 0, reference)
+        node = arm(reference)
     if not isinstance(node, Node):
         message = f"{where} needs a node, not {node!r}: {how_to_make_a_node(node)}"
         raise PlanError("invalid_continuation", message, caller_site())

@@ -1,16 +1,23 @@
 """References: values that a plan will have later, and the containers that hold them meanwhile."""
 
+import ast
 import copy
 import re
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from enum import Enum
+from functools import lru_cache
+from types import FrameType, FunctionType, NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from flowkit.definition.sources import UNKNOWN, source_around, value_of
 from flowkit.errors import PlanError
 from flowkit.sites import Site, caller_site, raising_site
 from flowkit.values.failures import attributes_of, bare_error
-from flowkit.values.forms import field_names
+from flowkit.values.forms import field_names, form_of
 from journal.core.sizes import (
     MAX_DEPTH,
     Cyclic,
@@ -28,6 +35,12 @@ _CONSTANT_LIMIT = SizeLimit(MAX_CONSTANT_BYTES, "write it to a file, and read th
 
 REFERENCE_REPR = "<flowkit reference"
 """How a reference's `repr` begins. `repr` is allowed, so text that holds this was made from one."""
+
+refuses_tests: ContextVar[bool] = ContextVar("flowkit_refuses_tests", default=True)
+"""Whether `is`, `isinstance` and `match` on a reference are refused. Earlier releases let them through, so
+the runs that those began need this to be false if they are to finish."""
+
+_OWN_PACKAGES = frozenset(("flowkit.definition", "flowkit.values", "journal.core"))
 
 
 class NodeBase:
@@ -73,6 +86,53 @@ class Reference:
     def __repr__(self) -> str:
         return f"{REFERENCE_REPR} to {describe(self)}>"
 
+    if not TYPE_CHECKING:  # A type checker wants it to be writable.
+
+        @property
+        def __class__(self) -> type:
+            """Refuse `isinstance` and class patterns, which read this."""
+            frame = sys._getframe(1)
+            # Our own code asks several times for each argument that holds a reference, so it goes first.
+            if frame.f_globals.get("__package__") not in _OWN_PACKAGES and _asks_class_of_value(frame):
+                raise refusal_of_test(caller_site())
+            return Reference
+
+
+def _asks_class_of_value(frame: FrameType) -> bool:
+    """Whether the author wants the class of the value. Libraries and debuggers may look at the reference."""
+    while frame.f_code.co_name == "__instancecheck__" and frame.f_back:
+        frame = frame.f_back
+    if not refuses_tests.get() or (source := source_around(frame.f_code, frame.f_globals)) is None:
+        return False
+    match source.expression_at(frame):
+        case None:  # With no source, code that mentions `Node` may well be asking for that.
+            return "Node" not in frame.f_code.co_names
+        case ast.MatchClass(cls=classes) | ast.Call(args=[_, classes]):
+            names = {**frame.f_globals, **frame.f_locals}
+            return depends_on_value(value_of(classes, lambda name: names.get(name, UNKNOWN)))
+    return True
+
+
+def depends_on_value(classes: object) -> bool:
+    """Whether a test for a class, a union or a tuple needs the value. A test for `Node` does not."""
+    kinds = _members_of(classes)
+    return not any(kind is Reference for kind in kinds) and not all(map(_is_part_of_plans, kinds))
+
+
+def _members_of(classes: object) -> list[object]:
+    if type(classes) is not tuple and get_origin(classes) not in (Union, UnionType):
+        return [classes]
+    parts = classes if type(classes) is tuple else get_args(classes)
+    return [kind for part in parts for kind in _members_of(part)]
+
+
+def _is_part_of_plans(kind: object) -> bool:
+    """Whether a class is that of nodes, or of flows, actions or functions, which make them."""
+    if not isinstance(kind, type):
+        return False
+    is_called = any("__call__" in vars(base) for base in kind.__mro__) and field_names(kind) is None
+    return issubclass(kind, Awaitable) or (is_called and not issubclass(Reference, kind))
+
 
 def describe(reference: Reference) -> str:
     """Return a reference as its author wrote it, as in `fetch.output.title`."""
@@ -91,6 +151,69 @@ def follow(reference: Reference, value: Any) -> Any:
     return value
 
 
+def may_be(reference: Reference, keys: tuple[object, ...], value: object) -> bool:
+    """Whether the declared types allow a reference, or the part of it that `keys` name, to be `value`."""
+    node: Any = reference.__node__
+    if reference.__steps__:
+        keys = (*(key for _, key in reference.__steps__), *keys)
+    if node.kind == "call" and node.via != "detached":  # The usual case, which every step of a plan may be.
+        return _may_give(node.target.contract, keys, value)
+    return any(_may_give(maker, keys, value) for maker in _makers_of(node))
+
+
+def _makers_of(node: Any) -> Iterator[object]:
+    """Yield each contract, function or class that may make a node's result."""
+    pending = [node]
+    while pending:
+        match (node := pending.pop()).kind:  # Not by class, since `nodes` imports this module.
+            case "call":
+                yield str if node.via == "detached" else node.target.contract
+            case "compute":
+                yield node.function if isinstance(node.function, FunctionType | type) else object
+            case "done":
+                yield object if type(node.value) is Reference else type(node.value)
+            case "gather" | "each":
+                yield list
+            case "error":
+                yield Exception
+            case "item":
+                yield object
+            case "then":
+                pending.append(node.following)
+            case "branch":
+                pending += node.arms
+            case "catch":
+                pending += node.body, node.handler
+            case "join":
+                pending += node.members
+            case _ if hasattr(node, "body"):  # It says only how another node runs.
+                pending.append(node.body)
+
+
+@lru_cache(maxsize=256)
+def _may_give(maker: Any, keys: tuple[object, ...], value: object) -> bool:
+    if isinstance(maker, FunctionType):
+        try:
+            return _allows(get_type_hints(maker).get("return", Any), keys, value)
+        except (NameError, TypeError):
+            return True
+    return _allows(maker if isinstance(maker, type) else maker.result.annotation, keys, value)
+
+
+def _allows(annotation: Any, keys: tuple[object, ...], value: object) -> bool:
+    kind, subject, parts = form_of(annotation)
+    if kind == "union":
+        return any(_allows(part, keys, value) for part in parts.values())
+    if keys:
+        name = (
+            "value" if kind == "dict" else "item" if kind in ("list", "tuple", "sequence") else str(keys[0])
+        )
+        return subject is not NoneType and _allows(parts.get(name, Any), keys[1:], value)
+    if kind == "choice":
+        return value in subject or (isinstance(value, Enum) and value.value in subject)
+    return not isinstance(subject, type) or (kind in ("any", "leaf") and isinstance(value, subject))
+
+
 def explain_misuse(error: Exception) -> None:
     """Raise a `PlanError` if `error` comes of taking a node or a reference for a value.
 
@@ -103,6 +226,13 @@ def explain_misuse(error: Exception) -> None:
         isinstance(error, ValueError) and REFERENCE_REPR in str(error)
     ):
         raise _no_value_yet("given to an ordinary function or class", _MAP, raising_site(error)) from error
+
+
+def refusal_of_test(site: Site | None, compared_with: object = UNKNOWN) -> PlanError:
+    """Return the refusal of a test that belongs in a `.branch`."""
+    test = "..." if compared_with is UNKNOWN else f"value is {compared_with}"
+    fix = f"`node.branch(lambda value: {test}, then=..., otherwise=...)`"
+    return _no_value_yet("tested with `is`, `isinstance`, `type` or `match`", fix, site)
 
 
 def _refuse(what: str, fix: str) -> NoReturn:
@@ -150,6 +280,8 @@ def check_constant(value: object, max_depth: int = MAX_DEPTH) -> None:
 
 
 def _outline_in_plan(value: object) -> Outline:
+    if type(value) is Reference:
+        return 1, None
     if isinstance(value, BaseException):
         return 1, list((_take_apart(value) or {}).values())
     return (1, None) if isinstance(value, bytes | bytearray) else outline_of(value)  # Bytes are only hashed.
@@ -157,6 +289,8 @@ def _outline_in_plan(value: object) -> Outline:
 
 def freeze(value: object) -> Any:
     """Return a reference as it is, a container that holds any as a `Template`, and a copy of other data."""
+    if type(value) is Reference:
+        return value
     try:
         check_constant(value)
     except Cyclic:

@@ -6,12 +6,17 @@ is made, and not when a plan is built. The syntax tree is written out by hand be
 """
 
 import ast
+import builtins
 import linecache
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from types import CodeType, FunctionType
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from flowkit.sites import STANDARD_LIBRARY
 
 _SNAPSHOTS = "__flowkit_sources__"
 _LAST_RUN = "__flowkit_module_code__"
@@ -19,7 +24,15 @@ _IGNORED_FIELDS = frozenset(
     ("ctx", "kind", "type_comment", "annotation", "returns", "decorator_list", "type_params", "simple")
 )
 
+# These are not always under `site-packages`: a checkout of this project, and an editor's debugger.
+_NEVER_AUTHORS = ("flowkit.", "journal.", "projections.", "debugpy.", "pydev", "_pydev")
+
+_declaring_packages: set[str] = set()
+
 Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
+
+UNKNOWN: Any = object()
+"""The value of an expression that could be found only by running it."""
 
 
 class Meaning(NamedTuple):
@@ -34,16 +47,23 @@ class _Snapshot:
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
         self.meanings: dict[CodeType, Meaning | None] = {}
+        self.sources: dict[ast.AST, Source] = {}
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        try:
+            tree = ast.parse("".join(self.lines))
+        except (SyntaxError, ValueError, RecursionError):
+            tree = ast.Module([], [])
+        # Its nodes are compared by identity, so threads that get here together must agree on one tree.
+        kept: ast.Module = vars(self).setdefault("tree", tree)
+        return kept
 
     @cached_property
     def definitions(self) -> dict[int, list[Definition]]:
         """The file's functions, by the line on which their code objects say they begin."""
         found: dict[int, list[Definition]] = {}
-        try:
-            tree = ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError):
-            return found
-        for node in ast.walk(tree):
+        for node in ast.walk(self.tree):
             if isinstance(node, Definition):
                 first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
                 found.setdefault(first, []).append(node)
@@ -52,24 +72,40 @@ class _Snapshot:
 
 def remember(function: FunctionType) -> None:
     """Tie a function, and those within it, to its file as it was when its module last ran."""
-    snapshots = _snapshots_of(function)
-    if function.__code__ not in snapshots:
-        snapshot = _snapshot_of(function, reread=_module_is_rerun(function))
-        snapshots.update(dict.fromkeys(_codes_in(function.__code__), snapshot))
+    code, namespace = function.__code__, function.__globals__
+    snapshots = _snapshots_of(namespace)
+    if code not in snapshots:
+        snapshot = _snapshot_of(code, namespace, reread=_module_is_rerun(function))
+        snapshots.update(dict.fromkeys(_codes_in(code), snapshot))
+        _declaring_packages.add((function.__module__ or "").partition(".")[0])
 
 
-def _snapshots_of(function: FunctionType) -> dict[str | CodeType, _Snapshot]:
+def _is_authors(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether code is the author's: it is not installed, or its package declares flows or actions."""
+    module = str(namespace.get("__name__"))
+    if module.startswith(_NEVER_AUTHORS) or "__flowkit_library__" in namespace:
+        return False
+    file = str(namespace.get("__file__") or code.co_filename)  # Generated code has only its module's file.
+    installed = file.startswith(STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
+    return not installed or module.partition(".")[0] in _declaring_packages
+
+
+def _snapshots_of(namespace: dict[str, Any]) -> dict[str | CodeType, _Snapshot]:
     """Return a module's snapshots by file name, and by code object, since that outlives a reload."""
-    snapshots: dict[str | CodeType, _Snapshot] = function.__globals__.setdefault(_SNAPSHOTS, {})
+    snapshots: dict[str | CodeType, _Snapshot] = namespace.setdefault(_SNAPSHOTS, {})
     return snapshots
 
 
-def _snapshot_of(function: FunctionType, *, reread: bool) -> _Snapshot:
-    filename, snapshots = function.__code__.co_filename, _snapshots_of(function)
+def _snapshot_for(code: CodeType, namespace: dict[str, Any]) -> _Snapshot:
+    return _snapshots_of(namespace).get(code) or _snapshot_of(code, namespace, reread=False)
+
+
+def _snapshot_of(code: CodeType, namespace: dict[str, Any], *, reread: bool) -> _Snapshot:
+    filename, snapshots = code.co_filename, _snapshots_of(namespace)
     if reread or filename not in snapshots:
         linecache.checkcache(filename)
         # `<string>` names every text given to `exec`, whatever the line cache holds for it.
-        lines = [] if filename == "<string>" else linecache.getlines(filename, function.__globals__)
+        lines = [] if filename == "<string>" else linecache.getlines(filename, namespace)
         if filename not in snapshots or snapshots[filename].lines != lines:
             snapshots[filename] = _Snapshot(lines)
     return snapshots[filename]
@@ -91,11 +127,111 @@ def _module_is_rerun(function: FunctionType) -> bool:
 def meaning_of(function: FunctionType) -> Meaning | None:
     """Return what a function's source says, or nothing if it cannot be read."""
     code = function.__code__
-    snapshot = _snapshots_of(function).get(code) or _snapshot_of(function, reread=False)
+    snapshot = _snapshot_for(code, function.__globals__)
     if code not in snapshot.meanings:
-        node = _locate(code, snapshot.definitions.get(code.co_firstlineno, []))
+        node = _definition_of(function)
         snapshot.meanings[code] = _meaning(node) if node else None
     return snapshot.meanings[code]
+
+
+def _definition_of(function: FunctionType) -> Definition | None:
+    """Return a function's syntax tree, or nothing if its source cannot be read."""
+    code = function.__code__
+    return _locate(code, _snapshot_for(code, function.__globals__).definitions.get(code.co_firstlineno, []))
+
+
+class Source:
+    """One outermost function or statement of the author's, and what the names in it stand for."""
+
+    def __init__(self, tree: ast.AST, file: str, namespace: dict[str, Any]) -> None:
+        self.tree, self.file, self._namespace = tree, file, namespace
+        self._times_bound: Counter[str] = Counter()
+        self._functions: dict[str, Definition] = {}
+        self._by_end: dict[tuple[int | None, int | None], ast.AST] = {}
+        self.irregular_names: set[str] = set()
+        """Those that a pattern or an `except` binds, or that another function may assign."""
+        for node in ast.walk(tree):
+            match node:
+                case ast.Name(name, ast.Store()) | ast.arg(name):
+                    self._times_bound[name] += 1
+                case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                    self._times_bound[name] += 1
+                    if not node.decorator_list and node is not tree:  # That one may be a method.
+                        self._functions[name] = node
+                case ast.Global(names) | ast.Nonlocal(names):
+                    self.irregular_names.update(names)
+                case ast.MatchAs(name=str(name)) | ast.ExceptHandler(name=str(name)):
+                    self.irregular_names.add(name)
+                case ast.Attribute() | ast.Call() | ast.MatchClass():
+                    self._by_end[node.end_lineno, node.end_col_offset] = node
+
+    def expression_at(self, frame: FrameType) -> ast.AST | None:
+        """Return the attribute, call or class pattern at which a frame is."""
+        _, line, _, column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+        return self._by_end.get((line, column))  # Versions of Python differ on where it begins.
+
+    def value_of(self, node: ast.AST) -> Any:
+        """Return the value of an expression that reads no local. A local function gives its definition."""
+        return value_of(node, self._look_up)
+
+    def _look_up(self, name: str) -> Any:
+        if name in self._times_bound:
+            return self._functions.get(name, UNKNOWN) if self._times_bound[name] == 1 else UNKNOWN
+        return self._namespace.get(name, vars(builtins).get(name, UNKNOWN))
+
+
+def source_around(code: CodeType, namespace: dict[str, Any]) -> Source | None:
+    """Return the source that holds some code, unless that is a library's."""
+    if not _is_authors(code, namespace):
+        return None
+    snapshot = _snapshot_for(code, namespace)
+    tree = snapshot.tree if code.co_name == "<module>" else _statement_at(code.co_firstlineno, snapshot.tree)
+    if tree not in snapshot.sources:
+        snapshot.sources[tree] = Source(tree, code.co_filename, namespace)
+    return snapshot.sources[tree]
+
+
+def _statement_at(line: int, parent: ast.Module | ast.ClassDef) -> ast.AST:
+    found = next((each for each in parent.body if line <= (each.end_lineno or 0)), None)
+    return _statement_at(line, found) if isinstance(found, ast.ClassDef) else found or parent
+
+
+def find_parameter(
+    function: object, slot: int | str, caller: Source | None = None
+) -> tuple[Source, ast.arg] | None:
+    """Return the parameter with some position or name, of a function or of a definition within `caller`."""
+    source = caller
+    if type(function) is FunctionType:
+        source = source_around(function.__code__, function.__globals__)
+        function = source and _definition_of(function)
+    if source is None or not isinstance(function, Definition):
+        return None
+    positional = function.args.posonlyargs + function.args.args
+    parameters: dict[int | str, ast.arg] = {each.arg: each for each in positional + function.args.kwonlyargs}
+    parameters.update(enumerate(positional))
+    return (source, parameters[slot]) if slot in parameters else None
+
+
+def value_of(node: ast.AST, look_up: Callable[[str], Any]) -> Any:
+    """Return the value of a constant or a dotted name, or a tuple for a list or a union of those."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return look_up(name)
+        case ast.Attribute() if issubclass(type(owner := value_of(node.value, look_up)), type | ModuleType):
+            return getattr(owner, node.attr, UNKNOWN)
+        case ast.Tuple(parts) | ast.List(parts):
+            return tuple(value_of(part, look_up) for part in parts)
+        case ast.BinOp(left, ast.BitOr(), right):
+            return value_of(left, look_up), value_of(right, look_up)
+    return UNKNOWN
+
+
+def identifiers_in(*nodes: ast.AST, context: type = ast.expr_context, after_line: int = 0) -> set[str]:
+    """Return the variables that some syntax mentions, or with `ast.Store` those that it assigns."""
+    names = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, context) and name.lineno > after_line}
 
 
 def names_in(code: CodeType) -> Iterator[str]:
