@@ -8,7 +8,7 @@ import click
 from flowkit.cli import display
 from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subcommand
 from flowkit.cli.targets import declarations_of, refusing_user_errors
-from flowkit.engine.plans import Unfit, declaration_of, flow_of, foreign_code, plan_of
+from flowkit.engine.plans import Unfit, declaration_of, foreign_code, plan_of, plan_of_round
 from flowkit.engine.registry import Registry
 from flowkit.runs.changes import describe_change, some
 from flowkit.runs.views import WayOut
@@ -117,7 +117,7 @@ def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, 
         if registry.get(history.flow) is None:
             fix = "add a target that has, or leave it out with --flow"
             return f"this code has no {history.flow}: {fix}", False
-        graph = plan_of(registry, flow_of(registry, history), history.input, run.pool, needs_code=False)
+        graph = plan_of_round(registry, history, run.pool, needs_code=False)
     except Unfit as unfit:
         return str(unfit), False
     registry.learn(graph.declarations())

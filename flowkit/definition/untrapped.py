@@ -19,6 +19,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import NamedTuple, Self
 
 from flowkit.definition import references, sources
+from flowkit.definition.declared_types import may_be
 from flowkit.definition.references import NodeBase, Reference, Template
 from flowkit.definition.sources import UNKNOWN, Source, find_parameter, identifiers_in
 from flowkit.sites import Site
@@ -105,7 +106,7 @@ def _keep(key: tuple[object, ...], tests: list[_Test], code: CodeType) -> tuple[
 def _judge(tests: list[_Test], reference: Reference) -> None:
     """Raise for the first test, unless it is meant for plain values and the declared type settles it."""
     for site, trail, value in tests if references.refuses_tests.get() else ():
-        if not trail.may_be_plain or value is UNKNOWN or references.may_be(reference, trail.steps, value):
+        if not trail.may_be_plain or value is UNKNOWN or may_be(reference, trail.steps, value):
             raise references.refusal_of_test(site, value)
 
 

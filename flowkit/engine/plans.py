@@ -11,7 +11,7 @@ from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.origins import StepNames, describe_difference, is_same_code
-from flowkit.definition.references import Known
+from flowkit.definition.references import Known, refuses_tests
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
 from flowkit.engine.registry import Registry
@@ -82,9 +82,14 @@ def declaration_of(
     raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
 
 
-def flow_of(registry: Registry, history: History) -> Declaration[..., Any]:
-    """Return the flow or the action of a run's round, or raise `Unfit`."""
-    return declaration_of(registry, history.flow, history.origin, history.step_names)
+def plan_of_round(registry: Registry, history: History, pool: str, *, needs_code: bool = True) -> Graph:
+    """Plan a run's round with today's code, or raise `Unfit`."""
+    token = refuses_tests.set(not history.is_of_first_release)
+    try:
+        target = declaration_of(registry, history.flow, history.origin, history.step_names)
+        return plan_of(registry, target, history.input, pool, needs_code=needs_code)
+    finally:
+        refuses_tests.reset(token)
 
 
 def plan_of(

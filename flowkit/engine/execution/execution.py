@@ -20,9 +20,9 @@ from flowkit.engine.plans import (
     Unfit,
     children_ended,
     declaration_of,
-    flow_of,
     foreign_code,
     plan_of,
+    plan_of_round,
     planned,
     refuse_to_begin,
     source_of,
@@ -271,7 +271,7 @@ class RunExecution:
 
     def _plan(self) -> Graph:
         history, registry = self._history, self._services.registry
-        graph = self._graph or plan_of(registry, flow_of(registry, history), history.input, self.claim.pool)
+        graph = self._graph or plan_of_round(registry, history, self.claim.pool)
         if graph is not self._graph and (fault := foreign_code(history, graph)):
             raise Unfit(fault)
         if history.plan is None or history.plan.digest != graph.digest:

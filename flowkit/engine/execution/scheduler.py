@@ -271,7 +271,7 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
-        if gate is not None and gate.holds(record):
+        if gate is not None and gate.holds(cell.address, record):
             gate.held.append(cell)
             return
         if record is not None and (outcome := record.outcome):

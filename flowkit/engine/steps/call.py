@@ -176,7 +176,8 @@ class StepCall:
 
     def _changed_input(self, record: StepRecord) -> str | None:
         is_comparable = record.input_digest or (self.node.reads and record.preview.endswith("}"))
-        if self.node.own_key or not is_comparable:
+        is_root = not (self.cell.vertex.readers or self.cell.frame.owner)  # Its input is the recorded one.
+        if self.node.own_key or is_root or not is_comparable:
             return None
         try:
             self._store_input()

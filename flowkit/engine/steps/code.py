@@ -11,6 +11,7 @@ from typing import Any
 
 from flowkit.definition.action import Action
 from flowkit.definition.nodes import runtime_in_use
+from flowkit.definition.references import refuses_tests
 from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
 from flowkit.engine.runtime.alarms import Alarm
@@ -77,6 +78,8 @@ class CodeRun:
         step_in_progress.set(self._context)
         runtime_in_use.set(nested)
         watched_code.set(nested)
+        if self._call.run.history.is_of_first_release:
+            refuses_tests.set(False)
         current_scope.set(nested.scope)
         value = error = None
         if timeout is not None:

@@ -68,7 +68,7 @@ class NestedPlanner:
         if lone is None or lone not in self._checked_actions:
             for diagnostic in structural_faults(vertices, may_hand_off=False):
                 diagnostic.raise_if_fatal()
-            if not self._gate.unclaimed:
+            if not (self._gate.unclaimed or self._run.history.is_of_first_release):
                 refuse_unheld_steps(vertices)
                 self._refuse_impure_flows(vertices)
             self._run.services.registry.preflight(vertices, self._run.pool)

@@ -72,10 +72,11 @@ class ReplayGate:
         """Whether something waits for steps that the code has not asked for again."""
         return bool(self.unclaimed) and (self.has_outcomes_waiting or any(not c.settled for c in self.held))
 
-    def holds(self, record: StepRecord | None) -> bool:
+    def holds(self, address: str, record: StepRecord | None) -> bool:
         """Return whether a step must wait. The outcomes that the code has yet to see may make it give up."""
         if record is None:
-            return bool(self.unclaimed) or self.has_outcomes_waiting
+            is_to_be_rerun = address in self._run.history.generations  # Recorded steps may follow it.
+            return (bool(self.unclaimed) or self.has_outcomes_waiting) and not is_to_be_rerun
         return record.was_given_up and not self.has_caught_up
 
     def has_asked_for_all_before(self, order: int) -> bool:
