@@ -14,7 +14,7 @@ from projections.flows.events import Origin
 
 _Declaration: TypeAlias = Declaration[..., Any]
 
-MAX_NAMESAKES = 100
+_NAMESAKES_KEPT = 100
 """A factory may be called for every request. Of its products, only so many of the newest are kept."""
 
 
@@ -62,7 +62,7 @@ class Registry:
             for each in new:
                 if rival := _rival_of(each, known):
                     raise _conflict(rival, each)
-                known[each.name] = (each, *_others(each, known))[:MAX_NAMESAKES]
+                known[each.name] = (each, *_others(each, known))[:_NAMESAKES_KEPT]
             # What code merely names is a guess, so it neither conflicts nor outranks what was given.
             while new:
                 for reached in new.pop().reaches():
@@ -75,7 +75,7 @@ class Registry:
                     ):
                         continue
                     if given.isdisjoint(set(namesakes) - set(others := _others(reached, known))):
-                        known[reached.name] = (*others[: MAX_NAMESAKES - 1], reached)
+                        known[reached.name] = (*others[: _NAMESAKES_KEPT - 1], reached)
                         given.add(reached)
                         new.append(reached)
             self._declarations = known
