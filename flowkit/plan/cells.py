@@ -30,6 +30,23 @@ class Frame:
         self.lost_readers: dict[Vertex, dict[Vertex, int]] = {}
         """For each node, those that no longer read it, and how often each did."""
 
+    def copy_for(self, root: Vertex) -> "Frame":
+        """For a walk on the side: copy this and its parents, with the real outcomes that `root` needs."""
+
+        def is_open(vertex: Vertex) -> bool:
+            cell = self.cells.get(vertex)
+            return cell is None or not cell.settled or cell.was_interrupted
+
+        copy = Frame(self.prefix, self.ceiling, self.parent and self.parent.copy_for(root), self.item)
+        copy.cells = {vertex: self.cells[vertex] for vertex in root.upstream(is_open) if not is_open(vertex)}
+        return copy
+
+    def for_item(self, item: Vertex, number: int, value: object) -> "Frame":
+        frame = Frame(f"{self.prefix}{item.key}:{number}/", self.ceiling, self, item)
+        cell = frame.cells[item] = Cell(item, frame)
+        cell.settled, cell.value = True, value
+        return frame
+
 
 class Cell:
     """A node under way in one frame."""

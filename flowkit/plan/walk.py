@@ -304,8 +304,7 @@ class Walk:
         yield from self._await_barriers(cell)
         if items and body.item is not item and body is not item:  # The function gave an outer node.
             return [_item_result(each, (yield from self._one(cell, body)))] * len(items)
-        address = cell.frame.prefix + item.key
-        numbers = self._memory.number_items(address, cell, items)
+        numbers = self._memory.number_items(cell.frame.prefix + item.key, cell, items)
         while numbers is None:
             yield  # Whoever drives the walk is ending it.
         results: list[Any] = [None] * len(items)
@@ -314,10 +313,8 @@ class Walk:
         while running or unstarted:
             while unstarted and len(running) < (each.concurrency or len(items)):
                 index = unstarted.pop()
-                frame = Frame(f"{address}:{numbers[index]}/", cell.frame.ceiling, cell.frame, item)
+                frame = cell.frame.for_item(item, numbers[index], items[index])
                 frame.collects |= each.collects
-                frame.cells[item] = Cell(item, frame)
-                self.settle(frame.cells[item], items[index])
                 running[self.demand(body, frame, cell)] = index
             member = yield
             results[running[member]] = _item_result(each, member)

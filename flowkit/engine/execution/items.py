@@ -13,8 +13,10 @@ import msgspec
 
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call
-from flowkit.definition.references import Reference
-from flowkit.plan.vertex import Vertex
+from flowkit.engine.steps.call import PREVIEW_BYTES
+from flowkit.errors import InvalidValue
+from flowkit.plan.cells import Cell
+from flowkit.plan.walk import Memory, Walk
 from projections.flows import History
 
 
@@ -38,30 +40,36 @@ def numbers_for(digests: Sequence[str], recorded: Sequence[str]) -> Sequence[int
     return [next(free) if number is None else number for number in matched]
 
 
-def recorded_items(history: History, address: str, each: Vertex) -> Sequence[str]:
-    """Return the digests by number. The first release listed none, but a preview may show a step's item."""
+def recorded_items(history: History, address: str, each: Cell, items: list[Any]) -> Sequence[str]:
+    """Return the digests by number. The first release listed none, so its steps' previews must tell."""
     if listing := history.listings.get(address):
         return listing.items
-    found: dict[int, str] = {}
-    inner = history.enclosed_by(address)
-    parameters = _parameters_given_the_item(each) if inner else {}
-    for step in filter(None, map(history.steps.get, inner)):
+    numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for step in filter(None, map(history.steps.get, history.enclosed_by(address))):
         number, _, key = step.address[len(address) + 1 :].partition("/")
-        with suppress(KeyError, msgspec.DecodeError):
-            found[int(number)] = digest_of_item(msgspec.json.decode(step.preview)[parameters[key]])
+        numbers[key, step.preview.removesuffix("…")].append(int(number))
+    found: dict[int, str] = {}
+    inputs = _first_inputs(each, items) if numbers else {}
+    for (key, preview), indexes in sorted(inputs.items(), key=lambda pair: len(pair[1])):
+        if len(indexes) < len(items):  # What every item is given tells nothing.
+            for number, index in zip(numbers[key, preview], indexes, strict=False):
+                found.setdefault(number, digest_of_item(items[index]))
     return [found.get(number, "") for number in range(max(found, default=-1) + 1)]
 
 
-def _parameters_given_the_item(each: Vertex) -> dict[str, str]:
-    item, body = each.parts
-
-    def is_the_item(argument: Any) -> bool:
-        return type(argument) is Reference and argument.__node__ is item.node and not argument.__steps__
-
-    return {
-        vertex.key: name
-        for vertex in body.upstream(lambda vertex: vertex.item is item)
-        if vertex.is_step and isinstance(vertex.node, Call)
-        for name, argument in vertex.node.arguments.items()
-        if is_the_item(argument)
-    }
+def _first_inputs(each: Cell, items: list[Any]) -> dict[tuple[str, str], list[int]]:
+    """Return the items by the key and the preview of each step whose input follows from the item alone."""
+    (item, body), walk = each.vertex.parts, Walk(Memory())
+    steps = [vertex for vertex in body.upstream(lambda _: True) if vertex.is_step and vertex.item is item]
+    outer = each.frame.copy_for(body)
+    inputs: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for index, value in enumerate(items):
+        frame = outer.for_item(item, index, value)
+        for vertex in steps:
+            walk.demand(vertex, frame, lambda _: None)
+        for cell in walk.take_steps():
+            if cell.frame is frame and isinstance(call := cell.vertex.node, Call):
+                with suppress(InvalidValue):
+                    data = call.target.contract.encode(call.target.contract.store(cell.arguments))
+                    inputs[cell.vertex.key, data[:PREVIEW_BYTES].decode(errors="ignore")].append(index)
+    return inputs

@@ -12,8 +12,7 @@ from flowkit.definition.nodes import Call
 from flowkit.engine.execution.recalled import RecalledChoices
 from flowkit.engine.steps.call import result_codec
 from flowkit.errors import InvalidValue
-from flowkit.plan.cells import Cell, Frame
-from flowkit.plan.vertex import Vertex
+from flowkit.plan.cells import Cell
 from flowkit.plan.walk import UndoCalls, Walk
 from projections.flows import History
 
@@ -32,7 +31,7 @@ class LateUndos(RecalledChoices):
     def watch(self, undo: Cell) -> None:
         """Arm an undo if its node has succeeded by now, or else look again when a step of it ends."""
         walk = Walk(self)
-        walk.demand(undo.vertex, _without_interrupted(undo.vertex, undo.frame), lambda _: None)
+        walk.demand(undo.vertex, undo.frame.copy_for(undo.vertex), lambda _: None)
         while steps := walk.take_steps():
             for step in steps:
                 record, call = self._history.steps.get(step.address), step.vertex.node
@@ -48,16 +47,3 @@ class LateUndos(RecalledChoices):
 
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
         self._arm(cell, calls)
-
-
-def _without_interrupted(root: Vertex, frame: Frame) -> Frame:
-    """Copy a frame and its parents, with the outcomes that `root` needs and that were really reached."""
-    parent = frame.parent and _without_interrupted(root, frame.parent)
-    copy = Frame(frame.prefix, frame.ceiling, parent, frame.item)
-
-    def is_open(vertex: Vertex) -> bool:
-        cell = frame.cells.get(vertex)
-        return cell is None or not cell.settled or cell.was_interrupted
-
-    copy.cells = {vertex: frame.cells[vertex] for vertex in root.upstream(is_open) if not is_open(vertex)}
-    return copy

@@ -21,4 +21,4 @@ class RecalledChoices(Memory):
 
     def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
         digests = tuple(map(digest_of_item, items))
-        return numbers_for(digests, recorded_items(self._history, address, each.vertex))
+        return numbers_for(digests, recorded_items(self._history, address, each, items))

@@ -43,7 +43,7 @@ class WalkRecorder(RecalledChoices):
     def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
         history, digests = self._history, tuple(map(digest_of_item, items))
         listing = history.listings.get(address)
-        numbers = numbers_for(digests, recorded_items(history, address, each.vertex))
+        numbers = numbers_for(digests, recorded_items(history, address, each, items))
         if listing and (before := sum(map(bool, listing.items))) != len(items):
             kept = {f"{address}:{number}" for number in numbers}
             lost = tuple(step for step in history.enclosed_by(address) if step.rpartition("/")[0] not in kept)

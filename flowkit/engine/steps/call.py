@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 
 from flowkit.definition.action import Action
-from flowkit.definition.contract import digest_of
-from flowkit.definition.identity import digest
+from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.origins import describe_difference, is_same_code
 from flowkit.definition.references import Known
@@ -191,10 +190,15 @@ class StepCall:
         return None if is_same else self._preview()
 
     def _differs_from(self, preview: str) -> bool:
-        """A step of the first release has no digest, but its preview may hold all of its input."""
+        """A step of the first release has no digest, but its preview may hold all of its input.
+
+        A list may have been made of a set, which had no order then.
+        """
+        contract = self.target.contract
         with suppress(InvalidValue):
-            recorded = self.target.contract.decode(preview.encode())
-            return "<secret" not in preview and digest_of(recorded) != digest_of(self.arguments)
+            inputs = contract.decode(preview.encode()), self.arguments
+            before, now = (_in_any_order(material_of(contract.fresh(each), class_name)) for each in inputs)
+            return "<secret" not in preview and before != now
         return False
 
     def _key_text(self, key: Any) -> str:
@@ -212,3 +216,10 @@ class StepCall:
         except Uncanonical as error:
             raise UncanonicalIdempotencyKey(f"the key of {self.name} is not plain JSON: {error}") from None
         return key if isinstance(key, str) else text
+
+
+def _in_any_order(material: object) -> object:
+    if not isinstance(material, list):
+        return material
+    parts = [_in_any_order(part) for part in material]
+    return sorted(parts, key=repr) if material[:1] == ["list"] else parts
