@@ -14,7 +14,7 @@ from itertools import count
 from flowkit import action, gather, step, wait_for
 
 _STEPS = ("work", "work", "ticket", "ticket", "fail", "signal", "both", "over_a_set")
-_JOINS = ("sequence", "gather", "task_group", "first_completed", "as_completed")
+_JOINS = ("sequence", "gather", "task_group", "first_completed", "as_completed", "nested")
 _TIMED = ("wait_for", "timeout", "wait_a_while")
 _WITHOUT_CANCELLING = ("sequence", "gather", "as_completed")
 _LONGEST_SECONDS = 0.004
@@ -97,6 +97,11 @@ async def observer(part: list) -> int:
     return len(observed)
 
 
+@action
+async def inner(number: int, parts: list) -> list[int]:
+    return await _Code([]).gather(number, *parts)
+
+
 class _Code:
     def __init__(self, observed):
         self._observed = observed
@@ -149,6 +154,9 @@ class _Code:
 
     async def thread(self, number):
         return await asyncio.to_thread(lambda: time.sleep(a_moment()) or work(str(number)).run())
+
+    async def nested(self, number, *parts):
+        return await self._after_a_delay(lambda: inner(number, list(parts)))
 
     async def sequence(self, _, *parts):
         return [await self.run(part[1], part) for part in parts]

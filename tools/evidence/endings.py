@@ -25,7 +25,7 @@ def faults_of(seed):
     Seen.inside = Seen.most_inside = Seen.starts = 0
     engine = TestEngine(
         flows=[programs.program, programs.unbook, *programs.ACTIONS.values()],
-        fakes={each: each.fn for each in (programs.book, programs.book_in_thread)},
+        fakes={each: each.fn for each in programs.BOOKINGS},
         crash_at=chance.choice([None, chance.randint(2, 12)]),
     ).__enter__()
     logging.disable(logging.ERROR)
@@ -61,6 +61,14 @@ async def _play(engine, part, chance, only_waits):
     if ending == "cancel":
         await handle.acancel()
     await engine.aadvance(100_000)
+    while doubts := [
+        (run.id, step.name)
+        for run in engine.runs(status="in_doubt")
+        for step in engine.handle(run.id).steps()
+        if step.wait and step.wait.reason == "in_doubt"
+    ]:
+        await engine.handle(doubts[0][0]).asettle(doubts[0][1], rerun=True)
+        await engine.aadvance(100_000)
 
     unended = [run.id for run in engine.runs() if not run.status.ended]
     faults += [f"{id} has not ended: {engine.handle(id).info().reason}" for id in unended]

@@ -10,6 +10,7 @@ from itertools import count
 
 from flowkit import (
     Node,
+    NodeTimeout,
     WaitTimeout,
     action,
     done,
@@ -19,6 +20,7 @@ from flowkit import (
     race,
     receive,
     sleep,
+    step,
     wait_for,
 )
 
@@ -26,8 +28,9 @@ SLOTS = 2
 _MOST_STARTS = 3000
 _WAITS = ("sleep", "signal", "receive", "receive")
 _STEPS = ("work", "thread", "fail", "book", "book", "book_in_thread", "limited", "task_group", "exit")
-_JOINS = ("then", "gather", "race", "beside_failure")
-_CODE = ("async_code", "sync_code", "limited_code")
+_RARE_STEPS = ("book_without_key",) * 4 + ("book_past_timeout",)
+_JOINS = ("then", "gather", "race", "beside_failure", "bounded")
+_CODE = ("async_code", "sync_code", "limited_code", "impatient_code")
 
 
 class Seen:
@@ -43,7 +46,8 @@ def make_up(chance, *, only_waits):
     def part(depth, in_code):
         number = next(numbers)
         if depth == 0 or chance.random() < 0.2:
-            return [chance.choice(_WAITS if only_waits else _WAITS + _STEPS), number, chance.randint(1, 100)]
+            steps = _RARE_STEPS if chance.random() < 0.1 else _WAITS + _STEPS
+            return [chance.choice(_WAITS if only_waits else steps), number, chance.randint(1, 100)]
         kinds = _JOINS + (() if only_waits and in_code else _CODE)
         kind = chance.choice(kinds if only_waits else (*kinds, "catch", "each", "child", "timed_code"))
         return [kind, number, *(part(depth - 1, in_code or kind in _CODE) for _ in range(2))]
@@ -72,7 +76,7 @@ def node_of(part):
             return wait_for(f"s{number % 3}", timeout=rest[0]).map(nothing).catch(WaitTimeout, done([]))
         case "receive":
             return receive("m", int, timeout=rest[0]).map(as_list).catch(WaitTimeout, done([]))
-        case "book" | "book_in_thread":
+        case "book" | "book_in_thread" | "book_without_key" | "book_past_timeout":
             return ACTIONS[kind](number).undo(unbook).map(nothing)
         case "then":
             first = node_of(rest[0])
@@ -83,6 +87,8 @@ def node_of(part):
             return race(*map(node_of, rest))
         case "beside_failure":
             return gather(node_of(rest[0]), fail(number)).map(nothing).catch(LookupError, node_of(rest[1]))
+        case "bounded":
+            return node_of(rest[0]).timeout(30).catch(NodeTimeout, node_of(rest[1]))
         case "catch":
             return node_of(rest[0]).catch(Exception, node_of(rest[1]))
         case "each":
@@ -157,6 +163,18 @@ def book_in_thread(number: int) -> str:
     return f"booked {number}"
 
 
+@action(tier="irreversible")
+async def book_without_key(number: int) -> str:
+    return await book.fn(number)
+
+
+@action(tier="irreversible", timeout=5)
+def book_past_timeout(number: int) -> str:
+    while not step().interrupted:
+        time.sleep(0.001)
+    return f"booked {number}"
+
+
 @action
 async def unbook(booking: str) -> str:
     return f"un{booking}"
@@ -194,9 +212,19 @@ async def timed_code(parts: list) -> list[int]:
     return await async_code.fn(parts)
 
 
+@action
+async def impatient_code(parts: list) -> list[int]:
+    try:
+        return await asyncio.wait_for(node_of(parts[0]), 25)
+    except TimeoutError:
+        return await node_of(parts[1])
+
+
 def has_spun():
     return Seen.starts >= _MOST_STARTS
 
 
-_ALL = (work, thread, fail, exit, task_group, book, book_in_thread, limited)
-ACTIONS = {each.fn.__name__: each for each in (*_ALL, async_code, sync_code, limited_code, timed_code)}
+BOOKINGS = (book, book_in_thread, book_without_key, book_past_timeout)
+_ALL = (work, thread, fail, exit, task_group, *BOOKINGS, limited)
+_ALL_CODE = (async_code, sync_code, limited_code, timed_code, impatient_code)
+ACTIONS = {each.fn.__name__: each for each in (*_ALL, *_ALL_CODE)}

@@ -46,8 +46,8 @@ def recorded_items(history: History, address: str, each: Cell, items: list[Any])
         return listing.items
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for step in filter(None, map(history.steps.get, history.enclosed_by(address))):
-        number, _, key = step.address[len(address) + 1 :].partition("/")
-        numbers[key, step.preview.removesuffix("…")].append(int(number))
+        item, _, key = step.address[len(address) + 1 :].partition("/")
+        numbers[key, step.preview.removesuffix("…")].append(int(item))
     found: dict[int, str] = {}
     inputs = _first_inputs(each, items) if numbers else {}
     for (key, preview), indexes in sorted(inputs.items(), key=lambda pair: len(pair[1])):

@@ -130,6 +130,7 @@ class CodeRun:
             self._alarm = services.alarms.set(
                 now + max(self._timeout_ms or 0, _SHORTEST_EXTRA_MS), self._time_out
             )
+            self.timed_since = time.monotonic() if self._timed_out_at is None else self.timed_since
         elif self._task:
             self.timed_since = None
             self._task.cancel()  # A thread is left behind.

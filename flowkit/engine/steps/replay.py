@@ -37,16 +37,10 @@ class ReplayGate:
         """Whether the code has other tasks, threads or timers than its own, or had them before."""
         self.is_in_order = address not in run.out_of_order
         """Whether it must ask in the order of the log."""
-        owed = [
-            (step.asked_order, each)
-            for each in inner
-            for step in history.subtree(each)
-            if self._is_owed(step)
-        ]
-        self.unclaimed = OrderedDict[str, int]()
+        self._run = run
+        owed = sorted((order, each) for each in inner if (order := self._asked_by(each)) is not None)
+        self.unclaimed = OrderedDict((each, order) for order, each in owed)
         """The recorded steps that the code has not yet asked for again, and by when it had, in order."""
-        for order, each in sorted(owed):
-            self.unclaimed.setdefault(each, order)
         self.last_seen = 0, ""
         """The order and the address of the latest outcome that the code has been given."""
         self.has_outcomes_waiting = False
@@ -56,7 +50,6 @@ class ReplayGate:
             step.wait for each in self.unclaimed for step in history.subtree(each)
         )
         """Whether the code was parked, and has been given no outcome that it had not seen by then."""
-        self._run = run
 
     @property
     def is_replaying(self) -> bool:
@@ -114,6 +107,14 @@ class ReplayGate:
         instead = f", and asks for {held[0].vertex.name} instead" if held else ""
         why = "its code has been edited, or it depends on something that no step recorded"
         return f"{labels[self.address]} no longer runs {dropped}{instead}: either {why}", unclaimed
+
+    def _asked_by(self, address: str) -> int | None:
+        """If the code must ask again for a step or a fan-out, return by when it had done so before."""
+        history = self._run.history
+        if (step := history.steps.get(address)) is not None:
+            return step.asked_order if any(map(self._is_owed, history.subtree(address))) else None
+        orders = map(self._asked_by, history.enclosed_by(address))
+        return min((order for order in orders if order is not None), default=None)
 
     def _is_owed(self, step: StepRecord) -> bool:
         if step.was_given_up or step.status == "reopened" or step.excused:
