@@ -123,9 +123,10 @@ class SimulatedWorker(EmbeddedWorker):
         return min((at for at in timers if at is not None), default=None)
 
     def _is_at_rest(self) -> bool:
-        schedulers = (execution.scheduler for execution in self.worker.owned.executions.values())
         return all(
-            each is not None and (each.is_at_rest or _has_only_hung_steps(each)) for each in schedulers
+            each.scheduler is not None
+            and (each.scheduler.is_at_rest or (each.writer.is_clean and _has_only_hung_steps(each.scheduler)))
+            for each in self.worker.owned.executions.values()
         )
 
     def _kill(self) -> None:
