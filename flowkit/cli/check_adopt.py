@@ -8,9 +8,16 @@ import click
 from flowkit.cli import display
 from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subcommand
 from flowkit.cli.targets import declarations_of, refusing_user_errors
-from flowkit.engine.plans import Unfit, declaration_of, foreign_code, plan_of, plan_of_round
+from flowkit.engine.plans import (
+    Unfit,
+    declaration_of,
+    describe_new_plan,
+    foreign_code,
+    plan_of,
+    plan_of_round,
+)
 from flowkit.engine.registry import Registry
-from flowkit.runs.changes import describe_change, some
+from flowkit.runs.changes import some
 from flowkit.runs.views import WayOut
 from journal import Journal
 from journal.cli.commands import say, say_json
@@ -119,13 +126,13 @@ def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, 
             return f"this code has no {history.flow}: {fix}", False
         graph = plan_of_round(registry, history, run.pool, needs_code=False)
     except Unfit as unfit:
-        return str(unfit), False
+        return str(unfit), unfit.can_adopt
     registry.learn(graph.declarations())
     if fault := foreign_code(history, graph):
         return fault, True
     if history.plan is None or history.plan.digest == graph.digest:
         return "", False
-    return describe_change(history, graph.outline()), True
+    return describe_new_plan(history, graph), True
 
 
 def _is_inside_code(history: History) -> bool:

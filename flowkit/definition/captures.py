@@ -9,10 +9,11 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import msgspec
@@ -103,13 +104,14 @@ class Captures:
             self.digests[path] = digest(class_name(value), size=4)
             for each in [each for each in attributes if each in self._named] or attributes:
                 self._add(f"{path}.{each}", each, getattr(value, each, None), depth + 1)
-        else:
-            if isinstance(value, _CONTAINERS) and (name in self._changed or not value):
-                self.live.append(value)
+        elif isinstance(value, _CONTAINERS) and (name in self._changed or not value):
+            self.live.append(value)  # It is there to be filled.
+        elif isinstance(value, Mapping) and not isinstance(value, dict | MappingProxyType):
+            self.live.append(value)  # Such as `os.environ`, or a view of a database.
+        elif name not in self._changed:
             with suppress(Unstorable, RecursionError, msgspec.EncodeError):
-                if name not in self._changed:
-                    check_size(value, _SIZE_LIMIT)
-                    self.digests[path] = digest(material_of(value, self._describe), size=4)
+                check_size(value, _SIZE_LIMIT)
+                self.digests[path] = digest(material_of(value, self._describe), size=4)
 
     def _attributes_of(self, value: object) -> list[str] | None:
         """Return the attributes of a record, or of an object of the author's. Note the methods it may use."""
@@ -119,7 +121,9 @@ class Captures:
             filename, kind.__module__, self._home
         )
         has_attributes = (is_authors or kind.__name__ in _NAMESPACES) and hasattr(value, "__dict__")
-        if isinstance(value, (type, *_CONTAINERS)) or not (stored_fields(kind) or has_attributes):
+        if isinstance(value, (type, Enum, str, int, *_CONTAINERS)) or not (
+            stored_fields(kind) or has_attributes
+        ):
             return None
         while unread := [each for each in self._methods_named(kind) if each not in self._seen]:
             for method in unread:
@@ -146,9 +150,9 @@ class Captures:
         if hasattr(type(value), "reaches"):
             return [value.name, sorted(value.captures.digests.items()) if value.captures else None]
         if isinstance(value, FunctionType | type | ModuleType):
-            self.live += (
-                [] if "<locals>" in (name := getattr(value, "__qualname__", value.__name__)) else [value]
-            )
+            name = getattr(value, "__qualname__", value.__name__)
+            if "<locals>" not in name:  # A local one is made anew with each product.
+                self.live.append(value)
             return name
         self.live.append(value)
         return class_name(value)

@@ -83,12 +83,12 @@ class Declaration(Generic[P, T]):
         self.package = (getattr(function, "__module__", None) or "").partition(".")[0]
         self.function = (getattr(function, "__module__", None), getattr(function, "__qualname__", self.name))
         """The module and the name of its function."""
-        self.captures = Captures(fn, self.package) if fn and contract.is_named_after_function else None
-        self.declared_in = running_statement() if self.captures and self.captures.live else None
         self.__doc__ = self.description
         contract.check_now_if_possible()
         for each in own_functions(fn, self.package):
             sources.remember(each)
+        self.captures = Captures(fn, self.package) if fn and contract.is_named_after_function else None
+        self.declared_in = running_statement() if self.captures and self.captures.live else None
 
     @cached_property
     def origin(self) -> Origin | None:

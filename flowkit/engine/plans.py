@@ -14,22 +14,25 @@ from flowkit.definition.origins import StepNames, describe_difference, is_same_c
 from flowkit.definition.references import Known, refuses_tests
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
+from flowkit.engine.previews import describe_inputs, preview_of
 from flowkit.engine.registry import Registry
 from flowkit.errors import InvalidValue, PlanError
 from flowkit.plan.checks import refuse_impure, refuse_unheld_steps
 from flowkit.plan.graph import Graph
+from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
 from flowkit.values.failures import as_failure
-from projections.flows import History, links
+from projections.flows import History, Labels, links
 from projections.flows.events import Origin, RunPlanned
 
 
 class Unfit(Exception):
     """This code cannot drive a run. `defect` is set if no other code could either, short of a fix."""
 
-    def __init__(self, message: str, defect: Exception | None = None) -> None:
+    def __init__(self, message: str, defect: Exception | None = None, *, can_adopt: bool = False) -> None:
         super().__init__(message)
+        self.can_adopt = can_adopt
         self.defect = defect
 
 
@@ -78,7 +81,7 @@ def declaration_of(
     if target := registry.get(name, origin, steps):
         return target
     if origin and (namesake := registry.get(name)) and namesake.origin:
-        raise Unfit(_not_ours(origin, namesake.origin))
+        raise Unfit(_not_ours(origin, namesake.origin), can_adopt=True)
     raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
 
 
@@ -134,6 +137,23 @@ def origins_of(graph: Graph) -> tuple[Origin, ...]:
     found = {each.origin: None for each in called if each is not root}
     found |= {origin: None for each in {*called, root} for origin in each.products_reached}
     return tuple(filter(None, found))
+
+
+def describe_new_plan(history: History, graph: Graph) -> str:
+    """Say how a plan differs from a run's. If a step's literal input has changed, show both."""
+    outline = graph.outline()
+    change, fresh = describe_change(history, outline), dict[str, Call[Any]]()
+    for vertex in reversed(graph.nodes):
+        is_literal = vertex.is_step and vertex.item is None and not vertex.reads
+        if is_literal and isinstance(vertex.node, Call) and vertex.key not in history.steps:
+            fresh[vertex.name] = vertex.node
+    first = next(iter(lost_steps(history, outline)), None)
+    if first is None or not first.preview or (call := fresh.get(first.name)) is None:
+        return change
+    given = preview_of(call.target.contract.encode(call.arguments))
+    if given == first.preview:
+        return change
+    return f"{change}; {describe_inputs(Labels(history)[first.address], first.preview, given)}"
 
 
 def foreign_code(history: History, graph: Graph) -> str | None:

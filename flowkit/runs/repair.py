@@ -118,8 +118,7 @@ def step_in_doubt(tx: Transaction, id: str, name: str) -> StepRecord:
     """Return a step that a person may settle: one in doubt, or the undo whose failure parked the run."""
     run = existing(tx, id)
     step = find_step(History.read(tx, run), name)
-    in_doubt = step.wait is not None and step.wait.reason == "in_doubt" and not step.resolution
-    if not in_doubt and step.address not in _failed_undos(tx, run):
+    if not step.is_in_doubt and step.address not in _failed_undos(tx, run):
         raise Refused(
             "not_in_doubt", f"step {name} of run {id!r} is not in doubt, so there is nothing to settle"
         )

@@ -198,7 +198,7 @@ def _remedies(tx: Transaction, run: Run, code: str) -> Iterator[tuple[str, str, 
         yield "to run again what failed", "retry", [id], []
     elif run.status is Status.IN_DOUBT:
         for step in _steps(tx, run):
-            if step.wait and step.wait.reason == "in_doubt":
+            if step.record.is_in_doubt:
                 yield f"if {step.name} had no effect", "settle", [id, step.name], ["--rerun"]
                 yield "if it succeeded", "settle", [id, step.name], ["--value", "JSON"]
                 yield "if it failed", "settle", [id, step.name], ["--error", "MESSAGE"]
@@ -235,7 +235,7 @@ def _why_stuck(tx: Transaction, run: Run) -> str:
         return parked.detail
     steps = _steps(tx, run)
     if run.status is Status.IN_DOUBT:
-        doubts = (step for step in steps if step.wait and step.wait.reason == "in_doubt")
+        doubts = (step for step in steps if step.record.is_in_doubt)
         return "; ".join(f"{step.name} {describe_wait(step.wait)}" for step in doubts if step.wait)
     failed_step = next((step.name for step in steps if step.record.address in parked.steps), "it")
     what = {"undo_failed": f"the undo {failed_step}", "engine_error": "the engine"}.get(

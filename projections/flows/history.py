@@ -81,6 +81,11 @@ class StepRecord(Struct, gc=False):
         return self.completion if self.status == "completed" else self.failure if self.settled else None
 
     @property
+    def is_in_doubt(self) -> bool:
+        """Whether it waits for a person's word, which has not come."""
+        return self.wait is not None and self.wait.reason == "in_doubt" and not self.resolution
+
+    @property
     def is_timer(self) -> bool:
         return self.built_in and self.name in (e.TIMEOUT, e.SLEEP)
 

@@ -344,6 +344,13 @@ def test_a_long_timeout_runs_while_no_worker_does(open_engine, clock, how, signa
     assert open_engine(clock=clock, flows=[bounded_wait]).handle("run").result() == expected
 
 
+@pytest.mark.parametrize("how", WAYS)
+def test_a_timeout_that_stands_for_never_lets_its_run_park(engine, how):
+    handle = parked(engine.start(bounded_wait(how, 1e300)))
+    engine.signal(handle.id, "go", "went")
+    assert handle.result() == "went"
+
+
 def test_a_timeout_around_many_waits_counts_from_its_start(virtual):
     @action
     async def collect() -> list[int]:

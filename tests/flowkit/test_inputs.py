@@ -71,7 +71,12 @@ async def in_plain_code() -> str:
     return await note("next")
 
 
-@pytest.mark.parametrize("program", [after_a_step, in_plain_code])
+@flow
+def in_the_body() -> Node[object]:
+    return take(table["x"]).then(wait_for("go")).then(note("next"))
+
+
+@pytest.mark.parametrize("program", [after_a_step, in_plain_code, in_the_body])
 def test_a_changed_input_stops_the_run_and_names_both(virtual, program):
     table["x"] = "staging"
     handle = woken(virtual, program(), x="production")

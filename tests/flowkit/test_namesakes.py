@@ -3,6 +3,7 @@
 import functools
 import importlib
 import linecache
+import os
 import sys
 import threading
 from dataclasses import dataclass
@@ -144,6 +145,19 @@ def test_what_a_function_changes_is_not_held_against_it(open_engine):
     second = open_engine(flows=[counting(*state)])
     second.signal("run", "go")
     assert second.handle("run").result() == 107
+
+
+def test_a_captured_environment_is_not_held_against_a_function(open_engine, monkeypatch):
+    def reading(environment):
+        @action
+        def read() -> str:
+            return environment["WORD"]
+
+        return read
+
+    open_engine(worker=False).start(reading(os.environ)(), id="run")
+    monkeypatch.setenv("WORD", "later")
+    assert open_engine(flows=[reading(os.environ)]).handle("run").result() == "later"
 
 
 def test_products_that_differ_only_in_a_live_object_are_refused_in_one_engine(virtual):

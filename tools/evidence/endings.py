@@ -65,7 +65,7 @@ async def _play(engine, part, chance, only_waits):
         (run.id, step.name)
         for run in engine.runs(status="in_doubt")
         for step in engine.handle(run.id).steps()
-        if step.wait and step.wait.reason == "in_doubt"
+        if step.record.is_in_doubt
     ]:
         await engine.handle(doubts[0][0]).asettle(doubts[0][1], rerun=True)
         await engine.aadvance(100_000)

@@ -20,6 +20,7 @@ from flowkit.engine.plans import (
     Unfit,
     children_ended,
     declaration_of,
+    describe_new_plan,
     foreign_code,
     plan_of,
     plan_of_round,
@@ -37,7 +38,7 @@ from flowkit.plan.cells import Cell
 from flowkit.plan.graph import Graph
 from flowkit.plan.walk import Handoff
 from flowkit.runs import transitions
-from flowkit.runs.changes import describe_change, lost_steps
+from flowkit.runs.changes import lost_steps
 from flowkit.runs.claims import Claim
 from flowkit.runs.rewinding import undo_address
 from flowkit.values.codec import ValueCodec
@@ -283,7 +284,7 @@ class RunExecution:
                     raise Unfit(str(error), error) from None
             adopts = self._services.settings.on_plan_change == "adopt"
             if history.plan is not None and (not adopts or lost_steps(history, plan.outline)):
-                raise Unfit(describe_change(history, plan.outline))
+                raise Unfit(describe_new_plan(history, graph))
             self.writer.record(plan)
         return graph
 

@@ -13,7 +13,7 @@ import msgspec
 
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call
-from flowkit.engine.steps.call import PREVIEW_BYTES
+from flowkit.engine.previews import PREVIEW_BYTES
 from flowkit.errors import InvalidValue
 from flowkit.plan.cells import Cell
 from flowkit.plan.walk import Memory, Walk

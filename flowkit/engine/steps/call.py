@@ -13,32 +13,22 @@ from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.origins import describe_difference, is_same_code
 from flowkit.definition.references import Known
+from flowkit.engine.previews import describe_inputs, preview_of
 from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import InvalidValue, PlanError, UncanonicalIdempotencyKey
 from flowkit.plan.cells import Cell
 from flowkit.values.canonical import Uncanonical, canonical_json
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
-from flowkit.values.masking import any_revealed, masked, refuse_secret
+from flowkit.values.masking import any_revealed, refuse_secret
 from projections.flows import StepRecord
 from projections.flows.events import StepStarted
-
-PREVIEW_BYTES = 120
 
 _ID: ValueCodec[str] = ValueCodec(str)
 
 
 def result_codec(node: Call[Any]) -> ValueCodec[Any]:
     return _ID if node.via == "detached" else node.target.contract.result
-
-
-def describe_inputs(label: str, recorded: str, given: str) -> str:
-    """Say that a step's input has changed, and what can be done about it."""
-    now = "one that differs further on" if given == recorded else given
-    return (
-        f"{label} was started with the input {recorded}, and is now given {now}: "
-        "bring back whatever made the first, or adopt the run to have that step run again"
-    )
 
 
 class StepCall:
@@ -119,7 +109,7 @@ class StepCall:
         """Return the start of the input as it would be recorded, or nothing if it cannot be stored."""
         with suppress(InvalidValue):
             self._store_input()
-            return self._preview()
+            return preview_of(self._input)
         return ""
 
     def invoke(self, function: Any) -> Any:
@@ -133,7 +123,7 @@ class StepCall:
         return StepStarted(
             step=self.address,
             name=self.name,
-            preview=self._preview(),
+            preview=preview_of(self._input),
             attempt=attempt,
             tier=self.target.tier if isinstance(self.target, Action) else "sealed",
             idempotency_key=self.declared_key,
@@ -165,14 +155,6 @@ class StepCall:
         self.arguments = store_derived(partial(contract.store, self._given), self.run.history)
         self._input = contract.encode(self.arguments)
 
-    def _preview(self) -> str:
-        data = self._input
-        if any_revealed():
-            shown = masked(data.decode(), keep=PREVIEW_BYTES, url_passwords=False)
-        else:
-            shown = data[:PREVIEW_BYTES].decode(errors="ignore")
-        return shown if len(data) <= PREVIEW_BYTES else f"{shown[:PREVIEW_BYTES]}…"
-
     def _changed_input(self, record: StepRecord) -> str | None:
         is_comparable = record.input_digest or (self.node.reads and record.preview.endswith("}"))
         is_root = not (self.cell.vertex.readers or self.cell.frame.owner)  # Its input is the recorded one.
@@ -187,7 +169,7 @@ class StepCall:
             is_same = record.input_digest == contract.digest(self.arguments)
         else:
             is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
-        return None if is_same else self._preview()
+        return None if is_same else preview_of(self._input)
 
     def _differs_from(self, preview: str) -> bool:
         """A step of the first release has no digest, but its preview may hold all of its input.

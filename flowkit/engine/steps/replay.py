@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 
-from flowkit.engine.steps.call import StepCall, describe_inputs
+from flowkit.engine.previews import describe_inputs
+from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.cells import Cell
 from flowkit.runs.changes import some

@@ -27,6 +27,7 @@ from flowkit.engine.steps.loop_hooks import SLEEP_MODULE
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.graph import keyed_base
+from journal.common.durations import LONGEST_SECONDS
 from projections.flows.events import SLEEP, TIMEOUT
 
 _RING_AGAIN_SECONDS = 0.05
@@ -113,6 +114,8 @@ class CodeTimers:
         self, when: float, ring: "partial[object]", context: Context | None, place: Place
     ) -> CodeTimer | None:
         """Return a timer, or nothing if an ordinary one will do."""
+        if when - self._loop.time() >= LONGEST_SECONDS / 2:  # It stands for "never".
+            return None
         timer = CodeTimer(when, ring, context or copy_context(), self._live)
         is_authors, caller = _is_set_by_author(self._home), place.caller
         if not timer.is_sleep:
@@ -139,10 +142,8 @@ class CodeTimers:
             timer.is_among_nodes = True
             if timer.caller in (caller, caller.on_behalf_of):
                 name = self._new_name(f"{awaited.root.key} {depth}")
-                timer.name, timer.is_named_after_node = (
-                    timer.name if timer.is_named_after_node else name,
-                    True,
-                )
+                if not timer.is_named_after_node:
+                    timer.name, timer.is_named_after_node = name, True
                 self._resume(timer, name)
             elif not timer.name:
                 timer.name = self._new_name(f"{timer.caller.lineage} {awaited.place.after}")
