@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from itertools import pairwise
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import msgspec
@@ -105,7 +105,10 @@ class Captures:
             for each in [each for each in attributes if each in self._named] or attributes:
                 self._add(f"{path}.{each}", each, getattr(value, each, None), depth + 1)
         elif isinstance(value, _CONTAINERS) and (name in self._changed or not value):
-            self.live.append(value)  # It is there to be filled.
+            self.live.append(value)  # It is there to be filled, though a dict may hold settings too.
+            for key, text in value.items() if isinstance(value, dict) and len(value) < 100 else ():
+                if type(key) is type(text) is str:
+                    self.digests[f"{path}.{digest(ascii(key), size=2)}"] = digest(ascii(text), size=4)
         elif isinstance(value, Mapping) and not isinstance(value, dict | MappingProxyType):
             self.live.append(value)  # Such as `os.environ`, or a view of a database.
         elif name not in self._changed:
@@ -120,20 +123,25 @@ class Captures:
         is_authors = kind.__module__ != "builtins" and not is_library_file(
             filename, kind.__module__, self._home
         )
-        has_attributes = (is_authors or kind.__name__ in _NAMESPACES) and hasattr(value, "__dict__")
-        if isinstance(value, (type, Enum, str, int, *_CONTAINERS)) or not (
-            stored_fields(kind) or has_attributes
-        ):
+        own = (
+            (*getattr(value, "__dict__", ()), *_slots_of(kind))
+            if is_authors or kind.__name__ in _NAMESPACES
+            else ()
+        )
+        attributes = stored_fields(kind) or own
+        if isinstance(value, (type, Enum, str, int, *_CONTAINERS)) or not attributes:
             return None
         while unread := [each for each in self._methods_named(kind) if each not in self._seen]:
             for method in unread:
                 self._read(method)
-        return list(stored_fields(kind) or vars(value))
+        if is_authors:
+            self._changed |= _changed_by_methods(kind)
+        return list(attributes)
 
     def _methods_named(self, kind: type) -> Iterator[FunctionType]:
         for name in list(self._named):
             member = inspect.getattr_static(kind, name, None)
-            member = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+            member = _function_in(member)
             if isinstance(member, FunctionType):
                 yield member
 
@@ -154,8 +162,38 @@ class Captures:
             if "<locals>" not in name:  # A local one is made anew with each product.
                 self.live.append(value)
             return name
+        if _is_a_value(type(value)) and " at 0x" not in (text := repr(value)):
+            return ascii(text)
         self.live.append(value)
         return class_name(value)
+
+
+def _is_a_value(kind: Any) -> bool:
+    """Return whether a library's objects are like URLs, patterns and zones, and not like clients."""
+    is_compared = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
+    return (
+        is_compared and not hasattr(kind, "get_secret_value") and "mock" not in kind.__module__
+    ) or kind.__name__ == "ZoneInfo"
+
+
+def _slots_of(kind: type) -> list[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _function_in(member: object) -> object:
+    """Return the function of a method, however it is decorated."""
+    return getattr(member, "__wrapped__", None) or getattr(member, "fget", None) or member
+
+
+@functools.lru_cache(maxsize=256)
+def _changed_by_methods(kind: type) -> frozenset[str]:
+    """Return what a class's objects change once they have been made."""
+    methods = (_function_in(member) for base in kind.__mro__ for member in vars(base).values())
+    later = (
+        each for each in methods if isinstance(each, FunctionType) and not each.__name__.endswith("init__")
+    )
+    return frozenset(name for method in later for name in _changed_by(method.__code__))
 
 
 def _changed_by(code: CodeType) -> Iterator[str]:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar
 
@@ -26,6 +26,8 @@ from projections.flows.events import Origin
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_WRAPPERS = (FunctionType, staticmethod, classmethod, type(cache(id)))
 
 
 class CommonOptions(TypedDict, total=False):
@@ -143,10 +145,12 @@ class Declaration(Generic[P, T]):
 def own_functions(code: Callable[..., Any] | None, home: str) -> list[FunctionType]:
     """Return the function of some code and the author's helpers that it reaches, but no library's."""
     found: dict[FunctionType, None] = {}
-    pending: list[object] = [code and plain_function(code)]
+    pending: list[object] = [code, code and plain_function(code)]
     kind = type(getattr(code, "__self__", code))
     while pending:
         value = pending.pop()
+        if isinstance(value, _WRAPPERS) and value not in found:
+            pending.append(getattr(value, "__wrapped__", None))
         if isinstance(value, FunctionType) and value not in found and not is_library(value, home):
             found[value] = None
             pending += reached_by(value)

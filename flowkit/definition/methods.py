@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from flowkit.errors import DeclarationError
 
@@ -15,21 +16,20 @@ def is_method(function: object) -> bool:
     )
 
 
-class DeclaredMethod:
-    """Declares the bound method when it is first read from an object, and keeps it there."""
+class DeclaredMethod(property):
+    """Declares the bound method as it is read from an object. As a `property`, it is no field of a model."""
 
     def __init__(self, function: Any, declare: Callable[[Any], object]) -> None:
+        super().__init__(self._declaration_for)
         self.__wrapped__ = function
         self._declare = declare
+        # A declaration keeps its object alive, so an id is not used again while it is here.
+        self._declared: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        if instance is None:
-            return self
-        name, kept = f"__flowkit_{self.__wrapped__.__qualname__}", getattr(instance, "__dict__", {})
-        bound = self.__wrapped__.__get__(instance)
-        if name not in kept or kept[name].code != bound:  # A copy of an object has its original's.
-            kept[name] = self._declare(bound)
-        return kept[name]
+    def _declaration_for(self, instance: object) -> object:
+        if (declared := self._declared.get(id(instance))) is None:
+            declared = self._declared[id(instance)] = self._declare(self.__wrapped__.__get__(instance))
+        return declared
 
     def __call__(self, *arguments: object, **named: object) -> None:
         name = self.__wrapped__.__name__

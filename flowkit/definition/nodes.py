@@ -1,6 +1,6 @@
 """Nodes: the pieces of a plan. Making one runs nothing.
 
-Nodes are immutable and form a graph by identity: one that several others read runs once.
+Nodes form a graph by identity: one that several others read runs once.
 """
 
 import sys
@@ -110,10 +110,17 @@ class Node(NodeBase, _Coroutine[T]):
             message = f"{self!r} is not one step: put `.key(...)` straight after each call that needs one"
             raise PlanError("invalid_key", message, caller_site())
         if not isinstance(text, str) or not text:
-            message = f"a key is text that is known while planning, not {text!r}"
-            raise PlanError("invalid_key", f"{message}: in an `each`, one serves every item", caller_site())
-        self.use()
-        return Call(self.target, self.arguments, self.via, freeze(text))
+            hint = ": in an `each`, one serves every item" if isinstance(text, Reference) else ""
+            raise PlanError(
+                "invalid_key",
+                f"a key is text that is known while planning, not {text!r}{hint}",
+                caller_site(),
+            )
+        if self.own_key not in ("", text):
+            message = f"{self!r} is one step, and has the key {self.own_key!r}: call it again for another"
+            raise PlanError("invalid_key", message, caller_site())
+        self.own_key = freeze(text)  # A second node would be a second step, for whoever holds this one.
+        return self
 
     def timeout(self, duration: Duration) -> "Node[T]":
         """Fail with `NodeTimeout` unless this settles in time. The time runs while the run is parked, too."""
@@ -298,16 +305,15 @@ class Call(Node[T]):
     """A call of an action or a flow. Each argument is `Known`, a `Reference` or a `Template`."""
 
     __slots__ = ("arguments", "own_key", "target", "via")
+    own_key: str
     kind = "call"
 
-    def __init__(
-        self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via, own_key: str = ""
-    ) -> None:
+    def __init__(self, target: Declaration[..., Any], arguments: dict[str, Any], via: Via) -> None:
         super().__init__(*arguments.values())
         self.target = target
         self.arguments = arguments
         self.via = via
-        self.own_key = own_key
+        self.own_key = ""
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from projections.flows.events import Origin
 
 _Declaration: TypeAlias = Declaration[..., Any]
 
-_NAMESAKES_KEPT = 100
+_NAMESAKES_KEPT = 1000
 """A factory may be called for every request. Of its products, only so many of the newest are kept."""
 
 
@@ -160,6 +160,12 @@ def _distance(recorded: Origin, ours: Origin | None) -> tuple[bool, bool]:
 
 
 def _conflict(known: _Declaration, new: _Declaration) -> DeclarationError:
+    if known.function == new.function and known.origin and new.origin and known.key == new.key:
+        return DeclarationError(
+            f"{new.name} is declared twice, over different objects that a run could not tell apart: "
+            "use one object for both, give the objects to `Engine(resources=[...])`, or declare each "
+            "with its own `name=`"
+        )
     return DeclarationError(
         f"two different declarations are named {new.name}, at {known.site} and at {new.site}: "
         "give one of them another `name=`"

@@ -44,6 +44,9 @@ class Memory:
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         """Note the members that decide a join."""
 
+    def pass_over(self, losers: list[Vertex]) -> None:
+        """Note the members that did not decide a join."""
+
     def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
         """Return the number under which each item of a fan-out runs, or nothing if the items do not fit."""
         return range(len(items))
@@ -273,6 +276,7 @@ class Walk:
                 yield from self._one(cell, parts[index])
         deciding = {index: self._cell(parts[index], cell.frame) for index in decided}
         losers = [part for index, part in enumerate(parts) if index not in deciding]
+        self._memory.pass_over(losers)
         unread = _release(cell.vertex, losers, cell.frame)
         self._drop([(part, cell.frame) for part in unread], replaying=replaying)
         last = deciding[decided[-1]].result()

@@ -135,7 +135,7 @@ def pose(
     identity = [running.idempotency_key] if request.name is None else ["named", running.round, request.name]
     id = digest(*identity)
     asked = questions.find(tx, run, id)
-    if asked is not None and not _asks_the_same(asked.request, request):
+    if asked is not None and not running.waited and not _asks_the_same(asked.request, request):
         raise HumanTaskFailed(
             "request_invalid", task, 0, [], f"two different questions are named {task!r}: rename one"
         )

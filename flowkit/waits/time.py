@@ -38,7 +38,7 @@ def _sleep(_: object, duration: timedelta | float | None, until: datetime | None
         due = _epoch_milliseconds(until)
     else:
         due = attempt.started_at + milliseconds(seconds_to_wait(duration or 0, "a sleep"))
-    if attempt.tx.now < due:
+    if attempt.tx.now < due and not attempt.waited:  # Under a key, `until` may have moved since.
         raise Suspend("timer", until=due)
 
 

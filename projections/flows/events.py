@@ -309,6 +309,12 @@ class StepAbandoned(_Fact, tag="flow.step.abandoned"):
     step: str
 
 
+class StepWanted(_Fact, tag="flow.step.wanted"):
+    """A step that settled for code that had given it up is handed to that code after all."""
+
+    step: str
+
+
 class StepResolved(_Fact, tag="flow.step.resolved"):
     """A person's word on a step in doubt."""
 

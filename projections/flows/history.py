@@ -76,11 +76,6 @@ class StepRecord(Struct, gc=False):
         return self.status in ("completed", "failed")
 
     @property
-    def outcome(self) -> e.StepCompleted | e.StepFailed | None:
-        """The event that settled it."""
-        return self.completion if self.status == "completed" else self.failure if self.settled else None
-
-    @property
     def is_in_doubt(self) -> bool:
         """Whether it waits for a person's word, which has not come."""
         return self.wait is not None and self.wait.reason == "in_doubt" and not self.resolution
@@ -250,7 +245,6 @@ class History:
         self._in_code.clear()
 
     def _settle(self, step: StepRecord, status: StepStatus, at: int) -> StepRecord:
-        step.asked_order = self.order if step.settled else step.asked_order
         step.status, step.wait, step.unsettled = status, None, False
         step.settled_order, step.ended_at = self.order, at
         self._in_code.pop(step.address, None)
@@ -286,6 +280,8 @@ class History:
                 if event.verdict == "rerun":
                     step.unsettled = False  # It may yet have to queue for a limit.
                     self.doubts.pop(step.address, None)
+            case e.StepWanted():
+                step.asked_order = step.settled_order = self.order
             case e.SlotRequested():
                 step.registered = True
             case e.StepReleased():

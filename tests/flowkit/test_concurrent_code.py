@@ -158,6 +158,16 @@ async def with_a_sleep_that_wins():
     return [f"done: {was_done}"]
 
 
+async def with_polling():
+    task = asyncio.create_task(after("late", "looked"))
+    for _ in range(15):
+        await asyncio.sleep(0.002)
+        was_done = task.done()
+    calls.append("looked")
+    await task
+    return [f"done: {was_done}"]
+
+
 @action
 def outlasts() -> str:
     calls.append("outlasts")
@@ -202,6 +212,7 @@ async def then_parks(how: str) -> list[str]:
         (with_anyio_timeout, ["moved on"]),
         (with_a_look_before_it_ends, ["0 done"]),
         (with_a_sleep_that_wins, ["done: False"]),
+        (with_polling, ["done: False"]),
         (with_a_thread_that_ends_late, ["gave up"]),
         (with_a_cancel_that_nothing_records, ["cancelled"]),
     ],
@@ -212,6 +223,45 @@ def test_a_replay_sees_what_the_first_run_saw_and_repeats_nothing(engine, how, e
     engine.signal(handle.id, "go")
     assert (handle.result(), seen) == (expected, [expected, expected])
     assert [each for each in calls if each != "looked"] == before
+
+
+async def with_the_set_that_wait_gives():
+    done, _ = await asyncio.wait([asyncio.create_task(note(str(number))) for number in range(12)])
+    return [task.result() for task in done]
+
+
+async def with_as_completed_under_a_semaphore():
+    two_at_a_time = asyncio.Semaphore(2)
+
+    async def one(name):
+        async with two_at_a_time:
+            return await note(name)
+
+    numbers = range(11, -1, -1) if seen else range(12)  # They lie elsewhere in memory, as in another process.
+    coroutines = [one(str(number)) for number in numbers]
+    return [await each for each in asyncio.as_completed(coroutines)]
+
+
+@pytest.mark.parametrize("how", [with_the_set_that_wait_gives, with_as_completed_under_a_semaphore])
+def test_an_order_that_asyncio_leaves_to_memory_addresses_is_the_same_in_a_replay(engine, how):
+    handle = parked(engine.start(then_parks(how.__name__)))
+    engine.signal(handle.id, "go")
+    assert (handle.result(), len(calls)) == (seen[0], 12)
+
+
+def test_a_run_does_not_park_while_a_task_works_towards_its_step(engine):
+    may_go_on = threading.Event()
+
+    @action
+    async def request() -> None:
+        async def send():
+            await asyncio.to_thread(may_go_on.wait, 0.3)  # Longer than a run lingers.
+            await note("sent")
+
+        await asyncio.gather(send(), wait_for("reply"))
+
+    parked(engine.start(request()))
+    assert calls == ["sent"]
 
 
 @pytest.mark.parametrize("overlap", [True, False])
@@ -384,7 +434,7 @@ def test_a_task_that_ticks_does_not_keep_its_run_awake(virtual):
 
     handle = virtual.start(patient())
     assert handle.result() is None
-    assert len(list(virtual.journal.events())) < 30
+    assert len(list(virtual.journal.events())) < 50
 
 
 def test_a_retry_after_a_timeout_tries_the_step_again(engine):

@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 import pydantic
 import pytest
@@ -88,6 +89,51 @@ def test_a_changed_input_stops_the_run_and_names_both(virtual, program):
     assert "code has changed" not in str(stuck.value)
     handle.adopt()
     assert (handle.result(), calls) == ("next", ["staging", "production", "next"])
+
+
+def choosing():
+    return rows().branch(lambda _: table["x"], then=note("paid"), otherwise=note("rejected"))
+
+
+def mapping():
+    return note(rows().map(lambda _: "paid" * (1 // table["x"])).output).catch(Exception, note("sorry"))
+
+
+@pytest.mark.parametrize("in_code", [False, True])
+@pytest.mark.parametrize("part", [choosing, mapping])
+def test_a_test_or_a_callback_that_now_leads_elsewhere_stops_the_run(virtual, part, in_code):
+    @flow
+    def planned() -> Node[object]:
+        return gather(part(), wait_for("go"))
+
+    @action
+    async def coded() -> object:
+        return await planned()
+
+    table["x"] = 1
+    handle = woken(virtual, coded() if in_code else planned(), x=0)
+    with pytest.raises(Stuck, match=r"no longer comes to (coded/)?note"):
+        handle.result()
+    assert calls == ["paid"]
+    handle.adopt()
+    assert handle.result()[0] == ("rejected" if part is choosing else "sorry")
+
+
+def test_code_that_fails_before_it_has_caught_up_undoes_nothing(virtual):
+    @action
+    async def order() -> str:
+        await note("charged").undo(note("refunded"))
+        await take(1 // table["x"])
+        await wait_for("go")
+        return "shipped"
+
+    table["x"] = 1
+    handle = woken(virtual, order(), x=0)
+    with pytest.raises(Stuck, match="raises ZeroDivisionError"):
+        handle.result()
+    table["x"] = 1
+    handle.resume()
+    assert (handle.result(), calls) == ("shipped", ["charged", 1])
 
 
 def test_a_change_far_into_a_long_input_is_noticed(virtual):
@@ -328,11 +374,34 @@ def test_with_a_key_the_arguments_are_no_part_of_the_match(virtual):
     assert calls == [first, second]
 
 
+def test_a_key_makes_no_second_step(virtual):
+    @flow
+    def both() -> Node[object]:
+        paid = note("paid")
+        return gather(paid.key("charge"), take(paid.output))
+
+    assert (virtual.run(both()), calls) == (["paid", "paid"], ["paid", "paid"])
+
+
+def test_a_keyed_wait_keeps_its_first_question_and_its_first_time(virtual):
+    @action
+    async def waiting() -> bool:
+        now = datetime.fromtimestamp(virtual.clock.now() / 1000, UTC)
+        await sleep(until=now + timedelta(hours=1)).key("an hour")
+        return await confirm(f"Ship at {virtual.clock.now()}?").key("ship")
+
+    handle = virtual.start(waiting())
+    virtual.advance(3601)
+    virtual.answer(virtual.questions()[0].token, True)
+    assert handle.result() is True
+
+
 @pytest.mark.parametrize(
     ("plan", "said"),
     [
         (lambda: gather(rows(), rows()).key("both"), "not one step"),
         (lambda: after_a_step().key("flow"), "not one step"),
+        (lambda: rows().key("a").key("b"), "has the key 'a'"),
         (lambda: rows().key(7), "a key is text"),
         (lambda: each(["a"], lambda name: rows().key(name)), "one serves every item"),
         (lambda: rows().timeout(-1), "a timeout must be"),

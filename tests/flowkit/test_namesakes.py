@@ -4,11 +4,13 @@ import functools
 import importlib
 import linecache
 import os
+import re
 import sys
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pydantic
 import pytest
 
 from flowkit import DeclarationError, IdentityConflict, Node, Stuck, action, fail, flow, gather, wait_for
@@ -40,6 +42,36 @@ class Region:
     @flow
     def twice(self, cents: int) -> Node[int]:
         return self.declared(self.declared(cents - self.percent).output)
+
+
+class Slotted:
+    __slots__ = ("percent", "token")
+
+    def __init__(self, percent):
+        self.percent, self.token = percent, None
+
+    @action
+    def log_in(self) -> None:
+        self.token = "token"
+
+    @action
+    def declared(self, cents: int) -> int:
+        return cents + self.percent + 0 * len(self.token or "")
+
+    @action
+    async def session(self) -> int:
+        await self.log_in()
+        price = await self.declared(100)
+        await wait_for("go")
+        return price
+
+
+class Model(pydantic.BaseModel):
+    percent: int
+
+    @action
+    def declared(self, cents: int) -> int:
+        return cents + self.percent
 
 
 def plain_price(cents: int, *, percent: int, lock: object) -> int:
@@ -81,6 +113,11 @@ FACTORIES = {
     "dataclass": closure_over(Config, lambda config: config.percent),
     "namespace": closure_over(
         lambda percent: SimpleNamespace(percent=percent), lambda config: config.percent
+    ),
+    "slots": closure_over(Slotted, lambda config: config.percent),
+    "pattern": closure_over(lambda percent: re.compile(str(percent)), lambda config: int(config.pattern)),
+    "url": closure_over(
+        lambda percent: pydantic.HttpUrl(f"http://localhost:{percent}"), lambda url: url.port
     ),
     "function": closure_over(lambda percent: lambda: percent, lambda config: config()),
     "method": lambda percent, **options: action(Region(percent).price, **options),
@@ -124,6 +161,55 @@ def test_methods_declared_in_their_class_belong_to_their_objects(virtual):
         107,
     ]
     assert low.declared is low.declared
+
+
+@pytest.mark.parametrize("kind", [Slotted, Model])
+def test_a_slotted_class_and_a_model_may_declare_methods(virtual, kind):
+    assert [virtual.run(kind(percent=percent).declared(100)) for percent in (7, 19)] == [107, 119]
+
+
+def test_what_one_method_sets_is_not_held_against_another(open_engine):
+    parked_by(open_engine, Slotted(7).session())
+    assert open_engine(flows=[Slotted(7).session]).handle("run").result() == 107
+
+
+DECORATED = """
+import functools
+from flowkit import action
+
+def scaled(factor):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(number):
+            return function(number) * factor + 0
+        return wrapper
+    return decorate
+
+@functools.cache
+def remembered():
+    return 10
+
+class Helpers:
+    @staticmethod
+    def static():
+        return 100
+
+@action(cache=True)
+@scaled(2)
+def load(number: int) -> int:
+    return number + remembered() + Helpers.static()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "result"),
+    [("scaled(2)", "scaled(3)", 333), ("+ 0", "+ 5", 227), ("10\n", "20\n", 242), ("100", "200", 422)],
+)
+def test_the_cache_misses_after_an_edit_of_a_decorator_or_a_decorated_helper(
+    virtual, module, old, new, result
+):
+    texts = [DECORATED, DECORATED.replace(old, new)]
+    assert [virtual.run(module("edited", "", note=text).load(1)) for text in texts] == [222, result]
 
 
 def test_what_a_function_changes_is_not_held_against_it(open_engine):

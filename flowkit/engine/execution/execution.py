@@ -15,7 +15,6 @@ from flowkit.engine.execution import decision as d
 from flowkit.engine.execution.decision import Cause, RunPhase
 from flowkit.engine.execution.scheduler import StepScheduler
 from flowkit.engine.execution.writer import FlushTimer, RunWriter
-from flowkit.engine.logs import log
 from flowkit.engine.plans import (
     Unfit,
     children_ended,
@@ -215,11 +214,6 @@ class RunExecution:
         out_of_order = len(self._run.out_of_order)
         end = await self.scheduler.run(graph.root, prefix, ceiling)
         if len(self._run.out_of_order) > out_of_order:
-            log(
-                "warning",
-                "plain code did not ask for its steps in their first order",
-                execution=self.claim.id,
-            )
             return await self._walk(graph, prefix, ceiling)
         return self._diverged(end.detail, end.steps) if isinstance(end, d.Diverged) else end
 

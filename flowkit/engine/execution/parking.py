@@ -3,6 +3,7 @@
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.nested import NestedRuntime
 
+OWN_WORK_POLL_SECONDS = 0.01
 _CONCURRENT_CODE_SECONDS = 0.05
 _UNCLAIMED_SECONDS = 5.0
 _LONGEST_TIMER_SECONDS = 600.0
@@ -18,6 +19,11 @@ def is_short_pause(call: StepCall) -> bool:
         return False
     is_soon = wait.until - services.clock.now() <= services.settings.park_after
     return is_soon and (wait.reason != "timer" or call.cell.frame.owner is not None)
+
+
+def is_waiting_for_own_work(codes: list[NestedRuntime], longest_ms: int) -> bool:
+    """Return whether a task waits for a thread or a socket. What it does next may be what the others need."""
+    return any(code.gate.is_concurrent and code.is_at_work(longest_ms / 1000) for code in codes)
 
 
 def seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:

@@ -8,11 +8,13 @@ from typing import Any
 from flowkit.engine.execution.items import digest_of_item, numbers_for, recorded_items
 from flowkit.engine.execution.late_undos import LateUndos
 from flowkit.engine.execution.recalled import RecalledChoices
+from flowkit.engine.execution.unreached import ReachedSteps
 from flowkit.engine.recorded import stored_input
 from flowkit.engine.steps.phases import StopReason
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
 from flowkit.plan.cells import Cell
+from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import UndoCalls
 from flowkit.runs import transitions
 from flowkit.runs.topics import message_topic
@@ -30,6 +32,8 @@ class WalkRecorder(RecalledChoices):
         self, run: ActiveRun, live: Mapping[str, StepTask], diverge: Callable[[str, tuple[str, ...]], None]
     ) -> None:
         super().__init__(run.history)
+        self.reached: ReachedSteps | None = None
+        """Set while a replay is being checked."""
         self._run_id = run.id
         self._diverge = diverge
         self._writer = run.writer
@@ -39,6 +43,10 @@ class WalkRecorder(RecalledChoices):
 
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         self._writer.record(e.JoinDecided(address, name, members))
+
+    def pass_over(self, losers: list[Vertex]) -> None:
+        if self.reached is not None:
+            self.reached.losers += losers
 
     def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
         history, digests = self._history, tuple(map(digest_of_item, items))

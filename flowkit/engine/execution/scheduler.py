@@ -7,7 +7,7 @@ any new step starts. So a replay makes the same choices that the first run did.
 import asyncio
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from enum import StrEnum
 from operator import attrgetter
 
@@ -16,8 +16,15 @@ from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call
 from flowkit.engine.execution.decision import Blocked, Diverged, Stopped
 from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
-from flowkit.engine.execution.parking import is_short_pause, seconds_to_linger
+from flowkit.engine.execution.parking import (
+    OWN_WORK_POLL_SECONDS,
+    is_short_pause,
+    is_waiting_for_own_work,
+    seconds_to_linger,
+)
 from flowkit.engine.execution.recorder import WalkRecorder
+from flowkit.engine.execution.unreached import ReachedSteps
+from flowkit.engine.logs import log
 from flowkit.engine.steps.attempts import AttemptedStep
 from flowkit.engine.steps.call import StepCall, result_codec
 from flowkit.engine.steps.failures import FAILED_STEP
@@ -33,11 +40,15 @@ from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Walk
 from flowkit.values.failures import rebuild_error
 from projections.flows import Labels, StepRecord
-from projections.flows.events import Groups
+from projections.flows.events import Groups, StepWanted
 from projections.flows.history import owner_of
 
 _STARTS_PER_TURN = 32
 """Very many steps start over several turns of the loop, so that quick ones end before all have a task."""
+_OUT_OF_ORDER = (
+    "plain code cannot follow the order of its first run, and gets its steps' results as it asks: "
+    "start its tasks in a fixed order, and keep other work in steps"
+)
 _PRIORITY = attrgetter("vertex.priority")
 
 
@@ -81,7 +92,11 @@ class StepScheduler:
     async def run(self, root: Vertex, prefix: str, ceiling: Groups) -> Cell | Blocked | Diverged | Stopped:
         """Walk until it is over and every step has ended. Return the root's cell, or why it is unsettled."""
         frame = Frame(prefix, Ceiling(ceiling).intersect(self._run.services.settings.ceiling))
-        cell = self.demand(root, frame, lambda _: self.stop())
+        history = self._run.history
+        outermost = (
+            () if prefix else {address.partition("/")[0].partition(":")[0] for address in history.steps}
+        )
+        cell = self.demand(root, frame, lambda _: self.stop(), outermost)
         self._watch_for_idleness()
         timer = self._loop.call_later(LONGEST_HOLD_SECONDS, self._release_all) if self._overdue.held else None
         await self._over
@@ -90,7 +105,7 @@ class StepScheduler:
         if self.live:
             await self._steps_ended("")
         self._walk.close(frame)
-        return cell if cell.settled else self._end
+        return cell if cell.settled and not isinstance(self._end, Diverged) else self._end
 
     def stop(self) -> None:
         """Start nothing more, and interrupt every step."""
@@ -120,21 +135,36 @@ class StepScheduler:
 
     # For an action's code
 
-    def demand(self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None]) -> Cell:
+    def demand(
+        self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None], expected: Collection[str] = ()
+    ) -> Cell:
+        """Ask for a node. It must reach those of the `expected` steps and fan-outs that had begun."""
+        history = self._run.history
+        is_checked = expected and not history.is_of_first_release
+        reached = self._recorder.reached = ReachedSteps(history) if is_checked else None
         cell = self._walk.demand(vertex, frame, reader)
         self._advance()
+        self._recorder.reached = None
+        if reached is None or isinstance(self._end, Diverged):
+            return cell
+        # Code may await an arm by itself later, so there it counts only if something else happens now.
+        matters = not frame.owner or cell.error or not history.steps.keys() >= reached.addresses
+        if matters and (missed := reached.unreached(expected)):
+            self.diverge(reached.describe(missed, cell.error), tuple(step.address for step in missed))
         return cell
 
     def release_held(self, frame: Frame) -> None:
         held, frame.owner.held = frame.owner.held, []
         self._start(held)
 
-    def give_up_replay(self, frame: Frame) -> None:
+    def give_up_replay(self, frame: Frame, error: BaseException | None = None) -> None:
         """The code has not asked for all of its past. Perhaps only the order was too much to ask."""
         gate: ReplayGate = frame.owner
         if gate.is_concurrent and gate.is_in_order:
             self._run.out_of_order.add(gate.address)
-        self.diverge(*gate.divergence())
+            name = self._run.history.steps[gate.address].name
+            log("warning", _OUT_OF_ORDER, execution=self._run.id, step=name)
+        self.diverge(*gate.divergence(error))
 
     def drop(self, *cells: Cell) -> None:
         for cell in cells:
@@ -164,6 +194,9 @@ class StepScheduler:
 
     def is_held_back(self, address: str) -> bool:
         return address in self._overdue.held and self._mode is _Mode.STARTING
+
+    def has_busy_steps(self) -> bool:
+        return bool(self._busy)
 
     def is_alone(self, address: str) -> bool:
         return all(other == address or address.startswith(f"{other}/") for other in self.live)
@@ -203,6 +236,8 @@ class StepScheduler:
             while True:
                 for cell in self._walk.take_steps():
                     record = self._run.history.steps.get(cell.address)
+                    if self._recorder.reached is not None:
+                        self._recorder.reached.addresses.add(cell.address)
                     if record is None:
                         new.append(cell)
                     elif not self._is_same_call(cell, record):
@@ -274,9 +309,9 @@ class StepScheduler:
         if gate is not None and gate.holds(cell.address, record):
             gate.held.append(cell)
             return
-        if record is not None and (outcome := record.outcome):
+        if record is not None and record.settled:
             # The code once gave it up, and now wants it. A replay must find it at this place in the log.
-            self._run.writer.record(outcome)
+            self._run.writer.record(StepWanted(record.address))
             self._settle(cell, record, None)
             self._advance()
             return
@@ -350,6 +385,9 @@ class StepScheduler:
             if isinstance(step, AttemptedStep) and step.code_run
         ]
         timed = [code for code in codes if not code.gate.unclaimed and code.timers.in_memory()]
+        if is_waiting_for_own_work(codes, self._run.services.settings.park_after):
+            self._idle_check = self._loop.call_later(OWN_WORK_POLL_SECONDS, self._consider_parking, False)
+            return
         if not timed and any(is_short_pause(step.call) for step in waiting):
             return
         if not has_lingered and (seconds := seconds_to_linger(codes, len(self._run.history.steps))):

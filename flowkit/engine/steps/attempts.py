@@ -24,6 +24,7 @@ from flowkit.engine.steps.failures import (
     unfinished_starts,
     was_killed_by_stop_signal,
 )
+from flowkit.engine.steps.nested import NestedRuntime
 from flowkit.engine.steps.overrun import Outlasting, leave_behind, overrun_of
 from flowkit.engine.steps.phases import StepPhase, StopReason
 from flowkit.engine.steps.run import Scheduler
@@ -204,12 +205,23 @@ class AttemptedStep(StepTask):
             if await self._is_stopped_along_with(error):
                 return
             events = self._events_after(error, number, started_at)
+            if self._has_failed_too_soon(self.code_run.nested, events[-1], error):
+                return
         finally:
             context.close()
             if (thread := self.code_run.thread) and not thread.done():
                 leave_behind(call, self._action, thread)
             self.code_run = None
         await self._settle(*events)
+
+    def _has_failed_too_soon(self, code: NestedRuntime, last: Event, error: BaseException) -> bool:
+        """Code that fails before it has caught up with its past must not set off its run's undos."""
+        record, is_final = self.call.record, isinstance(last, e.StepFailed)
+        is_own = not (isinstance(error, StepTimeout) and FAILED_STEP not in vars(error))
+        if record and is_final and is_own and code.gate.went_further_before(record.settled_order):
+            self._scheduler.give_up_replay(code.frame, error)
+            return True
+        return False
 
     async def _is_stopped_along_with(self, error: BaseException) -> bool:
         """If a failure may come of the signal that is stopping this worker, leave the step to the next."""

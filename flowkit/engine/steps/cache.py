@@ -13,12 +13,14 @@ import msgspec
 from msgspec.structs import replace
 
 from flowkit.definition.action import Action
+from flowkit.definition.callbacks import closure_of
 from flowkit.definition.declaration import own_functions
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.origins import SCRIPT, digest_of_code
 from flowkit.engine.logs import log
 from flowkit.engine.steps.call import StepCall
 from flowkit.errors import InvalidValue
+from flowkit.values.copies import IMMUTABLE
 from flowkit.workspace import CacheConflict, CacheCorruptionDetected, CachePolicy, Files
 from flowkit.workspace.boundary import Evidence
 from journal import Transaction, WriteTransaction
@@ -153,4 +155,8 @@ def _code_of(call: StepCall, action: Action[..., Any]) -> str:
 
 @lru_cache(maxsize=256)
 def _digest_of(code: Callable[..., Any], home: str) -> str:
-    return digest_of_code(own_functions(code, home))
+    functions = own_functions(code, home)
+    # A decorator's arguments are part of the text around a function.
+    given = (closure_of(each).values() for each in functions if hasattr(each, "__wrapped__"))
+    constants = sorted(ascii(value) for values in given for value in values if type(value) in IMMUTABLE)
+    return digest(digest_of_code(functions), constants)

@@ -9,16 +9,19 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any, NamedTuple
 
 from flowkit.definition.identity import digest
-from flowkit.definition.nodes import Node
+from flowkit.definition.nodes import Call, Node
+from flowkit.definition.references import Known
+from flowkit.values.forms import stored_fields
 
 
 class Caller:
     """One task or thread. The code's own has no `lineage`."""
 
-    __slots__ = ("awaits", "born", "lineage", "on_behalf_of", "owner", "slept_after")
+    __slots__ = ("awaits", "born", "lineage", "on_behalf_of", "owner", "sleeps")
 
     def __init__(self, owner: object, lineage: str, born: int, on_behalf_of: "Caller | None" = None) -> None:
         self.owner = owner
@@ -29,8 +32,8 @@ class Caller:
         self.on_behalf_of = on_behalf_of
         """Its parent, if it is a task made of one node, as `asyncio.wait_for` makes before Python 3.12."""
         self.awaits = 0
-        self.slept_after = -1
-        """How many nodes it had awaited when it last called `asyncio.sleep`."""
+        self.sleeps = 0
+        """How often it has called `asyncio.sleep` since it last awaited a node."""
 
 
 class Place(NamedTuple):
@@ -77,17 +80,42 @@ class Callers:
         return place
 
     @contextmanager
-    def starting_task(self, parent: object | None, coroutine: object) -> Iterator[None]:
+    def starting_task(self, parent: object | None, coroutine: object) -> Iterator[Place]:
         """Give a task that is made in the block a place of its own."""
         place = self.here(parent)
         lineage = digest(place.caller.lineage, getattr(coroutine, "__qualname__", ""))
-        given = frame.f_locals.values() if (frame := getattr(coroutine, "cr_frame", None)) else ()
-        arguments = digest(place.arguments, [ascii(each)[:200] for each in given if type(each) in (str, int)])
+        arguments = digest(place.arguments, describe_coroutine(coroutine))
         caller = Caller(
             None, lineage, self.ended_awaits, place.caller if isinstance(coroutine, Node) else None
         )
-        token = _place.set(place._replace(caller=caller, arguments=arguments))
+        token = _place.set(place := place._replace(caller=caller, arguments=arguments))
         try:
-            yield
+            yield place
         finally:
             _place.reset(token)
+
+
+def describe_coroutine(coroutine: object) -> str:
+    """Describe what a coroutine or a node was called with, by the names and numbers near the surface."""
+    if isinstance(coroutine, Call):
+        return repr(
+            [
+                coroutine.name,
+                *(each.data[:200] for each in coroutine.arguments.values() if type(each) is Known),
+            ]
+        )
+    if (frame := getattr(coroutine, "cr_frame", None)) is None:
+        return ""
+    code, given = frame.f_code, frame.f_locals
+    arguments = (given.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return repr([code.co_name, *(_names_and_numbers(each) for each in arguments)])
+
+
+def _names_and_numbers(value: Any) -> list[object]:
+    """Of a record, a tuple or a dict, take the members. Anything else may be a state that changes."""
+    if isinstance(value, dict | tuple):
+        members = islice(value.values() if isinstance(value, dict) else value, 8)
+    else:
+        kind: Any = type(value)
+        members = islice([getattr(value, name, None) for name in stored_fields(kind)] or [value], 8)
+    return [each[:200] if type(each) is str else each for each in members if type(each) in (str, int)]

@@ -5,7 +5,6 @@ Three methods of the engine's loop are wrapped. Outside an action's code they do
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Protocol
@@ -27,7 +26,9 @@ class WatchedCode(Protocol):
 
     loop: asyncio.AbstractEventLoop
 
-    def starting_task(self, coroutine: object) -> AbstractContextManager[None]: ...
+    def start_task(
+        self, create: Callable[..., Any], coroutine: object, options: dict[str, Any]
+    ) -> object: ...
     def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> object | None: ...
 
 
@@ -54,10 +55,8 @@ def watch(loop: Any) -> None:
         return schedule(time, callback, *args, context=context)
 
     def start_task(coro: object, **options: Any) -> object:
-        if code := _code_on(loop):
-            with code.starting_task(coro):
-                return create_task(coro, **options)
-        return create_task(coro, **options)
+        code = _code_on(loop)
+        return code.start_task(create_task, coro, options) if code else create_task(coro, **options)
 
     loop.call_at, loop.call_later = partial(set_timer, call_at), partial(set_timer, call_later)
     loop.create_task, loop.__flowkit_watched__ = start_task, True

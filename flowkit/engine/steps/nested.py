@@ -8,7 +8,6 @@ and `delivery` keeps the order in which concurrent code gets its outcomes.
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, copy_context
 from functools import cached_property, partial
 from queue import SimpleQueue
@@ -21,6 +20,7 @@ from flowkit.engine.runtime.threads import ThreadSlot
 from flowkit.engine.steps.awaits import Await, Awaiter
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.callers import Callers
+from flowkit.engine.steps.code_tasks import CodeTasks
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.steps.delivery import Deliveries
 from flowkit.engine.steps.matching import is_interchangeable
@@ -84,6 +84,7 @@ class NestedRuntime:
         self._unread: tuple[Cell, ...] = ()
         """The outcomes that were on their way to the code when it was interrupted."""
         self._awaits = 0
+        self._last_asked_at = 0.0
         self.is_closed = False
 
     @property
@@ -138,11 +139,19 @@ class NestedRuntime:
             raise Interrupt
         return task.result()
 
-    def starting_task(self, coroutine: object) -> AbstractContextManager[None]:
-        if self.is_closed:
-            return nullcontext()
+    def start_task(self, create: Callable[..., Any], coroutine: object, options: dict[str, Any]) -> object:
+        if self.is_closed or self._action.tier != "sealed":
+            return create(coroutine, **options)
         self.gate.is_concurrent = True
-        return self._callers.starting_task(asyncio.current_task(self.loop), coroutine)
+        return self._tasks.start(create, coroutine, options)
+
+    def has_steps_at_work(self) -> bool:
+        return self._scheduler.has_busy_steps()
+
+    def is_at_work(self, for_seconds: float) -> bool:
+        """Return whether a task is busy with work of its own, unless that has lasted for too long."""
+        threads = sum(each.awaiter is Awaiter.THREAD for each in self._pending)
+        return self.loop.time() < self._last_asked_at + for_seconds and self._tasks.count_at_work() > threads
 
     def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> CodeTimer | None:
         if (
@@ -200,6 +209,11 @@ class NestedRuntime:
     @cached_property
     def _callers(self) -> Callers:
         return Callers(self.task, self.thread)
+
+    @cached_property
+    def _tasks(self) -> CodeTasks:
+        assert self.task is not None
+        return CodeTasks(self.loop, self._callers, self.task)
 
     @cached_property
     def _deliveries(self) -> Deliveries:
@@ -266,8 +280,17 @@ class NestedRuntime:
         self._awaits += 1
         if awaited.place.timers:
             self.timers.note_await(awaited)
-        awaited.cell = self._scheduler.demand(awaited.root, self.frame, partial(self._answer, awaited))
+        has_parts = self.gate.has_past and len(awaited.vertices) > 1
+        expected = (
+            [self.frame.prefix + each.key for each in awaited.vertices if each.is_recorded]
+            if has_parts
+            else ()
+        )
+        awaited.cell = self._scheduler.demand(
+            awaited.root, self.frame, partial(self._answer, awaited), expected
+        )
         if self.gate.is_concurrent:
+            self._last_asked_at = self.loop.time()
             self._deliveries.note_asking(awaited)
         self._go_on_if_caught_up()
 
@@ -319,6 +342,6 @@ class NestedRuntime:
 def _go_on_after(node: Node[Any], awaited: Await) -> None:
     """In the task or thread that awaited: note the step as the cause of the calls that follow."""
     place, awaited.has_resumed = awaited.place, True
-    place.caller.awaits += 1
+    place.caller.awaits, place.caller.sleeps = place.caller.awaits + 1, 0
     if awaited.has_outcome and awaited.cell.order and not is_interchangeable(node):
         place._replace(after=awaited.root.key).enter()

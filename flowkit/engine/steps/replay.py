@@ -83,6 +83,11 @@ class ReplayGate:
     def owe_again(self, key: str) -> None:
         self.unclaimed[f"{self.address}/{key}"] = self._began_at_order
 
+    def went_further_before(self, last_failure: int) -> bool:
+        """Return whether the code had got past where it is: in this attempt, or as far as a wait."""
+        steps = (step for each in self.unclaimed for step in self._run.history.subtree(each))
+        return any(step.first_order > last_failure or (step.built_in and not step.is_timer) for step in steps)
+
     def milliseconds_it_took(self) -> int:
         """Return how long the code once took to give up a held step, or to ask for the next unclaimed."""
         history = self._run.history
@@ -93,7 +98,7 @@ class ReplayGate:
         pause = min(asked_at - before, _LONGEST_PAUSE_MS) if self.is_concurrent else 0
         return max([pause, *(step.given_up_after for step in held)])
 
-    def divergence(self) -> tuple[str, tuple[str, ...]]:
+    def divergence(self, error: BaseException | None) -> tuple[str, tuple[str, ...]]:
         """Say how the code differs from its past, and give the steps that it no longer asks for."""
         history, unclaimed = self._run.history, tuple(self.unclaimed)
         labels = Labels(history)
@@ -106,6 +111,7 @@ class ReplayGate:
                     return f"{labels[self.address]} no longer runs {dropped} as it did: {inputs}", unclaimed
                 break
         instead = f", and asks for {held[0].vertex.name} instead" if held else ""
+        instead = instead if error is None else f", and raises {error!r} instead"
         why = "its code has been edited, or it depends on something that no step recorded"
         return f"{labels[self.address]} no longer runs {dropped}{instead}: either {why}", unclaimed
 

@@ -4,7 +4,7 @@ What such code does may depend on whether a timer or a step came first, and a ti
 when its run parks. So a timer becomes a step when it rings among the code's nodes, and when the run
 has nothing left to do but wait. It then rings in the order of the log, at once in a replay.
 
-A task that sleeps again without having awaited a node is ticking, and its timer stays an ordinary one.
+A task that keeps sleeping and awaits no node is ticking. It must neither keep its run awake nor fill the log.
 """
 
 import asyncio
@@ -30,6 +30,8 @@ from flowkit.plan.graph import keyed_base
 from journal.common.durations import LONGEST_SECONDS
 from projections.flows.events import SLEEP, TIMEOUT
 
+_DURABLE_SLEEPS = 10
+_RECORDED_SLEEPS = 1000
 _RING_AGAIN_SECONDS = 0.05
 _OVERSLEEP_SECONDS = 0.25
 _PATIENCE_SECONDS = 4.0
@@ -47,6 +49,7 @@ class TimedCode(Protocol):
     def awaits_nodes(self) -> bool: ...
     @property
     def has_run_nodes(self) -> bool: ...
+    def has_steps_at_work(self) -> bool: ...
     def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await: ...
 
 
@@ -62,6 +65,8 @@ class CodeTimer:
         self.is_sleep = ring.func.__module__ == SLEEP_MODULE
         self.name = ""
         """The key of its step. A library's timer has none, unless a node is awaited under it."""
+        self.is_ticking = False
+        """Whether it is a sleep that is recorded only while steps are at work, and that parking ends."""
         self.is_named_after_node = False
         self.is_among_nodes = False
         """Whether it is a timeout in code that has run nodes. Those are recorded whenever they ring."""
@@ -108,7 +113,9 @@ class CodeTimers:
 
     def in_memory(self) -> list[CodeTimer]:
         """Return the timers that parking would lose."""
-        return [timer for timer in self._live if timer.name and timer.awaited is None]
+        return [
+            timer for timer in self._live if timer.name and timer.awaited is None and not timer.is_ticking
+        ]
 
     def set(
         self, when: float, ring: "partial[object]", context: Context | None, place: Place
@@ -120,14 +127,15 @@ class CodeTimers:
         is_authors, caller = _is_set_by_author(self._home), place.caller
         if not timer.is_sleep:
             place._replace(timers=(*(each for each in place.timers if each in self._live), timer)).enter()
-        elif is_authors and caller.slept_after < caller.awaits:
-            caller.slept_after = caller.awaits
+        elif is_authors and caller.sleeps < _RECORDED_SLEEPS:
+            caller.sleeps += 1
+            timer.is_ticking = caller.sleeps > _DURABLE_SLEEPS
         else:
             return None
         self._live[timer], timer.caller = None, caller
         timer.handle = self._loop.call_at(when, self._time_has_come, timer, context=timer.context)
         if is_authors:
-            kind = f"sleep {caller.awaits}" if timer.is_sleep else "timeout"
+            kind = f"sleep {caller.awaits} {caller.sleeps}" if timer.is_sleep else "timeout"
             timer.name = self._new_name(f"{kind} {caller.lineage} {place.arguments} {place.after}")
             timer.is_among_nodes = self._code.has_run_nodes and not timer.is_sleep
             self._resume(timer, timer.name)
@@ -178,7 +186,8 @@ class CodeTimers:
 
     def _time_has_come(self, timer: CodeTimer) -> None:
         code, gate = self._code, self._code.gate
-        if code.is_closed or not (timer.name and (timer.is_among_nodes or code.awaits_nodes)):
+        is_racing = code.awaits_nodes and (not timer.is_ticking or code.has_steps_at_work())
+        if code.is_closed or not (timer.name and (timer.is_among_nodes or is_racing)):
             timer.ring()
         elif not gate.unclaimed:
             self._become_step(timer, timer.name, 0)

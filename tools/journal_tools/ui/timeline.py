@@ -84,7 +84,7 @@ def _widths(gaps: list[int]) -> list[float]:
 
 def state_of(step: StepRecord) -> str:
     """Return which of `STATES` a step is in."""
-    if step.wait is not None and step.wait.reason == "in_doubt" and step.resolution is None:
+    if step.is_in_doubt:
         return "in_doubt"
     return "waiting" if step.status == "reopened" else step.status
 
