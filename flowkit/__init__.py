@@ -10,6 +10,7 @@ from flowkit.definition.callbacks import capture
 from flowkit.definition.combinators import compute, done, each, fail, first_success, gather, quorum, race
 from flowkit.definition.flow import Flow, PromptFlow, flow, prompt_flow
 from flowkit.definition.nodes import FlowRuntime, Node, use_runtime
+from flowkit.definition.patches import patched
 from flowkit.definition.runtime import Step, step
 from flowkit.errors import (
     AnswerSentBack,
@@ -129,6 +130,7 @@ __all__ = [
     "gather",
     "id_for_key",
     "park",
+    "patched",
     "prompt_flow",
     "prune",
     "quorum",

@@ -1,5 +1,6 @@
 """`check` and `adopt`: what changed code means for the runs that are open."""
 
+import asyncio
 import sys
 from collections.abc import Iterator
 
@@ -7,7 +8,8 @@ import click
 
 from flowkit.cli import display
 from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subcommand
-from flowkit.cli.targets import declarations_of, refusing_user_errors
+from flowkit.cli.targets import code_of, declarations_of, refusing_user_errors
+from flowkit.engine.dry_replay import divergence_of
 from flowkit.engine.plans import (
     Unfit,
     declaration_of,
@@ -17,14 +19,15 @@ from flowkit.engine.plans import (
     plan_of_round,
 )
 from flowkit.engine.registry import Registry
+from flowkit.engine.settings import Settings
 from flowkit.runs.changes import some
 from flowkit.runs.views import WayOut
+from flowkit.values.masking import masked
 from journal import Journal
 from journal.cli.commands import say, say_json
 from journal.cli.programs import FAILED
 from journal.common.terminal import counted
 from projections.flows import History, Run, Status, runs
-from projections.flows.history import owner_of
 
 _PAGE = 200
 
@@ -34,15 +37,17 @@ _PAGE = 200
 @click.option(
     "--flow", "flows", metavar="NAME", multiple=True, help="Only runs of this flow. May be repeated."
 )
-def check_command(invocation: Invocation, targets: tuple[str, ...], flows: tuple[str, ...]) -> None:
+@click.option("--replay", is_flag=True, help="Run actions' own code against its recorded steps.")
+def check_command(
+    invocation: Invocation, targets: tuple[str, ...], flows: tuple[str, ...], replay: bool
+) -> None:
     """Find the open runs that this code would strand.
 
-    Nothing runs and nothing is written. The exit status is 1 if there are any.
+    No step starts and nothing is written. The exit status is 1 if there are any, or any that need --replay.
     """
     sys.dont_write_bytecode = True
-    registry = Registry(())
     with invocation.redirect_user_output():
-        registry.learn(declarations_of(targets))
+        registry, settings = code_of(targets)
     stranded: list[tuple[Run, str, list[WayOut]]] = []
     unforeseen: list[str] = []
     checked = 0
@@ -50,13 +55,16 @@ def check_command(invocation: Invocation, targets: tuple[str, ...], flows: tuple
         for run, history in _open_runs(journal, flows):
             checked += 1
             fault, can_adopt = _why_declined(registry, run, history)
+            is_midway = not fault and any(map(history.is_midway, history.steps.values()))
+            if is_midway and replay:
+                fault, can_adopt = _why_diverged(journal, registry, settings, run, history)
             if fault:
                 target = registry.get(history.flow)
                 code = target.site.file if len(targets) > 1 and target and target.site else targets[0]
                 adopt = invocation.suggest("to go on under the new code", "adopt", [code, run.id])
                 way_out = adopt if can_adopt else invocation.suggest("to give it up", "cancel", [run.id])
                 stranded.append((run, fault, [way_out]))
-            elif _is_inside_code(history):
+            elif is_midway and not replay:
                 unforeseen.append(run.id)
     if invocation.as_json:
         found = [
@@ -69,25 +77,32 @@ def check_command(invocation: Invocation, targets: tuple[str, ...], flows: tuple
             say(f"run {run.id!r} of {run.flow}: {fault}")
             display.show_ways(ways)
         if unforeseen:
-            say(f"inside an action's code, where a change shows only when it runs: {some(unforeseen)}")
-        say(f"this code would strand {len(stranded) or 'none'} of {counted(checked, 'open run')}")
-    sys.exit(FAILED if stranded else 0)
+            say(f"midway through an action's code, which only --replay can judge: {some(unforeseen)}")
+        judged = counted(checked - len(unforeseen), "open run")
+        others = f", and {len(unforeseen)} could not be judged" if unforeseen else ""
+        say(f"this code would strand {len(stranded) or 'none'} of {judged}{others}")
+    sys.exit(FAILED if stranded or unforeseen else 0)
 
 
 @subcommand("adopt")
 @click.argument("target")
 @run_argument
 @repeat_option
-def adopt_command(invocation: Invocation, target: str, id: str, repeat: tuple[str, ...]) -> None:
+@click.option(
+    "--keep", metavar="STEP", multiple=True, help="This finished step still stands. May be repeated."
+)
+def adopt_command(
+    invocation: Invocation, target: str, id: str, repeat: tuple[str, ...], keep: tuple[str, ...]
+) -> None:
     """Go on with a run under changed code.
 
-    Every step whose key stands is kept.
+    Every step that still matches is kept.
     """
     with invocation.redirect_user_output():
         flows = declarations_of([target])
     with invocation.open_engine(flows) as engine:
         with invocation.redirect_user_output(), refusing_user_errors(f"{target} cannot be planned"):
-            engine.handle(id).adopt(repeat=repeat)
+            engine.handle(id).adopt(repeat=repeat, keep=keep)
         invocation.report(engine, id, f"run {id!r} has adopted the new plan", code=target, changed=True)
 
 
@@ -135,7 +150,12 @@ def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, 
     return describe_new_plan(history, graph), True
 
 
-def _is_inside_code(history: History) -> bool:
-    """Whether an action's code that has awaited steps is still unfinished."""
-    owners = (history.steps.get(owner_of(address)) for address in history.steps)
-    return any(owner and not owner.settled and owner.status != "abandoned" for owner in owners)
+def _why_diverged(
+    journal: Journal, registry: Registry, settings: Settings, run: Run, history: History
+) -> tuple[str, bool]:
+    """Like `_why_declined`, for a run whose plan fits and whose plain code has yet to be tried."""
+    try:
+        graph = plan_of_round(registry, history, run.pool)
+    except Unfit as unfit:
+        return str(unfit), False
+    return masked(asyncio.run(divergence_of(journal, registry, settings, run, history, graph)) or ""), True

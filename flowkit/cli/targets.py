@@ -14,6 +14,8 @@ from flowkit.cli.invocation import Invocation
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.nodes import Call
 from flowkit.engine.engine import Engine
+from flowkit.engine.registry import Registry
+from flowkit.engine.settings import Settings
 from flowkit.errors import FlowError, InvalidValue, Refused
 from flowkit.runs.changes import some
 from journal import JournalError
@@ -49,11 +51,27 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
 
 def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
     """Return what some targets declare, without opening any journal on their behalf."""
+    return _declared_by(targets)[0]
+
+
+def code_of(targets: Sequence[str]) -> tuple[Registry, Settings]:
+    """Like `declarations_of`, with the implementations and the resources of a target that gives an engine."""
+    declarations, engine = _declared_by(targets)
+    if engine is None:
+        engine = Engine(":memory:", worker=False)
+        engine.close()
+    engine.registry.on_change = lambda: None  # It may be closed, and must take up no work.
+    engine.registry.learn(declarations)
+    return engine.registry, engine.embedded.settings
+
+
+def _declared_by(targets: Sequence[str]) -> tuple[list[_Declaration], Engine | None]:
     found: list[_Declaration] = []
+    engine = None
     for target in targets:
         loaded = _load(target)
         if isinstance(loaded, Engine):
-            found += loaded.registry.runnable()
+            found += (engine := loaded).registry.runnable()
         elif not _makes_engines(loaded):
             found += _declarations(target, loaded)
         elif _takes_journal(loaded):
@@ -64,7 +82,7 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
             raise _invalid(
                 f"{target} would open its own journal: let it take one as a parameter, or name a file"
             )
-    return found
+    return found, engine
 
 
 def engine_of(

@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from flowkit.definition.captures import plain_function
+from flowkit.definition.defaults import given_arguments, without_defaults
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
@@ -89,6 +90,11 @@ class Contract:
     def material(self) -> object:
         """What the types add to a key."""
         return [[name, codec.signature] for name, codec in sorted(self._codecs.items())]
+
+    @cached_property
+    def with_records(self) -> frozenset[str]:
+        """The parameters whose types have fields anywhere within them."""
+        return frozenset(name for name, codec in self._codecs.items() if "'record'" in repr(codec.signature))
 
     def annotation_of(self, parameter: str) -> Any:
         return self._codecs[parameter].annotation
@@ -226,3 +232,17 @@ def _is_too_large(value: object) -> bool:
 def digest_of(arguments: Mapping[str, Known]) -> str:
     """Return a digest of a call's input. The order within dicts and sets makes no difference to it."""
     return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)
+
+
+def given_digest(contract: Contract, arguments: Mapping[str, Known]) -> str:
+    """Return a digest of an input without whatever has its default, or nothing if it has no such parts."""
+    given = given_arguments(contract.signature, arguments)
+    records = [
+        name for name in given if type(given[name].value) not in IMMUTABLE and name in contract.with_records
+    ]
+    if not records:
+        return "" if len(given) == len(arguments) else contract.digest(given)
+    plain = {name: given.pop(name).value for name in records}
+    return digest(
+        contract.digest(given), digest_of({name: Known(b"", without_defaults(plain[name])) for name in plain})
+    )

@@ -120,8 +120,12 @@ class Declaration(Generic[P, T]):
     @cached_property
     def key(self) -> str:
         """What this declaration adds to the key of each call of it."""
-        stated = [self.name, self.version, self.pool, self.effects, *self._more_identity()]
-        return digest(self.contract.material, material_of(stated, class_name))
+        return digest(self.contract.material, self._stated())
+
+    @cached_property
+    def match(self) -> str:
+        """Like `key`, without its types."""
+        return digest(self._stated())
 
     def annotate(self, annotations: Mapping[str, object]) -> Self:
         """Return a copy with these annotations beside its own. Its calls have the same keys."""
@@ -136,6 +140,11 @@ class Declaration(Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
+
+    def _stated(self) -> object:
+        return material_of(
+            [self.name, self.version, self.pool, self.effects, *self._more_identity()], class_name
+        )
 
     def _more_identity(self) -> list[object]:
         """Return what a subclass adds to the key."""

@@ -10,7 +10,7 @@ import msgspec
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.runtime import step_in_progress
 from flowkit.engine.embedded import EmbeddedWorker
-from flowkit.engine.plans import Unfit, declaration_of, plan_of, planned
+from flowkit.engine.plans import Unfit, declaration_of, plan_of_round, planned
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.worker.waiters import Stop
 from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
@@ -121,16 +121,17 @@ class Handle(Generic[T]):
         """Like `retry`, without blocking the event loop."""
         await self._journal.awrite(partial(repair.retry, id=self.id, from_step=from_step, repeat=repeat))
 
-    def adopt(self, *, repeat: Collection[str] = ()) -> None:
-        """Go on under the plan that this engine's code gives, keeping every step whose key stands.
+    def adopt(self, *, repeat: Collection[str] = (), keep: Collection[str] = ()) -> None:
+        """Go on under this engine's code, keeping every step that still matches.
 
-        If that may repeat an irreversible step, it must be named in `repeat`.
+        A finished step in `keep` stands for the new call of its name, whatever that is given. If an
+        irreversible step may be repeated, it must be named in `repeat`.
         """
-        self._write(self._adoption(repeat))
+        self._write(self._adoption(repeat, keep))
 
-    async def aadopt(self, *, repeat: Collection[str] = ()) -> None:
+    async def aadopt(self, *, repeat: Collection[str] = (), keep: Collection[str] = ()) -> None:
         """Like `adopt`, without blocking the event loop."""
-        await self._journal.awrite(self._adoption(repeat))
+        await self._journal.awrite(self._adoption(repeat, keep))
 
     def settle(
         self,
@@ -230,19 +231,25 @@ class Handle(Generic[T]):
             ending = tx.event(e.stream_of(self.id), run.outcome_version or 0) if run.status.ended else None
         return ending is not None and ending.position <= position
 
-    def _adoption(self, repeat: Collection[str]) -> Callable[[WriteTransaction], None]:
+    def _adoption(self, repeat: Collection[str], keep: Collection[str]) -> Callable[[WriteTransaction], None]:
         with self._journal.read() as tx:
             run = existing(tx, self.id)
             history = History.read(tx, run)
+        kept = [
+            repair.finished_step(history, name).address
+            for name in ([keep] if isinstance(keep, str) else keep)
+        ]
+        keys = {address.rpartition("/")[2] for address in kept}
+        registry = self._registry
         try:
-            target = self._registry.get(history.flow, history.origin) or declaration_of(
-                self._registry, history.flow, None
+            target = registry.get(history.flow, history.origin) or declaration_of(
+                registry, history.flow, None
             )
-            graph = plan_of(self._registry, target, history.input, run.pool, needs_code=False)
+            graph = plan_of_round(registry, history, run.pool, needs_code=False, target=target, kept=keys)
         except Unfit as unfit:
             raise Refused("cannot_adopt", str(unfit)) from None
         plan = msgspec.structs.replace(planned(graph), origin=target.origin)
-        return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat)
+        return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat, kept=kept)
 
     def _settlement(
         self, step: str, value: object, error: Exception | None, rerun: bool, by: str

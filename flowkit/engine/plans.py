@@ -1,6 +1,6 @@
 """Making a run's plan again from what the journal holds: a name, and JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from flowkit.definition.scope import current_scope
 from flowkit.engine.previews import describe_inputs, preview_of
 from flowkit.engine.registry import Registry
 from flowkit.errors import InvalidValue, PlanError
+from flowkit.plan.carrying import CarriedKeys
 from flowkit.plan.checks import refuse_impure, refuse_unheld_steps
-from flowkit.plan.graph import Graph
+from flowkit.plan.graph import Graph, Numbering
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
@@ -53,11 +54,16 @@ def root_call(node: Node[Any]) -> Call[Any]:
     return node
 
 
-def build(target: Declaration[..., Any], arguments: Mapping[str, Known]) -> Graph:
+def build(
+    target: Declaration[..., Any], arguments: Mapping[str, Known], numbering: Numbering | None = None
+) -> Graph:
     """Plan a run of a flow or an action, apart from whatever code is asking."""
     token = current_scope.set(None)
     try:
-        return Graph.build(Call(target, dict(arguments), "inline" if isinstance(target, Flow) else "step"))
+        return Graph.numbered(
+            Call(target, dict(arguments), "inline" if isinstance(target, Flow) else "step"),
+            numbering or Numbering(),
+        )
     finally:
         current_scope.reset(token)
 
@@ -85,12 +91,24 @@ def declaration_of(
     raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
 
 
-def plan_of_round(registry: Registry, history: History, pool: str, *, needs_code: bool = True) -> Graph:
-    """Plan a run's round with today's code, or raise `Unfit`."""
+def plan_of_round(
+    registry: Registry,
+    history: History,
+    pool: str,
+    *,
+    needs_code: bool = True,
+    target: Declaration[..., Any] | None = None,
+    kept: Collection[str] = (),
+) -> Graph:
+    """Plan a run's round with today's code and its recorded keys, or raise `Unfit`.
+
+    `kept` has the keys of steps that stand for the new steps of their names.
+    """
     token = refuses_tests.set(not history.is_of_first_release)
     try:
-        target = declaration_of(registry, history.flow, history.origin, history.step_names)
-        return plan_of(registry, target, history.input, pool, needs_code=needs_code)
+        target = target or declaration_of(registry, history.flow, history.origin, history.step_names)
+        numbering = CarriedKeys(history.plan.outline, kept) if history.plan else None
+        return plan_of(registry, target, history.input, pool, needs_code=needs_code, numbering=numbering)
     finally:
         refuses_tests.reset(token)
 
@@ -102,6 +120,7 @@ def plan_of(
     pool: str,
     *,
     needs_code: bool = True,
+    numbering: Numbering | None = None,
 ) -> Graph:
     """Plan a recorded call with today's code, or raise `Unfit`."""
     try:
@@ -109,7 +128,7 @@ def plan_of(
     except InvalidValue as error:
         raise Unfit(f"the code has changed: {error}") from None
     try:
-        graph = build(target, arguments).checked()
+        graph = build(target, arguments, numbering).checked()
         if needs_code:
             registry.preflight(graph.nodes, pool)
     except (Exception, SystemExit) as raised:

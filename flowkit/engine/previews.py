@@ -18,5 +18,6 @@ def describe_inputs(label: str, recorded: str, given: str) -> str:
     now = "one that differs further on" if given == recorded else given
     return (
         f"{label} was started with the input {recorded}, and is now given {now}: "
-        "bring back whatever made the first, or adopt the run to have that step run again"
+        "bring back whatever made the first, or adopt the run, "
+        "which runs that step again unless you `keep` it"
     )

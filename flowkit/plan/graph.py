@@ -19,6 +19,7 @@ from flowkit.authority.effects import as_capabilities, narrowing_fault
 from flowkit.definition import callbacks
 from flowkit.definition import nodes as n
 from flowkit.definition.declaration import Declaration
+from flowkit.definition.defaults import given_arguments, without_defaults
 from flowkit.definition.flow import Flow
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known, NodeBase, Reference
@@ -75,7 +76,12 @@ class Graph(Struct, frozen=True):
 
         A mistake that leaves no graph to show raises `PlanError`; the others become `diagnostics`.
         """
-        builder = Builder(Scope(ceiling=ceiling), Numbering())
+        return cls.numbered(node, Numbering(), ceiling)
+
+    @classmethod
+    def numbered(cls, node: n.Node[Any], numbering: "Numbering", ceiling: Ceiling = UNLIMITED) -> Self:
+        """Like `build`, with the keys that `numbering` gives."""
+        builder = Builder(Scope(ceiling=ceiling), numbering)
         nodes = builder.add(node.use())
         return cls(
             nodes,
@@ -126,6 +132,8 @@ class Numbering:
 
     def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
         """Return the key of a vertex that leaves records. For an item, `node` is its fan-out."""
+        if vertex.kind == "handoff":  # It leaves no record, so equal ones need not be told apart.
+            return vertex.base
         among = vertex.item, vertex.base
         count = self._counts[among] = self._counts.get(among, 0) + 1
         return vertex.base if count == 1 else digest(vertex.base, count)
@@ -195,6 +203,7 @@ class Builder:
             parts = list(vertex.parts)
             material = yield from self._parts(vertex, parts, context)
             vertex.parts = tuple(parts)
+            vertex.match = digest(node.kind, material) if vertex.is_recorded else ""
         vertex.item = self._item_of(node)
         if isinstance(node, n.Call) and node.own_key:
             self._finish(vertex, keyed_base(node.target, node.via, node.own_key))
@@ -212,6 +221,14 @@ class Builder:
             [name, material_of(argument.value if type(argument) is Known else argument, self._describe)]
             for name, argument in sorted(call.arguments.items())
         ]
+        is_root = not scope.owners  # Its arguments are the run's.
+        given = (
+            {} if call.own_key or is_root else given_arguments(call.target.contract.signature, call.arguments)
+        )
+        said = [call.own_key, *([name, without_defaults(argument)] for name, argument in given.items())]
+        vertex.match = digest(
+            call.via, call.target.match, inner.ceiling.groups, material_of(said, self._name)
+        )
         return [call.via, call.target.key, inner.ceiling.groups, arguments]
 
     def _parts(
@@ -250,6 +267,7 @@ class Builder:
                 # Items are addressed without the body's key, so an edit there keeps the steps before it.
                 item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
                 item.reads, item.item = vertex.reads, self._item_of(node)
+                item.match = digest("item", material_of(without_defaults(node.items), self._name))
                 self._finish(item, digest("item", context.guard_key, self._material(node.items)), node)
                 parts += [item, (yield node.body, context.after(item, ""))]
                 return [node.collects, item.identity, parts[1].identity]
@@ -274,7 +292,7 @@ class Builder:
         """Give a vertex its key and its place in the graph, once all that it depends on has theirs."""
         node = vertex.node
         vertex.base = vertex.key = vertex.identity = base
-        if vertex.is_recorded:
+        if vertex.is_recorded or vertex.kind == "handoff":
             vertex.key = vertex.identity = self._numbering.key_for(vertex, node if each is None else each)
         if vertex.kind in ("priority", "undo"):
             vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
@@ -353,9 +371,12 @@ class Builder:
         return material_of(captured, self._describe)
 
     def _describe(self, value: object) -> object:
+        if isinstance(value, Reference) and value.__steps__ and (fault := missing_field(value)):
+            self.diagnostics.append(fault)
+        return self._name(value)
+
+    def _name(self, value: object) -> object:
         if isinstance(value, Reference):
-            if value.__steps__ and (fault := missing_field(value)):
-                self.diagnostics.append(fault)
             return ["output", self._vertices[value.__node__].identity, value.__steps__]
         return class_name(value)
 

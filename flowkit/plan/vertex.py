@@ -37,7 +37,7 @@ class Vertex:
 
     __slots__ = (
         "base", "cause", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded",
-        "is_step", "item", "key", "kind", "node", "parts", "priority", "readers", "reads", "seen",
+        "is_step", "item", "key", "kind", "match", "node", "parts", "priority", "readers", "reads", "seen",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
@@ -64,6 +64,8 @@ class Vertex:
         """Its address in the journal."""
         self.base = ""
         """Its key before equal nodes were numbered to tell them apart."""
+        self.match = ""
+        """Like `base`, without its types, its defaults and what it waits behind."""
         self.cause = ""
         """In an action's code, what tells it from the equal nodes of other tasks."""
         self.seen: str | None = None
@@ -117,6 +119,7 @@ class Vertex:
             self.key if self.is_recorded else "",
             "" if name == self.kind else name,
             self.item.index if self.item else None,
+            f"{self.match} {self.key}" if self.kind == "handoff" else self.match,
         )
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from flowkit.authority.capabilities import Ceiling
-from flowkit.definition.contract import digest_of
+from flowkit.definition.contract import digest_of, given_digest
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.origins import describe_difference, is_same_code
@@ -109,6 +109,7 @@ def first_events(request: Request, now: int) -> tuple[RunStarted, *tuple[RunPlan
         max_rounds=flow.max_rounds if flow else None,
         labels=dict(request.labels or {}),
         origin=target.origin,
+        given_digest=given_digest(target.contract, request.arguments),
     )
     if request.planned is None:  # A child, or a trigger's run, which has no caller to tell.
         return (started,)
@@ -154,8 +155,9 @@ def _check_identity(tx: Transaction, run: Run, request: Request, input_digest: s
         raise conflict(
             "flow", run.flow, f"a namesake that needs its own `name=` ({describe_difference(theirs, ours)})"
         )
-    # The stored input is read again, since the flow may have gained a parameter with a default.
-    if run.input_digest != input_digest and not _reads_as(request, started.input, input_digest):
+    # The stored input is read again, since the flow may have gained a parameter, or changed a default.
+    is_same = run.input_digest == input_digest or _reads_as(request, started.input, input_digest)
+    if not (is_same or started.given_digest == (given_digest(contract, request.arguments) or None)):
         raise conflict("payload", bytes(started.input).decode(), contract.encode(request.arguments).decode())
     if not request.ceiling.covers(Ceiling(started.ceiling)):
         raise conflict("capabilities", started.ceiling or "unlimited", request.ceiling.groups)

@@ -76,29 +76,50 @@ def retry(
 
 
 def adopt(
-    tx: WriteTransaction, id: str, round: int, plan: e.RunPlanned, *, repeat: Collection[str] = ()
+    tx: WriteTransaction,
+    id: str,
+    round: int,
+    plan: e.RunPlanned,
+    *,
+    repeat: Collection[str] = (),
+    kept: Collection[str] = (),
 ) -> None:
-    """Go on under a new plan for this round, keeping every step whose key stands."""
+    """Go on under a new plan for this round. Keep every step that still matches, and the `kept` ones."""
     run = _unowned(tx, id)
     if run.status.ended or run.round != round:
         raise Refused(
             "not_open", f"run {id!r} is {run.status}, in round {run.round}: retry it first, or look again"
         )
-    history = History.read(tx, run)
-    rewinding = Rewinding(history)
-    lost = lost_steps(history, plan.outline)
-    parked = runs.outcome(tx, run)
-    unclaimed = (
-        parked.steps if isinstance(parked, e.RunParked) and parked.status is Status.PLAN_CHANGED else ()
+    history, outcome = History.read(tx, run), runs.outcome(tx, run)
+    has_diverged = run.status is Status.PLAN_CHANGED
+    parked = (
+        outcome if has_diverged and isinstance(outcome, e.RunParked) else transitions.Park(run.status, "")
     )
-    nested = [step for address in unclaimed for step in history.subtree(address)]
-    rewinding.forgotten = dict.fromkeys(step.address for step in (*lost, *nested))
+    lost = lost_steps(history, plan.outline)
+    unfit = [step for address in parked.steps if address not in kept for step in history.subtree(address)]
+    replaced = [address for address in parked.at_risk if address not in kept]
     # A lost step comes back if the new plan has one of its name, or if code, which cannot be seen, ran it.
     fresh = {node.name for node in plan.outline if node.key not in history.steps}
     at_risk = [step for step in lost if step.name in fresh or "/" in step.address]
-    _require_consent(tx, history, [*at_risk, *nested], repeat)
+    at_risk += (*unfit, *(step for address in replaced for step in history.subtree(address)))
+    _require_consent(tx, history, at_risk, repeat, "name each in `repeat`, or in `keep` if its result stands")
     tx.append(stream_of(id), plan)
-    _go_on(tx, run, "adopt", rewinding, history)
+    forgotten = {step.address: step for step in (*lost, *unfit)}
+    resumed = e.RunResumed(
+        "adopt",
+        forgotten=tuple(forgotten),
+        left_over=parked.unclaimed,
+        repeatable=tuple(replaced),
+        kept=tuple(kept),
+    )
+    transitions.resume(tx, id, resumed, list(forgotten.values()))
+
+
+def finished_step(history: History, name: str) -> StepRecord:
+    """Return a step that somebody may vouch for."""
+    if (step := find_step(history, name)).status != "completed":
+        raise Refused("not_finished", f"step {name} is {step.status}, so it has no result to keep")
+    return step
 
 
 def settle(tx: WriteTransaction, id: str, resolution: e.StepResolved) -> None:
@@ -181,7 +202,7 @@ def _took_effect(tx: Transaction, step: StepRecord) -> bool:
 def _go_on(
     tx: WriteTransaction,
     run: Run,
-    how: Literal["resume", "retry", "adopt"],
+    how: Literal["resume", "retry"],
     rewinding: Rewinding,
     history: History,
 ) -> None:

@@ -49,7 +49,11 @@ class Rewinding:
         last_start = max(step.first_order for step in ordinary if step.members is None)
         since = min(last_start, steps[address].settled_order)
         for step in ordinary:
-            if step.status == "failed" and step.settled_order > since and not self._is_in_code(step.address):
+            if (
+                step.status == "failed"
+                and step.settled_order > since
+                and not self._history.is_in_code(step.address)
+            ):
                 self.reopen(step.address)
 
     def forget(self, address: str) -> None:
@@ -80,12 +84,6 @@ class Rewinding:
         for armed in self._history.undos.values():
             if not self.forgotten.keys().isdisjoint(armed.covers):
                 self.forgotten[armed.step] = None
-
-    def _is_in_code(self, address: str) -> bool:
-        while address := owner_of(address):
-            if address in self._history.steps:
-                return True
-        return False
 
     def _forget_subtree(self, address: str) -> None:
         self.forgotten[address] = None

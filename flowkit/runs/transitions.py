@@ -18,6 +18,7 @@ transaction: it wakes the steps that waited, hands on the slots that were freed,
 from collections.abc import Collection
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import SETTLED, ending_topic, message_topic, pool_topic, worker_topic
@@ -37,6 +38,8 @@ class Park(Struct, frozen=True):
     steps: tuple[str, ...] = ()
     error: ErrorRecord | None = None
     source: str = ""
+    unclaimed: tuple[str, ...] = ()
+    at_risk: tuple[str, ...] = ()
 
     @property
     def needs_repair(self) -> bool:
@@ -58,8 +61,7 @@ def claim(tx: WriteTransaction, run: Run, worker: str) -> None:
 
 
 def park(tx: WriteTransaction, run: str, pool: str, how: Park) -> None:
-    parked = e.RunParked(how.status, how.reason, how.until, how.detail, how.steps, how.error, how.source)
-    tx.append(stream_of(run), parked)
+    tx.append(stream_of(run), e.RunParked(**asdict(how)))
     grant_slots(tx)
     if how.status in (Status.PENDING, Status.PLAN_CHANGED) or how.until is not None:
         tx.ring(pool_topic(pool))

@@ -53,6 +53,11 @@ class Request(msgspec.Struct, frozen=True):
     timeout: timedelta | float | None = None
     max_attempts: int = DEFAULT_MAX_ATTEMPTS
 
+    @property
+    def __unmatched__(self) -> tuple[str, ...]:
+        """A question with a name is the same question in other words."""
+        return () if self.name is None else ("prompt",)
+
     def fault(self) -> str | None:
         """Say why it cannot be asked."""
         timeout = None if self.timeout is None else milliseconds(self.timeout)

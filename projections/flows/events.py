@@ -99,6 +99,8 @@ class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True, gc=F
     name: str = ""
     inside: int | None = None
     """For a node that runs once per item, the index of its fan-out's `item` node."""
+    match: str = ""
+    """What finds it again in a changed plan. For a handoff, which has no `key`, that follows a space."""
 
 
 class Origin(Struct, frozen=True, array_like=True, gc=False):
@@ -147,6 +149,8 @@ class RunStarted(_Fact, tag="flow.started"):
     max_rounds: int | None = None
     labels: dict[str, str] = field(default_factory=dict)
     origin: Origin | None = None
+    given_digest: str = ""
+    """Of the input without whatever had its default, if that differs."""
 
 
 class RunPlanned(_Fact, tag="flow.planned"):
@@ -173,10 +177,14 @@ class RunParked(_Fact, tag="flow.parked"):
     until: int | None = None
     detail: str = ""
     steps: tuple[str, ...] = ()
-    """The steps to blame: the one that failed, or those that the code no longer asks for."""
+    """The steps to blame: the one that failed, or those whose records no longer fit."""
     error: ErrorRecord | None = None
     source: str = ""
     """If the plan has changed, the file that declares the flow for the worker that found so."""
+    unclaimed: tuple[str, ...] = ()
+    """The steps that an action's code has not asked for again."""
+    at_risk: tuple[str, ...] = ()
+    """Those of them in whose place it asks for a step of the same name."""
 
 
 class RunResumed(_Fact, tag="flow.resumed"):
@@ -188,6 +196,12 @@ class RunResumed(_Fact, tag="flow.resumed"):
     forgotten: tuple[str, ...] = ()
     """Steps that start afresh if they are asked for again."""
     deadline: int | None = None
+    left_over: tuple[str, ...] = ()
+    """Steps that an action's code need not ask for again, and that keep their records in case it does."""
+    repeatable: tuple[str, ...] = ()
+    """Those of them whose action may run again, though it is irreversible."""
+    kept: tuple[str, ...] = ()
+    """Steps whose results stand for the next call of their name, whatever its input."""
 
 
 class RoundStarted(_Fact, tag="flow.round"):
@@ -253,6 +267,8 @@ class StepStarted(_Fact, tag="flow.step.started"):
     began_at: int | None = None
     """When its code began, if that was before this event was committed."""
     input_digest: str = ""
+    given_digest: str = ""
+    """Of the input without whatever had its default, if that differs."""
     cause: str = ""
     """In an action's code, what tells this call from the equal ones of other tasks."""
     seen: str | None = None
@@ -313,6 +329,14 @@ class StepWanted(_Fact, tag="flow.step.wanted"):
     """A step that settled for code that had given it up is handed to that code after all."""
 
     step: str
+
+
+class PatchDecided(_Fact, tag="flow.patch.decided"):
+    """What `patched(name)` gives to the code of a step."""
+
+    step: str
+    name: str
+    is_patched: bool
 
 
 class StepResolved(_Fact, tag="flow.step.resolved"):

@@ -41,6 +41,7 @@ class StepRecord(Struct, gc=False):
     """Whether an attempt was started and nobody recorded how it ended."""
     preview: str = ""
     input_digest: str = ""
+    given_digest: str = ""
     cause: str = ""
     built_in: bool = False
     origin: e.Origin | None = None
@@ -58,7 +59,12 @@ class StepRecord(Struct, gc=False):
     registered: bool = False
     """Whether it has a topic or a slot to give up."""
     excused: bool = False
-    """Whether it followed a failure that is being retried, so that the code need not ask for it again."""
+    """Whether it need not be asked for again: it followed a failure that is being retried, or was adopted."""
+    is_left_over: bool = False
+    """Whether code that was then adopted had not asked for it."""
+    is_repeatable: bool = False
+    is_kept: bool = False
+    patches: tuple[e.PatchDecided, ...] = ()
     resolution: e.StepResolved | None = None
     child: str | None = None
     message: e.MessageTaken | None = None
@@ -140,6 +146,17 @@ class History:
         """Whether the round was planned by 0.1.0, which recorded no origins and refused less."""
         return self.plan is not None and self.plan.origins is None
 
+    def is_in_code(self, address: str) -> bool:
+        """Return whether a step is one that an action's code has asked for."""
+        while address := owner_of(address):
+            if address in self.steps:
+                return True
+        return False
+
+    def is_midway(self, step: StepRecord) -> bool:
+        """Return whether a step is an action whose code has run steps, and has yet to finish."""
+        return not step.settled and step.status != "abandoned" and bool(self._enclosed.get(step.address))
+
     def step_names(self) -> set[str]:
         """Return the names of all that the round's plan calls, and of the steps that have begun."""
         planned = self.plan.outline if self.plan else ()
@@ -182,9 +199,7 @@ class History:
             self.round = event.round if isinstance(event, e.RoundStarted) else 0
             self.origin = event.origin
         elif type(event) is e.RunPlanned:
-            self.plan, self.origin, self.origins = event, event.origin or self.origin, {}
-            for origin in filter(None, (self.origin, *(event.origins or ()))):
-                self._note_origin(origin)
+            self._plan(event)
         elif type(event) is e.UndoArmed:
             self.undos[event.step] = event
         elif type(event) is e.ItemsListed:
@@ -219,6 +234,7 @@ class History:
         step.status, step.wait, step.resolution, step.unsettled = "running", None, None, True
         step.tier, step.attempt, step.preview = event.tier, event.attempt, event.preview
         step.input_digest, step.cause, step.built_in = event.input_digest, event.cause, event.built_in
+        step.given_digest, step.is_kept = event.given_digest or event.input_digest, False
         if event.origin:
             self._note_origin(event.origin)
         if is_afresh and not event.built_in:
@@ -228,6 +244,13 @@ class History:
         step.attempts.append(Attempt(event.attempt, at))
         step.asked_order = self.order if event.seen is None else self._order_of(event.seen)
         step.was_parked, self._in_code[event.step] = False, step
+
+    def _plan(self, event: e.RunPlanned) -> None:
+        for step in self.steps.values():  # A new plan may come to its own steps later, or never.
+            step.excused |= not self.is_in_code(step.address)
+        self.plan, self.origin, self.origins = event, event.origin or self.origin, {}
+        for origin in filter(None, (self.origin, *(event.origins or ()))):
+            self._note_origin(origin)
 
     def _order_of(self, seen: str) -> int:
         if not seen:
@@ -280,6 +303,8 @@ class History:
                 if event.verdict == "rerun":
                     step.unsettled = False  # It may yet have to queue for a limit.
                     self.doubts.pop(step.address, None)
+            case e.PatchDecided():
+                step.patches += (event,)
             case e.StepWanted():
                 step.asked_order = step.settled_order = self.order
             case e.SlotRequested():
@@ -309,6 +334,12 @@ class History:
                 step.origin = None
         if event.how == "retry":
             self.unwinding = None
+        for step in (step for address in event.left_over for step in self.subtree(address)):
+            step.excused = step.is_left_over = True
+        for step in (step for address in event.repeatable for step in self.subtree(address)):
+            step.is_repeatable = True
+        for step in filter(None, map(self.steps.get, event.kept)):
+            step.is_kept = True
         for address in event.reopened:
             self._reopen(address)
         for address in event.forgotten:

@@ -90,6 +90,8 @@ class Diverged(Struct, frozen=True):
     detail: str
     steps: tuple[str, ...] = ()
     source: str = ""
+    unclaimed: tuple[str, ...] = ()
+    at_risk: tuple[str, ...] = ()
 
 
 class Stopped(Struct, frozen=True):
@@ -199,8 +201,10 @@ def _for_repair(reason: str, failure: Fail, deadline: int | None) -> Park:
 
 def _pause(state: RunState, deadline: int | None) -> Decision:
     match state.end:
-        case Diverged(detail, steps, source):
-            return Park(Status.PLAN_CHANGED, "plan_changed", deadline, detail, steps, source=source)
+        case Diverged(detail, steps, source, unclaimed, at_risk):
+            return Park(
+                Status.PLAN_CHANGED, "plan_changed", deadline, detail, steps, None, source, unclaimed, at_risk
+            )
         case Blocked(()):
             return decide(replace(state, end=Fail(record_error(dependency_cycle()))))
         case Blocked() if state.has_news:

@@ -215,7 +215,7 @@ class RunExecution:
         end = await self.scheduler.run(graph.root, prefix, ceiling)
         if len(self._run.out_of_order) > out_of_order:
             return await self._walk(graph, prefix, ceiling)
-        return self._diverged(end.detail, end.steps) if isinstance(end, d.Diverged) else end
+        return self._to_record(end) if isinstance(end, d.Diverged) else end
 
     async def _walk_round(self) -> d.WalkEnd:
         if self._is_releasing and self._phase is RunPhase.FORWARD:
@@ -306,5 +306,9 @@ class RunExecution:
             record_error(error, faults=self._services.settings.faults), vars(error).get(FAILED_STEP, "")
         )
 
-    def _diverged(self, detail: str, steps: tuple[str, ...] = ()) -> d.Diverged:
-        return d.Diverged(masked(detail), steps, source_of(self._services.registry, self._history.flow))
+    def _diverged(self, detail: str) -> d.Diverged:
+        return self._to_record(d.Diverged(detail))
+
+    def _to_record(self, end: d.Diverged) -> d.Diverged:
+        source = source_of(self._services.registry, self._history.flow)
+        return msgspec.structs.replace(end, detail=masked(end.detail), source=source)

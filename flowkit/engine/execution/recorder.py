@@ -82,6 +82,8 @@ class WalkRecorder(RecalledChoices):
             self._writer.record(e.UndoArmed(cell.address, stored, covers))
 
     def drop(self, address: str, *, unread: bool) -> bool:
+        if self.reached is not None:
+            self.reached.dropped.add(address)
         if step := self._live.get(address):
             step.stop(StopReason.ABANDONED)
         for record in self._history.subtree(address):

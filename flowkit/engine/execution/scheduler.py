@@ -164,7 +164,8 @@ class StepScheduler:
             self._run.out_of_order.add(gate.address)
             name = self._run.history.steps[gate.address].name
             log("warning", _OUT_OF_ORDER, execution=self._run.id, step=name)
-        self.diverge(*gate.divergence(error))
+        detail, unclaimed, at_risk = gate.divergence(error)
+        self.diverge(detail, (), unclaimed, at_risk)
 
     def drop(self, *cells: Cell) -> None:
         for cell in cells:
@@ -185,9 +186,17 @@ class StepScheduler:
         if frame.owner.live_steps:  # Looking for them costs as much as the whole run has in flight.
             await self._steps_ended(frame.prefix)
 
-    def diverge(self, detail: str, steps: tuple[str, ...]) -> None:
+    def diverge(
+        self,
+        detail: str,
+        steps: tuple[str, ...],
+        unclaimed: tuple[str, ...] = (),
+        at_risk: tuple[str, ...] = (),
+    ) -> None:
         first = self._end if isinstance(self._end, Diverged) else Diverged(detail)
-        self._end = Diverged(first.detail, first.steps + steps)
+        self._end = Diverged(
+            first.detail, first.steps + steps, "", first.unclaimed + unclaimed, first.at_risk + at_risk
+        )
         self.drain(keeping_irreversible_only=True)
 
     # For the steps
@@ -306,6 +315,8 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
+        if gate is not None and gate.left_over and record is None:
+            gate.guard_against_repeat(cell.vertex.name)
         if gate is not None and gate.holds(cell.address, record):
             gate.held.append(cell)
             return
@@ -314,6 +325,8 @@ class StepScheduler:
             self._run.writer.record(StepWanted(record.address))
             self._settle(cell, record, None)
             self._advance()
+            return
+        if self._run.only_replays and not (record and self._run.history.is_midway(record)):
             return
         call = StepCall(self._run, cell)
         if call.is_child:
@@ -384,7 +397,8 @@ class StepScheduler:
             for step in self.live.values()
             if isinstance(step, AttemptedStep) and step.code_run
         ]
-        timed = [code for code in codes if not code.gate.unclaimed and code.timers.in_memory()]
+        may_record = not self._run.only_replays
+        timed = [code for code in codes if may_record and not code.gate.unclaimed and code.timers.in_memory()]
         if is_waiting_for_own_work(codes, self._run.services.settings.park_after):
             self._idle_check = self._loop.call_later(OWN_WORK_POLL_SECONDS, self._consider_parking, False)
             return

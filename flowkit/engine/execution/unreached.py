@@ -17,6 +17,8 @@ class ReachedSteps:
 
     def __init__(self, history: History) -> None:
         self.addresses: set[str] = set()
+        self.dropped: set[str] = set()
+        """What it has given up, which it may do sooner than the first run could."""
         self.losers: list[Vertex] = []
         """The members of joins that a replay has no need to look at."""
         self._history = history
@@ -28,7 +30,9 @@ class ReachedSteps:
             return []
         pending, missed = list(addresses), []
         while pending:
-            if (step := history.steps.get(address := pending.pop())) is None:
+            if (address := pending.pop()) in self.dropped:
+                continue
+            if (step := history.steps.get(address)) is None:
                 pending += history.enclosed_by(address)
             elif address not in self.addresses and _was_wanted(step):
                 missed.append(step)

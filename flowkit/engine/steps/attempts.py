@@ -77,6 +77,8 @@ class AttemptedStep(StepTask):
         )
 
     def blocked_on(self, record: StepRecord) -> tuple[e.StepWaiting, ...]:
+        if self._run.only_replays:
+            return ()
         if record.wait is None:
             return self._nested_waits(record)
         # The run must not park in a backoff, or another worker could try again beside the thread.
@@ -103,6 +105,10 @@ class AttemptedStep(StepTask):
         code = self._services.registry.code_of(self._action)
         assert code is not None
         slot = None if is_async(code) else ThreadSlot(self._services.threads, self.call.cell.vertex.priority)
+        if self._run.only_replays:
+            await self._attempt(code, slot)
+            self.state.stop_reason = self.state.stop_reason or StopReason.RUN_STOPPING  # There is no retry.
+            return
         try:
             if self._uses_workspace_or_cache() and await self._enter_and_reuse():
                 return

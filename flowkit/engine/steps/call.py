@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from flowkit.definition.action import Action
+from flowkit.definition.contract import given_digest
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.origins import describe_difference, is_same_code
@@ -90,7 +91,7 @@ class StepCall:
 
     def difference_from(self, record: StepRecord) -> Callable[[str], str] | None:
         """If a step was started for another call than this, return what says so, given its label."""
-        if record.status in ("abandoned", "reopened"):
+        if record.status in ("abandoned", "reopened") or record.is_kept:
             return None
         theirs, ours = record.origin, self.target.origin
         if (
@@ -130,6 +131,7 @@ class StepCall:
             snapshot=snapshot,
             began_at=began_at,
             input_digest=self.target.contract.digest(self.arguments),
+            given_digest=given_digest(self.target.contract, self.arguments),
             cause=self.cell.vertex.cause,
             seen=self.cell.vertex.seen,
             built_in=self.target.built_in,
@@ -166,7 +168,10 @@ class StepCall:
             return f"one that does not fit ({error})"
         contract = self.target.contract
         if record.input_digest:
-            is_same = record.input_digest == contract.digest(self.arguments)
+            whole = contract.digest(self.arguments)
+            is_same = whole == record.input_digest or record.given_digest == (
+                given_digest(contract, self.arguments) or whole
+            )
         else:
             is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
         return None if is_same else preview_of(self._input)

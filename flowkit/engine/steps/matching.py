@@ -5,12 +5,14 @@ another order in a replay. So each step also records its cause: who made the cal
 for the how-manyth time. A replay finds a call's address by its cause.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flowkit.definition import nodes as n
 from flowkit.definition.action import Action
-from flowkit.definition.identity import digest
+from flowkit.definition.defaults import given_arguments, without_defaults
+from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known
 from flowkit.engine.steps.awaits import Await, Ending
 from flowkit.engine.steps.callers import Caller
@@ -36,31 +38,47 @@ class CallMatcher(Numbering):
         self.asking: Await
         self._gate = gate
         self._refuses_ambiguity = refuses_ambiguity
-        self._reserved = set(gate.keys_by_cause.values())
+        # An inserted await changes the causes that follow it, so what it has left over goes by number.
+        self._reserved = set(gate.keys_by_cause.values()) - {
+            each.rpartition("/")[2] for each in gate.left_over
+        }
+        self._in_items: Counter[tuple[str, str]] = Counter()
+        self._goes_by_cause = gate.is_concurrent and gate.is_in_order
         self._taken: set[str] = set()
         self._latest: dict[tuple[str, ...], _Latest] = {}
 
     def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
-        if vertex.item is not None or vertex.kind in ("join", "undo"):  # What they hold tells these apart.
+        if vertex.kind in ("join", "undo", "handoff"):  # What they hold tells these apart.
             return super().key_for(vertex, node)
-        gate, vertex.cause = self._gate, self._cause_of(vertex, node)
+        gate = self._gate
+        if vertex.item is not None:
+            self._in_items[vertex.item.key, vertex.match] += 1
+            vertex.cause = digest(
+                vertex.item.key, vertex.match, self._in_items[vertex.item.key, vertex.match]
+            )
+            own = super().key_for(vertex, node)
+            return gate.keys_by_cause.get(vertex.cause) or gate.kept_keys.get(vertex.name, [own])[0]
+        vertex.cause = self._cause_of(vertex, node)
         key = gate.keys_by_cause.get(vertex.cause)
-        if (
-            key is not None and key in self._taken
-        ):  # Another call was given it, out of order, and that was a mistake.
-            gate.owe_again(key)
+        if key is not None and key in self._taken:  # Another call was given it, out of order, by mistake.
+            gate.owe_again(f"{gate.address}/{key}")
+        key = key or next(
+            (each for each in gate.kept_keys.get(vertex.name, ()) if each not in self._taken), None
+        )
         while key is None or key in self._taken:
             key = super().key_for(vertex, node)
-            key = None if key in self._reserved and gate.is_in_order else key
-        if key in self._reserved:
+            key = None if key in self._reserved and self._goes_by_cause else key
+        if gate.has_past:
             self._taken.add(key)
         return key
 
     def _cause_of(self, vertex: Vertex, node: n.Node[Any]) -> str:
         place = self.asking.place
         caller = place.caller
+        # A call that can be cancelled may be made in one pass and not in the next, and must shift no count.
+        may_be_cancelled = caller.lineage or any(not timer.cancelled() for timer in place.timers)
         who: tuple[str, ...] = (
-            (vertex.base, caller.lineage, place.after) if caller.lineage else (vertex.base,)
+            (vertex.match, caller.lineage, place.after) if may_be_cancelled else (vertex.match,)
         )
         if isinstance(node, n.Each):  # Its key says only what the items are.
             who += (digest(*_calls_within(node.body)),)
@@ -88,8 +106,9 @@ def _calls_within(body: n.Node[Any]) -> Iterator[object]:
     pending, seen = [body], {body}
     while pending:
         if isinstance(node := pending.pop(), n.Call):
-            literal = [each.data for each in node.arguments.values() if type(each) is Known]
-            yield node.name, node.own_key or literal
+            given = given_arguments(node.target.contract.signature, node.arguments).values()
+            literal = [without_defaults(each) for each in given if type(each) is Known]
+            yield node.name, node.own_key or material_of(literal, class_name)
         unseen = [each for each in dict.fromkeys(node.inner_nodes()) if each not in seen]
         seen.update(unseen)
         pending += unseen

@@ -32,6 +32,7 @@ from flowkit.engine.steps.timers import CodeTimer, CodeTimers
 from flowkit.errors import Defect, PlanError
 from flowkit.plan.cells import Cell, Frame
 from flowkit.values.copies import copy_of
+from projections.flows.events import PatchDecided
 
 T = TypeVar("T")
 
@@ -145,6 +146,22 @@ class NestedRuntime:
         self.gate.is_concurrent = True
         return self._tasks.start(create, coroutine, options)
 
+    def is_patched(self, name: str) -> bool:
+        """Any thread may call this. What it records comes before whatever that thread asks for next."""
+        if name not in self._patches:
+            record = self._call.record
+            known = next((each for each in record.patches if each.name == name), None) if record else None
+            self._patches[name] = known.is_patched if known else not self.gate.unclaimed
+            if known is None:
+                decided = partial(
+                    self._call.run.writer.record, PatchDecided(self._call.address, name, self._patches[name])
+                )
+                if threading.get_ident() == self._services.loop_thread:
+                    decided()
+                else:
+                    self.loop.call_soon_threadsafe(decided)
+        return self._patches[name]
+
     def has_steps_at_work(self) -> bool:
         return self._scheduler.has_busy_steps()
 
@@ -209,6 +226,10 @@ class NestedRuntime:
     @cached_property
     def _callers(self) -> Callers:
         return Callers(self.task, self.thread)
+
+    @cached_property
+    def _patches(self) -> dict[str, bool]:
+        return {}
 
     @cached_property
     def _tasks(self) -> CodeTasks:

@@ -48,8 +48,8 @@ class NestedPlanner:
             diagnostic.raise_if_fatal()
         self._check(node, vertices)
         awaited.root = vertices[-1] if vertices else self._builder.vertex_of(node)
-        for vertex in vertices if self._gate.unclaimed or self._gate.is_concurrent else ():
-            self._gate.unclaimed.pop(self.frame.prefix + vertex.key, None)
+        for vertex in vertices if self._gate.has_past or self._gate.is_concurrent else ():
+            self._gate.claim(self.frame.prefix + vertex.key)
             vertex.seen = self._gate.last_seen[1] if self._gate.is_concurrent else None
 
     def forget(self, vertices: list[Vertex]) -> None:

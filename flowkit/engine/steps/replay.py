@@ -1,6 +1,8 @@
 """Keeping an action's code from new work until it has done again all that it did before."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from flowkit.engine.previews import describe_inputs
 from flowkit.engine.steps.call import StepCall
@@ -8,13 +10,21 @@ from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.cells import Cell
 from flowkit.runs.changes import some
 from projections.flows import Labels, StepRecord
-from projections.flows.events import TIMEOUT
+from projections.flows.events import TIMEOUT, ItemsListed
 from projections.flows.history import owner_of
 
 OTHER_TASK = "+"
 """Begins the cause of a call that the code's own task or thread did not make."""
 _LONGEST_PAUSE_MS = 60_000
 """A longer pause between two steps is more likely a time without a worker than the code's own work."""
+
+
+class Divergence(NamedTuple):
+    """How code differs from its past: the steps that it has not asked for, and those that it may repeat."""
+
+    detail: str
+    unclaimed: tuple[str, ...]
+    at_risk: tuple[str, ...]
 
 
 class ReplayGate:
@@ -25,11 +35,17 @@ class ReplayGate:
         inner = history.enclosed_by(address)
         self.address = address
         self.has_past = bool(inner)
-        self.keys_by_cause = {
-            made.cause: each.rpartition("/")[2]
-            for each in inner
-            if (made := history.steps.get(each) or history.listings.get(each)) and made.cause
+        self._run = run
+        own = list(self._asked_within(address)) if inner else []
+        self.keys_by_cause = {made.cause: each.rpartition("/")[2] for each, made in own if made.cause}
+        self.left_over = {
+            each: made for each, made in own if isinstance(made, StepRecord) and made.is_left_over
         }
+        """The steps that adopted code need not ask for, and has not yet."""
+        self.kept_keys: dict[str, list[str]] = {}
+        for each, made in own:
+            if isinstance(made, StepRecord) and made.is_kept:
+                self.kept_keys.setdefault(made.name, []).append(each.rpartition("/")[2])
         self.held: list[Cell] = []
         """Steps that wait for the code to catch up."""
         self.live_steps = 0
@@ -38,7 +54,6 @@ class ReplayGate:
         """Whether the code has other tasks, threads or timers than its own, or had them before."""
         self.is_in_order = address not in run.out_of_order
         """Whether it must ask in the order of the log."""
-        self._run = run
         owed = sorted((order, each) for each in inner if (order := self._asked_by(each)) is not None)
         self.unclaimed = OrderedDict((each, order) for order, each in owed)
         """The recorded steps that the code has not yet asked for again, and by when it had, in order."""
@@ -80,8 +95,24 @@ class ReplayGate:
         self.last_seen = max(self.last_seen, (cell.order, cell.last_step))
         self.awaits_news &= cell.order <= self._began_at_order
 
-    def owe_again(self, key: str) -> None:
-        self.unclaimed[f"{self.address}/{key}"] = self._began_at_order
+    def claim(self, address: str) -> None:
+        self.unclaimed.pop(address, None)
+        for step in self._run.history.subtree(address) if self.left_over else ():
+            self.left_over.pop(step.address, None)
+
+    def owe_again(self, address: str) -> None:
+        self.unclaimed[address] = self._began_at_order
+
+    def guard_against_repeat(self, name: str) -> None:
+        """A new step must not take the place of one that was left over, if that may have done something."""
+        for step in self.left_over.values():
+            within = self._run.history.subtree(step.address)
+            if (
+                step.name == name
+                and not step.is_repeatable
+                and any(each.tier == "irreversible" or each.child for each in within)
+            ):
+                self.owe_again(step.address)
 
     def went_further_before(self, last_failure: int) -> bool:
         """Return whether the code had got past where it is: in this attempt, or as far as a wait."""
@@ -98,22 +129,43 @@ class ReplayGate:
         pause = min(asked_at - before, _LONGEST_PAUSE_MS) if self.is_concurrent else 0
         return max([pause, *(step.given_up_after for step in held)])
 
-    def divergence(self, error: BaseException | None) -> tuple[str, tuple[str, ...]]:
-        """Say how the code differs from its past, and give the steps that it no longer asks for."""
+    def divergence(self, error: BaseException | None) -> Divergence:
+        """Say how the code differs from its past."""
         history, unclaimed = self._run.history, tuple(self.unclaimed)
         labels = Labels(history)
-        dropped = some([labels[address] for address in unclaimed])
         held = [cell for cell in self.held if not cell.settled and cell.address not in history.steps]
-        for record in filter(None, map(history.steps.get, unclaimed)):
-            if twin := next((cell for cell in held if cell.vertex.name == record.name), None):
-                if (given := StepCall(self._run, twin).preview()) != record.preview or given.endswith("…"):
-                    inputs = describe_inputs(labels[record.address], record.preview, given)
-                    return f"{labels[self.address]} no longer runs {dropped} as it did: {inputs}", unclaimed
-                break
-        instead = f", and asks for {held[0].vertex.name} instead" if held else ""
-        instead = instead if error is None else f", and raises {error!r} instead"
-        why = "its code has been edited, or it depends on something that no step recorded"
-        return f"{labels[self.address]} no longer runs {dropped}{instead}: either {why}", unclaimed
+        new = {cell.vertex.name: cell for cell in reversed(held)}
+        records = (made for each in unclaimed for made in self._own_steps_at(each))
+        at_risk = [record for record in records if record.name in new]
+        detail = f"{labels[self.address]} no longer runs {some([labels[each] for each in unclaimed])}"
+        given = StepCall(self._run, new[at_risk[0].name]).preview() if at_risk else ""
+        if at_risk and (given != at_risk[0].preview or given.endswith("…")):
+            detail += f" as it did: {describe_inputs(labels[at_risk[0].address], at_risk[0].preview, given)}"
+        else:
+            instead = f"raises {error!r}" if error else f"asks for {held[0].vertex.name}" if held else ""
+            again = (
+                f"may run {some([labels[each.address] for each in at_risk])} again, and " if at_risk else ""
+            )
+            detail += f", and {instead} instead" if instead else ""
+            detail += (
+                ": either its code has been edited, or it depends on something that no step recorded. "
+                f"Adopting the run {again}keeps each step that it still asks for"
+            )
+        return Divergence(detail, unclaimed, tuple(record.address for record in at_risk))
+
+    def _own_steps_at(self, address: str) -> list[StepRecord]:
+        if step := self._run.history.steps.get(address):
+            return [step]
+        return [made for _, made in self._asked_within(address) if isinstance(made, StepRecord)]
+
+    def _asked_within(self, address: str) -> Iterator[tuple[str, StepRecord | ItemsListed]]:
+        """Yield the steps and fan-outs that the code itself has asked for, with those of their items."""
+        history = self._run.history
+        for each in history.enclosed_by(address):
+            if made := history.steps.get(each) or history.listings.get(each):
+                yield each, made
+            if each not in history.steps:
+                yield from self._asked_within(each)
 
     def _asked_by(self, address: str) -> int | None:
         """If the code must ask again for a step or a fan-out, return by when it had done so before."""

@@ -41,6 +41,8 @@ class ActiveRun:
     services: Services
     is_rerun: bool
     """Whether no step has settled since the last worker left the run in the middle of its work."""
+    only_replays: bool = False
+    """Whether it is being checked: plain code runs as far as its record goes, and no step starts."""
     out_of_order: set[str] = field(default_factory=set)
     """The actions whose code has shown that it cannot ask for its steps in the order of the log."""
     outcomes_in_flight: int = 0

@@ -1,0 +1,80 @@
+"""What a caller has really said: a call's arguments, less whatever only has its default.
+
+A new field or parameter with a default changes a step's key, and so does a changed default that it uses.
+Neither changes this. So a run can find its recorded steps again after such an edit.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from inspect import Parameter, Signature
+from typing import Any
+
+import msgspec
+
+from flowkit.definition.references import Known, Reference, Template
+from flowkit.values.copies import IMMUTABLE
+from flowkit.values.forms import field_names, is_model
+
+
+def given_arguments(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by name, in order, without those that equal their parameters' defaults."""
+    return {
+        name: argument
+        for name, argument in sorted(arguments.items())
+        if type(argument) is not Known or not _is_default(argument.value, signature.parameters[name].default)
+    }
+
+
+def without_defaults(value: Any) -> Any:
+    """Return a value with each record as a dict of the fields that do not have their defaults.
+
+    A record may list more fields to leave out in `__unmatched__`.
+    """
+    kind: Any = type(value)
+    if kind in IMMUTABLE or kind is Reference:
+        return value
+    if kind is Known:
+        return without_defaults(value.value)
+    if kind is Template:
+        model, members = value.model, dict(zip(value.names, value.parts, strict=True))
+    elif is_model(kind):
+        model, members = value, dict(value)
+    elif (names := field_names(kind)) is not None:
+        model, members = value, {name: getattr(value, name) for name in names}
+    elif isinstance(value, dict | list | tuple):
+        model, members = value, value if isinstance(value, dict) else dict(enumerate(value))
+    else:
+        return value
+    kind, unmatched = type(model), getattr(model, "__unmatched__", ())
+    defaults = _defaults_of(kind)
+    return {
+        name: without_defaults(member)
+        for name, member in members.items()
+        if name not in unmatched and not (name in defaults and _is_default(member, defaults[name]))
+    }
+
+
+@lru_cache(maxsize=1024)
+def _defaults_of(kind: Any) -> dict[str, object]:
+    if is_model(kind):
+        fields = ((name, each.default, each.default_factory) for name, each in kind.model_fields.items())
+    elif dataclasses.is_dataclass(kind):
+        fields = ((each.name, each.default, each.default_factory) for each in dataclasses.fields(kind))
+    elif issubclass(kind, msgspec.Struct):
+        fields = ((each.name, each.default, each.default_factory) for each in msgspec.structs.fields(kind))
+    else:
+        return dict(getattr(kind, "_field_defaults", {}))
+    return {name: _made_by(factory) if callable(factory) else default for name, default, factory in fields}
+
+
+def _made_by(factory: Callable[[], object]) -> object:
+    """Only a class is taken to give the same each time. A function may read a clock, or take arguments."""
+    return factory() if isinstance(factory, type) else Parameter.empty
+
+
+def _is_default(value: object, default: object) -> bool:
+    if type(value) in (Reference, Template) or default is Parameter.empty:
+        return False
+    is_comparable = type(value) is type(default) or {type(value), type(default)} == {int, float}
+    return is_comparable and (value == default) is True  # An array would give an array.
