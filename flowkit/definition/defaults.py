@@ -36,14 +36,16 @@ def without_defaults(value: Any) -> Any:
         return value
     if kind is Known:
         return without_defaults(value.value)
+    if isinstance(value, list | tuple) and not hasattr(kind, "_fields"):
+        return value if IMMUTABLE.issuperset(map(type, value)) else [without_defaults(each) for each in value]
     if kind is Template:
         model, members = value.model, dict(zip(value.names, value.parts, strict=True))
-    elif is_model(kind):
-        model, members = value, dict(value)
+    elif kind is dict:
+        return {name: without_defaults(member) for name, member in value.items()}
     elif (names := field_names(kind)) is not None:
         model, members = value, {name: getattr(value, name) for name in names}
-    elif isinstance(value, dict | list | tuple):
-        model, members = value, value if isinstance(value, dict) else dict(enumerate(value))
+    elif is_model(kind):
+        model, members = value, dict(value)
     else:
         return value
     kind, unmatched = type(model), getattr(model, "__unmatched__", ())

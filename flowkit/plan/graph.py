@@ -218,18 +218,28 @@ class Builder:
         if inner.effects and (call.via != "step" or call.target.pool):  # Another run plans it.
             vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
         arguments = [
-            [name, material_of(argument.value if type(argument) is Known else argument, self._describe)]
+            (name, material_of(argument.value if type(argument) is Known else argument, self._describe))
             for name, argument in sorted(call.arguments.items())
         ]
         is_root = not scope.owners  # Its arguments are the run's.
-        given = (
-            {} if call.own_key or is_root else given_arguments(call.target.contract.signature, call.arguments)
-        )
-        said = [call.own_key, *([name, without_defaults(argument)] for name, argument in given.items())]
+        said = [] if call.own_key or is_root else self._said(call, dict(arguments))
         vertex.match = digest(
-            call.via, call.target.match, inner.ceiling.groups, material_of(said, self._name)
+            call.via, call.target.match, inner.ceiling.groups, call.own_key and ascii(call.own_key), said
         )
         return [call.via, call.target.key, inner.ceiling.groups, arguments]
+
+    def _said(self, call: n.Call[Any], whole: dict[str, object]) -> list[object]:
+        """Return the material of what a caller has really given, out of that of its `whole` arguments."""
+        contract = call.target.contract
+        return [
+            (
+                name,
+                material_of(without_defaults(given), self._name)
+                if name in contract.with_records
+                else whole[name],
+            )
+            for name, given in given_arguments(contract.signature, call.arguments).items()
+        ]
 
     def _parts(
         self, vertex: Vertex, parts: list[Vertex], context: _Context
