@@ -218,6 +218,20 @@ def test_an_irreversible_step_that_changes_behind_an_inserted_one_is_not_repeate
     assert calls.count("email") == 1
 
 
+def test_nor_is_one_within_a_fan_out(deploy):
+    mailing = (
+        'await email(quoted, "Your quote").undo(recall())',
+        'await each([quoted], lambda q: email(q, "Hi"))',
+    )
+    deploy(mailing).start("coded")
+    handle = parked(deploy(*INSERTED, mailing, ('"Hi"', '"Hello"')).answer(), "plan_changed")
+    handle.adopt()
+    with pytest.raises(Stuck, match=r"Hi.*Hello"):
+        handle.result()
+    handle.adopt(repeat=["email"])
+    assert (handle.result(), calls.count("email")) == ("paid 100", 2)
+
+
 def test_only_a_finished_step_can_be_kept(deploy):
     deploy().start("planned")
     with pytest.raises(Refused, match="no result to keep"):

@@ -1,9 +1,13 @@
 """When an idle run should stay in memory. Parking costs a replay, and runs plain code again from the top."""
 
+from typing import NamedTuple
+
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.nested import NestedRuntime
+from flowkit.engine.steps.run import ActiveRun
+from flowkit.engine.steps.task import StepTask
 
-OWN_WORK_POLL_SECONDS = 0.01
+_OWN_WORK_POLL_SECONDS = 0.01
 _CONCURRENT_CODE_SECONDS = 0.05
 _UNCLAIMED_SECONDS = 5.0
 _LONGEST_TIMER_SECONDS = 600.0
@@ -12,7 +16,40 @@ _LINGER_FROM_STEPS = 50
 _LONGEST_LINGER_SECONDS = 5.0
 
 
-def is_short_pause(call: StepCall) -> bool:
+class LookAgain(NamedTuple):
+    seconds: float
+    counts_as_lingering: bool
+
+
+class RecordTimers(NamedTuple):
+    """This code has timers that parking would lose."""
+
+    codes: list[NestedRuntime]
+
+
+class Leave:
+    """Park now."""
+
+
+def when_idle(
+    run: ActiveRun, waiting: list[StepTask], codes: list[NestedRuntime], *, has_lingered: bool
+) -> LookAgain | RecordTimers | Leave | None:
+    """Say what to do when no step can get on by itself. Nothing means to wait in memory."""
+    # What a task does after waiting for a thread or a socket may be what the others are waiting for.
+    if any(
+        code.gate.is_concurrent and code.is_at_work(run.services.settings.park_after / 1000) for code in codes
+    ):
+        return LookAgain(_OWN_WORK_POLL_SECONDS, counts_as_lingering=False)
+    caught_up = [] if run.only_replays else [code for code in codes if not code.gate.unclaimed]
+    timed = [code for code in caught_up if code.timers.in_memory()]
+    if not timed and any(_is_short_pause(step.call) for step in waiting):
+        return None
+    if not has_lingered and (seconds := _seconds_to_linger(codes, len(run.history.steps))):
+        return LookAgain(seconds, counts_as_lingering=True)
+    return RecordTimers(timed) if timed else Leave()
+
+
+def _is_short_pause(call: StepCall) -> bool:
     """Return whether a step waits only for a backoff, or a sleep in plain code, that is soon over."""
     wait, services = call.record.wait if call.record else None, call.run.services
     if wait is None or wait.until is None or wait.topic is not None:
@@ -21,12 +58,7 @@ def is_short_pause(call: StepCall) -> bool:
     return is_soon and (wait.reason != "timer" or call.cell.frame.owner is not None)
 
 
-def is_waiting_for_own_work(codes: list[NestedRuntime], longest_ms: int) -> bool:
-    """Return whether a task waits for a thread or a socket. What it does next may be what the others need."""
-    return any(code.gate.is_concurrent and code.is_at_work(longest_ms / 1000) for code in codes)
-
-
-def seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:
+def _seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:
     """Return how long to stay idle before parking, given the plain code under way and the run's size.
 
     Code that runs in several tasks may be about to ask for more. And a large run waits about as long

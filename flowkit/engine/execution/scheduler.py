@@ -16,12 +16,7 @@ from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call
 from flowkit.engine.execution.decision import Blocked, Diverged, Stopped
 from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
-from flowkit.engine.execution.parking import (
-    OWN_WORK_POLL_SECONDS,
-    is_short_pause,
-    is_waiting_for_own_work,
-    seconds_to_linger,
-)
+from flowkit.engine.execution.parking import Leave, LookAgain, RecordTimers, when_idle
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.execution.unreached import ReachedSteps
 from flowkit.engine.logs import log
@@ -244,10 +239,7 @@ class StepScheduler:
             new: list[Cell] = []
             while True:
                 for cell in self._walk.take_steps():
-                    record = self._run.history.steps.get(cell.address)
-                    if self._recorder.reached is not None:
-                        self._recorder.reached.addresses.add(cell.address)
-                    if record is None:
+                    if (record := self._come_to(cell)) is None:
                         new.append(cell)
                     elif not self._is_same_call(cell, record):
                         continue
@@ -262,6 +254,14 @@ class StepScheduler:
             self._is_advancing = False
         if new:
             self._start(new)
+
+    def _come_to(self, cell: Cell) -> StepRecord | None:
+        """Note that the walk wants a step, and return its record."""
+        if self._recorder.reached is not None:
+            self._recorder.reached.addresses.add(cell.address)
+        if (gate := cell.frame.owner) is not None and gate.left_over:
+            gate.claim(cell.address)
+        return self._run.history.steps.get(cell.address)
 
     def _is_same_call(self, cell: Cell, record: StepRecord) -> bool:
         if describe := StepCall(self._run, cell).difference_from(record):
@@ -316,7 +316,7 @@ class StepScheduler:
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
         if gate is not None and gate.left_over and record is None:
-            gate.guard_against_repeat(cell.vertex.name)
+            gate.guard_against_repeat(cell)
         if gate is not None and gate.holds(cell.address, record):
             gate.held.append(cell)
             return
@@ -392,25 +392,16 @@ class StepScheduler:
 
     def _park_if_worthwhile(self, has_lingered: bool) -> None:
         waiting = [step for step in self.live.values() if step.state.phase is StepPhase.WAITING]
-        codes = [
-            step.code_run.nested
-            for step in self.live.values()
-            if isinstance(step, AttemptedStep) and step.code_run
-        ]
-        may_record = not self._run.only_replays
-        timed = [code for code in codes if may_record and not code.gate.unclaimed and code.timers.in_memory()]
-        if is_waiting_for_own_work(codes, self._run.services.settings.park_after):
-            self._idle_check = self._loop.call_later(OWN_WORK_POLL_SECONDS, self._consider_parking, False)
-            return
-        if not timed and any(is_short_pause(step.call) for step in waiting):
-            return
-        if not has_lingered and (seconds := seconds_to_linger(codes, len(self._run.history.steps))):
-            self._idle_check = self._loop.call_later(seconds, self._consider_parking, True)
-        elif timed:
-            for code in timed:
-                code.timers.make_durable()
-        else:
-            self._park(waiting, codes)
+        attempts = (step for step in self.live.values() if isinstance(step, AttemptedStep))
+        codes = [step.code_run.nested for step in attempts if step.code_run]
+        match when_idle(self._run, waiting, codes, has_lingered=has_lingered):
+            case LookAgain(seconds, counts_as_lingering):
+                self._idle_check = self._loop.call_later(seconds, self._consider_parking, counts_as_lingering)
+            case RecordTimers(timed):
+                for code in timed:
+                    code.timers.make_durable()
+            case Leave():
+                self._park(waiting, codes)
 
     def _park(self, waiting: list[StepTask], codes: list[NestedRuntime]) -> None:
         if not isinstance(self._end, Diverged):

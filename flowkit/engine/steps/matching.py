@@ -16,7 +16,8 @@ from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known
 from flowkit.engine.steps.awaits import Await, Ending
 from flowkit.engine.steps.callers import Caller
-from flowkit.engine.steps.replay import OTHER_TASK, ReplayGate
+from flowkit.engine.steps.past import OTHER_TASK, key_of
+from flowkit.engine.steps.replay import ReplayGate
 from flowkit.errors import ConcurrentKeylessDispatch
 from flowkit.plan.graph import Numbering
 from flowkit.plan.vertex import Vertex
@@ -38,10 +39,10 @@ class CallMatcher(Numbering):
         self.asking: Await
         self._gate = gate
         self._refuses_ambiguity = refuses_ambiguity
+        self._keys_by_cause = gate.past.keys_by_cause if gate.past else {}
         # An inserted await changes the causes that follow it, so what it has left over goes by number.
-        self._reserved = set(gate.keys_by_cause.values()) - {
-            each.rpartition("/")[2] for each in gate.left_over
-        }
+        self._reserved = set(self._keys_by_cause.values()) - set(map(key_of, gate.left_over))
+        self._kept = [step for step in gate.past.steps if step.is_kept] if gate.past else []
         self._in_items: Counter[tuple[str, str]] = Counter()
         self._goes_by_cause = gate.is_concurrent and gate.is_in_order
         self._taken: set[str] = set()
@@ -57,20 +58,22 @@ class CallMatcher(Numbering):
                 vertex.item.key, vertex.match, self._in_items[vertex.item.key, vertex.match]
             )
             own = super().key_for(vertex, node)
-            return gate.keys_by_cause.get(vertex.cause) or gate.kept_keys.get(vertex.name, [own])[0]
+            return self._keys_by_cause.get(vertex.cause) or self._kept_key(vertex) or own
         vertex.cause = self._cause_of(vertex, node)
-        key = gate.keys_by_cause.get(vertex.cause)
+        key = self._keys_by_cause.get(vertex.cause)
         if key is not None and key in self._taken:  # Another call was given it, out of order, by mistake.
             gate.owe_again(f"{gate.address}/{key}")
-        key = key or next(
-            (each for each in gate.kept_keys.get(vertex.name, ()) if each not in self._taken), None
-        )
+        key = key or self._kept_key(vertex)
         while key is None or key in self._taken:
             key = super().key_for(vertex, node)
             key = None if key in self._reserved and self._goes_by_cause else key
-        if gate.has_past:
+        if gate.past:
             self._taken.add(key)
         return key
+
+    def _kept_key(self, vertex: Vertex) -> str | None:
+        keys = (key_of(step.address) for step in self._kept if step.name == vertex.name)
+        return next((key for key in keys if key not in self._taken), None)
 
     def _cause_of(self, vertex: Vertex, node: n.Node[Any]) -> str:
         place = self.asking.place

@@ -301,7 +301,7 @@ class NestedRuntime:
         self._awaits += 1
         if awaited.place.timers:
             self.timers.note_await(awaited)
-        has_parts = self.gate.has_past and len(awaited.vertices) > 1
+        has_parts = self.gate.past and len(awaited.vertices) > 1
         expected = (
             [self.frame.prefix + each.key for each in awaited.vertices if each.is_recorded]
             if has_parts

@@ -48,7 +48,7 @@ class NestedPlanner:
             diagnostic.raise_if_fatal()
         self._check(node, vertices)
         awaited.root = vertices[-1] if vertices else self._builder.vertex_of(node)
-        for vertex in vertices if self._gate.has_past or self._gate.is_concurrent else ():
+        for vertex in vertices if self._gate.past or self._gate.is_concurrent else ():
             self._gate.claim(self.frame.prefix + vertex.key)
             vertex.seen = self._gate.last_seen[1] if self._gate.is_concurrent else None
 

@@ -168,7 +168,7 @@ class CodeTimers:
 
     def _resume(self, timer: CodeTimer, name: str) -> None:
         """If the timer became a step before, that step rings it."""
-        if (gate := self._code.gate).has_past:
+        if (gate := self._code.gate).past:
             key = keyed_base(_timer_action(timer), "step", name)
             record = self._run.history.steps.get(f"{gate.address}/{key}")
             if record and record.status in ("waiting", "completed") and not record.was_given_up:
