@@ -37,7 +37,9 @@ _PAGE = 200
 @click.option(
     "--flow", "flows", metavar="NAME", multiple=True, help="Only runs of this flow. May be repeated."
 )
-@click.option("--replay", is_flag=True, help="Run actions' own code against its recorded steps.")
+@click.option(
+    "--replay", is_flag=True, help="Run callbacks and actions' own code against the recorded steps."
+)
 def check_command(
     invocation: Invocation, targets: tuple[str, ...], flows: tuple[str, ...], replay: bool
 ) -> None:
@@ -55,8 +57,8 @@ def check_command(
         for run, history in _open_runs(journal, flows):
             checked += 1
             fault, can_adopt = _why_declined(registry, run, history)
-            is_midway = not fault and any(map(history.is_midway, history.steps.values()))
-            if is_midway and replay:
+            is_midway = not fault and _is_midway(history)
+            if replay and history.steps and not (fault or history.unwinding or run.cancelling):
                 fault, can_adopt = _why_diverged(journal, registry, settings, run, history)
             if fault:
                 target = registry.get(history.flow)
@@ -150,12 +152,16 @@ def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, 
     return describe_new_plan(history, graph), True
 
 
+def _is_midway(history: History) -> bool:
+    return any(map(history.is_midway, history.steps.values()))
+
+
 def _why_diverged(
     journal: Journal, registry: Registry, settings: Settings, run: Run, history: History
 ) -> tuple[str, bool]:
-    """Like `_why_declined`, for a run whose plan fits and whose plain code has yet to be tried."""
+    """Like `_why_declined`, for a run whose plan fits and whose code has yet to be tried."""
     try:
-        graph = plan_of_round(registry, history, run.pool)
+        graph = plan_of_round(registry, history, run.pool, needs_code=_is_midway(history))
     except Unfit as unfit:
         return str(unfit), False
     return masked(asyncio.run(divergence_of(journal, registry, settings, run, history, graph)) or ""), True

@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from flowkit.definition import sources
+from flowkit.definition.defaults import holds_records, without_defaults
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Reference, check_constant, describe, freeze
 from flowkit.errors import PlanError
@@ -52,9 +53,16 @@ def capture(record: object, function: Callable[P, T]) -> Callable[P, T]:
     return Captured(record, function)
 
 
-def identify(callback: object, *, home: str, version: str | None, site: Site | None) -> str:
-    """Return a callback's key. `home` is the author's package, whose functions are never library code."""
-    return digest(_Describer(home, version, site).describe(callback))
+def identify(callback: object, *, home: str, version: str | None, site: Site | None) -> tuple[str, str]:
+    """Return a callback's key, and if it reads any records, another that leaves out their defaults.
+
+    `home` is the author's package, whose functions are never library code.
+    """
+    whole = _Describer(home, version, site)
+    key = digest(whole.describe(callback))
+    if not whole.has_met_records:
+        return key, ""
+    return key, digest(_Describer(home, version, site, without_defaults).describe(callback))
 
 
 def reached_by(function: FunctionType) -> Iterator[object]:
@@ -83,7 +91,11 @@ def is_library_file(filename: str, module: str, home: str) -> bool:
 class _Describer:
     """Makes the material of one callback's key, and visits each function only once."""
 
-    def __init__(self, home: str, version: str | None, site: Site | None) -> None:
+    def __init__(
+        self, home: str, version: str | None, site: Site | None, trim: Callable[[Any], object] | None = None
+    ) -> None:
+        self.has_met_records = False
+        self._trim = trim
         self._home = home
         self._version = version
         self._site = site
@@ -134,7 +146,8 @@ class _Describer:
         try:
             with suppress(Cyclic, TooDeep):  # Those end in the RecursionError below.
                 check_constant(value, sys.getrecursionlimit())
-            return material_of(value, self.describe)
+            self.has_met_records = self.has_met_records or holds_records(value)
+            return material_of(self._trim(value) if self._trim else value, self.describe)
         except RecursionError:
             return class_name(value)
         except TooLarge as error:

@@ -14,7 +14,7 @@ import msgspec
 
 from flowkit.definition.references import Known, Reference, Template
 from flowkit.values.copies import IMMUTABLE
-from flowkit.values.forms import field_names, is_model
+from flowkit.values.forms import field_names, is_model, stored_fields
 
 
 def given_arguments(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,10 +26,21 @@ def given_arguments(signature: Signature, arguments: Mapping[str, Any]) -> dict[
     }
 
 
+def holds_records(value: Any) -> bool:
+    kind: Any = type(value)
+    if kind in IMMUTABLE or kind is Reference:
+        return False
+    if kind is Template:
+        return holds_records(value.parts) or type(value.model) not in (list, tuple, dict)
+    if kind in (list, tuple, dict):
+        return any(map(holds_records, value.values() if kind is dict else value))
+    return bool(stored_fields(kind))
+
+
 def without_defaults(value: Any) -> Any:
     """Return a value with each record as a dict of the fields that do not have their defaults.
 
-    A record may list more fields to leave out in `__unmatched__`.
+    A record may say in `__matched_as__` what stands in for some of its fields.
     """
     kind: Any = type(value)
     if kind in IMMUTABLE or kind is Reference:
@@ -48,12 +59,12 @@ def without_defaults(value: Any) -> Any:
         model, members = value, dict(value)
     else:
         return value
-    kind, unmatched = type(model), getattr(model, "__unmatched__", ())
+    kind, members = type(model), members | getattr(model, "__matched_as__", {})
     defaults = _defaults_of(kind)
     return {
         name: without_defaults(member)
         for name, member in members.items()
-        if name not in unmatched and not (name in defaults and _is_default(member, defaults[name]))
+        if not (name in defaults and _is_default(member, defaults[name]))
     }
 
 

@@ -9,8 +9,8 @@ import msgspec
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.runtime import step_in_progress
+from flowkit.engine.adoption import adoption_of
 from flowkit.engine.embedded import EmbeddedWorker
-from flowkit.engine.plans import Unfit, declaration_of, plan_of_round, planned
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.worker.waiters import Stop
 from flowkit.errors import Cancelled, InvalidValue, Refused, Stuck
@@ -235,21 +235,8 @@ class Handle(Generic[T]):
         with self._journal.read() as tx:
             run = existing(tx, self.id)
             history = History.read(tx, run)
-        kept = [
-            repair.finished_step(history, name).address
-            for name in ([keep] if isinstance(keep, str) else keep)
-        ]
-        keys = {address.rpartition("/")[2] for address in kept}
-        registry = self._registry
-        try:
-            target = registry.get(history.flow, history.origin) or declaration_of(
-                registry, history.flow, None
-            )
-            graph = plan_of_round(registry, history, run.pool, needs_code=False, target=target, kept=keys)
-        except Unfit as unfit:
-            raise Refused("cannot_adopt", str(unfit)) from None
-        plan = msgspec.structs.replace(planned(graph), origin=target.origin)
-        return partial(repair.adopt, id=self.id, round=run.round, plan=plan, repeat=repeat, kept=kept)
+        adoption = adoption_of(self._registry, run, history, keep)
+        return partial(repair.adopt, id=self.id, adoption=adoption, repeat=repeat)
 
     def _settlement(
         self, step: str, value: object, error: Exception | None, rerun: bool, by: str

@@ -1,6 +1,6 @@
 """Making a run's plan again from what the journal holds: a name, and JSON."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,16 +98,13 @@ def plan_of_round(
     *,
     needs_code: bool = True,
     target: Declaration[..., Any] | None = None,
-    kept: Collection[str] = (),
+    keys: CarriedKeys | None = None,
 ) -> Graph:
-    """Plan a run's round with today's code and its recorded keys, or raise `Unfit`.
-
-    `kept` has the keys of steps that stand for the new steps of their names.
-    """
+    """Plan a run's round with today's code and its recorded keys, or raise `Unfit`."""
     token = refuses_tests.set(not history.is_of_first_release)
     try:
         target = target or declaration_of(registry, history.flow, history.origin, history.step_names)
-        numbering = CarriedKeys(history.plan.outline, kept) if history.plan else None
+        numbering = keys or CarriedKeys(history.plan.outline if history.plan else ())
         return plan_of(registry, target, history.input, pool, needs_code=needs_code, numbering=numbering)
     finally:
         refuses_tests.reset(token)

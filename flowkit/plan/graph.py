@@ -19,7 +19,7 @@ from flowkit.authority.effects import as_capabilities, narrowing_fault
 from flowkit.definition import callbacks
 from flowkit.definition import nodes as n
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.defaults import given_arguments, without_defaults
+from flowkit.definition.defaults import given_arguments, holds_records, without_defaults
 from flowkit.definition.flow import Flow
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known, NodeBase, Reference
@@ -132,11 +132,13 @@ class Numbering:
 
     def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
         """Return the key of a vertex that leaves records. For an item, `node` is its fan-out."""
-        if vertex.kind == "handoff":  # It leaves no record, so equal ones need not be told apart.
-            return vertex.base
         among = vertex.item, vertex.base
         count = self._counts[among] = self._counts.get(among, 0) + 1
         return vertex.base if count == 1 else digest(vertex.base, count)
+
+    def carried(self, match: str, own: str) -> str:
+        """Return the digest to use for something that leaves no record, such as a constant or a test."""
+        return own
 
 
 def keyed_base(target: Declaration[..., Any], via: n.Via, key: str) -> str:
@@ -203,7 +205,11 @@ class Builder:
             parts = list(vertex.parts)
             material = yield from self._parts(vertex, parts, context)
             vertex.parts = tuple(parts)
-            vertex.match = digest(node.kind, material) if vertex.is_recorded else ""
+            vertex.match = digest(node.kind, material) if vertex.is_recorded else vertex.match
+            if isinstance(node, n.Undo) and parts[0].kind == "undo":  # It covers no step of its own.
+                vertex.match = digest(parts[0].match, [call.name for call in node.calls])
+            elif isinstance(node, n.Undo):
+                vertex.match = digest(sorted(vertex.covered_keys()), [call.name for call in node.calls])
         vertex.item = self._item_of(node)
         if isinstance(node, n.Call) and node.own_key:
             self._finish(vertex, keyed_base(node.target, node.via, node.own_key))
@@ -257,7 +263,8 @@ class Builder:
                 parts.append((yield node.following, context.after(parts[0], parts[0].identity, deeper=0)))
             case n.Branch():
                 parts.append((yield node.source, context))
-                test = [parts[0].identity, self._identify(node.predicate, node, context.scope)]
+                predicate, match = self._identify(node.predicate, node, context.scope)
+                test = [parts[0].identity, self._carry(vertex, match, predicate) if match else predicate]
                 for side, arm in enumerate(node.arms):
                     parts.append((yield arm, context.after(parts[0], digest(test, side))))
                 return [test, parts[1].identity, parts[2].identity]
@@ -277,7 +284,12 @@ class Builder:
                 # Items are addressed without the body's key, so an edit there keeps the steps before it.
                 item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
                 item.reads, item.item = vertex.reads, self._item_of(node)
-                item.match = digest("item", material_of(without_defaults(node.items), self._name))
+                listed = (
+                    node.items if type(node.items) is list else [node.items]
+                )  # Items go by value, in any order.
+                item.match = digest(
+                    "item", sorted(digest(material_of(without_defaults(each), self._name)) for each in listed)
+                )
                 self._finish(item, digest("item", context.guard_key, self._material(node.items)), node)
                 parts += [item, (yield node.body, context.after(item, ""))]
                 return [node.collects, item.identity, parts[1].identity]
@@ -293,8 +305,10 @@ class Builder:
                 body = yield node.body, context
                 parts.append((yield race_with_timer(node, body.identity), context))
             case n.Compute():
-                return self._compute_material(node, context.scope)
+                return self._compute_material(vertex, node, context.scope)
             case n.Done():
+                if holds_records(node.value):
+                    vertex.match = digest(node.kind, material_of(without_defaults(node.value), self._name))
                 return self._material(node.value)
         return [part.identity for part in parts]
 
@@ -302,8 +316,10 @@ class Builder:
         """Give a vertex its key and its place in the graph, once all that it depends on has theirs."""
         node = vertex.node
         vertex.base = vertex.key = vertex.identity = base
-        if vertex.is_recorded or vertex.kind == "handoff":
+        if vertex.is_recorded:
             vertex.key = vertex.identity = self._numbering.key_for(vertex, node if each is None else each)
+        elif vertex.match and vertex.kind != "branch":
+            vertex.key = vertex.identity = self._carry(vertex, vertex.match, base)
         if vertex.kind in ("priority", "undo"):
             vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
         elif vertex.kind == "timeout":
@@ -317,6 +333,12 @@ class Builder:
         vertex.index, self._count = self._count, self._count + 1
         self._vertices[node] = vertex
         self._added.append(vertex)
+
+    def _carry(self, vertex: Vertex, match: str, own: str) -> str:
+        """Let what depends on a record's defaults stay as it was in a recorded plan."""
+        carried = self._numbering.carried(match, own)
+        vertex.match = f"{match} {carried}"
+        return carried
 
     def _scope_of(self, node: n.Node[Any], around: Scope) -> Scope:
         """A node keeps the authority of the body that made it. One made outside the plan has its user's."""
@@ -367,15 +389,16 @@ class Builder:
             raise PlanError("placement_requires_boundary", message, call.site)
         return flow.expand(call, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
 
-    def _compute_material(self, node: n.Compute[Any], scope: Scope) -> object:
+    def _compute_material(self, vertex: Vertex, node: n.Compute[Any], scope: Scope) -> object:
         def describe(value: object) -> object:
             is_callback = callable(value) and not isinstance(value, Reference)  # Such as the `key` of a sort.
-            return self._identify(value, node, scope) if is_callback else self._describe(value)
+            return self._identify(value, node, scope)[0] if is_callback else self._describe(value)
 
-        return [
-            self._identify(node.function, node, scope),
-            material_of([node.arguments, node.named], describe),
-        ]
+        (function, match), given = self._identify(node.function, node, scope), [node.arguments, node.named]
+        material = material_of(given, describe)
+        if match or holds_records(given):
+            vertex.match = digest(match or function, material_of(without_defaults(given), describe))
+        return [function, material]
 
     def _material(self, captured: object) -> object:
         return material_of(captured, self._describe)
@@ -390,7 +413,7 @@ class Builder:
             return ["output", self._vertices[value.__node__].identity, value.__steps__]
         return class_name(value)
 
-    def _identify(self, callback: object, node: n.Node[Any], scope: Scope) -> str:
+    def _identify(self, callback: object, node: n.Node[Any], scope: Scope) -> tuple[str, str]:
         version = next((owner.version for owner in reversed(scope.owners) if owner.version is not None), None)
         home = scope.owners[-1].package if scope.owners else ""
         try:
@@ -401,7 +424,7 @@ class Builder:
                 "wrap it in `capture(record, function)`, or give its flow a `version=`"
             )
             self.diagnostics.append(Diagnostic("unstable_callback", message, node.site))
-            return ""
+            return "", ""
 
 
 def _is_in_same_item(reader: Vertex, source: Vertex) -> bool:

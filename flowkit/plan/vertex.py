@@ -119,7 +119,7 @@ class Vertex:
             self.key if self.is_recorded else "",
             "" if name == self.kind else name,
             self.item.index if self.item else None,
-            f"{self.match} {self.key}" if self.kind == "handoff" else self.match,
+            self.match,
         )
 
     def __repr__(self) -> str:

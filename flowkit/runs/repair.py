@@ -1,7 +1,7 @@
 """Getting a run going again: resume, retry, adopt a new plan, or settle a step in doubt."""
 
 from collections.abc import Collection, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flowkit.errors import Refused
 from flowkit.runs import transitions
@@ -75,16 +75,18 @@ def retry(
     _go_on(tx, run, "retry", rewinding, history)
 
 
-def adopt(
-    tx: WriteTransaction,
-    id: str,
-    round: int,
-    plan: e.RunPlanned,
-    *,
-    repeat: Collection[str] = (),
-    kept: Collection[str] = (),
-) -> None:
-    """Go on under a new plan for this round. Keep every step that still matches, and the `kept` ones."""
+class Adoption(NamedTuple):
+    """A round's new plan, the steps that somebody vouches for, and the names that its new steps may call."""
+
+    round: int
+    plan: e.RunPlanned
+    kept: tuple[str, ...]
+    may_call: frozenset[str]
+
+
+def adopt(tx: WriteTransaction, id: str, adoption: Adoption, *, repeat: Collection[str] = ()) -> None:
+    """Go on under a new plan for this round. Keep every step that still matches, and the kept ones."""
+    round, plan, kept, may_call = adoption
     run = _unowned(tx, id)
     if run.status.ended or run.round != round:
         raise Refused(
@@ -99,25 +101,31 @@ def adopt(
     unfit = [step for address in parked.steps if address not in kept for step in history.subtree(address)]
     replaced = [address for address in parked.at_risk if address not in kept]
     # A lost step comes back if the new plan has one of its name, or if code, which cannot be seen, ran it.
-    fresh = {node.name for node in plan.outline if node.key not in history.steps}
-    at_risk = [step for step in lost if step.name in fresh or "/" in step.address]
+    fresh = may_call | {node.name for node in plan.outline if node.key not in history.steps}
+    at_risk = [step for step in lost if step.name in fresh or step.child or "/" in step.address]
     at_risk += (*unfit, *(step for address in replaced for step in history.subtree(address)))
-    _require_consent(tx, history, at_risk, repeat, "name each in `repeat`, or in `keep` if its result stands")
+    advice = "name each in `repeat`. If the new call is the very same work, name the step in `keep` instead"
+    _require_consent(tx, history, at_risk, repeat, advice)
+    left_over = parked.unclaimed
+    if not has_diverged and history.plan and history.plan.digest == plan.digest:  # No worker has tried yet.
+        midway = (step.address for step in history.steps.values() if history.is_midway(step))
+        left_over = tuple(each for address in midway for each in history.enclosed_by(address))
     tx.append(stream_of(id), plan)
     forgotten = {step.address: step for step in (*lost, *unfit)}
     resumed = e.RunResumed(
         "adopt",
         forgotten=tuple(forgotten),
-        left_over=parked.unclaimed,
+        left_over=left_over,
         repeatable=tuple(replaced),
-        kept=tuple(kept),
+        kept=kept,
     )
     transitions.resume(tx, id, resumed, list(forgotten.values()))
 
 
 def finished_step(history: History, name: str) -> StepRecord:
     """Return a step that somebody may vouch for."""
-    if (step := find_step(history, name)).status != "completed":
+    named = [step for step in history.steps.values() if step.name == name]
+    if (step := named[0] if len(named) == 1 else find_step(history, name)).status != "completed":
         raise Refused("not_finished", f"step {name} is {step.status}, so it has no result to keep")
     return step
 

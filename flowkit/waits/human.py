@@ -13,6 +13,7 @@ from flowkit.definition.nodes import Call, Node
 from flowkit.definition.references import Known, Reference, Template, fill, freeze
 from flowkit.definition.runtime import FailAfterAppending, Suspend, step
 from flowkit.errors import HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
+from flowkit.runs.lookup import existing
 from flowkit.runs.questions import send_back
 from flowkit.sites import caller_site
 from flowkit.values.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
@@ -54,9 +55,9 @@ class Request(msgspec.Struct, frozen=True):
     max_attempts: int = DEFAULT_MAX_ATTEMPTS
 
     @property
-    def __unmatched__(self) -> tuple[str, ...]:
-        """A question with a name is the same question in other words."""
-        return () if self.name is None else ("prompt",)
+    def __matched_as__(self) -> dict[str, object]:
+        """It is the same question with a new optional field, and if it has a name, in other words."""
+        return {"schema": _required_part(self.schema)} | ({} if self.name is None else {"prompt": ""})
 
     def fault(self) -> str | None:
         """Say why it cannot be asked."""
@@ -140,6 +141,11 @@ def pose(
     identity = [running.idempotency_key] if request.name is None else ["named", running.round, request.name]
     id = digest(*identity)
     asked = questions.find(tx, run, id)
+    if asked is not None and existing(tx, run).resumed and not _asks_the_same(asked.request, request):
+        # After a repair, a name may stand for a changed question, which must be asked afresh.
+        changed = digest(*identity, ascii(request))
+        if not running.waited or questions.find(tx, run, changed):
+            id, asked = changed, questions.find(tx, run, changed)
     if asked is not None and not running.waited and not _asks_the_same(asked.request, request):
         raise HumanTaskFailed(
             "request_invalid", task, 0, [], f"two different questions are named {task!r}: rename one"
@@ -200,6 +206,17 @@ def _unanswered(asked: Asked, task: str) -> Exception:
     return FailAfterAppending(
         QuestionTimeout("timeout", task, asked.attempt, reasons, f"nobody answered {task!r} in time")
     )
+
+
+def _required_part(schema: Any) -> object:
+    if type(schema) is not dict:
+        return schema
+    if type(schema.get("properties")) is dict:
+        required = {
+            name: each for name, each in schema["properties"].items() if name in schema.get("required", ())
+        }
+        schema = schema | {"properties": required}
+    return {name: _required_part(each) for name, each in schema.items()}
 
 
 def _asks_the_same(asked: QuestionAsked, request: Request) -> bool:

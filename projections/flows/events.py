@@ -100,7 +100,7 @@ class OutlineNode(Struct, frozen=True, array_like=True, omit_defaults=True, gc=F
     inside: int | None = None
     """For a node that runs once per item, the index of its fan-out's `item` node."""
     match: str = ""
-    """What finds it again in a changed plan. For a handoff, which has no `key`, that follows a space."""
+    """What finds it again in a changed plan. Where there is no `key`, its digest follows a space."""
 
 
 class Origin(Struct, frozen=True, array_like=True, gc=False):

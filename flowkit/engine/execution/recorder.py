@@ -5,6 +5,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from flowkit.engine.execution.earlier_undos import EarlierUndos
 from flowkit.engine.execution.items import digest_of_item, numbers_for, recorded_items
 from flowkit.engine.execution.late_undos import LateUndos
 from flowkit.engine.execution.recalled import RecalledChoices
@@ -35,6 +36,7 @@ class WalkRecorder(RecalledChoices):
         self.reached: ReachedSteps | None = None
         """Set while a replay is being checked."""
         self._run_id = run.id
+        self._earlier_undos = EarlierUndos(run.history)
         self._diverge = diverge
         self._writer = run.writer
         self._live = live
@@ -79,7 +81,9 @@ class WalkRecorder(RecalledChoices):
                 for call, arguments in calls
             )
             covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
-            self._writer.record(e.UndoArmed(cell.address, stored, covers))
+            armed = e.UndoArmed(cell.address, stored, covers)
+            if not self._earlier_undos.has(armed):
+                self._writer.record(armed)
 
     def drop(self, address: str, *, unread: bool) -> bool:
         if self.reached is not None:

@@ -20,6 +20,7 @@ from flowkit.engine.execution.parking import Leave, LookAgain, RecordTimers, whe
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.execution.unreached import ReachedSteps
 from flowkit.engine.logs import log
+from flowkit.engine.previews import describe_inputs
 from flowkit.engine.steps.attempts import AttemptedStep
 from flowkit.engine.steps.call import StepCall, result_codec
 from flowkit.engine.steps.failures import FAILED_STEP
@@ -315,8 +316,6 @@ class StepScheduler:
         is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
         if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
             return
-        if gate is not None and gate.left_over and record is None:
-            gate.guard_against_repeat(cell)
         if gate is not None and gate.holds(cell.address, record):
             gate.held.append(cell)
             return
@@ -326,9 +325,11 @@ class StepScheduler:
             self._settle(cell, record, None)
             self._advance()
             return
+        call = StepCall(self._run, cell)
+        if gate is not None and record is None and self._stops_for_consent(call):
+            return
         if self._run.only_replays and not (record and self._run.history.is_midway(record)):
             return
-        call = StepCall(self._run, cell)
         if call.is_child:
             self.live[cell.address] = ChildStep(call, self)
         elif isinstance(call.target, Action) and call.target.transactional:
@@ -337,6 +338,19 @@ class StepScheduler:
             self.live[cell.address] = AttemptedStep(call, self, self)
         if gate is not None:
             gate.live_steps += 1
+
+    def _stops_for_consent(self, new: StepCall) -> bool:
+        """Adopted code must not do again, in another shape, the irreversible work that it has left over."""
+        address = new.address if new.is_irreversible or new.is_child else ""
+        while address := owner_of(address):
+            around = self.live.get(address)
+            code = around.code_run if isinstance(around, AttemptedStep) else None
+            if code and (old := code.nested.gate.might_repeat(new)):
+                inputs = describe_inputs(Labels(self._run.history)[old.address], old.preview, new.preview())
+                detail = f"{new.name} may repeat a step that the code has not asked for: {inputs}"
+                self.diverge(detail, (), (old.address,), (old.address,))
+                return True
+        return False
 
     def _frames_at_work(self, frame: Frame) -> Iterable[Frame]:
         """Return an action's frame, and its items' that have steps left, though their `each` has ended."""

@@ -44,12 +44,13 @@ class CallMatcher(Numbering):
         self._reserved = set(self._keys_by_cause.values()) - set(map(key_of, gate.left_over))
         self._kept = [step for step in gate.past.steps if step.is_kept] if gate.past else []
         self._in_items: Counter[tuple[str, str]] = Counter()
-        self._goes_by_cause = gate.is_concurrent and gate.is_in_order
+        self._was_concurrent = gate.past is not None and gate.past.was_concurrent
+        self._goes_by_cause = self._was_concurrent and gate.is_in_order
         self._taken: set[str] = set()
         self._latest: dict[tuple[str, ...], _Latest] = {}
 
     def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
-        if vertex.kind in ("join", "undo", "handoff"):  # What they hold tells these apart.
+        if vertex.kind in ("join", "undo"):  # What they hold tells these apart.
             return super().key_for(vertex, node)
         gate = self._gate
         if vertex.item is not None:
@@ -60,12 +61,14 @@ class CallMatcher(Numbering):
             own = super().key_for(vertex, node)
             return self._keys_by_cause.get(vertex.cause) or self._kept_key(vertex) or own
         vertex.cause = self._cause_of(vertex, node)
-        key = self._keys_by_cause.get(vertex.cause)
-        if key is not None and key in self._taken:  # Another call was given it, out of order, by mistake.
+        # In code with one task, the same call at the same count needs no cause.
+        own = "" if self._was_concurrent else super().key_for(vertex, node)
+        key = own if own in self._reserved else self._keys_by_cause.get(vertex.cause)
+        if key is not None and key in self._taken:  # Another call was given it by mistake.
             gate.owe_again(f"{gate.address}/{key}")
         key = key or self._kept_key(vertex)
         while key is None or key in self._taken:
-            key = super().key_for(vertex, node)
+            key, own = own or super().key_for(vertex, node), ""
             key = None if key in self._reserved and self._goes_by_cause else key
         if gate.past:
             self._taken.add(key)

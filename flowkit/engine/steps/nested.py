@@ -151,7 +151,7 @@ class NestedRuntime:
         if name not in self._patches:
             record = self._call.record
             known = next((each for each in record.patches if each.name == name), None) if record else None
-            self._patches[name] = known.is_patched if known else not self.gate.unclaimed
+            self._patches[name] = known.is_patched if known else not self.gate.is_replaying
             if known is None:
                 decided = partial(
                     self._call.run.writer.record, PatchDecided(self._call.address, name, self._patches[name])

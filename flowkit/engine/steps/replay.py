@@ -10,6 +10,7 @@ from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.cells import Cell
 from flowkit.runs.changes import some
 from projections.flows import Labels, StepRecord
+from projections.flows.history import owner_of
 
 
 class Divergence(NamedTuple):
@@ -89,14 +90,18 @@ class ReplayGate:
     def owe_again(self, address: str) -> None:
         self.unclaimed[address] = self._began_at_order
 
-    def guard_against_repeat(self, new: Cell) -> None:
-        """A new step must not take the place of one that was left over, if that may have done something."""
+    def might_repeat(self, new: StepCall) -> StepRecord | None:
+        """Return a left-over step whose irreversible work a new step, here or further in, might do again."""
+        frame, fan_out = new.cell.frame.prefix, owner_of(new.address)
         for step in self.left_over.values():
-            is_beside = step.address == new.frame.prefix + key_of(step.address)
-            if is_beside and step.name == new.vertex.name and not step.is_repeatable:
-                within = self._run.history.subtree(step.address)
-                if any(each.tier == "irreversible" or each.child for each in within):
-                    self.owe_again(step.address)
+            is_other_item = owner_of(step.address) == fan_out and step.address != frame + key_of(step.address)
+            for each in (
+                () if step.is_repeatable or is_other_item else self._run.history.subtree(step.address)
+            ):
+                # What a child does cannot be seen from here.
+                if each.child or (each.tier == "irreversible" and (new.is_child or each.name == new.name)):
+                    return step
+        return None
 
     def went_further_before(self, last_failure: int) -> bool:
         """Return whether the code had got past where it is: in this attempt, or as far as a wait."""
