@@ -34,6 +34,7 @@ from flowkit.plan.graph import Graph
 from flowkit.retry import InfraInterrupt, RetryAfter, RetryPolicy
 from flowkit.runs.questions import Question
 from flowkit.stall import Stall
+from flowkit.values.custom import Codec
 from flowkit.values.secret import Secret
 from flowkit.waits.deferred import Deferred
 from flowkit.waits.external_job import ExternalJob
@@ -74,6 +75,7 @@ __all__ = [
     "Cancelled",
     "Ceiling",
     "Checked",
+    "Codec",
     "DeclarationError",
     "Defect",
     "Deferred",

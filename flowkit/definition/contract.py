@@ -9,7 +9,8 @@ from typing import Any, Self
 import msgspec
 
 from flowkit.definition.captures import plain_function
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.identity import complete_material, digest, material_of_arguments, run_material
+from flowkit.definition.methods import signature_of_function
 from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
@@ -54,7 +55,7 @@ class Contract:
                 found["return"] = next(iter(typing.get_args(found["return"])), Any)
             return found
 
-        signature = inspect.signature(function)
+        signature = signature_of_function(function)
         if isinstance(function, partial):  # What it has bound is no argument, and need not be storable.
             unbound = [each for name, each in signature.parameters.items() if name not in function.keywords]
             signature = signature.replace(parameters=unbound)
@@ -140,7 +141,7 @@ class Contract:
         if type(known.value) in IMMUTABLE:
             return msgspec.Raw(known.data)
         if self._codecs[name].encoding.has_loose_json:
-            return material_of(known.value, class_name)
+            return complete_material(known)
         return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
 
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
@@ -183,7 +184,7 @@ class Contract:
     def check_fit(self, function: Callable[..., Any], what: str) -> None:
         """Refuse a function to which `invoke` could not pass these parameters, or would pass them crossed."""
         try:
-            signature = inspect.signature(function)
+            signature = signature_of_function(function)
         except ValueError:  # Some built-in functions have none.
             return
         names = self.signature.parameters
@@ -225,4 +226,4 @@ def _is_too_large(value: object) -> bool:
 
 def digest_of(arguments: Mapping[str, Known]) -> str:
     """Return a digest of a call's input. The order within dicts and sets makes no difference to it."""
-    return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)
+    return digest(material_of_arguments(arguments, run_material), size=16)

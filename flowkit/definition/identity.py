@@ -3,23 +3,32 @@
 What goes into a key is called its material: nested lists of text, whole numbers, booleans and null.
 It is written as compact JSON and hashed with BLAKE2b. Floats are written in hexadecimal, and sets and
 mappings are sorted, so neither formatting nor the hash seed plays a part. Journals hold these keys.
+
+The material of a step's key may never change, and it leaves things out: a time's zone, which fields were
+set, and all but the class of an unknown object. That is safe because a step's input is compared too.
+Whatever reuses a result on the strength of a digest alone takes `complete_material`.
 """
 
 import datetime
 import enum
 import pathlib
+import re
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
-from flowkit.definition.references import Reference, Template
+from flowkit.definition.references import Known, Reference, Template
+from flowkit.values import tagged
 from flowkit.values.failures import attributes_of
 from flowkit.values.forms import field_names, is_model
+from journal import Unstorable
 
 _encode = msgspec.json.Encoder().encode
 _TEXT_MODULES = ("uuid", "decimal", "fractions")
+_SAYS_MORE = re.compile(rb'"\$(exact"|unset"|tuple"|type":"(Decimal"|bytearray"|(tuple|fixed|frozenset)\[))')
+"""The marks by which stored JSON tells values apart that have one material."""
 
 
 def digest(*material: object, size: int = 8) -> str:
@@ -77,3 +86,32 @@ def _container(model: object, names: Any, parts: list[object], other: Callable[[
 def class_name(value: object) -> object:
     """Describe something that is not data by its class alone."""
     return ["object", type(value).__name__]
+
+
+def complete_material(argument: Known) -> object:
+    """Describe every part of an argument. That is its `material_of`, wherever this leaves nothing out."""
+    unknown: list[object] = []
+    material = material_of(argument.value, unknown.append)
+    if unknown or _SAYS_MORE.search(argument.data):
+        return [material, _sorted(msgspec.json.decode(argument.data))]
+    return material
+
+
+def run_material(argument: Known) -> object:
+    """Describe an argument of a run, less its zones, its unset fields and its attributes that are no fields.
+
+    0.1.0 stored none of those, and its runs must still be joined by the input that started them.
+    """
+    try:
+        return material_of(argument.value, lambda part: _sorted(tagged.to_data(part, "$")))
+    except Unstorable:  # Only its annotation knows how it is stored.
+        return complete_material(argument)
+
+
+def material_of_arguments(arguments: Mapping[str, Known], describe: Callable[[Known], object]) -> object:
+    """Describe a call's arguments, in the layout that `material_of` gives a dict."""
+    return _container(arguments, arguments, list(map(describe, arguments.values())), class_name)
+
+
+def _sorted(data: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(data, order="sorted"))

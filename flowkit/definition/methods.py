@@ -1,6 +1,7 @@
 """`@action` and `@flow` on a method: each object gets a declaration of its own."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,9 +9,18 @@ from weakref import WeakValueDictionary
 from flowkit.errors import DeclarationError
 
 
+def signature_of_function(function: Callable[..., Any]) -> inspect.Signature:
+    """Return a signature, even if its annotations name a class that is not defined yet."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def is_method(function: object) -> bool:
     """Return whether something is a function in a class's body, whose object is yet to come."""
-    return inspect.isfunction(function) and next(iter(inspect.signature(function).parameters), "") in (
+    return inspect.isfunction(function) and next(iter(signature_of_function(function).parameters), "") in (
         "self",
         "cls",
     )

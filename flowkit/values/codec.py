@@ -7,9 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from flowkit.values.encoding import VALUE_LIMIT, Encoding, cannot_store
+from flowkit.values.arrays import as_builtin
+from flowkit.values.encoding import VALUE_LIMIT, Encoding, cannot_store, exact_form_in
 from flowkit.values.failures import ErrorShape
 from flowkit.values.forms import form_of, is_model
+from flowkit.values.models import refuse_secrets_in
 from flowkit.values.ordered_sets import with_ordered_sets
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooDeep, check_size
@@ -58,12 +60,14 @@ def store_undeclared(value: object, what: str, limit: SizeLimit = VALUE_LIMIT) -
     kind: Any = type(value)
     try:
         if form_of(kind).kind in ("record", "model") and not isinstance(value, tuple):
-            data, _ = _codec_of_class(kind).encoding.round_trip(value, what, limit=limit)
+            data = _codec_of_class(kind).encoding.plain_json(value, what, limit)
             return Typed(msgspec.Raw(data), kind.__name__)
         check_size(value, limit)
         plain = _without_tuples(
             msgspec.to_builtins(with_ordered_sets(value), enc_hook=_to_plain, str_keys=True)
         )
+        if exact_form_in(plain):  # It would be read without validation.
+            raise Unstorable('"$exact" marks a stored form: use another word')
     except (TypeError, NameError, Unstorable, RecursionError) as error:
         raise cannot_store(error, what) from None
     return Typed(msgspec.Raw(_codec_of_class(object).encoding.round_trip(plain, what, limit=limit)[0]))
@@ -71,9 +75,12 @@ def store_undeclared(value: object, what: str, limit: SizeLimit = VALUE_LIMIT) -
 
 def _to_plain(value: Any) -> object:
     if is_model(type(value)):
+        refuse_secrets_in(value.model_dump())
         return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, pathlib.PurePath):
         return str(value)
+    if (builtin := as_builtin(value)) is not value:
+        return builtin
     raise TypeError(f"{type(value).__name__} has no stored form")
 
 

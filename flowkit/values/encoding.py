@@ -1,19 +1,29 @@
-"""Turning the values of one type into JSON and back, and refusing any that would not come back equal.
+"""Turning the values of one type into JSON and back, and refusing any that would not come back the same.
+
+A value has its usual JSON wherever that loses nothing. Otherwise it has its exact form, which is wrapped
+in whichever of `["$exact", data]` and `{"$exact": data}` is no usual JSON of its type. So neither is ever
+taken for the other, and a release that knows only the first refuses the second.
 
 A value may hold exceptions, and an exception holds values. So this module is told how exceptions are
 stored, and both `failures` and `codec` build on it.
 """
 
+from contextlib import suppress
+from datetime import datetime, time
+from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
 from flowkit.errors import InvalidValue
-from flowkit.values.forms import holds_errors, holds_sets, signature_of
+from flowkit.values.differences import describe_loss, is_same, may_hide_state
+from flowkit.values.forms import forms_within, holds_errors, signature_of
+from flowkit.values.models import Written, refuse_unstorable_fields
 from flowkit.values.ordered_sets import with_ordered_sets
-from flowkit.values.shapes import Shape, Union, is_native, shape_of
+from flowkit.values.parts import Shape
+from flowkit.values.shapes import ShapeMaker, Union, is_native
 from journal import Unstorable
-from journal.core.codec import Codec, describe_change
+from journal.core.codec import Codec
 from journal.core.sizes import MAX_DEPTH, TOO_DEEP, SizeLimit, TooLarge, check_size
 
 T = TypeVar("T")
@@ -27,19 +37,30 @@ _FIXES = {
 }
 """Advice to add to those of msgspec's messages that give none, by how they begin."""
 
+_encode = msgspec.json.Encoder(enc_hook=Written.with_unset).encode
+_encode_plain = msgspec.json.Encoder(enc_hook=Written.plain).encode
+
 
 class Encoding(Generic[T]):
     """Stores the values of one annotation: with msgspec alone if it can, and otherwise through a shape."""
 
     def __init__(self, annotation: Any, errors: Shape) -> None:
         self.signature = signature_of(annotation)
-        self._comparable = not holds_errors(self.signature)  # Exceptions are equal only to themselves.
-        self._holds_sets = holds_sets(annotation)
-        self.has_loose_json = self._holds_sets or not self._comparable
+        forms = list(forms_within(annotation))
+        self._annotation, self._errors = annotation, errors
+        self._holds_sets = any(form.kind in ("set", "frozenset") for form in forms)
+        self._equality_is_enough = not any(
+            form.subject in (datetime, time) or (form.kind == "record" and may_hide_state(form.subject))
+            for form in forms
+        )
+        self.has_loose_json = self._holds_sets or holds_errors(self.signature)
         """Whether equal values may differ in their JSON: by the order of a set, or by a traceback."""
         self._coder: Codec[T] | Shape = (
-            Codec(annotation) if is_native(annotation) else shape_of(annotation, errors, {})
+            Codec(annotation)
+            if is_native(annotation)
+            else ShapeMaker(errors, exact=False).shape_of(annotation)
         )
+        refuse_unstorable_fields(annotation)
 
     def round_trip(
         self, value: T, what: str, depth: int = MAX_DEPTH, limit: SizeLimit = VALUE_LIMIT
@@ -49,13 +70,10 @@ class Encoding(Generic[T]):
             check_size(value, limit, depth)
             if self._holds_sets:  # So that the JSON is the same in every process.
                 value = with_ordered_sets(value)
-            if isinstance(self._coder, Codec):
-                data, copy = self._coder.round_trip(value)
-            else:
-                data = msgspec.json.encode(self._coder.to_data(value, "$"))
-                copy = self._coder.from_data(msgspec.json.decode(data), "$")
-                if self._comparable and copy != value:
-                    raise Unstorable(describe_change(value, copy, "$"))
+            try:
+                data, copy = self._write_usual(value)
+            except Unstorable as fault:
+                data, copy = self._write_exact(value, fault)
             if self._holds_sets:
                 copy = with_ordered_sets(copy)
         except (Unstorable, RecursionError) as error:
@@ -64,18 +82,79 @@ class Encoding(Generic[T]):
             raise InvalidValue(f"{what} {limit.excess(len(data))}")
         return data, copy
 
+    def plain_json(self, value: T, what: str, limit: SizeLimit) -> bytes:
+        """Return JSON for a reader who may not know the type. It comes back equal, but no more than that."""
+        data, copy = self.round_trip(value, what, limit=limit)
+        if b'"$' not in data:
+            return data
+        try:
+            if isinstance(self._coder, Codec):
+                return self._coder.round_trip(copy)[0]
+            data = _encode_plain(self._coder.to_data(copy, "$"))
+            if not self.has_loose_json and self._read_usual(data) != copy:
+                raise Unstorable(describe_loss(copy, self._read_usual(data)))
+        except Unstorable as error:
+            raise cannot_store(error, what) from None
+        return data
+
     def decode(self, data: bytes | msgspec.Raw, what: str, kind: str = "") -> T:
         """Return the value of some JSON. `kind` chooses a member of a union by the name of its class."""
         try:
-            if isinstance(self._coder, Codec):
-                value = self._coder.decode(data)
-            elif isinstance(self._coder, Union):
-                value = cast(T, self._coder.from_data(msgspec.json.decode(data), "$", kind=kind))
-            else:
-                value = self._coder.from_data(msgspec.json.decode(data), "$")
+            try:
+                value = self._read_usual(data, kind)
+            except (msgspec.ValidationError, Unstorable):
+                if not (exact := exact_form_in(msgspec.json.decode(data))):
+                    raise
+                value = self._exact.from_data(exact[0], "$")
             return with_ordered_sets(value) if self._holds_sets else value
         except (msgspec.DecodeError, Unstorable, RecursionError) as error:
             raise InvalidValue(f"{what} does not fit its type: {error}") from None
+
+    @cached_property
+    def _exact(self) -> Shape:
+        return ShapeMaker(self._errors, exact=True).shape_of(self._annotation)
+
+    def _write_usual(self, value: T) -> tuple[bytes, T]:
+        if isinstance(self._coder, Codec):
+            data, copy = self._coder.round_trip(value)
+            if self._equality_is_enough:
+                return data, copy
+        else:
+            data = _encode(self._coder.to_data(value, "$"))
+            copy = self._read_usual(data)
+        if not is_same(value, copy):
+            raise Unstorable(describe_loss(value, copy))
+        return data, copy
+
+    def _read_usual(self, data: bytes | msgspec.Raw, kind: str = "") -> T:
+        if isinstance(self._coder, Codec):
+            return self._coder.decode(data)
+        if isinstance(self._coder, Union):
+            return cast(T, self._coder.from_data(msgspec.json.decode(data), "$", kind=kind))
+        return cast(T, self._coder.from_data(msgspec.json.decode(data), "$"))
+
+    def _write_exact(self, value: T, fault: Unstorable) -> tuple[bytes, T]:
+        """`fault` is why the value has no usual JSON."""
+        exact = _encode(self._exact.to_data(value, "$"))
+        copy = self._exact.from_data(msgspec.json.decode(exact), "$")
+        if not is_same(value, copy):
+            raise Unstorable(describe_loss(value, copy))
+        with suppress(Unstorable):  # The fault may have been numpy's scalars, which the copy is rid of.
+            return self._write_usual(copy)
+        for data in (b'["$exact",%b]' % exact, b'{"$exact":%b}' % exact):
+            try:
+                self._read_usual(data)
+            except (msgspec.ValidationError, Unstorable):
+                return data, copy
+        raise fault
+
+
+def exact_form_in(data: object) -> list[object]:
+    """Return what some JSON data wraps as an exact form, in a list that is empty if it is no such wrapper."""
+    match data:
+        case ["$exact", exact] | {"$exact": exact}:
+            return [exact]
+    return []
 
 
 def cannot_store(error: Exception, what: str) -> InvalidValue:

@@ -10,21 +10,21 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from flowkit.errors import InvalidValue
 from flowkit.fault import Fault
+from flowkit.values.classes import find_class, name_of
 from flowkit.values.encoding import Encoding
 from flowkit.values.masking import masked, masked_json
 from flowkit.values.ordered_sets import class_of
-from flowkit.values.shapes import at_path, expect_type
+from flowkit.values.parts import at_path, expect_type
+from flowkit.values.responses import recordable
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooLarge, check_size
 from projections.flows.events import ErrorRecord, Typed
-
-T = TypeVar("T")
 
 MAX_CHAIN = 16
 MAX_MEMBERS = 100
@@ -109,7 +109,7 @@ class _Recorder:
         deeper = depth < MAX_CHAIN
         frames = traceback.format_tb(_without_engine_frames(error.__traceback__), -50)
         return ErrorRecord(
-            lineage=tuple(map(_name_of, _lineage_of(type(error)))),
+            lineage=tuple(map(name_of, _lineage_of(type(error)))),
             message=self._text(_message_of(error)) if printable else "(its message is too large to make)",
             args=tuple(
                 self._argument(arg)
@@ -129,7 +129,7 @@ class _Recorder:
         dropped: dict[str, str] = {}
         for name, value in attributes_of(error):
             try:
-                attributes[name] = self._store(value)
+                attributes[name] = self._store(recordable(name, value))
             except InvalidValue as reason:
                 dropped[name] = self._text(str(reason))
         return attributes, dropped
@@ -147,10 +147,10 @@ class _Recorder:
         try:
             plain = kind in (int, float, bool, types.NoneType, list, dict)
             encoding = _ANY if plain else Encoding(kind, ErrorShape())
-            data, _ = encoding.round_trip(value, "it", limit=_ATTRIBUTE_LIMIT)
+            data = encoding.plain_json(value, "it", _ATTRIBUTE_LIMIT)
         except (TypeError, NameError):
             raise InvalidValue(f"its type, {kind.__name__}, has no stored form") from None
-        stored = Typed(msgspec.Raw(data), "" if plain else _name_of(kind))
+        stored = Typed(msgspec.Raw(data), "" if plain else name_of(kind))
         if not self._masking:
             return stored
         safe = _masked_value(stored)
@@ -281,22 +281,18 @@ def _subclass_with_message(kind: type[Exception], record: ErrorRecord) -> type[E
 
 
 def _load(value: Typed) -> object:
-    kind = _find_class(value.kind, object) if value.kind else None
+    kind = find_class(value.kind, object) if value.kind else None
     with suppress(InvalidValue, TypeError, NameError):
         if kind is not None:
             return Encoding(kind, ErrorShape()).decode(value.data, "it")
     return _ANY.decode(value.data, "it")
 
 
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
 def _find_error_class(lineage: tuple[str, ...], like: BaseException | None) -> type[BaseException] | None:
-    if like is not None and _name_of(type(like)) == lineage[0]:
+    if like is not None and name_of(type(like)) == lineage[0]:
         return type(like)
-    kind = _find_class(lineage[0], BaseException)
-    if kind is None or _name_of(kind) == lineage[0]:
+    kind = find_class(lineage[0], BaseException)
+    if kind is None or name_of(kind) == lineage[0]:
         return kind
     # A class in another module is the same one only if it descends from the same classes.
     recorded = {name.partition(":")[2] for name in lineage}
@@ -305,32 +301,6 @@ def _find_error_class(lineage: tuple[str, ...], like: BaseException | None) -> t
 
 def _lineage_of(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if issubclass(base, BaseException)]
-
-
-def _find_class(name: str, base: type[T]) -> type[T] | None:
-    module, _, qualified = name.partition(":")
-    found: object = sys.modules.get(module)
-    for step in qualified.split("."):
-        found = getattr(found, "__dict__", {}).get(step)
-    if isinstance(found, type) and issubclass(found, base):
-        return found
-    # A class made in a function, or one whose file has moved or now runs as a script.
-    namesakes = [kind for kind in _subclasses(base) if kind.__qualname__ == qualified]
-    in_place = [kind for kind in namesakes if kind.__module__ == module]
-    moved = [kind for kind in namesakes if kind.__module__.partition(".")[0] not in sys.stdlib_module_names]
-    return in_place[-1] if in_place else moved[0] if len(moved) == 1 else None
-
-
-def _subclasses(base: type) -> list[Any]:
-    found: dict[type, None] = {}
-    pending = [base]
-    while pending:
-        children: list[type] = type.__subclasses__(pending.pop())
-        for kind in children:
-            if kind not in found and "__flowkit_stand_in__" not in vars(kind):
-                found[kind] = None
-                pending.append(kind)
-    return list(found)
 
 
 def is_ctrl_c(error: BaseException) -> bool:

@@ -1,22 +1,40 @@
 """The types that msgspec cannot store by itself, taken apart into pieces that it can.
 
-They are pydantic models, paths, exceptions, unions of several classes, and whatever holds one of
-those. A shape turns a value into JSON data, and that data back into a value. Both ways raise
+They are pydantic models, paths, exceptions, types with a codec, unions of several classes, and whatever
+holds one of those. A shape turns a value into JSON data, and that data back into a value. Both ways raise
 `Unstorable` with the path of the part at fault.
+
+A type has a second, exact shape, for the values that its usual JSON would change. That one takes every
+container apart, so that it can put tagged data where msgspec would lose something.
 """
 
 import dataclasses
 import types
-import typing
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, time
+from typing import Any
 
 import msgspec
 
-from flowkit.values.forms import Form, form_of
+from flowkit.values import tagged
+from flowkit.values.arrays import as_builtin, library_codec
+from flowkit.values.differences import assign, state_of
+from flowkit.values.forms import (
+    Custom,
+    Form,
+    form_of,
+    is_alias,
+    is_model,
+    is_typed_dict,
+    recurs,
+    required_keys,
+)
+from flowkit.values.models import ExactModel, Model
 from flowkit.values.ordered_sets import class_of
+from flowkit.values.parts import Shape, at_path, expect_type
 from journal import Unstorable
-from journal.core.codec import Codec, describe_change
+from journal.core.codec import Codec
 from journal.errors import BadDefinition
 
 _PLAIN_LEAVES = {
@@ -26,88 +44,188 @@ _PLAIN_LEAVES = {
 }
 
 
-class Shape(Protocol):
-    def to_data(self, value: Any, path: str) -> object: ...
-    def from_data(self, data: Any, path: str) -> Any: ...
-
-
 def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
     """Whether msgspec alone keeps the values of a type. Raises if nothing can."""
-    if any(annotation is outer for outer in enclosing):
+    if recurs(annotation, enclosing):
         return True
     kind, subject, parts = form_of(annotation)
+    if kind in ("model", "error", "path", "custom", "sequence") or library_codec(subject):
+        return False
     if kind == "leaf":
         name = f"{getattr(subject, '__module__', '')}.{getattr(subject, '__name__', subject)}"
         if name not in _PLAIN_LEAVES:
-            raise BadDefinition(
-                f"{name.removeprefix('builtins.')} has no stored form: use plain data, a dataclass, "
-                "a msgspec Struct or a pydantic model, and give live objects to Engine(resources=...)"
-            )
-    if kind in ("model", "error", "path"):
-        return False
-    native = [is_native(part, (*enclosing, annotation)) for part in parts.values()]
-    if not all(native) or kind == "sequence":
+            raise BadDefinition(f"{name.removeprefix('builtins.')} has no stored form: {tagged.FIX}")
+    if not all(is_native(part, (*enclosing, annotation)) for part in parts.values()):
         return False
     if kind == "dict" and form_of(parts["key"]).kind not in ("any", "leaf", "choice"):
         return False  # It would be accepted here, and then refused on writing.
     try:
         msgspec.json.Decoder(annotation)
-    except TypeError:
-        if kind not in ("union", "dict") and not enclosing:
+    except (TypeError, RecursionError):
+        if kind not in ("union", "dict") and not enclosing and not is_alias(annotation):
             raise
         return False
     return True
 
 
-def shape_of(annotation: Any, errors: Shape, known: dict[int, Shape]) -> Shape:
-    """Return a type's shape. `errors` is that of exceptions, and `known` has the records that may recur."""
-    if id(annotation) in known:
-        return known[id(annotation)]
-    if is_native(annotation):
-        return _Native(annotation)
-    form = form_of(annotation)
-    inner = partial(shape_of, errors=errors, known=known)
-    match form.kind:
-        case "record":
-            record = known[id(annotation)] = _Record(form.subject, annotation)
-            record.fields = {name: inner(part) for name, part in form.parts.items()}
-            return record
-        case "union":
-            members = {_tag_of(part): (form_of(part), inner(part)) for part in form.parts.values()}
-            if len(members) < len(form.parts):
-                raise BadDefinition(f"two members of {annotation} have one name: rename one")
-            return Union(members)
-        case "model":
-            return _Model(form.subject)
-        case "path":
-            return _Path(form.subject)
-        case "error":
-            return errors
-        case "dict":
-            return _Mapping(*(inner(part) for part in form.parts.values()))
-        case _:
-            return _Items(form, [inner(part) for part in form.parts.values()])
+class ShapeMaker:
+    """Makes the shapes of a type and of its parts. `errors` is that of exceptions."""
+
+    def __init__(self, errors: Shape, *, exact: bool) -> None:
+        self._errors = errors
+        self._exact = exact
+        self._made: dict[object, tuple[object, Shape]] = {}
+        """Each has its annotation, which keeps that one's id from being used again."""
+
+    def shape_of(self, annotation: Any) -> Shape:
+        key = annotation if is_alias(annotation) else id(annotation)
+        if key not in self._made:
+            self._made[key] = annotation, _Recursion(lambda: self._made[key][1])
+            self._made[key] = annotation, self._make(annotation)
+        return self._made[key][1]
+
+    def _make(self, annotation: Any) -> Shape:
+        kind, subject, parts = form = form_of(annotation)
+        if not self._exact and is_native(annotation):
+            return _Native(annotation)
+        shapes = {name: self.shape_of(part) for name, part in parts.items() if kind != "model"}
+        match kind:
+            case "custom":
+                return _Custom(subject)
+            case "leaf" if codec := library_codec(subject):
+                return _Custom(Custom(subject, codec))
+            case "leaf" | "choice":
+                native = _Native(annotation if is_native(annotation) else subject)
+                return _ExactLeaf(native, subject) if self._exact else native
+            case "any":
+                return _ExactAny() if self._exact else _Native(Any)
+            case "record" if is_typed_dict(subject):
+                return self._or_model(_TypedDict(subject, shapes, _ExactAny() if self._exact else None))
+            case "record":
+                return _Record(subject, shapes, keeps_state=self._exact)
+            case "union":
+                members = {tag: (form_of(parts[name]), shapes[name]) for name, tag in _tags_of(form).items()}
+                return Union(members)
+            case "model":
+                return ExactModel(subject) if self._exact else Model(subject)
+            case "path":
+                return _Path(subject)
+            case "error":
+                return self._errors
+            case "dict":
+                return self._or_model(_Mapping(*shapes.values()))
+            case _:
+                return _Items(form, list(shapes.values()))
+
+    def _or_model(self, shape: Shape) -> Shape:
+        return _DictOrModel(shape) if self._exact else shape
 
 
-def _tag_of(annotation: Any) -> str:
-    form = form_of(annotation)
-    if form.kind in ("record", "model", "error", "path", "leaf"):
-        return str(form.subject.__name__)
-    if form.kind == "choice":
-        return annotation.__name__ if isinstance(annotation, type) else "|".join(map(str, form.subject))
-    return f"{form.kind}[{','.join(map(_tag_of, form.parts.values()))}]"
+def _tags_of(union: Form) -> dict[str, str]:
+    """Name each member. Namesakes, of which an SDK has many, are told apart by their modules."""
+    for qualified in (False, True):
+        tags = {name: _tag_of(part, qualified) for name, part in union.parts.items()}
+        if len(set(tags.values())) == len(tags):
+            return tags
+    raise BadDefinition(f"two members of {' | '.join(tags.values())} have one name: rename one")
 
 
-def expect_type(value: object, kinds: type | tuple[type, ...], path: str) -> None:
-    if not isinstance(value, kinds):
-        wanted = kinds[0] if isinstance(kinds, tuple) else kinds
-        raise Unstorable(f"Expected `{wanted.__name__}`, got `{type(value).__name__}` - at `{path}`")
+def _tag_of(annotation: Any, qualified: bool, enclosing: tuple[Any, ...] = ()) -> str:
+    if recurs(annotation, enclosing):
+        return "recursive"
+    kind, subject, parts = form_of(annotation)
+    if kind in ("record", "model", "error", "path", "leaf", "custom"):
+        named = subject.kind if kind == "custom" else subject
+        return f"{named.__module__}.{named.__name__}" if qualified else str(named.__name__)
+    if kind == "choice":
+        return annotation.__name__ if isinstance(annotation, type) else "|".join(map(str, subject))
+    return (
+        f"{kind}[{','.join(_tag_of(part, qualified, (*enclosing, annotation)) for part in parts.values())}]"
+    )
 
 
-def at_path(error: Exception, path: str) -> Unstorable:
-    """Return an error whose message names the place, within the whole value, of the part at fault."""
-    text = str(error)
-    return Unstorable(text.replace("`$", f"`{path}") if "`$" in text else f"{text} - at `{path}`")
+class _Recursion:
+    """A type within itself, whose shape is still being made."""
+
+    def __init__(self, shape: Callable[[], Shape]) -> None:
+        self._shape = shape
+
+    def to_data(self, value: object, path: str) -> object:
+        return self._shape().to_data(value, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        return self._shape().from_data(data, path)
+
+
+class _Custom:
+    def __init__(self, custom: Custom) -> None:
+        self._class, self._codec = custom
+
+    def to_data(self, value: object, path: str) -> object:
+        expect_type(value, self._class, path)
+        return tagged.encoded(self._codec, value, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        return tagged.decoded(self._codec, data, path)
+
+
+class _ExactLeaf:
+    def __init__(self, native: Shape, kind: object) -> None:
+        self._native = native
+        self._tagged_class: Any = kind if kind in (float, datetime, time) else ()
+
+    def to_data(self, value: object, path: str) -> object:
+        value = as_builtin(value)
+        if isinstance(value, self._tagged_class) and tagged.needs_tag(value):
+            return tagged.to_data(value, path)
+        return self._native.to_data(value, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        if not isinstance(data, dict):
+            return self._native.from_data(data, path)
+        expect_type(value := tagged.from_data(data, path), self._tagged_class or types.NoneType, path)
+        return value
+
+
+class _ExactAny:
+    """Plain data, in which there may also be models and numbers that JSON lacks."""
+
+    def __init__(self) -> None:
+        self._plain = _Native(Any)
+
+    def to_data(self, value: object, path: str) -> object:
+        return tagged.to_data(self._checked(value, path), path)
+
+    def from_data(self, data: object, path: str) -> object:
+        return tagged.from_data(data, path)
+
+    def _checked(self, value: Any, path: str) -> object:
+        kind = type(value := as_builtin(value))
+        if kind is list:
+            return [self._checked(item, f"{path}[{at}]") for at, item in enumerate(value)]
+        if kind is dict and all(type(key) is str for key in value):
+            return {key: self._checked(item, f"{path}[{key!r}]") for key, item in value.items()}
+        if kind is float or is_model(kind):
+            return value
+        return self._plain.from_data(self._plain.to_data(value, path), path)
+
+
+class _DictOrModel:
+    """The SDKs take their own models wherever their annotations ask for a dict, as in a list of messages."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+
+    def to_data(self, value: object, path: str) -> object:
+        if is_model(type(value)):
+            return ["$model", tagged.to_data(value, path)]
+        return self._shape.to_data(value, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        match data:
+            case ["$model", model]:
+                return tagged.from_data(model, path)
+        return self._shape.from_data(data, path)
 
 
 class _Native:
@@ -184,42 +302,75 @@ class _Mapping:
         }
 
 
+class _TypedDict:
+    """`others` is the shape of the keys that its class does not declare, if they are kept."""
+
+    def __init__(self, kind: Any, fields: dict[str, Shape], others: Shape | None) -> None:
+        self._fields = fields
+        self._others = others
+        self._required = required_keys(kind)
+
+    def to_data(self, value: Any, path: str) -> object:
+        self._check(value, path)
+        data = {}
+        for name, part in value.items():
+            if (shape := self._fields.get(name, self._others)) is None:
+                raise Unstorable(f"Object contains unknown field `{name}` - at `{path}`")
+            data[name] = shape.to_data(part, f"{path}.{name}")
+        return data
+
+    def from_data(self, data: Any, path: str) -> object:
+        self._check(data, path)
+        return {
+            name: shape.from_data(part, f"{path}.{name}")
+            for name, part in data.items()
+            if (shape := self._fields.get(name, self._others))
+        }
+
+    def _check(self, given: Any, path: str) -> None:
+        expect_type(given, dict, path)
+        if missing := self._required - given.keys():
+            raise Unstorable(f"Object missing required field `{min(missing)}` - at `{path}`")
+
+
 class _Record:
-    def __init__(self, kind: Any, annotation: object) -> None:
-        self.fields: dict[str, Shape] = {}
+    def __init__(self, kind: Any, fields: dict[str, Shape], *, keeps_state: bool) -> None:
         self._class = kind
-        self._annotation = annotation  # Keeps its id from being used again.
-        self._is_dict = typing.is_typeddict(kind)
+        self._fields = fields
+        self._keeps_state = keeps_state
         is_dataclass = dataclasses.is_dataclass(kind)
         self._derived = (
             {field.name for field in dataclasses.fields(kind) if not field.init} if is_dataclass else set()
         )
 
     def to_data(self, value: Any, path: str) -> object:
-        expect_type(value, dict if self._is_dict else self._class, path)
-        given = value if self._is_dict else {name: getattr(value, name) for name in self.fields}
-        return {
-            name: shape.to_data(given[name], f"{path}.{name}")
-            for name, shape in self.fields.items()
-            if name in given
+        expect_type(value, self._class, path)
+        data = {
+            name: shape.to_data(getattr(value, name), f"{path}.{name}")
+            for name, shape in self._fields.items()
         }
+        for name, part in ((self._keeps_state and state_of(value)) or {}).items():
+            if name not in self._fields:
+                with suppress(Unstorable):  # Its constructor may make it again. If not, the copy will differ.
+                    data[f"${name}"] = tagged.to_data(part, f"{path}.{name}")
+        return data
 
     def from_data(self, data: Any, path: str) -> object:
         expect_type(data, dict, path)
         fields = {
             name: shape.from_data(data[name], f"{path}.{name}")
-            for name, shape in self.fields.items()
+            for name, shape in self._fields.items()
             if name in data
         }
-        derived = {name: fields.pop(name) for name in self._derived if name in fields}
-        if self._is_dict and (missing := self._class.__required_keys__ - fields.keys()):
-            raise Unstorable(f"Object missing required field `{min(missing)}` - at `{path}`")
+        later = {name: fields.pop(name) for name in self._derived if name in fields}
+        if self._keeps_state:
+            later |= {name[1:]: tagged.from_data(part, path) for name, part in data.items() if name[0] == "$"}
         try:
             record = self._class(**fields)
-        except (TypeError, ValueError) as error:
+            for name, value in later.items():
+                assign(record, name, value)
+        except (AttributeError, TypeError, ValueError) as error:
             raise at_path(error, path) from None
-        for name, value in derived.items():
-            object.__setattr__(record, name, value)
         return record
 
 
@@ -233,7 +384,8 @@ class Union:
     def to_data(self, value: object, path: str) -> object:
         if value is None and self._optional:
             return None
-        exact = {tag: member for tag, member in self._members.items() if member[0].subject is class_of(value)}
+        kinds = class_of(value), type(as_builtin(value))
+        exact = {tag: member for tag, member in self._members.items() if member[0].subject in kinds}
         faults = []
         for tag, (_, shape) in (exact or self._members).items():
             try:
@@ -261,39 +413,6 @@ class Union:
         if len(faults) == 1:
             return faults[0]
         return Unstorable(f"Expected `{' | '.join(self._members)}`, got `{got}` - at `{path}`")
-
-
-class _Model:
-    def __init__(self, kind: Any) -> None:
-        self._class = kind
-
-    def to_data(self, value: Any, path: str) -> object:
-        expect_type(value, self._class, path)
-        try:
-            data = value.model_dump_json(by_alias=True, round_trip=True).encode()
-        except ValueError as error:
-            raise at_path(error, path) from None
-        copy = self._validate(data, path)
-        if copy != value:
-            changed = [
-                name for name in self._class.model_fields if getattr(copy, name) != getattr(value, name)
-            ]
-            if changed and type(value) is self._class:
-                name = changed[0]
-                value, copy, path = getattr(value, name), getattr(copy, name), f"{path}.{name}"
-            raise Unstorable(describe_change(value, copy, path))
-        return msgspec.Raw(data)
-
-    def from_data(self, data: object, path: str) -> object:
-        return self._validate(msgspec.json.encode(data), path)
-
-    def _validate(self, data: bytes, path: str) -> Any:
-        try:
-            return self._class.model_validate_json(data)
-        except ValueError as error:
-            first = typing.cast(Any, error).errors()[0]
-            place = "".join(f".{step}" for step in first["loc"])
-            raise Unstorable(f"{first['msg']} - at `{path}{place}`") from None
 
 
 class _Path:

@@ -19,6 +19,7 @@ from flowkit import Action, Node, RetryPolicy, Secret, action, ask, done, flow, 
 from flowkit.errors import InvalidValue
 from flowkit.testing import TestEngine
 from flowkit.values.encoding import MAX_VALUE_BYTES
+from tests.support.round_trips import caught_in
 from tests.support.running import calls, parked
 from tools.harness.processes import command, output_of, python
 
@@ -117,7 +118,8 @@ def test_a_value_comes_back_equal_and_of_its_type(kind, value):
 @pytest.mark.parametrize(
     ("kind", "value", "said"),
     [
-        (dict[str, list[float]], {"a": [1.0, float("nan")]}, r"\$\['a'\]\[1\]"),
+        (dict[str, list[float]], {"a": [1.0, "2"]}, r"\$\['a'\]\[1\]"),
+        (Any, float("nan"), "nan"),
         (list[Said], [Said("a"), Said("\ud800")], r"\$\[1\]\.text"),
         (list[Said], [Heard("a")], r"\$\[0\]"),
         (list[Line], [{"sku": "x"}], r"Expected `Line`, got `dict` - at `\$\[0\]`"),
@@ -236,27 +238,6 @@ class Holds(Exception):
 
     def __str__(self):
         return f"status {self.response.__name__}"
-
-
-def caught_in(raises):
-    """Return what an action's code catches from a step in its first run, and what in its replay."""
-    caught = []
-    raising = action(raises, name="raising")
-
-    @action
-    async def catching() -> None:
-        try:
-            await raising()
-        except Exception as error:
-            caught.append(error)
-        await wait_for("go")
-
-    with TestEngine() as engine:
-        handle = parked(engine.start(catching()))
-        engine.signal(handle.id, "go")
-        handle.result()
-    assert len(caught) == 2
-    return caught
 
 
 @pytest.mark.parametrize(

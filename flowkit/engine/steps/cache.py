@@ -15,8 +15,15 @@ from msgspec.structs import replace
 from flowkit.definition.action import Action
 from flowkit.definition.callbacks import closure_of
 from flowkit.definition.declaration import own_functions
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.identity import (
+    class_name,
+    complete_material,
+    digest,
+    material_of,
+    material_of_arguments,
+)
 from flowkit.definition.origins import SCRIPT, digest_of_code
+from flowkit.definition.references import Known
 from flowkit.engine.logs import log
 from flowkit.engine.steps.call import StepCall
 from flowkit.errors import InvalidValue
@@ -79,7 +86,8 @@ class StepCache:
         if self._policy.nondeterministic:
             return replace(completed, value=await self._adopt(first) or completed.value)
         theirs = self._action.contract.result.decode(first.value, "the cached result")
-        if (theirs,) != call.result or first.evidence != ours.evidence:
+        results = Known(bytes(first.value), theirs), Known(bytes(completed.value), *call.result)
+        if complete_material(results[0]) != complete_material(results[1]) or first.evidence != ours.evidence:
             raise CacheConflict(call.name)
         return completed
 
@@ -120,7 +128,6 @@ class StepCache:
         scope = policy.scope if self._action.cache or is_fully_declared else "round"
         within = {"flow": history.flow, "round": history.round}.get(scope)
         facts = [
-            self._identity(),
             files,
             self._reads,
             call.ceiling.groups,
@@ -128,16 +135,18 @@ class StepCache:
             policy.nondeterministic,
             within,
         ]
-        key = digest(material_of(facts, class_name), size=16)
+        key = digest(["list", self._identity(), *(material_of(fact, class_name) for fact in facts)], size=16)
         return cache_stream(key, call.run.id if scope in ("run", "round") else None)
 
     def _identity(self) -> object:
+        """Return the material of what the step was asked to do."""
         call, action = self._call, self._action
         if call.declared_key is None:
-            return ["input", action.key, {name: known.value for name, known in call.arguments.items()}]
+            return ["list", "input", action.key, material_of_arguments(call.arguments, complete_material)]
         if call.key_is_object:  # It belongs to the caller, and so survives a change of the action's name.
-            return ["object", call.declared_key, action.version]
-        return ["text", call.declared_key, action.name, action.version, action.contract.result.signature]
+            return material_of(["object", call.declared_key, action.version], class_name)
+        signature = action.contract.result.signature
+        return material_of(["text", call.declared_key, action.name, action.version, signature], class_name)
 
 
 def _code_of(call: StepCall, action: Action[..., Any]) -> str:

@@ -1,0 +1,200 @@
+"""Finding what a value has lost on its way through JSON.
+
+`==` cannot tell. It overlooks a time's zone, which fields of a model were set, and attributes that are no
+fields. And it fails for NaN, for arrays, and for a time in the hour that a clock change repeats.
+"""
+
+import reprlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from datetime import datetime, time
+from enum import Enum
+from functools import cached_property, lru_cache
+from types import FunctionType, MemberDescriptorType, MethodType
+from typing import Any, NamedTuple
+
+import msgspec
+
+from flowkit.values.arrays import as_builtin, library_codec
+from flowkit.values.forms import field_names, is_model, stored_fields
+from flowkit.values.ordered_sets import class_of
+from flowkit.values.sorting import sort_key
+from flowkit.values.times import zone_and_fold
+
+Steps = tuple[str | int, ...]
+
+FIELDS_SET = "__pydantic_fields_set__"
+_MODEL_SLOTS = (FIELDS_SET, "__pydantic_extra__", "__pydantic_private__")
+_CONTAINERS = (dict, list, tuple, deque)
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+class Difference(NamedTuple):
+    """A part of a value, the part that is in its place in the copy, and the way to them."""
+
+    steps: Steps
+    part: Any
+    twin: Any
+
+
+def differences(value: Any, copy: Any, steps: Steps = (), is_stored: bool = True) -> Iterator[Difference]:
+    """Yield the innermost parts that differ. A number or a container may have become its declared type.
+
+    A part `is_stored` unless it lies beside a record's fields, where the copy has what its constructor made.
+    """
+    parts, twins = _parts_of(value), _parts_of(copy)
+    if parts is None or twins is None:
+        if parts is not twins or not _is_same_leaf(value, copy, is_stored):
+            yield Difference(steps, value, copy)
+    elif parts.keys() != twins.keys() or not _is_same_container(value, copy):
+        yield Difference(steps, value, copy)
+    else:
+        for step, part in parts.items():
+            twin = twins[step]
+            if not (type(part) in _SCALARS and type(twin) is type(part) and part == twin):
+                is_member = isinstance(value, _CONTAINERS) or step in stored_fields(class_of(value))
+                yield from differences(part, twin, (*steps, step), is_stored and is_member)
+
+
+def is_same(value: object, copy: object) -> bool:
+    return next(differences(value, copy), None) is None
+
+
+def describe_loss(value: object, copy: object) -> str:
+    """Say what the first difference is, and what can be done about it."""
+    steps, part, twin = next(differences(value, copy))
+    path = "$" + "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps)
+    lost = (state_of(part) or {}).keys() - (state_of(twin) or {}).keys() if type(part) is type(twin) else ()
+    if lost:
+        return (
+            f"the attribute {min(lost)!r} of {type(part).__name__} at `{path}` is no field, "
+            "and would be lost: make it a field or a `cached_property`, or give the class a Codec"
+        )
+    return (
+        f"{type(part).__name__} {reprlib.repr(part)} at `{path}` would come back as "
+        f"{type(twin).__name__} {reprlib.repr(twin)}: declare its exact type"
+    )
+
+
+def may_hide_state(kind: type) -> bool:
+    """Whether two records of a class may be equal, and yet differ."""
+    return is_dataclass(kind) or (issubclass(kind, msgspec.Struct) and kind.__struct_config__.dict)
+
+
+def amended(value: Any, steps: Steps, part: object) -> Any:
+    """Put a part in the place that some steps lead to, and return the whole, which may have been changed."""
+    if not steps:
+        return part
+    step: Any = steps[0]
+    part = amended(part_at(value, (step,)), steps[1:], part)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), (*value[:step], part, *value[step + 1 :]))
+    if isinstance(value, dict | list | deque):
+        value[list(value)[step] if isinstance(value, dict) and type(step) is int else step] = part
+    else:
+        assign(value, step, part)
+    return value
+
+
+def part_at(value: Any, steps: Steps) -> Any:
+    """Return the part that some steps lead to, or raise `LookupError`."""
+    for step in steps:
+        is_indexed = isinstance(value, list | tuple) and type(step) is int
+        value = value[step] if is_indexed else (_parts_of(value) or {})[step]
+    return value
+
+
+def assign(record: Any, name: str, part: object) -> None:
+    """Set an attribute, even of a frozen record, and without running its validators."""
+    if not isinstance(record, msgspec.Struct):
+        object.__setattr__(record, name, part)
+    elif name in record.__struct_fields__:
+        msgspec.structs.force_setattr(record, name, part)
+    else:
+        vars(record)[name] = part
+
+
+def state_of(value: Any) -> dict[str, Any] | None:
+    """Return all that a dataclass, a Struct or a model holds, in its fields or beside them."""
+    kind: Any = type(value)
+    if (layout := _layout_of(kind)) is None:
+        return None
+    slots, derived = layout
+    state = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    state |= {name: part for name, part in getattr(value, "__dict__", {}).items() if name not in derived}
+    return {name: part for name, part in state.items() if part is not None or name not in _MODEL_SLOTS}
+
+
+def generic_origin(kind: Any) -> Any:
+    """Return `Page` for the model `Page[Item]`, and any other class as it is."""
+    return (is_model(kind) and kind.__pydantic_generic_metadata__["origin"]) or kind
+
+
+@lru_cache(maxsize=1024)
+def _layout_of(kind: Any) -> tuple[tuple[str, ...], frozenset[str]] | None:
+    """Return the attributes that `__dict__` may lack, and those in it that are worked out when needed."""
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    derived = {name for name, member in members.items() if isinstance(member, cached_property)}
+    derived.add("__orig_class__")
+    if is_model(kind):
+        return _MODEL_SLOTS, frozenset(derived)
+    if (names := field_names(kind)) is None or issubclass(kind, tuple | BaseException):
+        return None
+    slots = [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]
+    return (*names, *(name for name in slots if name not in names and name[:2] != "__")), frozenset(derived)
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any] | None:
+    if (state := state_of(value)) is not None:
+        return state
+    if isinstance(value, dict):  # A key that JSON cannot hold is known by its position.
+        return {key if isinstance(key, str) else at: part for at, (key, part) in enumerate(value.items())}
+    return dict(enumerate(value)) if isinstance(value, list | tuple | deque) else None
+
+
+def _is_same_container(value: Any, copy: Any) -> bool:
+    kind: Any = type(value)
+    if _layout_of(kind) is not None:
+        return generic_origin(kind) is generic_origin(type(copy))
+    if isinstance(value, dict) and isinstance(copy, dict):
+        return is_same(*([key for key in each if not isinstance(key, str)] for each in (value, copy)))
+    return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, deque))
+
+
+def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
+    value, copy = as_builtin(value), as_builtin(copy)
+    kind: Any = type(value)
+    if isinstance(value, set | frozenset) and isinstance(copy, set | frozenset):
+        if _SCALARS.issuperset(map(type, value)) and value == copy:
+            return True
+        return is_same(sorted(value, key=sort_key), sorted(copy, key=sort_key))
+    if isinstance(value, datetime | time) and isinstance(copy, datetime | time):
+        return (value.isoformat(), zone_and_fold(value)) == (copy.isoformat(), zone_and_fold(copy))
+    if isinstance(value, BaseException):  # Its record says what was dropped.
+        return isinstance(copy, BaseException)
+    if isinstance(value, Iterator) and is_stored:  # Writing it has used it up.
+        return False
+    if kind is not type(copy) or isinstance(value, Enum | type):
+        return _is_equal(value, copy)
+    if isinstance(value, FunctionType | MethodType):
+        return value.__qualname__ == copy.__qualname__
+    # `==` says nothing of these, so a codec that made the copy is taken at its word.
+    if codec := library_codec(kind):
+        return is_stored or is_same(codec.encode(value), codec.encode(copy))
+    if kind.__eq__ is object.__eq__:
+        return is_stored or is_same(_data_in(value), _data_in(copy))
+    return _is_equal(value, copy)
+
+
+def _is_equal(value: Any, copy: Any) -> bool:
+    try:
+        return bool(value == copy or (value != value and copy != copy))
+    except (TypeError, ValueError, RuntimeError):  # It compares item by item, as a tensor does.
+        return type(value) is type(copy)
+
+
+def _data_in(live: object) -> dict[str, object]:
+    """Return the plain attributes of an object such as a client. The others may lead anywhere."""
+    attributes = getattr(live, "__dict__", {}).items()
+    return {name: part for name, part in attributes if type(part) in (*_SCALARS, *_CONTAINERS, set)}

@@ -1,0 +1,273 @@
+"""A value arrives meaning what it meant, which is more than `==` can tell, or it is refused."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, time, timedelta, timezone
+from functools import cached_property
+from ipaddress import IPv4Address
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import dateutil.tz
+import msgspec
+import numpy as np
+import pandas as pd
+import pydantic
+import pytest
+from pydantic import BaseModel, HttpUrl, SecretStr
+
+from flowkit import (
+    Action,
+    Codec,
+    DeclarationError,
+    IdentityConflict,
+    PlanError,
+    Refused,
+    Stuck,
+    action,
+    wait_for,
+)
+from flowkit.testing import TestEngine
+from tests.support.round_trips import as_seen
+from tests.support.running import calls, parked
+
+PARIS, BERLIN = ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Berlin")
+EVE = datetime(2026, 3, 28, 9, tzinfo=PARIS)
+"""The clocks change in the night after it."""
+REPEATED = datetime(2026, 10, 25, 2, 30, tzinfo=PARIS)
+
+
+class Address(BaseModel):
+    city: str | None = None
+    street: str | None = None
+
+
+class Patch(BaseModel):
+    name: str | None = pydantic.Field(None, alias="fullName")
+    homes: tuple[Address, ...] = ()
+    by_year: dict[int, Address] = {}
+
+
+class Holder(BaseModel, extra="allow", arbitrary_types_allowed=True):
+    url: HttpUrl | None = None
+    ip: IPv4Address | None = None
+    queue: deque[int] | None = None
+    at: datetime | None = None
+    array: np.ndarray | None = None
+    hidden: int = pydantic.Field(0, exclude=True)
+    _note: str = ""
+
+    def noted(self, note):
+        self._note = note
+        return self
+
+
+class Meeting(msgspec.Struct, rename="camel"):
+    starts_at: datetime
+
+
+class Tally:
+    def __init__(self, count=0):
+        self.count = count
+
+
+Counted = Annotated[Tally, Codec(encode=lambda tally: tally.count, decode=Tally)]
+
+
+@dataclass
+class Basket:
+    owner: str
+    label: Any = field(default=None, compare=False)
+
+    def __post_init__(self):
+        self.items, self.weights = [], np.zeros(2)
+        self.lock, self.tally, self.greet = threading.Lock(), Tally(), lambda: self.owner
+
+    @cached_property
+    def client(self):
+        return object()
+
+
+def basket(**state):
+    made = Basket("rei")
+    vars(made).update(state)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap", "unwrap"),
+    [
+        (datetime, lambda at: at, lambda at: at),
+        (datetime | None, lambda at: at, lambda at: at),
+        (Meeting, Meeting, lambda meeting: meeting.starts_at),
+        (Holder, lambda at: Holder(at=at), lambda holder: holder.at),
+        (dict[datetime, int], lambda at: {at: 1}, min),
+        (set[datetime], lambda at: {at}, min),
+    ],
+)
+@pytest.mark.parametrize(
+    "at",
+    [
+        *(EVE, REPEATED, REPEATED.replace(fold=1), REPEATED.replace(tzinfo=None, fold=1)),
+        datetime(2026, 3, 29, 2, 30, tzinfo=PARIS),  # No clock shows it.
+        datetime(1880, 1, 1, tzinfo=PARIS),  # Its offset has seconds.
+        EVE.replace(tzinfo=dateutil.tz.gettz("Europe/Paris")),
+    ],
+)
+def test_a_time_keeps_its_zone_and_its_fold(kind, wrap, unwrap, at):
+    def meaning(at):
+        return at.isoformat(), at.fold, (at + timedelta(days=1)).isoformat()
+
+    assert [meaning(unwrap(seen)) for seen in as_seen(kind, wrap(at))] == [meaning(at)] * 3
+
+
+def test_a_time_of_day_keeps_its_zone():
+    assert [seen.tzinfo for seen in as_seen(time, time(9, tzinfo=PARIS))] == [PARIS] * 3
+
+
+def test_a_nightly_schedule_goes_on_through_the_repeated_hour(virtual):
+    @action
+    def nightly(at: datetime) -> None:
+        calls.append((at.day, at.tzinfo))
+
+    virtual.clock.set(int(datetime(2026, 10, 23, 12, tzinfo=UTC).timestamp() * 1000))
+    virtual.schedule("nightly", nightly, cron="30 2 * * *", tz="Europe/Paris")
+    virtual.advance(timedelta(days=3))
+    assert calls == [(24, PARIS), (25, PARIS), (26, PARIS)]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Patch(),
+        Patch(fullName=None),
+        Patch(homes=[Address(city="Nara"), Address(street=None)], by_year={2020: Address(city=None)}),
+        Holder(url="https://a.example/", extra=1),
+        pydantic.RootModel[list[Address]]([Address(city="Nara")]),
+    ],
+)
+def test_a_model_keeps_which_fields_were_set(model):
+    for seen in as_seen(list[type(model)], [model]):
+        assert seen[0].model_dump(exclude_unset=True) == model.model_dump(exclude_unset=True)
+
+
+def test_a_model_keeps_what_its_json_leaves_out():
+    for seen in as_seen(Holder, Holder(hidden=3, url="https://a.example/", array=np.arange(2)).noted("mine")):
+        assert (seen.hidden, seen._note, seen.url.host, list(seen.array)) == (3, "mine", "a.example", [0, 1])
+
+
+def test_state_beside_the_fields_of_a_dataclass_is_kept():
+    value = basket(items=[("tea", 2)], coupon=EVE)
+    assert value.client
+    for seen in as_seen(Basket, value):
+        assert (seen.items, seen.coupon.tzinfo, seen.greet()) == ([("tea", 2)], PARIS, "rei")
+    assert [list(seen.weights) for seen in as_seen(Basket, basket(weights=np.ones(2)))] == [[1, 1]] * 3
+
+
+class Login(BaseModel):
+    password: SecretStr | None = None
+
+
+class Lazy(BaseModel):
+    numbers: Iterable[int]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "said"),
+    [
+        (Basket, basket(session=object()), "'session' of Basket.*is no field.*Codec"),
+        (Basket, basket(tally=Tally(3)), r"\$\.tally"),
+        (Basket, basket(label=(1, 2)), r"\$\.label"),
+        (Login, Login(password="open sesame"), r"SecretStr.*Secret\.env"),
+        (list[Any], [Login(password="open sesame")], r"SecretStr.*Secret\.env"),
+        (Lazy, Lazy(numbers=[1, 2]), "has no stored form"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_before_any_work(kind, value, said):
+    with pytest.raises(PlanError, match=said) as raised:
+        Action.declare("take", payload={"value": kind})(value)
+    assert "sesame" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "value", [Login(password="open sesame"), {"logins": [Login(password="open sesame")]}, ["$exact", {}]]
+)
+def test_a_signal_that_would_be_misread_is_refused(virtual, value):
+    @action
+    async def listen() -> None:
+        await wait_for("go")
+
+    with pytest.raises(Refused, match=r"SecretStr|\$exact"):
+        virtual.signal(parked(virtual.start(listen())).id, "go", value)
+
+
+def test_a_model_that_must_hold_a_secret_is_refused_where_it_is_declared():
+    class Account(BaseModel):
+        password: SecretStr
+
+    with pytest.raises(DeclarationError, match=r"field password of Account.*Secret\.env"):
+
+        @action
+        def open_account() -> Account: ...
+
+
+PAIRS = [
+    (Holder, Holder(url="https://a.example/"), Holder(url="https://b.example/")),
+    (Holder, Holder(ip="192.0.2.1"), Holder(ip="192.0.2.2")),
+    (Holder, Holder(queue=[1]), Holder(queue=[2])),
+    (tuple[set[str], Holder], ({"a"}, Holder(ip="192.0.2.1")), ({"a"}, Holder(ip="192.0.2.2"))),
+    (np.ndarray, np.zeros(2), np.ones(2)),
+    (pd.DataFrame, pd.DataFrame({"a": [1]}), pd.DataFrame({"a": [2]})),
+    (Counted, Tally(1), Tally(2)),
+    (float, float("nan"), float("inf")),
+]
+PAIRS_THAT_ONCE_HAD_ONE_JSON = [
+    (Address, Address(city="Nara"), Address(city="Nara", street=None)),
+    (Holder, Holder().noted("a"), Holder().noted("b")),
+    (Basket, basket(items=[1]), basket(items=[2])),
+    (datetime, EVE, EVE.replace(tzinfo=BERLIN)),
+    (datetime, EVE.replace(tzinfo=timezone(timedelta(hours=1))), EVE),
+    (Sequence[int], [1], (1,)),
+]
+
+
+def taking(kind, **options):
+    """Return an action that says how often it has run, and an engine for it."""
+    take = Action.declare("take", payload={"value": kind}, success=int, **options)
+    return take, TestEngine(implementations=[take.implement(lambda value: calls.append(1) or len(calls))])
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), PAIRS + PAIRS_THAT_ONCE_HAD_ONE_JSON)
+def test_the_cache_tells_values_apart(kind, one, other):
+    take, engine = taking(kind, cache=True)
+    with engine:
+        assert [engine.run(take(value)) for value in (one, other, one, other)] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), PAIRS)
+def test_a_run_is_joined_by_its_own_input_alone(kind, one, other):
+    take, engine = taking(kind)
+    with engine:
+        assert [engine.run(take(one), id="run") for _ in range(2)] == [1, 1]
+        with pytest.raises(IdentityConflict):
+            engine.run(take(other), id="run")
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), PAIRS[:-1] + PAIRS_THAT_ONCE_HAD_ONE_JSON)
+def test_a_replay_that_gives_a_step_another_value_stops(kind, one, other):
+    take, engine = taking(kind)
+    values = [other, one]
+
+    @action(name="fickle")
+    async def fickle() -> None:
+        await take(values[-1])
+        await wait_for("go")
+
+    with engine:
+        handle = parked(engine.start(fickle()))
+        values.pop()
+        engine.signal(handle.id, "go")
+        with pytest.raises(Stuck, match="is now given"):
+            handle.result()
