@@ -53,6 +53,14 @@ def _write_table(table: Any) -> bytes:
     return file.getvalue()
 
 
+def _as_batch(table: Any) -> Any:
+    """A table without rows writes no batch, and so would lose its categories."""
+    columns = [
+        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
+    ]
+    return import_module("pyarrow").record_batch(columns, schema=table.schema) if columns else table
+
+
 def _open_table(data: bytes) -> Any:
     return import_module("pyarrow.ipc").open_stream(data)
 
@@ -79,7 +87,7 @@ def _write_frame(frame: Any) -> dict[str, Any]:
     cells = frame.set_axis(list(map(str, range(frame.shape[1]))), axis="columns")
     tables = import_module("pyarrow").Table
     data = {
-        "cells": _write_table(tables.from_pandas(cells).combine_chunks()),
+        "cells": _write_table(_as_batch(tables.from_pandas(cells))),
         "columns": _write_table(tables.from_pandas(type(frame)(index=frame.columns))),
         "frequency": getattr(frame.index, "freqstr", None),
         "objects": objects,

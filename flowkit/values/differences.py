@@ -176,18 +176,19 @@ def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
     if isinstance(value, Iterator) and is_stored:  # Writing it has used it up.
         return False
     if kind is not type(copy) or isinstance(value, Enum | type):
-        return _is_equal(value, copy)
+        return is_equal(value, copy)
     if isinstance(value, FunctionType | MethodType):
-        return value.__qualname__ == copy.__qualname__
+        return bool(value.__qualname__ == copy.__qualname__)
     # `==` says nothing of these, so a codec that made the copy is taken at its word.
     if codec := library_codec(kind):
         return is_stored or is_same(codec.encode(value), codec.encode(copy))
-    if kind.__eq__ is object.__eq__:
+    if all("__eq__" not in vars(base) for base in kind.__mro__[:-1]):
         return is_stored or is_same(_data_in(value), _data_in(copy))
-    return _is_equal(value, copy)
+    return is_equal(value, copy)
 
 
-def _is_equal(value: Any, copy: Any) -> bool:
+def is_equal(value: Any, copy: Any) -> bool:
+    """Return what `==` says, if it can say anything. NaN is equal to NaN."""
     try:
         return bool(value == copy or (value != value and copy != copy))
     except (TypeError, ValueError, RuntimeError):  # It compares item by item, as a tensor does.

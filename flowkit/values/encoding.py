@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from flowkit.errors import InvalidValue
-from flowkit.values.differences import describe_loss, is_same, may_hide_state
+from flowkit.values.differences import describe_loss, is_equal, is_same, may_hide_state
 from flowkit.values.forms import forms_within, holds_errors, signature_of
 from flowkit.values.models import Written, refuse_unstorable_fields
 from flowkit.values.ordered_sets import with_ordered_sets
@@ -85,14 +85,14 @@ class Encoding(Generic[T]):
     def plain_json(self, value: T, what: str, limit: SizeLimit) -> bytes:
         """Return JSON for a reader who may not know the type. It comes back equal, but no more than that."""
         data, copy = self.round_trip(value, what, limit=limit)
-        if b'"$' not in data:
+        if b'"$exact"' not in data and b'"$unset"' not in data:
             return data
         try:
             if isinstance(self._coder, Codec):
                 return self._coder.round_trip(copy)[0]
             data = _encode_plain(self._coder.to_data(copy, "$"))
-            if not self.has_loose_json and self._read_usual(data) != copy:
-                raise Unstorable(describe_loss(copy, self._read_usual(data)))
+            if not (is_equal(copy, plain := self._read_usual(data)) or holds_errors(self.signature)):
+                raise Unstorable(describe_loss(copy, plain))
         except Unstorable as error:
             raise cannot_store(error, what) from None
         return data

@@ -156,7 +156,7 @@ def only_fields(kind: Any) -> tuple[str, ...] | None:
     return field_names(kind)
 
 
-def _form_of_class(kind: type, arguments: tuple[Any, ...], in_model: bool) -> Form:
+def _form_of_class(kind: Any, arguments: tuple[Any, ...], in_model: bool) -> Form:
     if issubclass(kind, enum.Enum):
         return Form("choice", tuple(member.value for member in kind), {})
     if issubclass(kind, BaseException):
