@@ -14,6 +14,7 @@ import enum
 import pathlib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
@@ -27,7 +28,9 @@ from journal import Unstorable
 
 _encode = msgspec.json.Encoder().encode
 _TEXT_MODULES = ("uuid", "decimal", "fractions")
-_SAYS_MORE = re.compile(rb'"\$(exact"|unset"|tuple"|type":"(Decimal"|bytearray"|(tuple|fixed|frozenset)\[))')
+_SAYS_MORE = re.compile(
+    rb'"\$(codec"|exact"|unset"|tuple"|type":"(Decimal"|bytearray"|(tuple|fixed|frozenset)\[))'
+)
 """The marks by which stored JSON tells values apart that have one material."""
 
 
@@ -102,10 +105,10 @@ def run_material(argument: Known) -> object:
 
     0.1.0 stored none of those, and its runs must still be joined by the input that started them.
     """
-    try:
-        return material_of(argument.value, lambda part: _sorted(tagged.to_data(part, "$")))
-    except Unstorable:  # Only its annotation knows how it is stored.
-        return complete_material(argument)
+    if b'"$codec"' not in argument.data:
+        with suppress(Unstorable):  # Only its annotation knows how it is stored.
+            return material_of(argument.value, lambda part: _sorted(tagged.to_data(part, "$")))
+    return complete_material(argument)
 
 
 def material_of_arguments(arguments: Mapping[str, Known], describe: Callable[[Known], object]) -> object:

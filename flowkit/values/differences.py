@@ -7,12 +7,14 @@ fields. And it fails for NaN, for arrays, and for a time in the hour that a cloc
 import reprlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
-from datetime import datetime, time
+from dataclasses import fields, is_dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 from enum import Enum
 from functools import cached_property, lru_cache
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import msgspec
 
@@ -58,7 +60,31 @@ def differences(value: Any, copy: Any, steps: Steps = (), is_stored: bool = True
 
 
 def is_same(value: object, copy: object) -> bool:
-    return next(differences(value, copy), None) is None
+    return (hides_nothing(value) and value == copy) or next(differences(value, copy), None) is None
+
+
+def hides_nothing(value: object) -> bool:
+    """Whether `==` sees all of a value, as it does of most. This is many times quicker than `differences`."""
+    parts: list[Any] = [value]
+    for part in parts:
+        kind: Any = type(part)
+        if kind in _SCALARS:
+            continue
+        if kind is list or kind is tuple:
+            parts += part
+        elif kind is dict:
+            parts += part
+            parts += part.values()
+        elif kind is datetime or kind is time:
+            if part.fold or not (part.tzinfo is None or type(part.tzinfo) is timezone):
+                return False
+        elif (names := _compared_fields(kind)) and (state := getattr(part, "__dict__", {})).keys() == names:
+            if getattr(part, FIELDS_SET, names) != names:
+                return False
+            parts += state.values()
+        elif not issubclass(kind, date | timedelta | Decimal | Enum | UUID) or issubclass(kind, datetime):
+            return False
+    return True
 
 
 def describe_loss(value: object, copy: object) -> str:
@@ -129,6 +155,17 @@ def state_of(value: Any) -> dict[str, Any] | None:
 def generic_origin(kind: Any) -> Any:
     """Return `Page` for the model `Page[Item]`, and any other class as it is."""
     return (is_model(kind) and kind.__pydantic_generic_metadata__["origin"]) or kind
+
+
+@lru_cache(maxsize=1024)
+def _compared_fields(kind: Any) -> frozenset[str]:
+    """Return the fields of a model or a dataclass, if `==` compares them all and `__dict__` holds them."""
+    if is_model(kind):
+        is_closed = kind.model_config.get("extra") != "allow" and not kind.__private_attributes__
+        return frozenset(kind.model_fields if is_closed else ())
+    if not is_dataclass(kind) or any(vars(base).get("__slots__") for base in kind.__mro__):
+        return frozenset()
+    return frozenset(field.name for field in fields(kind) if field.compare)
 
 
 @lru_cache(maxsize=1024)

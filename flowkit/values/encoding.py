@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from flowkit.errors import InvalidValue
-from flowkit.values.differences import describe_loss, is_equal, is_same, may_hide_state
+from flowkit.values.differences import describe_loss, hides_nothing, is_equal, is_same, may_hide_state
 from flowkit.values.forms import forms_within, holds_errors, signature_of
 from flowkit.values.models import Written, refuse_unstorable_fields
 from flowkit.values.ordered_sets import with_ordered_sets
@@ -117,7 +117,7 @@ class Encoding(Generic[T]):
     def _write_usual(self, value: T) -> tuple[bytes, T]:
         if isinstance(self._coder, Codec):
             data, copy = self._coder.round_trip(value)
-            if self._equality_is_enough:
+            if self._equality_is_enough or hides_nothing(value):
                 return data, copy
         else:
             data = _encode(self._coder.to_data(value, "$"))

@@ -14,6 +14,7 @@ from flowkit.values.differences import (
     amended,
     differences,
     generic_origin,
+    hides_nothing,
     part_at,
 )
 from flowkit.values.forms import form_of
@@ -49,9 +50,10 @@ class Model:
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, self._class, path)
         data = _dump(value, path)
-        copy = _validate(self._class, data, path)
-        has_room = self._has_room and data.startswith(b"{")
-        return Written(data, _unset_in(differences(value, copy)) if has_room else [])
+        copy = _validate(self._class, data, path)  # A union tries its next member if this raises.
+        if hides_nothing(value) or not (self._has_room and data.startswith(b"{")):
+            return Written(data, [])
+        return Written(data, _unset_in(differences(value, copy)))
 
     def from_data(self, data: object, path: str) -> object:
         unset = []

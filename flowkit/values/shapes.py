@@ -158,15 +158,18 @@ class _Recursion:
 
 
 class _Custom:
+    """Its mark tells a digest that the JSON may say more than the value shows. A person may omit that."""
+
     def __init__(self, custom: Custom) -> None:
         self._class, self._codec = custom
 
     def to_data(self, value: object, path: str) -> object:
         expect_type(value, self._class, path)
-        return tagged.encoded(self._codec, value, path)
+        return {"$codec": tagged.encoded(self._codec, value, path)}
 
-    def from_data(self, data: object, path: str) -> object:
-        return tagged.decoded(self._codec, data, path)
+    def from_data(self, data: Any, path: str) -> object:
+        is_marked = isinstance(data, dict) and data.keys() == {"$codec"}
+        return tagged.decoded(self._codec, data["$codec"] if is_marked else data, path)
 
 
 class _ExactLeaf:

@@ -221,6 +221,7 @@ PAIRS = [
     (np.ndarray, np.zeros(2), np.ones(2)),
     (pd.DataFrame, pd.DataFrame({"a": [1]}), pd.DataFrame({"a": [2]})),
     (Counted, Tally(1), Tally(2)),
+    (pd.Timestamp, pd.Timestamp(EVE), pd.Timestamp(EVE.replace(tzinfo=BERLIN))),
     (float, float("nan"), float("inf")),
 ]
 PAIRS_THAT_ONCE_HAD_ONE_JSON = [
