@@ -162,8 +162,8 @@ def _compared_fields(kind: Any) -> frozenset[str]:
     """Return the fields of a model or a dataclass, if `==` compares them all and `__dict__` holds them."""
     if is_model(kind):
         is_closed = kind.model_config.get("extra") != "allow" and not kind.__private_attributes__
-        return frozenset(kind.model_fields if is_closed else ())
-    if not is_dataclass(kind) or any(vars(base).get("__slots__") for base in kind.__mro__):
+        return frozenset(stored_fields(kind) if is_closed else ())
+    if any(vars(base).get("__slots__") for base in kind.__mro__) or not is_dataclass(kind):
         return frozenset()
     return frozenset(field.name for field in fields(kind) if field.compare)
 
@@ -220,7 +220,7 @@ def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
     if codec := library_codec(kind):
         return is_stored or is_same(codec.encode(value), codec.encode(copy))
     if all("__eq__" not in vars(base) for base in kind.__mro__[:-1]):
-        return is_stored or is_same(_data_in(value), _data_in(copy))
+        return is_stored or not any(differences(_data_in(value), _data_in(copy)))
     return is_equal(value, copy)
 
 

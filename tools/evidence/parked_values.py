@@ -86,9 +86,10 @@ def write(path):
         patch("os.uname", lambda: os.uname_result((system[0], "fixture", *system[2:]))),
         Journal(":memory:") as journal,
     ):
-        with Engine(journal) as engine:
+        with Engine(journal, ids="derived") as engine:
+            engine.run(book(BOOKING))
             for booking in (BOOKING, COMPLETE):
-                engine.run(quote(booking))
+                engine.run(quote(booking), id=f"quote {booking.price}")
             for id, call in CALLS.items():
                 handle = engine.start(call, id=id)
                 while handle.status() != "suspended":
