@@ -5,8 +5,8 @@ fields. And it fails for NaN, for arrays, and for a time in the hour that a cloc
 """
 
 import reprlib
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Set
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -20,7 +20,7 @@ import msgspec
 
 from flowkit.values.arrays import as_builtin, library_codec
 from flowkit.values.forms import field_names, is_model, stored_fields
-from flowkit.values.ordered_sets import class_of
+from flowkit.values.ordered_sets import OrderedFrozenSet, OrderedSet, class_of
 from flowkit.values.sorting import sort_key
 from flowkit.values.times import zone_and_fold
 
@@ -28,7 +28,8 @@ Steps = tuple[str | int, ...]
 
 FIELDS_SET = "__pydantic_fields_set__"
 _MODEL_SLOTS = (FIELDS_SET, "__pydantic_extra__", "__pydantic_private__")
-_CONTAINERS = (dict, list, tuple, deque)
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_SETS = frozenset({set, frozenset, OrderedSet, OrderedFrozenSet})
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -40,23 +41,32 @@ class Difference(NamedTuple):
     twin: Any
 
 
-def differences(value: Any, copy: Any, steps: Steps = (), is_stored: bool = True) -> Iterator[Difference]:
-    """Yield the innermost parts that differ. A number or a container may have become its declared type.
+def differences(value: object, copy: object) -> Iterator[Difference]:
+    """Yield the innermost parts that differ. A number or a container may have become its declared type."""
+    return _differences(value, copy, (), (), True)
 
-    A part `is_stored` unless it lies beside a record's fields, where the copy has what its constructor made.
-    """
+
+def _differences(
+    value: Any, copy: Any, steps: Steps, enclosing: tuple[int, ...], is_stored: bool
+) -> Iterator[Difference]:
+    """A part `is_stored` unless it lies beside a record's fields. There a constructor made the copy's."""
     parts, twins = _parts_of(value), _parts_of(copy)
     if parts is None or twins is None:
         if parts is not twins or not _is_same_leaf(value, copy, is_stored):
             yield Difference(steps, value, copy)
     elif parts.keys() != twins.keys() or not _is_same_container(value, copy):
         yield Difference(steps, value, copy)
-    else:
+    elif id(value) not in enclosing:  # A constructor may give a child a reference to its parent.
         for step, part in parts.items():
             twin = twins[step]
-            if not (type(part) in _SCALARS and type(twin) is type(part) and part == twin):
+            if step == FIELDS_SET:
+                if part != twin:
+                    yield Difference((*steps, step), part, twin)
+            elif not (type(part) in _SCALARS and type(twin) is type(part) and part == twin):
                 is_member = isinstance(value, _CONTAINERS) or step in stored_fields(class_of(value))
-                yield from differences(part, twin, (*steps, step), is_stored and is_member)
+                yield from _differences(
+                    part, twin, (*steps, step), (*enclosing, id(value)), is_stored and is_member
+                )
 
 
 def is_same(value: object, copy: object) -> bool:
@@ -70,7 +80,7 @@ def hides_nothing(value: object) -> bool:
         kind: Any = type(part)
         if kind in _SCALARS:
             continue
-        if kind is list or kind is tuple:
+        if kind is list or kind is tuple or kind in _SETS:
             parts += part
         elif kind is dict:
             parts += part
@@ -108,26 +118,32 @@ def may_hide_state(kind: type) -> bool:
     return is_dataclass(kind) or (issubclass(kind, msgspec.Struct) and kind.__struct_config__.dict)
 
 
-def amended(value: Any, steps: Steps, part: object) -> Any:
-    """Put a part in the place that some steps lead to, and return the whole, which may have been changed."""
-    if not steps:
-        return part
-    step: Any = steps[0]
-    part = amended(part_at(value, (step,)), steps[1:], part)
+def amended(value: Any, changes: list[tuple[Steps, Callable[[Any], object]]]) -> Any:
+    """Replace the part that each way leads to with what its function makes of it, and return the whole.
+
+    The value is changed in place where it can be. A way may lead nowhere, as to a field that has gone since.
+    """
+    inner = defaultdict(list)
+    for steps, change in changes:
+        if steps:
+            inner[steps[0]].append((steps[1:], change))
+        else:
+            value = change(value)
+    parts = (inner and _parts_of(value)) or {}
+    changed = {step: amended(parts[step], within) for step, within in inner.items() if step in parts}
+    if not changed:
+        return value
+    if not isinstance(value, _CONTAINERS):
+        for name, part in changed.items():
+            assign(value, str(name), part)
+        return value
+    items = list((parts | changed).values())
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), (*value[:step], part, *value[step + 1 :]))
-    if isinstance(value, dict | list | deque):
-        value[list(value)[step] if isinstance(value, dict) and type(step) is int else step] = part
-    else:
-        assign(value, step, part)
-    return value
-
-
-def part_at(value: Any, steps: Steps) -> Any:
-    """Return the part that some steps lead to, or raise `LookupError`."""
-    for step in steps:
-        is_indexed = isinstance(value, list | tuple) and type(step) is int
-        value = value[step] if is_indexed else (_parts_of(value) or {})[step]
+        return tuple.__new__(type(value), items)
+    if isinstance(value, set | frozenset):
+        return class_of(value)(items)
+    for place, item in zip(list(value) if isinstance(value, dict) else range(len(items)), items, strict=True):
+        value[place] = item
     return value
 
 
@@ -182,11 +198,13 @@ def _layout_of(kind: Any) -> tuple[tuple[str, ...], frozenset[str]] | None:
     return (*names, *(name for name in slots if name not in names and name[:2] != "__")), frozenset(derived)
 
 
-def _parts_of(value: Any) -> Mapping[Any, Any] | None:
+def _parts_of(value: Any) -> dict[Any, Any] | None:
     if (state := state_of(value)) is not None:
         return state
     if isinstance(value, dict):  # A key that JSON cannot hold is known by its position.
         return {key if isinstance(key, str) else at: part for at, (key, part) in enumerate(value.items())}
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=sort_key)))
     return dict(enumerate(value)) if isinstance(value, list | tuple | deque) else None
 
 
@@ -196,16 +214,12 @@ def _is_same_container(value: Any, copy: Any) -> bool:
         return generic_origin(kind) is generic_origin(type(copy))
     if isinstance(value, dict) and isinstance(copy, dict):
         return is_same(*([key for key in each if not isinstance(key, str)] for each in (value, copy)))
-    return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, deque))
+    return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, deque, Set))
 
 
 def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
     value, copy = as_builtin(value), as_builtin(copy)
     kind: Any = type(value)
-    if isinstance(value, set | frozenset) and isinstance(copy, set | frozenset):
-        if _SCALARS.issuperset(map(type, value)) and value == copy:
-            return True
-        return is_same(sorted(value, key=sort_key), sorted(copy, key=sort_key))
     if isinstance(value, datetime | time) and isinstance(copy, datetime | time):
         return (value.isoformat(), zone_and_fold(value)) == (copy.isoformat(), zone_and_fold(copy))
     if isinstance(value, BaseException):  # Its record says what was dropped.
@@ -235,4 +249,4 @@ def is_equal(value: Any, copy: Any) -> bool:
 def _data_in(live: object) -> dict[str, object]:
     """Return the plain attributes of an object such as a client. The others may lead anywhere."""
     attributes = getattr(live, "__dict__", {}).items()
-    return {name: part for name, part in attributes if type(part) in (*_SCALARS, *_CONTAINERS, set)}
+    return {name: part for name, part in attributes if type(part) in (*_SCALARS, *_CONTAINERS)}

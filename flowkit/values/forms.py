@@ -106,6 +106,13 @@ def recurs(annotation: Any, enclosing: tuple[Any, ...]) -> bool:
     )
 
 
+def constraints_of(annotation: Any) -> list[msgspec.Meta]:
+    """Return the `msgspec.Meta` that a type is annotated with."""
+    if is_alias(annotation):
+        return constraints_of(_value_of_alias(annotation))
+    return [note for note in getattr(annotation, "__metadata__", ()) if isinstance(note, msgspec.Meta)]
+
+
 def is_typed_dict(kind: object) -> bool:
     """Unlike `typing.is_typeddict`, this knows those of `typing_extensions` too."""
     return isinstance(kind, type) and issubclass(kind, dict) and hasattr(kind, "__required_keys__")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import msgspec
@@ -15,7 +16,6 @@ from flowkit.values.differences import (
     differences,
     generic_origin,
     hides_nothing,
-    part_at,
 )
 from flowkit.values.forms import form_of
 from flowkit.values.parts import at_path, expect_type
@@ -60,7 +60,8 @@ class Model:
         if self._has_room and isinstance(data, dict) and _UNSET in data:
             data = dict(data)
             unset = data.pop(_UNSET)
-        return _with_unset(_validate(self._class, msgspec.json.encode(data), path), unset, path)
+        model = _validate(self._class, msgspec.json.encode(data), path)
+        return _with_unset(model, unset, path) if unset else model
 
 
 class ExactModel:
@@ -87,11 +88,8 @@ class ExactModel:
     def from_data(self, data: object, path: str) -> object:
         match data:
             case {"json": plain, "unset": unset, "parts": list(parts)}:
-                model = _validate(self._class, msgspec.json.encode(plain), path)
-                for steps, part in parts:
-                    with suppress(LookupError):  # Its class has lost that field since.
-                        amended(model, steps, tagged.from_data(part, path))
-                return _with_unset(model, unset, path)
+                model = _with_unset(_validate(self._class, msgspec.json.encode(plain), path), unset, path)
+                return amended(model, [(steps, partial(_replacement, part, path)) for steps, part in parts])
         expect_type(model := tagged.from_data(data, path, self._class), generic_origin(self._class), path)
         return model
 
@@ -131,8 +129,9 @@ def refuse_secrets_in(dumped: object) -> None:
 
 def _dump(model: Any, path: str) -> bytes:
     try:
-        return str(model.model_dump_json(by_alias=True, round_trip=True, warnings=False)).encode()
-    except (TypeError, ValueError) as error:
+        text = model.model_dump_json(by_alias=True, round_trip=True, warnings=False)
+        return bytes(msgspec.json.decode(text, type=msgspec.Raw))  # A model may be set to write a bare NaN.
+    except (TypeError, ValueError, msgspec.DecodeError) as error:
         raise at_path(error, path) from None
 
 
@@ -159,7 +158,12 @@ def _with_unset(model: Any, unset: object, path: str) -> Any:
         places = msgspec.convert(unset, list[Steps])
     except msgspec.ValidationError as error:
         raise at_path(error, f"{path}.{_UNSET}") from None
-    for steps in places:
-        with suppress(LookupError):  # Its class has lost that field since.
-            part_at(model, (*steps[:-1], FIELDS_SET)).discard(steps[-1])
-    return model
+    return amended(model, [((*way[:-1], FIELDS_SET), partial(_without, way[-1])) for way in places if way])
+
+
+def _without(name: object, names: set[str]) -> set[str]:
+    return names - {name}
+
+
+def _replacement(data: object, path: str, _: object) -> object:
+    return tagged.from_data(data, path)

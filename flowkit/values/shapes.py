@@ -13,7 +13,8 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time
-from typing import Any
+from decimal import Decimal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -23,6 +24,7 @@ from flowkit.values.differences import assign, state_of
 from flowkit.values.forms import (
     Custom,
     Form,
+    constraints_of,
     form_of,
     is_alias,
     is_model,
@@ -81,7 +83,8 @@ class ShapeMaker:
         key = annotation if is_alias(annotation) else id(annotation)
         if key not in self._made:
             self._made[key] = annotation, _Recursion(lambda: self._made[key][1])
-            self._made[key] = annotation, self._make(annotation)
+            shape, limits = self._make(annotation), constraints_of(annotation)
+            self._made[key] = annotation, _Constrained(shape, limits) if self._exact and limits else shape
         return self._made[key][1]
 
     def _make(self, annotation: Any) -> Shape:
@@ -172,10 +175,31 @@ class _Custom:
         return tagged.decoded(self._codec, data["$codec"] if is_marked else data, path)
 
 
+class _Constrained:
+    """Checks what a `msgspec.Meta` asks of a value that msgspec no longer sees whole."""
+
+    def __init__(self, shape: Shape, constraints: list[msgspec.Meta]) -> None:
+        self._shape = shape
+        self._constraints = constraints
+
+    def to_data(self, value: object, path: str) -> object:
+        return self._shape.to_data(value, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        value = self._shape.from_data(data, path)
+        annotated: Any = Annotated
+        try:
+            with suppress(TypeError):  # They do not apply to its class.
+                msgspec.convert(value, annotated[type(value), *self._constraints])
+        except msgspec.ValidationError as error:
+            raise at_path(error, path) from None
+        return value
+
+
 class _ExactLeaf:
     def __init__(self, native: Shape, kind: object) -> None:
         self._native = native
-        self._tagged_class: Any = kind if kind in (float, datetime, time) else ()
+        self._tagged_class: Any = kind if kind in (float, Decimal, datetime, time) else ()
 
     def to_data(self, value: object, path: str) -> object:
         value = as_builtin(value)
@@ -354,7 +378,9 @@ class _Record:
         }
         for name, part in ((self._keeps_state and state_of(value)) or {}).items():
             if name not in self._fields:
-                with suppress(Unstorable):  # Its constructor may make it again. If not, the copy will differ.
+                with suppress(
+                    Unstorable, RecursionError
+                ):  # Unless its constructor makes it, the copy differs.
                     data[f"${name}"] = tagged.to_data(part, f"{path}.{name}")
         return data
 

@@ -59,10 +59,12 @@ _BUILT_IN: dict[Any, Codec] = {
 _BY_TAG = {kind.__name__: codec for kind, codec in _BUILT_IN.items()}
 
 
-def needs_tag(value: float | datetime | time) -> bool:
+def needs_tag(value: float | Decimal | datetime | time) -> bool:
     """Whether the usual JSON of a number or a time would change it."""
     if isinstance(value, float):
         return not math.isfinite(value)
+    if isinstance(value, Decimal):
+        return value.is_qnan()
     if type(value) not in (datetime, time) or zone_and_fold(value) != (None, 0):
         return True
     return bool((value.utcoffset() or timedelta()) % timedelta(minutes=1))

@@ -27,6 +27,10 @@ class Score(pydantic.BaseModel):
     spread: float | None = None
 
 
+class Bare(Score, ser_json_inf_nan="constants"):
+    pass
+
+
 @dataclass
 class Report:
     rows: pd.DataFrame
@@ -42,6 +46,8 @@ class Report:
         (dict[str, Any], {"a": [math.nan], "b": np.int64(1), "$": 1}, {"a": [math.nan], "b": 1, "$": 1}),
         (Score, Score(mean=math.nan, spread=math.inf), Score(mean=math.nan, spread=math.inf)),
         (Score, Score(mean=1, spread=math.nan), Score(mean=1, spread=math.nan)),
+        (Bare, Bare(mean=math.nan), Bare(mean=math.nan)),
+        (Decimal, Decimal("NaN"), Decimal("NaN")),
         (float, np.float32(0.5), 0.5),
         (float, np.float64("nan"), math.nan),
         (float, np.int64(2), 2.0),
@@ -99,11 +105,7 @@ FRAME = pd.DataFrame(
 def test_a_data_frame_keeps_its_index_and_its_dtypes(frame):
     for seen in as_seen(Report, Report(frame, math.inf)):
         pd.testing.assert_frame_equal(seen.rows, frame)
-        assert (
-            repr(seen.rows.to_dict("split")) == repr(frame.to_dict("split"))
-            if frame.columns.is_unique
-            else True
-        )
+        assert repr(seen.rows.to_numpy().tolist()) == repr(frame.to_numpy().tolist())
 
 
 @pytest.mark.parametrize("series", [FRAME["kind"], pd.Series([1]), FRAME["text"].value_counts()])

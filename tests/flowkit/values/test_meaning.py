@@ -39,7 +39,7 @@ EVE = datetime(2026, 3, 28, 9, tzinfo=PARIS)
 REPEATED = datetime(2026, 10, 25, 2, 30, tzinfo=PARIS)
 
 
-class Address(BaseModel):
+class Address(BaseModel, frozen=True):
     city: str | None = None
     street: str | None = None
 
@@ -47,6 +47,7 @@ class Address(BaseModel):
 class Patch(BaseModel):
     name: str | None = pydantic.Field(None, alias="fullName")
     homes: tuple[Address, ...] = ()
+    visited: frozenset[Address] = frozenset()
     by_year: dict[int, Address] = {}
 
 
@@ -82,7 +83,7 @@ class Basket:
     label: Any = field(default=None, compare=False)
 
     def __post_init__(self):
-        self.items, self.weights = [], np.zeros(2)
+        self.items, self.weights, self.root = [], np.zeros(2), self
         self.lock, self.tally, self.greet = threading.Lock(), Tally(), lambda: self.owner
 
     @cached_property
@@ -143,6 +144,7 @@ def test_a_nightly_schedule_goes_on_through_the_repeated_hour(virtual):
     [
         Patch(),
         Patch(fullName=None),
+        Patch(visited={Address(city="Nara"), Address(street="Sanjo")}),
         Patch(homes=[Address(city="Nara"), Address(street=None)], by_year={2020: Address(city=None)}),
         Holder(url="https://a.example/", extra=1),
         pydantic.RootModel[list[Address]]([Address(city="Nara")]),
@@ -150,7 +152,13 @@ def test_a_nightly_schedule_goes_on_through_the_repeated_hour(virtual):
 )
 def test_a_model_keeps_which_fields_were_set(model):
     for seen in as_seen(list[type(model)], [model]):
-        assert seen[0].model_dump(exclude_unset=True) == model.model_dump(exclude_unset=True)
+        assert dumped(seen[0]) == dumped(model)
+
+
+def dumped(model):
+    """Return what was set. A set becomes a list whose order is pydantic's."""
+    data = model.model_dump(mode="json", exclude_unset=True)
+    return sorted(data["visited"], key=repr) if "visited" in data else data
 
 
 def test_a_model_keeps_what_its_json_leaves_out():
@@ -182,6 +190,8 @@ class Lazy(BaseModel):
         (Basket, basket(label=(1, 2)), r"\$\.label"),
         (Login, Login(password="open sesame"), r"SecretStr.*Secret\.env"),
         (list[Any], [Login(password="open sesame")], r"SecretStr.*Secret\.env"),
+        (Annotated[list[float], msgspec.Meta(min_length=2)], [1.0], "length >= 2"),
+        (Annotated[float, msgspec.Meta(ge=0)], float("-inf"), ">= 0"),
         (Lazy, Lazy(numbers=[1, 2]), "has no stored form"),
     ],
 )
