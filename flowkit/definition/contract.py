@@ -3,14 +3,23 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
 import msgspec
 
 from flowkit.definition.captures import plain_function
-from flowkit.definition.defaults import given_arguments, without_defaults
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.defaults import given_arguments, given_data
+from flowkit.definition.identity import (
+    class_name,
+    complete_material,
+    digest,
+    first_release_material,
+    material_of,
+    material_of_arguments,
+)
+from flowkit.definition.methods import signature_of_function
 from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
@@ -55,7 +64,7 @@ class Contract:
                 found["return"] = next(iter(typing.get_args(found["return"])), Any)
             return found
 
-        signature = inspect.signature(function)
+        signature = signature_of_function(function)
         if isinstance(function, partial):  # What it has bound is no argument, and need not be storable.
             unbound = [each for name, each in signature.parameters.items() if name not in function.keywords]
             signature = signature.replace(parameters=unbound)
@@ -146,7 +155,7 @@ class Contract:
         if type(known.value) in IMMUTABLE:
             return msgspec.Raw(known.data)
         if self._codecs[name].encoding.has_loose_json:
-            return material_of(known.value, class_name)
+            return complete_material(known)
         return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
 
     def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
@@ -189,7 +198,7 @@ class Contract:
     def check_fit(self, function: Callable[..., Any], what: str) -> None:
         """Refuse a function to which `invoke` could not pass these parameters, or would pass them crossed."""
         try:
-            signature = inspect.signature(function)
+            signature = signature_of_function(function)
         except ValueError:  # Some built-in functions have none.
             return
         names = self.signature.parameters
@@ -231,18 +240,30 @@ def _is_too_large(value: object) -> bool:
 
 def digest_of(arguments: Mapping[str, Known]) -> str:
     """Return a digest of a call's input. The order within dicts and sets makes no difference to it."""
+    return digest(material_of_arguments(arguments, complete_material), size=16)
+
+
+def first_release_digest_of(arguments: Mapping[str, Known]) -> str:
+    """Return the digest that 0.1.0 gave an input. Other inputs may share it."""
     return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)
+
+
+def is_same_to_first_release(one: Mapping[str, Known], other: Mapping[str, Known]) -> bool:
+    """Whether two inputs differ at most in what 0.1.0 did not store."""
+    return material_of_arguments(one, first_release_material) == material_of_arguments(
+        other, first_release_material
+    )
 
 
 def given_digest(contract: Contract, arguments: Mapping[str, Known]) -> str:
     """Return a digest of an input without whatever has its default, or nothing if it has no such parts."""
     given = given_arguments(contract.signature, arguments)
-    records = [
-        name for name in given if type(given[name].value) not in IMMUTABLE and name in contract.with_records
-    ]
+    records: dict[str, object] = {}
+    for name in contract.with_records.intersection(given):
+        with suppress(Unstorable):  # Only its annotation knows how it is stored, so it counts whole.
+            if type(given[name].value) not in IMMUTABLE:
+                records[name] = given_data(given[name].value)
+                del given[name]
     if not records:
         return "" if len(given) == len(arguments) else contract.digest(given)
-    plain = {name: given.pop(name).value for name in records}
-    return digest(
-        contract.digest(given), digest_of({name: Known(b"", without_defaults(plain[name])) for name in plain})
-    )
+    return digest(contract.digest(given), msgspec.Raw(msgspec.json.encode(records, order="sorted")))

@@ -13,7 +13,9 @@ from typing import Any
 import msgspec
 
 from flowkit.definition.references import Known, Reference, Template
+from flowkit.values import tagged
 from flowkit.values.copies import IMMUTABLE
+from flowkit.values.differences import is_same, state_of
 from flowkit.values.forms import field_names, is_model, stored_fields
 
 
@@ -59,11 +61,32 @@ def without_defaults(value: Any) -> Any:
         model, members = value, dict(value)
     else:
         return value
-    kind, members = type(model), members | getattr(model, "__matched_as__", {})
+    return {name: without_defaults(member) for name, member in _said_of(model, members).items()}
+
+
+def given_data(value: object) -> object:
+    """Return as JSON data every part of a value, but for the fields that have their defaults."""
+    return tagged.to_data(_given(value), "$")
+
+
+def _given(value: Any) -> object:
+    kind: Any = type(value)
+    if kind in (list, tuple):
+        return kind(map(_given, value))
+    if kind is dict:
+        return {name: _given(member) for name, member in value.items()}
+    if kind in IMMUTABLE or not (names := stored_fields(kind)):
+        return value
+    state = state_of(value) or {name: getattr(value, name) for name in names}
+    return [kind.__name__, {name: _given(member) for name, member in _said_of(value, state).items()}]
+
+
+def _said_of(record: Any, members: dict[str, Any]) -> dict[str, Any]:
+    kind: Any = type(record)
     defaults = _defaults_of(kind)
     return {
-        name: without_defaults(member)
-        for name, member in members.items()
+        name: member
+        for name, member in (members | getattr(record, "__matched_as__", {})).items()
         if not (name in defaults and _is_default(member, defaults[name]))
     }
 
@@ -89,5 +112,6 @@ def _made_by(factory: Callable[[], object]) -> object:
 def _is_default(value: object, default: object) -> bool:
     if type(value) in (Reference, Template) or default is Parameter.empty:
         return False
-    is_comparable = type(value) is type(default) or {type(value), type(default)} == {int, float}
-    return is_comparable and (value == default) is True  # An array would give an array.
+    if {type(value), type(default)} == {int, float}:
+        return value == default
+    return type(value) is type(default) and is_same(default, value)

@@ -25,7 +25,7 @@ from flowkit.engine.settings import Settings
 from flowkit.engine.worker.triggers import Trigger
 from flowkit.errors import AnswerSentBack, DeclarationError
 from flowkit.runs import inbox, questions
-from flowkit.runs.admission import id_for_key
+from flowkit.runs.admission import id_for_key, with_earlier_id
 from flowkit.runs.lookup import existing
 from flowkit.runs.questions import Question
 from flowkit.values.numbers import checked_count
@@ -371,6 +371,7 @@ class Engine:
 
     def _start(self, node: Node[T], id: str | None, deadline: Duration | None, *, keyed: bool) -> Handle[T]:
         request, graph = request_for(node, self.registry, self._settings, id, deadline, keyed=keyed)
+        request = with_earlier_id(self.journal, request)
         self.embedded.call(self.embedded.start, request, graph)
         return Handle(self.embedded, request.id)
 
@@ -378,6 +379,7 @@ class Engine:
         self, node: Node[T], id: str | None, deadline: Duration | None, *, keyed: bool
     ) -> Handle[T]:
         request, graph = request_for(node, self.registry, self._settings, id, deadline, keyed=keyed)
+        request = with_earlier_id(self.journal, request)
         await self.embedded.acall(self.embedded.start, request, graph)
         return Handle(self.embedded, request.id)
 

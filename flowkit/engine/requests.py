@@ -35,8 +35,8 @@ def request_for(
     registry.learn([target])
     if id is None and keyed:
         id = declared_id(target, arguments)
-        if id is None and settings.ids == "derived":
-            id = id_for_key(target.name, digest_of(arguments))
+    if is_derived := id is None and keyed and settings.ids == "derived":
+        id = id_for_key(target.name, digest_of(arguments))
     # A run started by a step is a detached child of that step's run, and has no more authority.
     caller = step_in_progress.get()
     parent = caller if isinstance(caller, StepContext) and caller.registry is registry else None
@@ -50,5 +50,6 @@ def request_for(
         step=f"{parent.address}/" if parent else "",  # Within the step, since the step itself is no child.
         made_up=id is None,
         deadline_ms=None if deadline is None else checked_milliseconds(deadline, "deadline"),
+        is_derived=is_derived,
     )
     return request, graph

@@ -8,7 +8,12 @@ from typing import Any
 import msgspec
 
 from flowkit.authority.capabilities import Ceiling
-from flowkit.definition.contract import digest_of, given_digest
+from flowkit.definition.contract import (
+    digest_of,
+    first_release_digest_of,
+    given_digest,
+    is_same_to_first_release,
+)
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow
 from flowkit.definition.origins import describe_difference, is_same_code
@@ -17,7 +22,7 @@ from flowkit.errors import FlowCycleDetected, IdentityConflict, InvalidValue, Re
 from flowkit.runs import transitions
 from flowkit.runs.lookup import existing, refuse_if_pruned
 from flowkit.values.masking import refuse_secret
-from journal import Transaction, WriteTransaction
+from journal import Journal, Transaction, WriteTransaction
 from journal.common.names import name_fault
 from journal.common.terminal import one_line
 from projections.flows import History, Run, links, runs
@@ -42,6 +47,8 @@ class Request(msgspec.Struct, frozen=True):
     """Whether the id is random, and so has never been used."""
     deadline_ms: int | None = None
     """How long the caller allows it, whatever its flow does."""
+    is_derived: bool = False
+    """Whether the id is a digest of the input."""
 
 
 def id_for_key(flow: str, key: str) -> str:
@@ -156,7 +163,7 @@ def _check_identity(tx: Transaction, run: Run, request: Request, input_digest: s
             "flow", run.flow, f"a namesake that needs its own `name=` ({describe_difference(theirs, ours)})"
         )
     # The stored input is read again, since the flow may have gained a parameter, or changed a default.
-    is_same = run.input_digest == input_digest or _reads_as(request, started.input, input_digest)
+    is_same = run.input_digest == input_digest or _reads_as(tx, run, request, input_digest)
     if not (is_same or started.given_digest == (given_digest(contract, request.arguments) or None)):
         raise conflict("payload", bytes(started.input).decode(), contract.encode(request.arguments).decode())
     if not request.ceiling.covers(Ceiling(started.ceiling)):
@@ -178,8 +185,29 @@ def _foreign_origin(tx: Transaction, run: Run, started: RunStarted, request: Req
     return None if any(plan.origin and is_ours(plan.origin) for plan in plans) else started.origin
 
 
-def _reads_as(request: Request, stored: msgspec.Raw, input_digest: str) -> bool:
+def _reads_as(tx: Transaction, run: Run, request: Request, input_digest: str) -> bool:
     try:
-        return digest_of(request.target.contract.decode(stored)) == input_digest
+        stored = request.target.contract.decode(runs.admission(tx, run.id).input)
     except InvalidValue:
         return False
+    return digest_of(stored) == input_digest or (
+        is_same_to_first_release(stored, request.arguments) and _may_be_of_first_release(tx, run)
+    )
+
+
+def _may_be_of_first_release(tx: Transaction, run: Run) -> bool:
+    plans = (each.event for each in runs.events_after(tx, run.id, 1) if isinstance(each.event, RunPlanned))
+    return (first := next(plans, None)) is None or first.origins is None
+
+
+def with_earlier_id(journal: Journal, request: Request) -> Request:
+    """Return a request whose id was derived, under the id that 0.1.0 derived if it ran this same input."""
+    if not request.is_derived:
+        return request
+    id = id_for_key(request.target.name, first_release_digest_of(request.arguments))
+    if id == request.id:
+        return request
+    with journal.read() as tx:
+        exists = tx.version(stream_of(id)) > 0
+        is_ours = exists and _reads_as(tx, existing(tx, id), request, digest_of(request.arguments))
+    return msgspec.structs.replace(request, id=id) if is_ours else request

@@ -224,7 +224,7 @@ class AttemptedStep(StepTask):
         """Code that fails before it has caught up with its past must not set off its run's undos."""
         record, is_final = self.call.record, isinstance(last, e.StepFailed)
         is_own = not (isinstance(error, StepTimeout) and FAILED_STEP not in vars(error))
-        if record and is_final and is_own and code.gate.went_further_before(record.settled_order):
+        if record and is_final and is_own and code.gate.went_further_before(record.settled_order, error):
             self._scheduler.give_up_replay(code.frame, error)
             return True
         return False

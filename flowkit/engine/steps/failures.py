@@ -91,6 +91,10 @@ def nested_causes(history: History, address: str, error: BaseException) -> tuple
     return (*failed, *within, *joins, *timers)
 
 
+def comes_of_a_step(error: BaseException) -> bool:
+    return any(FAILED_STEP in vars(link) for link in _chain_of(error))
+
+
 def unfinished_starts(record: StepRecord) -> int:
     """Count how often the present attempt has been started."""
     return len(list(itertools.takewhile(lambda start: start.ended_at is None, reversed(record.attempts))))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from flowkit.definition import nodes as n
 from flowkit.definition.action import Action
 from flowkit.definition.defaults import given_arguments, without_defaults
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.identity import class_name, complete_material, digest, material_of
 from flowkit.definition.references import Known
 from flowkit.engine.steps.awaits import Await, Ending
 from flowkit.engine.steps.callers import Caller
@@ -21,6 +21,7 @@ from flowkit.engine.steps.replay import ReplayGate
 from flowkit.errors import ConcurrentKeylessDispatch
 from flowkit.plan.graph import Numbering
 from flowkit.plan.vertex import Vertex
+from flowkit.values.copies import IMMUTABLE
 
 
 class _Latest(NamedTuple):
@@ -88,6 +89,8 @@ class CallMatcher(Numbering):
         )
         if isinstance(node, n.Each):  # Its key says only what the items are.
             who += (digest(*_calls_within(node.body)),)
+        elif isinstance(node, n.Call) and not node.own_key:
+            who += _left_out_of_key(node)
         latest = self._latest.get(who)
         if latest and latest.caller is not caller and self._refuses_ambiguity:
             began_after = latest.ending.number is not None and latest.ending.number <= caller.born
@@ -105,6 +108,13 @@ def is_interchangeable(node: n.Node[Any]) -> bool:
     if target.built_in:
         return target.name in ("sleep", "wait_for")
     return target.tier == "sealed" and target.idempotency_key is not None and not node.own_key
+
+
+def _left_out_of_key(call: n.Call[Any]) -> tuple[str, ...]:
+    """Return a digest of each argument of which the call's key shows only a part."""
+    given = (each for _, each in sorted(call.arguments.items()) if type(each) is Known)
+    pairs = ((complete_material(each), each.value) for each in given if type(each.value) not in IMMUTABLE)
+    return tuple(digest(whole) for whole, value in pairs if whole != material_of(value, class_name))
 
 
 def _calls_within(body: n.Node[Any]) -> Iterator[object]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from flowkit.engine.previews import describe_inputs
 from flowkit.engine.steps.call import StepCall
+from flowkit.engine.steps.failures import comes_of_a_step
 from flowkit.engine.steps.past import Past, key_of
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.plan.cells import Cell
@@ -103,10 +104,16 @@ class ReplayGate:
                     return step
         return None
 
-    def went_further_before(self, last_failure: int) -> bool:
+    def went_further_before(self, last_failure: int, error: BaseException) -> bool:
         """Return whether the code had got past where it is: in this attempt, or as far as a wait."""
         steps = (step for each in self.unclaimed for step in self._run.history.subtree(each))
-        return any(step.first_order > last_failure or (step.built_in and not step.is_timer) for step in steps)
+        # Other tasks go on for a moment after one has raised a step's error, and may begin steps.
+        may_be_overtaken = self.is_concurrent and comes_of_a_step(error)
+        return any(
+            (step.first_order > last_failure and not may_be_overtaken)
+            or (step.built_in and not step.is_timer)
+            for step in steps
+        )
 
     def milliseconds_it_took(self) -> int:
         """Return how long the code once took to give up a held step, or to ask for the next unclaimed."""
