@@ -260,7 +260,8 @@ def given_digest(contract: Contract, arguments: Mapping[str, Known]) -> str:
     given = given_arguments(contract.signature, arguments)
     records: dict[str, object] = {}
     for name in contract.with_records.intersection(given):
-        with suppress(Unstorable):  # Only its annotation knows how it is stored, so it counts whole.
+        # What holds itself, or is stored as only its annotation knows, counts whole.
+        with suppress(RecursionError, Unstorable):
             if type(given[name].value) not in IMMUTABLE:
                 records[name] = given_data(given[name].value)
                 del given[name]

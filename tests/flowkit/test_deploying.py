@@ -232,6 +232,87 @@ def test_nor_is_one_within_a_fan_out(deploy):
     assert (handle.result(), calls.count("email")) == ("paid 100", 2)
 
 
+EMAILED = 'email(quoted.output, "Your quote").undo(recall())'
+AWAITED = 'email(quoted, "Your quote").undo(recall())'
+MAILERS = (
+    "@flow\ndef pay(",
+    """
+@action
+async def helper(quoted: Quote) -> None:
+    await email(quoted, "Your quote")
+
+@flow
+def mailing(quoted: Quote) -> Node[None]:
+    return email(quoted, "Your quote")
+
+@flow
+def pay(""",
+)
+
+
+def test_an_undo_of_several_steps_runs_once_after_an_adoption(deploy):
+    both = (EMAILED, 'audit("x").then(email(quoted.output, "Your quote")).undo(recall())')
+    deploy(both).start("planned")
+    handle = parked(deploy(both, *INSERTED).answer(False), "plan_changed")
+    handle.adopt()
+    parked(handle, "failed")
+    assert (calls.count("email"), calls.count("recall")) == (1, 1)
+
+
+@pytest.mark.parametrize("moved", ["helper(quoted)", "mailing.child(quoted)"])
+def test_an_irreversible_call_that_has_moved_is_not_repeated_unasked(deploy, moved):
+    deploy(MAILERS).start("coded")
+    handle = parked(deploy(MAILERS, (AWAITED, moved)).answer(), "plan_changed")
+    handle.adopt()
+    with pytest.raises(Stuck, match="may repeat a step"):
+        handle.result()
+    assert calls.count("email") == 1
+
+
+def test_a_kept_step_that_could_stand_for_either_of_two_calls_is_refused(deploy):
+    deploy().start("planned")
+    twice = (EMAILED, 'email(quoted.output, "One").then(email(quoted.output, "Two"))')
+    with pytest.raises(Refused, match="not clear which"):
+        deploy(twice).engine().handle("run").adopt(keep=["email"])
+
+
+def test_plain_code_can_be_adopted_before_any_worker_has_declined_it(deploy):
+    deploy().start("coded")
+    deploy(*INSERTED).engine(worker=False).handle("run").adopt()
+    assert (deploy.answer().result(), sorted(calls)) == ("paid 100", sorted([*FIRST, "audit"]))
+
+
+def test_adopting_a_longer_list_runs_only_its_new_item(deploy):
+    deploy().start("planned")
+    longer = ('[Line("a"), Line("b")]', '[Line("c"), Line("b"), Line("a")]')
+    handle = parked(deploy(longer).answer(), "plan_changed")
+    handle.adopt()
+    assert (handle.result(), sorted(calls)) == ("paid 100", sorted([*FIRST, "c"]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ['done(Line("c"))', 'compute(lambda _, line: line, quoted.output, Line("c"))', "quoted.map(lambda _: C)"],
+)
+def test_a_record_that_a_plan_holds_may_gain_a_field(deploy, source):
+    held = [
+        ("ready = lines  # insert", f"ready = lines.then(print_line({source}.output, quoted.output))"),
+        ("@action\ndef quote", 'C = Line("c")\n\n@action\ndef quote'),
+    ]
+    deploy(*held).start("planned")
+    assert deploy(*held, HARMLESS["a field of an item"]).answer().result() == "paid 100"
+    assert sorted(calls) == sorted([*FIRST, "c"])
+
+
+def test_an_answer_is_kept_when_its_type_gains_an_optional_field(deploy):
+
+    first = ("ready = lines  # insert", 'ready = lines.then(ask_json("Text?", Line, name="line"))')
+    deploy(first).start("planned")
+    parked(deploy.answer({"text": "hi"}))
+    assert deploy(first, HARMLESS["a field of an item"]).answer().result() == "paid 100"
+    assert sorted(calls) == FIRST
+
+
 def test_only_a_finished_step_can_be_kept(deploy):
     deploy().start("planned")
     with pytest.raises(Refused, match="no result to keep"):
@@ -320,3 +401,17 @@ def test_check_judges_plain_code_only_by_replaying_it(deploy, location, tmp_path
     code, report = check("--replay")
     assert (code, report["unforeseen"], position()) == (1 if fault else 0, [], before)
     assert [fault in each["why"] for each in report["stranded"]] == ([True] if fault else [])
+
+
+def test_check_replays_the_callbacks_of_a_plan(deploy, location, tmp_path, monkeypatch):
+    looked_up = [
+        (EMAILED, "email(quoted.output, quoted.map(lambda _: os.environ['SUBJECT']).output)"),
+        ("import msgspec", "import os, msgspec"),
+    ]
+    monkeypatch.setenv("SUBJECT", "Hi")
+    deploy(*looked_up).start("planned")
+    deploy(*looked_up)
+    monkeypatch.setenv("SUBJECT", "Hello")
+    done = command("flowkit", "check", tmp_path / "shop.py", "--journal", location, "--replay")
+    assert done.returncode == 1
+    assert "Hello" in done.stdout

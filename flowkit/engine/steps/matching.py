@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from flowkit.definition import nodes as n
 from flowkit.definition.action import Action
+from flowkit.definition.contract import given_digest
 from flowkit.definition.defaults import given_arguments, without_defaults
-from flowkit.definition.identity import class_name, complete_material, digest, material_of
+from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known
 from flowkit.engine.steps.awaits import Await, Ending
 from flowkit.engine.steps.callers import Caller
@@ -111,10 +112,11 @@ def is_interchangeable(node: n.Node[Any]) -> bool:
 
 
 def _left_out_of_key(call: n.Call[Any]) -> tuple[str, ...]:
-    """Return a digest of each argument of which the call's key shows only a part."""
-    given = (each for _, each in sorted(call.arguments.items()) if type(each) is Known)
-    pairs = ((complete_material(each), each.value) for each in given if type(each.value) not in IMMUTABLE)
-    return tuple(digest(whole) for whole, value in pairs if whole != material_of(value, class_name))
+    """A key shows only a part of some values, such as a URL, so a digest of the whole is added for those."""
+    contract = call.target.contract
+    given = given_arguments(contract.signature, call.arguments).items()
+    known = {name: each for name, each in given if type(each) is Known and type(each.value) not in IMMUTABLE}
+    return (given_digest(contract, known) or contract.digest(known),) if known else ()
 
 
 def _calls_within(body: n.Node[Any]) -> Iterator[object]:
