@@ -42,7 +42,7 @@ class _Flowkit(LazyGroup, Program):
             try:
                 yield
             except FlowError as error:
-                self.refuse(ctx, error.code, str(error).replace("in `repeat`", "with --repeat"))
+                self.refuse(ctx, error.code, _with_options(str(error)))
 
     def show_error(self, ctx: click.Context, code: str, line: str) -> None:
         if ctx.obj.as_json:
@@ -69,3 +69,7 @@ def main() -> None:
     The exit status is 0 for success, 1 for a failure, 2 for a request that was refused and changed
     nothing, and 3 for a run that is left waiting.
     """
+
+
+def _with_options(message: str) -> str:
+    return message.replace("in `repeat`", "with --repeat").replace("in `keep`", "with --keep")

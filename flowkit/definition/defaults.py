@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from inspect import Parameter, Signature
+from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -105,8 +106,10 @@ def _defaults_of(kind: Any) -> dict[str, object]:
 
 
 def _made_by(factory: Callable[[], object]) -> object:
-    """Only a class is taken to give the same each time. A function may read a clock, or take arguments."""
-    return factory() if isinstance(factory, type) else Parameter.empty
+    """A class gives the same each time, as does `lambda: ["a"]`. Another function may read a clock."""
+    code = factory.__code__ if isinstance(factory, FunctionType) else None
+    is_literal = code is not None and not (code.co_names or code.co_freevars or code.co_varnames)
+    return factory() if is_literal or isinstance(factory, type) else Parameter.empty
 
 
 def _is_default(value: object, default: object) -> bool:

@@ -28,6 +28,7 @@ from flowkit.runs import inbox, questions
 from flowkit.runs.admission import id_for_key, with_earlier_id
 from flowkit.runs.lookup import existing
 from flowkit.runs.questions import Question
+from flowkit.values.details import details_of
 from flowkit.values.numbers import checked_count
 from flowkit.waits.queue import QueueWorker
 from journal import Clock, Duration, Journal, Location, WriteTransaction
@@ -419,8 +420,8 @@ def _answer(token: str, plain: object, by: str, tx: WriteTransaction) -> AnswerS
 
 
 def _signalled(name: str, value: object) -> Signalled:
-    return Signalled(name, inbox.stored(value, "the signal's value"))
+    return Signalled(name, inbox.stored(value, "the signal's value"), details=details_of(value))
 
 
 def _message(name: str, value: object, key: str | None) -> MessageSent:
-    return MessageSent(name, inbox.stored(value, "the message"), key)
+    return MessageSent(name, inbox.stored(value, "the message"), key, details_of(value))

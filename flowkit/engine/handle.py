@@ -18,6 +18,7 @@ from flowkit.runs import inbox, repair, transitions
 from flowkit.runs.lookup import existing
 from flowkit.runs.stuck import find_stuck_run
 from flowkit.runs.views import Outcome, StepView, steps_of, stuck_message
+from flowkit.values.details import details_of, with_details
 from flowkit.values.failures import rebuild_error, record_error
 from journal import Duration, Record, Transaction, WriteTransaction
 from journal.common.durations import seconds
@@ -249,13 +250,18 @@ class Handle(Generic[T]):
 
         def settle(tx: WriteTransaction) -> None:
             record = repair.step_in_doubt(tx, self.id, step)
+            result = stored
             if stored and (action := self._registry.get(record.name, record.origin)):
+                codec = action.contract.result
                 try:
-                    action.contract.result.decode(stored.data, "the value", kind=stored.kind)
+                    meant = with_details(
+                        codec.decode(stored.data, "the value", kind=stored.kind), details_of(value)
+                    )
+                    result = e.Typed(msgspec.Raw(codec.round_trip(meant, "the value")[0]), stored.kind)
                 except InvalidValue as misfit:
                     raise Refused("invalid_value", str(misfit)) from None
             verdict: Any = "completed" if stored else "rerun" if rerun else "failed"
             recorded = record_error(error) if error is not None else None
-            repair.settle(tx, self.id, e.StepResolved(record.address, verdict, stored, recorded, by))
+            repair.settle(tx, self.id, e.StepResolved(record.address, verdict, result, recorded, by))
 
         return settle

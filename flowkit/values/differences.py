@@ -50,7 +50,7 @@ def _differences(
     value: Any, copy: Any, steps: Steps, enclosing: tuple[int, ...], is_stored: bool
 ) -> Iterator[Difference]:
     """A part `is_stored` unless it lies beside a record's fields. There a constructor made the copy's."""
-    parts, twins = _parts_of(value), _parts_of(copy)
+    parts, twins = parts_of(value), parts_of(copy)
     if parts is None or twins is None:
         if parts is not twins or not _is_same_leaf(value, copy, is_stored):
             yield Difference(steps, value, copy)
@@ -129,7 +129,7 @@ def amended(value: Any, changes: list[tuple[Steps, Callable[[Any], object]]]) ->
             inner[steps[0]].append((steps[1:], change))
         else:
             value = change(value)
-    parts = (inner and _parts_of(value)) or {}
+    parts = (inner and parts_of(value)) or {}
     changed = {step: amended(parts[step], within) for step, within in inner.items() if step in parts}
     if not changed:
         return value
@@ -198,7 +198,7 @@ def _layout_of(kind: Any) -> tuple[tuple[str, ...], frozenset[str]] | None:
     return (*names, *(name for name in slots if name not in names and name[:2] != "__")), frozenset(derived)
 
 
-def _parts_of(value: Any) -> dict[Any, Any] | None:
+def parts_of(value: Any) -> dict[Any, Any] | None:
     if (state := state_of(value)) is not None:
         return state
     if isinstance(value, dict):  # A key that JSON cannot hold is known by its position.

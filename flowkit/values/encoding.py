@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from flowkit.errors import InvalidValue
+from flowkit.values.details import details_of, with_details
 from flowkit.values.differences import describe_loss, hides_nothing, is_equal, is_same, may_hide_state
 from flowkit.values.forms import forms_within, holds_errors, signature_of
 from flowkit.values.models import Written, refuse_unstorable_fields
@@ -88,12 +89,11 @@ class Encoding(Generic[T]):
         if b'"$exact"' not in data and b'"$unset"' not in data:
             return data
         try:
-            if isinstance(self._coder, Codec):
-                return self._coder.round_trip(copy)[0]
-            data = _encode_plain(self._coder.to_data(copy, "$"))
-            if not (is_equal(copy, plain := self._read_usual(data)) or holds_errors(self.signature)):
+            data = _encode_plain(copy if isinstance(self._coder, Codec) else self._coder.to_data(copy, "$"))
+            plain = with_details(self._read_usual(data), details_of(copy))
+            if not (is_equal(copy, plain) or holds_errors(self.signature)):
                 raise Unstorable(describe_loss(copy, plain))
-        except Unstorable as error:
+        except (msgspec.ValidationError, Unstorable) as error:
             raise cannot_store(error, what) from None
         return data
 

@@ -12,6 +12,7 @@ from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
 from flowkit.runs.inbox import checked_label
 from flowkit.runs.topics import message_topic, signal_topic
 from flowkit.values.codec import ValueCodec
+from flowkit.values.details import with_details
 from flowkit.values.failures import rebuild_error
 from flowkit.waits.arguments import planned_duration, planned_label, seconds_to_wait
 from journal import Duration
@@ -58,10 +59,12 @@ def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None
             raise rebuild_error(signal.error)
         assert signal.value is not None
         try:
-            return codec.decode(signal.value.data, "the last signal", kind=signal.value.kind)
+            value = codec.decode(signal.value.data, "the last signal", kind=signal.value.kind)
         except InvalidValue as error:
             refusal = f" ({error})"
             tx.append(stream_of(run), SignalRefused(name, str(error)))
+        else:
+            return with_details(value, signal.details)
     raise _still_waiting("signal", name, signal_topic(run, name), timeout, refusal)
 
 
@@ -79,7 +82,7 @@ def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None)
             tx.append(stream_of(run), MessageTaken(name, sent, refused=str(error)))
         else:
             tx.append(stream_of(run), MessageTaken(name, sent, step().address))
-            return value
+            return with_details(value, message.details)
     raise _still_waiting("message", name, message_topic(run, name), timeout, refusal)
 
 

@@ -62,6 +62,15 @@ class Typed(Struct, frozen=True, array_like=True):
     kind: str = ""
 
 
+class Detail(Struct, frozen=True, omit_defaults=True):
+    """What plain JSON has left out of the part of a value that `steps` lead to."""
+
+    steps: tuple[str | int, ...]
+    zone: str | None = None
+    fold: int = 0
+    unset: tuple[str, ...] = ()
+
+
 class ErrorRecord(Struct, frozen=True, omit_defaults=True):
     """An exception as data, which can be shown without its class and rebuilt with it."""
 
@@ -380,6 +389,7 @@ class Signalled(_Fact, tag="flow.signalled"):
     name: str
     value: Typed | None = None
     error: ErrorRecord | None = None
+    details: tuple[Detail, ...] = ()
 
 
 class SignalRefused(_Fact, tag="flow.signal_refused"):
@@ -393,6 +403,7 @@ class MessageSent(_Fact, tag="flow.message.sent"):
     name: str
     value: Typed
     key: str | None = None
+    details: tuple[Detail, ...] = ()
 
 
 class MessageTaken(_Fact, tag="flow.message.taken"):

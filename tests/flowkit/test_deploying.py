@@ -121,6 +121,10 @@ def deploy(tmp_path, monkeypatch, open_engine):
 HARMLESS = {
     "a field of a result": ("  # quote", '\n    note: str = ""'),
     "a field of a model": ("  # options", "\n    tags: list[str] = pydantic.Field(default_factory=list)"),
+    "a field with a factory": (
+        "  # line",
+        "\n    tags: list[str] = msgspec.field(default_factory=lambda: ['a'])",
+    ),
     "a field of an item": ("  # line", "\n    bold: bool = False"),
     "a parameter of a step": ("subject: str)", "subject: str, copy: str | None = None)"),
     "a parameter of the run": ("rush: bool = False", "rush: bool = False, gift: bool = False"),

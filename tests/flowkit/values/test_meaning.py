@@ -28,6 +28,7 @@ from flowkit import (
     Refused,
     Stuck,
     action,
+    receive,
     wait_for,
 )
 from flowkit.testing import TestEngine
@@ -212,6 +213,64 @@ def test_a_signal_that_would_be_misread_is_refused(virtual, value):
 
     with pytest.raises(Refused, match=r"SecretStr|\$exact"):
         virtual.signal(parked(virtual.start(listen())).id, "go", value)
+
+
+class Change(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    at: datetime | None = None
+
+
+@dataclass
+class Visit:
+    at: datetime
+
+
+SECOND_HALF_PAST_TWO = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
+
+
+def meaning(value):
+    if isinstance(value, list):
+        return list(map(meaning, value))
+    at = getattr(value, "at", value)
+    return at and (at.isoformat(), at.tzinfo, at.fold), getattr(value, "model_fields_set", None)
+
+
+@pytest.mark.parametrize(("wait", "deliver"), [(wait_for, "signal"), (receive, "send")])
+@pytest.mark.parametrize(
+    ("kind", "sent", "expected"),
+    [
+        (datetime, SECOND_HALF_PAST_TWO, None),
+        (Change, Change(name="Rei"), None),
+        (Change, Change(at=SECOND_HALF_PAST_TWO), None),
+        (Visit, Visit(SECOND_HALF_PAST_TWO), None),
+        (list[Change], [Change(email=None), Change(at=SECOND_HALF_PAST_TWO)], None),
+        (Visit, {"at": SECOND_HALF_PAST_TWO}, Visit(SECOND_HALF_PAST_TWO)),
+    ],
+)
+def test_what_is_sent_to_a_run_keeps_its_zones_and_unset_fields(virtual, wait, deliver, kind, sent, expected):
+    @action(name="listen")
+    async def listen() -> kind:
+        return await wait("go", kind)
+
+    handle = parked(virtual.start(listen()))
+    getattr(virtual, deliver)(handle.id, "go", sent)
+    assert meaning(handle.result()) == meaning(expected or sent)
+
+
+def test_so_does_a_value_that_settles_a_step(open_engine):
+    @action(name="book", tier="irreversible")
+    async def book() -> Change:
+        began.set()
+        await asyncio.Event().wait()
+
+    began, first = threading.Event(), open_engine(grace=0)
+    first.start(book(), id="run")
+    assert began.wait(10)
+    first.close()
+    handle = parked(open_engine().start(book(), id="run"), "in_doubt")
+    handle.settle("book", Change(at=SECOND_HALF_PAST_TWO))
+    assert meaning(handle.result()) == meaning(Change(at=SECOND_HALF_PAST_TWO))
 
 
 def test_a_model_that_must_hold_a_secret_is_refused_where_it_is_declared():
