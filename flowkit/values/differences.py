@@ -170,7 +170,7 @@ def state_of(value: Any) -> dict[str, Any] | None:
 
 def generic_origin(kind: Any) -> Any:
     """Return `Page` for the model `Page[Item]`, and any other class as it is."""
-    return (is_model(kind) and kind.__pydantic_generic_metadata__["origin"]) or kind
+    return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
 
 
 @lru_cache(maxsize=1024)
@@ -214,7 +214,9 @@ def _is_same_container(value: Any, copy: Any) -> bool:
         return generic_origin(kind) is generic_origin(type(copy))
     if isinstance(value, dict) and isinstance(copy, dict):
         return is_same(*([key for key in each if not isinstance(key, str)] for each in (value, copy)))
-    return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, deque, Set))
+    if isinstance(value, deque) and isinstance(copy, deque):
+        return value.maxlen == copy.maxlen
+    return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, Set))
 
 
 def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:

@@ -267,7 +267,8 @@ def _subclass_with_message(kind: type[Exception], record: ErrorRecord) -> type[E
     """Return a subclass that has the recorded message, and explains each attribute that is missing."""
 
     def explain(error: Exception, name: str) -> object:
-        reason = f": it was not recorded, since {record.dropped[name]}" if name in record.dropped else ""
+        why = record.dropped.get(name) or record.dropped.get(f"_{name}")  # httpx has it behind a property.
+        reason = f": it was not recorded, since {why}" if why else ""
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}{reason}")
 
     namespace = {

@@ -142,6 +142,10 @@ def _validate(kind: Any, data: bytes, path: str) -> Any:
         first = cast(Any, error).errors()[0]
         place = "".join(f".{step}" for step in first["loc"])
         raise Unstorable(f"{first['msg']} - at `{path}{place}`") from None
+    except RecursionError:
+        raise
+    except Exception as error:  # A validator may expect raw input or a context, and not its own output.
+        raise Unstorable(f"validating a {kind.__name__} raised {error!r} - at `{path}`") from None
 
 
 def _is_unset(difference: Difference) -> bool:

@@ -394,13 +394,20 @@ class _Record:
         later = {name: fields.pop(name) for name in self._derived if name in fields}
         if self._keeps_state:
             later |= {name[1:]: tagged.from_data(part, path) for name, part in data.items() if name[0] == "$"}
+            later |= {} if issubclass(self._class, tuple) else fields  # `__post_init__` has had its turn.
         try:
-            record = self._class(**fields)
+            record = self._make(fields)
             for name, value in later.items():
                 assign(record, name, value)
         except (AttributeError, TypeError, ValueError) as error:
             raise at_path(error, path) from None
         return record
+
+    def _make(self, fields: dict[str, object]) -> object:
+        """A pydantic dataclass takes its fields by their aliases, and has validated these before."""
+        if self._keeps_state and hasattr(self._class, "__pydantic_validator__"):
+            return tagged.filled(self._class, fields)
+        return self._class(**fields)
 
 
 class Union:

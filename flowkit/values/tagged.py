@@ -7,6 +7,7 @@ name of a class. Reading uses only classes that are loaded, and fills a record w
 import math
 import sys
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -34,6 +35,10 @@ FIX = (
     "use plain data, a dataclass, a msgspec Struct or a pydantic model, or say how it is stored with "
     "Annotated[T, Codec(encode=..., decode=...)]. Give live objects to Engine(resources=...)"
 )
+_ITERATOR_FIX = (
+    "pass a list. pydantic makes an iterator of every `Iterable`, such as the content of an SDK's message, "
+    "so hold those in a dataclass, or mark the field with SkipValidation"
+)
 SECRET_FIX = "would be stored as asterisks, or for all to read: pass a Secret.env(NAME) in its place"
 
 
@@ -49,7 +54,8 @@ _BUILT_IN: dict[Any, Codec] = {
     dict: Codec(encode=lambda value: list(map(list, value.items())), decode=dict),
     type(Path()): Codec(encode=str, decode=Path),
     **{kind: _as_time(kind) for kind in (datetime, time)},
-    **{kind: Codec(encode=list, decode=kind) for kind in (tuple, deque)},
+    tuple: Codec(encode=list, decode=tuple),
+    deque: Codec(encode=lambda items: [list(items), items.maxlen], decode=lambda data: deque(*data)),
     **{kind: Codec(encode=partial(sorted, key=sort_key), decode=kind) for kind in (set, frozenset)},
     **{
         kind: Codec(encode=msgspec.to_builtins, decode=partial(msgspec.convert, type=kind))
@@ -134,7 +140,8 @@ def _codec(kind: Any, path: str) -> Codec:
         raise Unstorable(f"the {kind.__name__} at `{path}` {SECRET_FIX}")
     if codec := codec_of_class(kind):
         return codec
-    raise Unstorable(f"{kind.__name__} at `{path}` has no stored form: {FIX}")
+    fix = _ITERATOR_FIX if issubclass(kind, Iterator) else FIX
+    raise Unstorable(f"{kind.__name__} at `{path}` has no stored form: {fix}")
 
 
 @lru_cache(maxsize=1024)
@@ -146,7 +153,7 @@ def codec_of_class(kind: Any) -> Codec | None:
     if issubclass(kind, tuple) and field_names(kind):
         return Codec(encode=list, decode=partial(tuple.__new__, kind))
     if is_model(kind) or field_names(kind) is not None:
-        return Codec(encode=state_of, decode=partial(_filled, kind))
+        return Codec(encode=state_of, decode=partial(filled, kind))
     return _BUILT_IN.get(kind) or library_codec(kind) or _pydantic_codec(kind)
 
 
@@ -161,7 +168,7 @@ def _pydantic_codec(kind: Any) -> Codec | None:
     return Codec(encode=partial(adapter.dump_python, mode="json"), decode=adapter.validate_python)
 
 
-def _filled(kind: Any, state: dict[str, Any]) -> Any:
+def filled(kind: Any, state: dict[str, Any]) -> Any:
     """Make a record of its state. A field that its class has gained since gets its default."""
     if issubclass(kind, msgspec.Struct):
         made = kind(**{name: state[name] for name in kind.__struct_fields__ if name in state})

@@ -194,7 +194,7 @@ class Lazy(BaseModel):
         (list[Any], [Login(password="open sesame")], r"SecretStr.*Secret\.env"),
         (Annotated[list[float], msgspec.Meta(min_length=2)], [1.0], "length >= 2"),
         (Annotated[float, msgspec.Meta(ge=0)], float("-inf"), ">= 0"),
-        (Lazy, Lazy(numbers=[1, 2]), "has no stored form"),
+        (Lazy, Lazy(numbers=[1, 2]), "has no stored form: pass a list"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_before_any_work(kind, value, said):
@@ -271,6 +271,61 @@ def test_so_does_a_value_that_settles_a_step(open_engine):
     handle = parked(open_engine().start(book(), id="run"), "in_doubt")
     handle.settle("book", Change(at=SECOND_HALF_PAST_TWO))
     assert meaning(handle.result()) == meaning(Change(at=SECOND_HALF_PAST_TWO))
+
+
+class Tagged(BaseModel):
+    tags: list[str]
+
+    @pydantic.field_validator("tags", mode="before")
+    @classmethod
+    def split(cls, text):
+        return text.split(",")
+
+
+class Cited(BaseModel):
+    quote: str
+
+    @pydantic.field_validator("quote")
+    @classmethod
+    def in_source(cls, quote, info):
+        return quote if quote in info.context["source"] else ""
+
+
+class Recent(BaseModel):
+    lines: deque[str] = pydantic.Field(default_factory=lambda: deque("abc", maxlen=2))
+
+
+@dataclass
+class Heading:
+    text: str
+
+    def __post_init__(self):
+        self.text = f"# {self.text}"
+
+
+@pydantic.dataclasses.dataclass
+class Member:
+    at: datetime
+    number: int = pydantic.Field(alias="memberNumber")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Tagged, Tagged(tags="a,b")),
+        (Cited, Cited.model_validate({"quote": "a"}, context={"source": "abc"})),
+        (BaseModel, Change(name="Rei")),
+        (Recent, Recent()),
+        (Heading, Heading("News")),
+        (Member, Member(SECOND_HALF_PAST_TWO, memberNumber=1)),
+    ],
+)
+def test_a_value_that_its_own_class_would_not_make_again_is_kept(virtual, kind, value):
+    @action(name="echo")
+    def echo(given: kind) -> kind:
+        return given
+
+    assert repr(virtual.run(echo(value))) == repr(value)
 
 
 def test_a_model_that_must_hold_a_secret_is_refused_where_it_is_declared():
