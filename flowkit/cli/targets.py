@@ -38,7 +38,7 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
     if started and started.flow == found.name:
         what, data = "the run's recorded input", bytes(started.input)
     try:
-        arguments = contract.decode(data)
+        arguments = contract.decode(data, is_recorded=False)
     except InvalidValue as error:
         message = f"{what}: {error}"
         if given is None and not started:

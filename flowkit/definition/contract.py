@@ -158,7 +158,7 @@ class Contract:
             return complete_material(known)
         return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
 
-    def decode(self, data: bytes | msgspec.Raw) -> dict[str, Known]:
+    def decode(self, data: bytes | msgspec.Raw, *, is_recorded: bool = True) -> dict[str, Known]:
         """Return the arguments in a JSON object, with defaults for those that it leaves out."""
         try:
             given = _decode_object(data)
@@ -173,7 +173,8 @@ class Contract:
         arguments: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in given:
-                arguments[name] = self._codecs[name].decode(given[name], self._labels[name])
+                read = self._codecs[name].decode if is_recorded else self._codecs[name].parse
+                arguments[name] = read(given[name], self._labels[name])
             elif parameter.default is not _Parameter.empty:
                 arguments[name] = parameter.default
             else:

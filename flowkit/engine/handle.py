@@ -255,7 +255,7 @@ class Handle(Generic[T]):
                 codec = action.contract.result
                 try:
                     meant = with_details(
-                        codec.decode(stored.data, "the value", kind=stored.kind), details_of(value)
+                        codec.parse(stored.data, "the value", kind=stored.kind), details_of(value)
                     )
                     result = e.Typed(msgspec.Raw(codec.round_trip(meant, "the value")[0]), stored.kind)
                 except InvalidValue as misfit:

@@ -22,6 +22,7 @@ from flowkit.values.forms import forms_within, holds_errors, signature_of
 from flowkit.values.models import Written, refuse_unstorable_fields
 from flowkit.values.ordered_sets import with_ordered_sets
 from flowkit.values.parts import Shape
+from flowkit.values.restoring import restore, runs_code
 from flowkit.values.shapes import ShapeMaker, Union, is_native
 from journal import Unstorable
 from journal.core.codec import Codec
@@ -54,6 +55,7 @@ class Encoding(Generic[T]):
             form.subject in (datetime, time) or (form.kind == "record" and may_hide_state(form.subject))
             for form in forms
         )
+        self._runs_code = any(map(runs_code, forms))
         self.has_loose_json = self._holds_sets or holds_errors(self.signature)
         """Whether equal values may differ in their JSON: by the order of a set, or by a traceback."""
         self._coder: Codec[T] | Shape = (
@@ -89,7 +91,7 @@ class Encoding(Generic[T]):
         if b'"$exact"' not in data and b'"$unset"' not in data:
             return data
         try:
-            data = _encode_plain(copy if isinstance(self._coder, Codec) else self._coder.to_data(copy, "$"))
+            data = self._plain(copy)
             plain = with_details(self._read_usual(data), details_of(copy))
             if not (is_equal(copy, plain) or holds_errors(self.signature)):
                 raise Unstorable(describe_loss(copy, plain))
@@ -97,8 +99,16 @@ class Encoding(Generic[T]):
             raise cannot_store(error, what) from None
         return data
 
-    def decode(self, data: bytes | msgspec.Raw, what: str, kind: str = "") -> T:
-        """Return the value of some JSON. `kind` chooses a member of a union by the name of its class."""
+    def decode(self, data: bytes | msgspec.Raw, what: str) -> T:
+        """Return a value as it was when `round_trip` wrote it."""
+        value = self.parse(data, what)
+        if self._runs_code and not exact_form_in(recorded := msgspec.json.decode(data)):
+            with suppress(Unstorable, TypeError):  # A class that has changed may have made what has no JSON.
+                restore(value, msgspec.json.decode(self._plain(value)), recorded, self._read_field)
+        return value
+
+    def parse(self, data: bytes | msgspec.Raw, what: str, kind: str = "") -> T:
+        """Return the value of JSON from outside. `kind` names a class, to choose a member of a union."""
         try:
             try:
                 value = self._read_usual(data, kind)
@@ -113,6 +123,12 @@ class Encoding(Generic[T]):
     @cached_property
     def _exact(self) -> Shape:
         return ShapeMaker(self._errors, exact=True).shape_of(self._annotation)
+
+    def _plain(self, value: T) -> bytes:
+        return _encode_plain(value if isinstance(self._coder, Codec) else self._coder.to_data(value, "$"))
+
+    def _read_field(self, annotation: Any, data: bytes) -> object:
+        return Encoding(annotation, self._errors).decode(data, "a field")
 
     def _write_usual(self, value: T) -> tuple[bytes, T]:
         if isinstance(self._coder, Codec):

@@ -17,8 +17,9 @@ from flowkit.values.differences import (
     generic_origin,
     hides_nothing,
 )
-from flowkit.values.forms import form_of
+from flowkit.values.forms import form_of, forms_within
 from flowkit.values.parts import at_path, expect_type
+from flowkit.values.restoring import restore, runs_code
 from journal import Unstorable
 from journal.errors import BadDefinition
 
@@ -72,6 +73,7 @@ class ExactModel:
 
     def __init__(self, kind: Any) -> None:
         self._class = kind
+        self._runs_code = any(map(runs_code, forms_within(kind)))
 
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, generic_origin(self._class), path)
@@ -88,7 +90,10 @@ class ExactModel:
     def from_data(self, data: object, path: str) -> object:
         match data:
             case {"json": plain, "unset": unset, "parts": list(parts)}:
-                model = _with_unset(_validate(self._class, msgspec.json.encode(plain), path), unset, path)
+                model = _validate(self._class, msgspec.json.encode(plain), path)
+                if self._runs_code:
+                    restore(model, msgspec.json.decode(_dump(model, path)), plain)
+                model = _with_unset(model, unset, path)
                 return amended(model, [(steps, partial(_replacement, part, path)) for steps, part in parts])
         expect_type(model := tagged.from_data(data, path, self._class), generic_origin(self._class), path)
         return model
