@@ -14,6 +14,8 @@ from tools.harness.processes import ROOT
 
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = [ROOT / name for name in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
+STANDARD = sys.stdlib_module_names | {"annotationlib"}  # It came with Python 3.14.
+READ_BY_ZONEINFO = {"tzdata"}
 
 
 def imports_of(path):
@@ -37,10 +39,10 @@ def test_every_import_is_declared_and_every_dependency_imported():
         for path in folder.rglob("*.py")
         for module in imports_of(path)
     }
-    foreign = modules - sys.stdlib_module_names - {folder.name for folder in FOLDERS}
+    foreign = modules - STANDARD - {folder.name for folder in FOLDERS}
     owners = packages_distributions()
     imported = {name_of(owners.get(module, [module])[0]) for module in foreign}
-    assert imported == {name_of(requirement) for group in groups for requirement in group}
+    assert imported | READ_BY_ZONEINFO == {name_of(requirement) for group in groups for requirement in group}
 
 
 @pytest.mark.parametrize(

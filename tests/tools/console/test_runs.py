@@ -33,7 +33,7 @@ IN_DOUBT = """
     import os, sys
     from flowkit import Engine, action
 
-    @action(tier="irreversible")
+    @action(name="wire", tier="irreversible")
     def wire(cents: int) -> str:
         os._exit(9)
 
@@ -325,7 +325,7 @@ def test_a_retry_repeats_what_is_irreversible_only_when_allowed(console, engine)
     ],
 )
 def test_a_step_in_doubt_is_settled(console, location, fields, card, shown):
-    @action(tier="irreversible")
+    @action(name="wire", tier="irreversible")
     def wire(cents: int) -> str:
         return "wired again"
 
