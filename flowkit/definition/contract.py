@@ -173,7 +173,7 @@ class Contract:
         arguments: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in given:
-                read = self._codecs[name].decode if is_recorded else self._codecs[name].parse
+                read = self._codecs[name].recall if is_recorded else self._codecs[name].decode
                 arguments[name] = read(given[name], self._labels[name])
             elif parameter.default is not _Parameter.empty:
                 arguments[name] = parameter.default
@@ -186,7 +186,7 @@ class Contract:
         return {
             name: known.value
             if type(known.value) in IMMUTABLE
-            else self._codecs[name].decode(known.data, name)
+            else self._codecs[name].recall(known.data, name)
             for name, known in arguments.items()
         }
 

@@ -209,7 +209,7 @@ class Handle(Generic[T]):
             case e.RunCompleted(data):
                 target = self._declaration(stop.flow)
                 what = f"the recorded result of run {self.id!r}"
-                value = target.contract.result.decode(data, what) if target else msgspec.json.decode(data)
+                value = target.contract.result.recall(data, what) if target else msgspec.json.decode(data)
                 return Outcome(Status.COMPLETED, value)
             case e.RunFailed(error):
                 return Outcome(Status.FAILED, error=rebuild_error(error), detail=str(error))
@@ -255,7 +255,7 @@ class Handle(Generic[T]):
                 codec = action.contract.result
                 try:
                     meant = with_details(
-                        codec.parse(stored.data, "the value", kind=stored.kind), details_of(value)
+                        codec.decode(stored.data, "the value", kind=stored.kind), details_of(value)
                     )
                     result = e.Typed(msgspec.Raw(codec.round_trip(meant, "the value")[0]), stored.kind)
                 except InvalidValue as misfit:

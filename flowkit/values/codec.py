@@ -36,13 +36,13 @@ class ValueCodec(Generic[T]):
         """Return a value's JSON and the value as a reader will see it. `what` names it in an error."""
         return self.encoding.round_trip(value, what)
 
-    def decode(self, data: bytes | msgspec.Raw, what: str) -> T:
+    def recall(self, data: bytes | msgspec.Raw, what: str) -> T:
         """Return a recorded value."""
-        return self.encoding.decode(data, what)
+        return self.encoding.recall(data, what)
 
-    def parse(self, data: bytes | msgspec.Raw, what: str, *, kind: str = "") -> T:
+    def decode(self, data: bytes | msgspec.Raw, what: str, *, kind: str = "") -> T:
         """Return the value of JSON from outside. `kind` is the name of its class, if that is known."""
-        return self.encoding.parse(data, what, kind)
+        return self.encoding.decode(data, what, kind)
 
 
 def is_too_deep(data: bytes | str | msgspec.Raw, max_depth: int) -> bool:

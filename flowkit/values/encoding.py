@@ -99,15 +99,15 @@ class Encoding(Generic[T]):
             raise cannot_store(error, what) from None
         return data
 
-    def decode(self, data: bytes | msgspec.Raw, what: str) -> T:
+    def recall(self, data: bytes | msgspec.Raw, what: str) -> T:
         """Return a value as it was when `round_trip` wrote it."""
-        value = self.parse(data, what)
+        value = self.decode(data, what)
         if self._runs_code and not exact_form_in(recorded := msgspec.json.decode(data)):
             with suppress(Unstorable, TypeError):  # A class that has changed may have made what has no JSON.
                 restore(value, msgspec.json.decode(self._plain(value)), recorded, self._read_field)
         return value
 
-    def parse(self, data: bytes | msgspec.Raw, what: str, kind: str = "") -> T:
+    def decode(self, data: bytes | msgspec.Raw, what: str, kind: str = "") -> T:
         """Return the value of JSON from outside. `kind` names a class, to choose a member of a union."""
         try:
             try:
@@ -128,7 +128,7 @@ class Encoding(Generic[T]):
         return _encode_plain(value if isinstance(self._coder, Codec) else self._coder.to_data(value, "$"))
 
     def _read_field(self, annotation: Any, data: bytes) -> object:
-        return Encoding(annotation, self._errors).decode(data, "a field")
+        return Encoding(annotation, self._errors).recall(data, "a field")
 
     def _write_usual(self, value: T) -> tuple[bytes, T]:
         if isinstance(self._coder, Codec):

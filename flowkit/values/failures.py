@@ -285,8 +285,8 @@ def _load(value: Typed) -> object:
     kind = find_class(value.kind, object) if value.kind else None
     with suppress(InvalidValue, TypeError, NameError):
         if kind is not None:
-            return Encoding(kind, ErrorShape()).decode(value.data, "it")
-    return _ANY.decode(value.data, "it")
+            return Encoding(kind, ErrorShape()).recall(value.data, "it")
+    return _ANY.recall(value.data, "it")
 
 
 def _find_error_class(lineage: tuple[str, ...], like: BaseException | None) -> type[BaseException] | None:

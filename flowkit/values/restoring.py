@@ -28,7 +28,7 @@ def runs_code(form: Form) -> bool:
     return bool(
         decorators.field_validators
         or decorators.model_validators
-        or kind.__pydantic_post_init__
+        or getattr(kind, "__pydantic_post_init__", None)  # `BaseModel` itself has none.
         or any(hasattr(mark, "func") for mark in marks)
     )
 

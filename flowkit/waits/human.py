@@ -167,7 +167,7 @@ def pose(
         asked = Asked(run, event, tx.now, asked.attempt if asked else 1, None, None)
     if answer := asked.answer:
         try:
-            return codec.parse(answer.value, "the answer")
+            return codec.decode(answer.value, "the answer")
         except InvalidValue as error:  # The type has rules that its schema could not state.
             send_back(tx, asked, answer.value, str(error), by=answer.by, via=answer.via)
             asked = asked._replace(attempt=asked.attempt + 1)

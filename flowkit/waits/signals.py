@@ -59,7 +59,7 @@ def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None
             raise rebuild_error(signal.error)
         assert signal.value is not None
         try:
-            value = codec.parse(signal.value.data, "the last signal", kind=signal.value.kind)
+            value = codec.decode(signal.value.data, "the last signal", kind=signal.value.kind)
         except InvalidValue as error:
             refusal = f" ({error})"
             tx.append(stream_of(run), SignalRefused(name, str(error)))
@@ -76,7 +76,7 @@ def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None)
     ):
         sent, message = queued
         try:
-            value = codec.parse(message.value.data, "the last message", kind=message.value.kind)
+            value = codec.decode(message.value.data, "the last message", kind=message.value.kind)
         except InvalidValue as error:
             refusal = f" ({error})"
             tx.append(stream_of(run), MessageTaken(name, sent, refused=str(error)))

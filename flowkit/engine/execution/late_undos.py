@@ -37,7 +37,7 @@ class LateUndos(RecalledChoices):
                 record, call = self._history.steps.get(step.address), step.vertex.node
                 if record and record.status == "completed" and record.completion and isinstance(call, Call):
                     with suppress(InvalidValue):
-                        walk.settle(step, result_codec(call).decode(record.completion.value, call.name))
+                        walk.settle(step, result_codec(call).recall(record.completion.value, call.name))
                 elif step.address in self._live:
                     self._waiting[step.address].add(undo)
 

@@ -287,7 +287,7 @@ class StepScheduler:
             assert record.completion is not None
             try:
                 what = f"the recorded result of {record.name}"
-                self._walk.settle(cell, result_codec(cell.vertex.node).decode(record.completion.value, what))
+                self._walk.settle(cell, result_codec(cell.vertex.node).recall(record.completion.value, what))
             except InvalidValue as error:
                 self.diverge(f"the code has changed: {error}", (record.address,))
 

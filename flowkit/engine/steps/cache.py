@@ -85,7 +85,7 @@ class StepCache:
             return completed
         if self._policy.nondeterministic:
             return replace(completed, value=await self._adopt(first) or completed.value)
-        theirs = self._action.contract.result.decode(first.value, "the cached result")
+        theirs = self._action.contract.result.recall(first.value, "the cached result")
         results = Known(bytes(first.value), theirs), Known(bytes(completed.value), *call.result)
         if complete_material(results[0]) != complete_material(results[1]) or first.evidence != ours.evidence:
             raise CacheConflict(call.name)
@@ -110,7 +110,7 @@ class StepCache:
 
     async def _adopt(self, cached: ResultCached) -> msgspec.Raw | None:
         try:
-            value = self._action.contract.result.decode(cached.value, "the cached result")
+            value = self._action.contract.result.recall(cached.value, "the cached result")
             if self._files is not None and self._workspace:
                 evidence = msgspec.json.decode(cached.evidence, type=Evidence)
                 if not await self._services.threads.call(self._workspace.reuse, self._files, evidence):

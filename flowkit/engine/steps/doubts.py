@@ -29,7 +29,7 @@ def verdict_on(
         return e.StepFailed(record.address, resolution.error, collected=collected)
     if resolution and (given := resolution.value):
         try:
-            value = codec.parse(given.data, "the value", kind=given.kind)
+            value = codec.decode(given.data, "the value", kind=given.kind)
             return e.StepCompleted(record.address, store(value))
         except InvalidValue as error:
             detail = f"{detail}; it was settled, but {error}"

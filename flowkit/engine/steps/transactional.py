@@ -114,7 +114,7 @@ class ChildStep(TransactionalStep):
             return child
         match runs.outcome(tx, existing(tx, child)):
             case e.RunCompleted(value):
-                return result_codec(call.node).decode(value, f"the result of {call.name}")
+                return result_codec(call.node).recall(value, f"the result of {call.name}")
             case e.RunFailed(error):
                 raise FailAfterAppending(rebuild_error(error))
             case e.RunCancelled():

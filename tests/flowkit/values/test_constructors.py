@@ -105,3 +105,13 @@ def test_what_comes_from_outside_is_still_left_to_the_validators(virtual):
     handle = parked(virtual.start(listen()))
     virtual.signal(handle.id, "invoice", {"number": 1, "issued": "1999-01-01"})
     assert handle.result().issued == today[0]
+
+
+def test_a_finished_run_still_gives_its_recorded_result(virtual):
+    @action
+    def bill() -> Invoice:
+        return Invoice(1)
+
+    virtual.run(bill(), id="run")
+    today[0] = date(2026, 1, 8)
+    assert virtual.handle("run").result().issued == date(2026, 1, 1)
