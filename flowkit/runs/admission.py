@@ -1,7 +1,7 @@
 """Starting a run, or joining the one that already has its id."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -181,8 +181,9 @@ def _foreign_origin(tx: Transaction, run: Run, started: RunStarted, request: Req
 
     if is_ours(started.origin):
         return None
-    plans = (each.event for each in runs.events_after(tx, run.id, 1) if isinstance(each.event, RunPlanned))
-    return None if any(plan.origin and is_ours(plan.origin) for plan in plans) else started.origin
+    return (
+        None if any(plan.origin and is_ours(plan.origin) for plan in _plans_of(tx, run)) else started.origin
+    )
 
 
 def _reads_as(tx: Transaction, run: Run, request: Request, input_digest: str) -> bool:
@@ -195,9 +196,12 @@ def _reads_as(tx: Transaction, run: Run, request: Request, input_digest: str) ->
     )
 
 
+def _plans_of(tx: Transaction, run: Run) -> Iterator[RunPlanned]:
+    return (each.event for each in runs.events_after(tx, run.id, 1) if isinstance(each.event, RunPlanned))
+
+
 def _may_be_of_first_release(tx: Transaction, run: Run) -> bool:
-    plans = (each.event for each in runs.events_after(tx, run.id, 1) if isinstance(each.event, RunPlanned))
-    return (first := next(plans, None)) is None or first.origins is None
+    return (first := next(_plans_of(tx, run), None)) is None or first.origins is None
 
 
 def with_earlier_id(journal: Journal, request: Request) -> Request:
