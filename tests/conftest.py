@@ -1,8 +1,11 @@
+import gc
 import os
+from functools import partialmethod
 from pathlib import Path
 
 import hypothesis
 import pytest
+import structlog
 
 from journal import Journal
 
@@ -12,6 +15,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 HOST_VARIABLES = ("CLAUDE", "CODEX", "OPENCODE", "PI_", "PASEO", "SQUARE_", "FLOWKIT_", "XDG_")
+SLOW_PATHS = ("faults", "flowkit/test_processes.py", "integrations", "postgresql", "tools/console/browser")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -22,6 +26,56 @@ def apart_from_agent_hosts(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _log_through_logging():
+    """`capture_logs` leaves structlog configured, and the engine would go on logging through it."""
+    structlog.reset_defaults()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--warm", action="store_true", help="keep parked runs warm; tests that need a replay then fail"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Keep the garbage collector off the libraries that the tests import, which would cost a tenth more."""
+    # Hypothesis asks the collector what holds its own generator, and the holder is then frozen.
+    session.config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_on_postgres = "postgres_url" in item.fixturenames or "postgres" in item.name.partition("[")[2]
+        if is_on_postgres or any(
+            item.path.is_relative_to(Path(__file__).parent / each) for each in SLOW_PATHS
+        ):
+            item.add_marker("slow")
+
+
+@pytest.fixture
+def warm_runs(request):
+    """A run that stayed warm would hide what only a replay shows."""
+    return 1000 if request.config.option.warm else 0
+
+
+@pytest.fixture(autouse=True)
+def _warm_if_asked(request, monkeypatch):
+    if request.config.option.warm:
+        from flowkit.testing import TestEngine
+
+        monkeypatch.setattr(TestEngine, "__init__", partialmethod(TestEngine.__init__, warm_runs=1000))
 
 
 @pytest.fixture

@@ -50,12 +50,21 @@ class Agent:
         """Return the text that the model is given, if any."""
         ran = self._cli(f"{self.host}-hook", stdin=self.event(name, **fields).encode())
         assert (ran.code, ran.err) == (0, "")
-        return text_of(name, json.loads(ran.out)) if ran.out else None
+        return text_of(name, json.loads(ran.out), self.host) if ran.out else None
+
+    def tool(self, command, name="Bash", output="", **fields):
+        """Report that a tool has returned, as the host does."""
+        call = {"tool_name": name, "tool_input": {"command": command}, "tool_response": output}
+        if self.host == "claude":
+            return self.hook("PostToolBatch", tool_calls=[call], **fields)
+        return self.hook("PostToolUse", **call, **fields)
 
 
-def text_of(event, answer):
-    """Take a hook's answer as both hosts do. Codex refuses any field that it does not know."""
-    if event == "Stop":
+def text_of(event, answer, host="codex"):
+    """Take a hook's answer as the hosts do. Codex refuses any field that it does not know."""
+    if list(answer) == ["systemMessage"]:
+        return f"To the user: {answer['systemMessage']}"
+    if event == "Stop" and host == "codex":
         assert answer == {"decision": "block", "reason": answer["reason"]}
         return answer["reason"]
     text = answer["hookSpecificOutput"]["additionalContext"]

@@ -1,4 +1,4 @@
-"""The stored fields of every event that the product writes, in the notation of docs/format.md."""
+"""The stored fields of every event that the product writes, in the notation of docs/reference/format.md."""
 
 from importlib import import_module
 

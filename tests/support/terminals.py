@@ -17,9 +17,14 @@ class Screen:
         """Return all that was shown, once it holds a text."""
         self.device.close()
         while text.encode() not in self._seen:
-            more = self._ours.read(4096)
-            assert more, self._seen
-            self._seen += more
+            self.more()
+        return self._seen.decode(errors="replace")
+
+    def more(self):
+        """Return all that was shown, once that has grown."""
+        more = self._ours.read(4096)
+        assert more, self._seen
+        self._seen += more
         return self._seen.decode(errors="replace")
 
     def rest(self):

@@ -30,6 +30,7 @@ def name_of(requirement):
     return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
 
+@pytest.mark.slow
 def test_every_import_is_declared_and_every_dependency_imported():
     project = SETTINGS["project"]
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
@@ -41,8 +42,11 @@ def test_every_import_is_declared_and_every_dependency_imported():
     }
     foreign = modules - STANDARD - {folder.name for folder in FOLDERS}
     owners = packages_distributions()
-    imported = {name_of(owners.get(module, [module])[0]) for module in foreign}
-    assert imported | READ_BY_ZONEINFO == {name_of(requirement) for group in groups for requirement in group}
+    declared = {name_of(requirement) for group in groups for requirement in group}
+    # Several distributions share a namespace such as `opentelemetry`.
+    candidates = [set(map(name_of, owners.get(module, [module]))) for module in foreign]
+    imported = {name for names in candidates for name in names & declared or names}
+    assert imported | READ_BY_ZONEINFO == declared
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Trying the built package as a new user would."""
