@@ -24,6 +24,11 @@ class Foreign(Unavailable):
 class ReadOnly(Unavailable):
     """A write was asked of a journal that cannot take one."""
 
+    @classmethod
+    def by_permissions(cls, location: str) -> "ReadOnly":
+        """Return the error for a file that this user may not write."""
+        return cls(f"{location} or its folder is read-only: make them writable, or use a copy")
+
 
 class TooNew(Unavailable):
     """The journal, a projection or an event was written by newer code than this."""
@@ -42,6 +47,11 @@ class Displaced(JournalError):
 
 class Damaged(JournalError):
     """What is stored is not what was written."""
+
+    @classmethod
+    def without_head(cls, location: str) -> "Damaged":
+        """Return the error for a journal whose head row is missing or unreadable."""
+        return cls(f"{location} has lost its head row: restore a backup, or run `journal salvage`")
 
 
 class LockTimeout(JournalError):

@@ -17,9 +17,9 @@ from journal.core.catalog import Comparison
 from journal.core.envelope import Record
 from journal.core.events import Event, EventTypes
 from journal.core.liveness import LivenessLock
-from journal.core.log import Selection, decode_page, read_page, select
+from journal.core.log import EventQuery, checked_query, decode_page, read_page
 from journal.core.pruning import Pruned
-from journal.core.store import Session, Store, check_format
+from journal.core.store import FORMAT, Session, Store, check_format
 from journal.core.tables import Projector
 from journal.core.transaction import Transaction, WriteTransaction
 from journal.core.transaction_state import APPENDED, ReadState, WriteState
@@ -219,9 +219,9 @@ class Journal:
         if through is None:
             with self.read() as tx:
                 through = tx.position
-        selection, more = select(self._types, after, through, stream, stream_prefix, types), True
+        query, more = checked_query(self._types, after, through, stream, stream_prefix, types), True
         while more:
-            records, selection, more = self._next_page(selection)
+            records, query, more = self._next_page(query)
             yield from records
 
     def follow(
@@ -233,10 +233,10 @@ class Journal:
         types: Iterable[type[Event] | str] | None = None,
     ) -> Generator[Record]:
         """Like `events`, and then yield each new event as it commits, until the journal is closed."""
-        selection = select(self._types, after, None, stream, stream_prefix, types)
+        query = checked_query(self._types, after, None, stream, stream_prefix, types)
         with self.watch(APPENDED) as watch, suppress(Closed):
             while not self._closed:
-                records, selection, more = self._next_page(selection)
+                records, query, more = self._next_page(query)
                 yield from records
                 if not more:
                     watch.sleep()
@@ -250,10 +250,10 @@ class Journal:
         types: Iterable[type[Event] | str] | None = None,
     ) -> AsyncGenerator[Record]:
         """Like `follow`, without blocking the event loop."""
-        selection = select(self._types, after, None, stream, stream_prefix, types)
+        query = checked_query(self._types, after, None, stream, stream_prefix, types)
         with self.watch(APPENDED) as watch, suppress(Closed):
             while not self._closed:
-                records, selection, more = self._next_page(selection)
+                records, query, more = self._next_page(query)
                 for record in records:
                     yield record
                 await watch.asleep(timeout=0 if more else None)
@@ -261,6 +261,13 @@ class Journal:
     def compact(self) -> None:
         """Give the space that a prune has freed back to the file system. Writers wait; readers go on."""
         self._writable_store().compact(self._timeout)
+
+    def scrub(self) -> bool:
+        """Like `compact`, and leave no byte of what has been pruned in the database's files.
+
+        Return false if that could not be done, as when an older snapshot stayed open for the whole `timeout`.
+        """
+        return self._writable_store().scrub(self._timeout)
 
     def watch(self, *topics: str) -> Watch:
         """Start listening for writers, in any process, who `ring` one of these topics."""
@@ -274,9 +281,9 @@ class Journal:
         """Return true only if the liveness lock with this `proof` is certainly no longer held."""
         return self._open_store().liveness.has_died(proof)
 
-    def is_at_work(self, proof: str) -> bool | None:
+    def is_running(self, proof: str) -> bool | None:
         """Return whether that lock's process is running and not stopped, if that can be seen from here."""
-        return self._open_store().liveness.is_at_work(proof)
+        return self._open_store().liveness.is_running(proof)
 
     def remove_stale(self, proof: str) -> None:
         """Remove a dead process's liveness lock, once nobody needs to prove its death."""
@@ -336,7 +343,9 @@ class Journal:
     def _start(self, kind: type[S], session: Session) -> S:
         """Read what a new transaction must know: the last position, and which projections are behind."""
         try:
-            position, version = self._read_head(session)
+            stored_format, position, version = self._read_head(session)
+            if stored_format < FORMAT and kind is WriteState:
+                session.raise_format()
             known = self._comparison
             if known is None or known.catalog_version != version or known.projectors is not self._projectors:
                 known = catalog.compare(version, catalog.read_entries(session), self._projectors)
@@ -348,25 +357,25 @@ class Journal:
             session.close()
             raise
 
-    def _read_head(self, session: Session) -> tuple[int, int]:
+    def _read_head(self, session: Session) -> tuple[int, int, int]:
         rows = session.head()
         stored_format, position, catalog_version = rows[0] if len(rows) == 1 else (None, None, None)
         if type(stored_format) is int:
             check_format(stored_format, self._store.location)
             if type(position) is int and type(catalog_version) is int:
-                return position, catalog_version
-        raise Damaged(f"{self.location} has lost its head row: restore a backup, or run `journal salvage`")
+                return stored_format, position, catalog_version
+        raise Damaged.without_head(self.location)
 
-    def _next_page(self, selection: Selection) -> tuple[Iterator[Record], Selection, bool]:
-        """Return a page, the selection that continues after it, and whether more events exist already."""
+    def _next_page(self, query: EventQuery) -> tuple[Iterator[Record], EventQuery, bool]:
+        """Return a page, the query that continues after it, and whether more events exist already."""
         try:
             with self.read() as tx:
-                page, rest = read_page(tx.session, selection)
+                page, rest = read_page(tx.session, query)
         except ConnectionLost:  # Each page has a snapshot of its own, so another serves as well.
             with self.read() as tx:
-                page, rest = read_page(tx.session, selection)
-        at_head = selection._replace(
-            after=max(selection.after, tx.position),
-            last_seen=page[-1][0] if page else selection.last_seen,
+                page, rest = read_page(tx.session, query)
+        at_head = query._replace(
+            after=max(query.after, tx.position),
+            last_seen=page[-1][0] if page else query.last_seen,
         )
         return decode_page(page, self._types), rest or at_head, rest is not None

@@ -33,6 +33,11 @@ class LeaseHolder:
         """Remove the lock that a dead holder left behind. Its death can then no longer be proved."""
         self._journal.remove_stale(lease.note)
 
+    def abandon(self) -> None:
+        """Have others take this holder for dead, when it cannot remove its leases."""
+        if self._lock is not None:
+            self._lock.abandon()
+
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()

@@ -9,7 +9,7 @@ import msgspec
 
 from journal.common.locations import Location, is_url, shown
 from journal.core.envelope import MAX_INTEGER, Envelope
-from journal.core.log import Selection, read_envelopes
+from journal.core.log import EventQuery, read_envelopes
 from journal.core.store import Row, Session
 from journal.errors import BadStatement, Damaged, Foreign
 from journal.journal import Journal, open_store
@@ -124,7 +124,7 @@ def _intact_end(session: Session, findings: Iterable[Envelope | Problem]) -> tup
 def _ends_its_commit(session: Session, last: Envelope, bad: int) -> bool:
     """Whether the next row, intact or not, shows that another commit began no later than the damage."""
     with suppress(Damaged):
-        for following in read_envelopes(session, Selection(last.position)):
+        for following in read_envelopes(session, EventQuery(last.position)):
             if following._replace(transaction=last.transaction).intact:
                 return False  # The same commit, even if that is the very field that was changed.
             return isinstance(following.transaction, int) and last.position < following.transaction <= bad

@@ -1,7 +1,7 @@
 """Showing stored text on a terminal, where it must stay text."""
 
 import re
-from datetime import datetime
+from datetime import datetime, tzinfo
 
 # C0 and C1 controls, which drive a terminal; overrides and isolates, which reorder what it shows;
 # and lone surrogates, which cannot be printed.
@@ -32,10 +32,10 @@ def counted(number: int, one: str, many: str | None = None) -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
-def timestamp(at: int) -> str:
-    """Return a time in the local zone, to the millisecond."""
+def timestamp(at: int, zone: tzinfo | None = None) -> str:
+    """Return a time in a zone, or else the local one, to the millisecond."""
     try:
-        return datetime.fromtimestamp(at / 1000).isoformat(" ", "milliseconds")
+        return datetime.fromtimestamp(at / 1000, zone).replace(tzinfo=None).isoformat(" ", "milliseconds")
     except (OverflowError, OSError, ValueError):
         return f"{at} ms"
 

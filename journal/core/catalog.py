@@ -126,11 +126,11 @@ def reset(
             raise BadDefinition(
                 f"projections {name!r} and {projector.name!r} both have a table {min(shared)}: rename it"
             )
-    old: Iterable[str] = ()
+    old_schema = ""
     if held := entries.get(projector.name):
         _refuse_newer(held, projector)
-        old = reversed(held.definition.tables)
-    return session.replacing(old, projector.statements)
+        old_schema = held.definition.schema
+    return session.replacing(old_schema, projector.statements)
 
 
 def write_entry(session: Session, name: str, entry: Entry) -> None:

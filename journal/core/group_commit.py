@@ -49,9 +49,7 @@ class GroupCommit:
 
     def submit(self, work: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
         """Call `work` in the next commit, unless the future is cancelled first."""
-        future: asyncio.Future[T] = self._loop.create_future()
-        self.post(lambda tx: None if future.cancelled() else work(tx), partial(resolve, future))
-        return future
+        return submit_through(self.post, work, self._loop)
 
     def post(self, work: Work, done: Done) -> None:
         """Call `work` in the next commit, and then `done`, on the loop, with its result and its error."""
@@ -111,6 +109,15 @@ class GroupCommit:
         self._busy = False
         if self._works:
             self._schedule()
+
+
+def submit_through(
+    post: Callable[[Work, Done], None], work: Callable[[WriteTransaction], T], loop: asyncio.AbstractEventLoop
+) -> "asyncio.Future[T]":
+    """Post some work, and return the future of its outcome. Cancelling that in time skips the work."""
+    future: asyncio.Future[T] = loop.create_future()
+    post(lambda tx: None if future.cancelled() else work(tx), partial(resolve, future))
+    return future
 
 
 def resolve(future: "asyncio.Future[T]", result: T, error: BaseException | None) -> None:

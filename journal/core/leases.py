@@ -49,6 +49,10 @@ class WritableLeases(Leases):
             (self._kind, *lease),
         )
 
+    def remove_expired(self) -> None:
+        """Remove every lease that has run out."""
+        self._execute("DELETE FROM journal_leases WHERE kind = ? AND expires_at < ?", (self._kind, self.now))
+
     def remove(self, name: str, holder: str) -> bool:
         """Give up a lease if `holder` still has it, and say whether it did."""
         sql = "DELETE FROM journal_leases WHERE kind = ? AND name = ? AND holder = ? RETURNING name"

@@ -54,6 +54,11 @@ class LivenessLock:
                 self.proof = _proof_of(name, self._file)
                 os.write(self._file.descriptor, f"{os.getpid()} {_status_of(os.getpid())[1]}".encode())
 
+    def abandon(self) -> None:
+        """Release the lock as a process that dies would. The file stays, as the proof."""
+        if self._file is not None and self._file.is_open:
+            self._file.close()
+
     def close(self) -> None:
         if self._file is not None and self._file.is_open:
             with suppress(OSError):
@@ -82,7 +87,8 @@ class LivenessLocks:
         except OSError:
             return False
 
-    def is_at_work(self, proof: str) -> bool | None:
+    def is_running(self, proof: str) -> bool | None:
+        """Return false for a stopped or zombie process, and `None` if its state cannot be seen from here."""
         name = proof.partition(" ")[0]
         if self._folder is None or not _NAME.fullmatch(name):
             return None

@@ -21,7 +21,7 @@ _STREAM_PAGE = (
 )
 
 
-class Selection(NamedTuple):
+class EventQuery(NamedTuple):
     """Which events to read. It doubles as the cursor of a reader that pages."""
 
     after: int = 0
@@ -32,7 +32,7 @@ class Selection(NamedTuple):
     last_seen: int = 0
     """The position of the last event that the reader got, which says where in `stream` to go on."""
 
-    def query(self) -> tuple[str, list[object]]:
+    def page_sql(self) -> tuple[str, list[object]]:
         """Return the SQL for the next page, and its parameters."""
         # In one stream, versions are in the order of positions, and the index has them ready.
         order, position = ("position", "position") if self.stream is None else ("version", "position + 0")
@@ -57,14 +57,14 @@ class Selection(NamedTuple):
         return f"SELECT {COLUMNS} FROM events WHERE {where} ORDER BY {order} LIMIT {PAGE_EVENTS}", parameters
 
 
-def select(
+def checked_query(
     known: EventTypes,
     after: int,
     through: int | None,
     stream: str | None,
     stream_prefix: str | None,
     types: Iterable[type[Event] | str] | None,
-) -> Selection:
+) -> EventQuery:
     """Check a reader's filters, and register the event classes that they name."""
     tags = None
     if types is not None:
@@ -73,26 +73,26 @@ def select(
         tags = tuple(kind if isinstance(kind, str) else kind.__tag__ for kind in wanted)
     for text in (stream, stream_prefix, *(tags or ())):
         check_text(text or "", "the filter")
-    return Selection(after, through, stream, stream_prefix, tags)
+    return EventQuery(after, through, stream, stream_prefix, tags)
 
 
-def read_envelopes(session: Session, first: Selection) -> Iterator[Envelope]:
+def read_envelopes(session: Session, first: EventQuery) -> Iterator[Envelope]:
     """Yield events as they are stored, whether or not they are intact."""
-    selection: Selection | None = first
-    while selection is not None:
-        page, selection = read_page(session, selection)
+    query: EventQuery | None = first
+    while query is not None:
+        page, query = read_page(session, query)
         yield from map(Envelope._make, page)
 
 
-def read_page(session: Session, selection: Selection) -> tuple[list[Row], Selection | None]:
-    """Return the next rows, and the selection that continues after them unless they were the last."""
-    page, more = _fill_page(session, *selection.query())
+def read_page(session: Session, query: EventQuery) -> tuple[list[Row], EventQuery | None]:
+    """Return the next rows, and the query that continues after them unless they were the last."""
+    page, more = _fill_page(session, *query.page_sql())
     if not more:
         return page, None
     last = page[-1][0]
-    if last <= selection.after:
-        raise Damaged(f"the events after position {selection.after} are out of order: run `journal doctor`")
-    return page, selection._replace(after=last, last_seen=last)
+    if last <= query.after:
+        raise Damaged(f"the events after position {query.after} are out of order: run `journal doctor`")
+    return page, query._replace(after=last, last_seen=last)
 
 
 def read_stream_page(session: Session, stream: str, after_version: int) -> tuple[list[Row], bool]:

@@ -17,7 +17,7 @@ import msgspec
 
 from journal.core.envelope import MAX_INTEGER
 from journal.core.events import Event
-from journal.core.log import Selection, read_envelopes
+from journal.core.log import EventQuery, read_envelopes
 from journal.core.store import Session
 from journal.errors import Damaged, Unstorable
 
@@ -91,13 +91,13 @@ def pruned_ranges(session: Session) -> Iterator[Range]:
 
     def ranges_of(first: Range, position: int) -> Iterator[Range]:
         yield first  # The merge asks for more only once it has come this far.
-        for envelope in read_envelopes(session, Selection(position - 1, position)):
+        for envelope in read_envelopes(session, EventQuery(position - 1, position)):
             yield from msgspec.json.decode(envelope.data, type=Pruned).positions[1:]
 
     sources = []
     # By type, not by stream: the index of streams may be the part of a file that is damaged.
     with suppress(Damaged):
-        for envelope in read_envelopes(session, Selection(tags=(Pruned.__tag__,))):
+        for envelope in read_envelopes(session, EventQuery(tags=(Pruned.__tag__,))):
             with suppress(msgspec.DecodeError):
                 if envelope.intact and (ranges := msgspec.json.decode(envelope.data, type=Pruned).positions):
                     sources.append(ranges_of(ranges[0], envelope.position))

@@ -47,7 +47,7 @@ def effect_of(sql: str) -> Effect:
 
 
 @lru_cache(maxsize=256)
-def widened(sql: str, rows: int) -> str | None:
+def multi_row_insert(sql: str, rows: int) -> str | None:
     """Turn an INSERT of one row into an INSERT of `rows` rows. Return `None` for any other statement."""
     plain = _PLAIN_INSERT.fullmatch(sql)
     return plain and sql + f", {plain[1]}" * (rows - 1)

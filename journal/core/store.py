@@ -13,7 +13,10 @@ from journal.errors import TooNew
 
 Row: TypeAlias = tuple[Any, ...]
 
-FORMAT = 1
+FORMAT = 2
+"""It rises when an earlier release would misread what is written. The tables are those of format 1."""
+
+RAISE_FORMAT = f"UPDATE journal_head SET format = {FORMAT}"
 
 SCHEMA = (
     """CREATE TABLE events (
@@ -86,6 +89,9 @@ class Session(Executor, Protocol):
     def head(self) -> list[Row]:
         """Return the format, position and catalog of each row of `journal_head`, as the transaction began."""
 
+    def raise_format(self) -> None:
+        """Mark the journal as being of this version's format, so that earlier releases refuse it."""
+
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         """Yield a query's rows without holding them all."""
 
@@ -101,8 +107,11 @@ class Session(Executor, Protocol):
     def create(self, statement: str) -> None:
         """Run a CREATE TABLE or CREATE INDEX statement."""
 
-    def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "AbstractContextManager[Session]":
-        """Give a session in which to fill new tables. After the block they replace the `old` ones."""
+    def replacing(self, old_schema: str, statements: Sequence[str]) -> "AbstractContextManager[Session]":
+        """Give a session in which to fill new tables. After the block they replace those of `old_schema`.
+
+        What was added to the old tables, such as an index or a trigger, is added to the new ones.
+        """
 
     def columns(self, table: str) -> tuple[list[str], list[str]]:
         """Return a table's columns and those of its primary key; both empty if it does not exist."""
@@ -157,6 +166,9 @@ class Store(Protocol):
 
     def compact(self, timeout: float) -> None:
         """Give unused space back to the file system, taking a writer's turn to do it."""
+
+    def scrub(self, timeout: float) -> bool:
+        """Like `compact`, and leave no byte of deleted rows. Return false if old snapshots prevent that."""
 
     def listen(self, topics: Collection[str]) -> Listener: ...
 

@@ -58,11 +58,11 @@ class Transaction:
         types: Iterable[type[Event] | str] | None = None,
     ) -> Iterator[Record]:
         """Yield the events that pass every filter given, oldest first."""
-        selection: log.Selection | None
-        selection = log.select(self._types, after, through, stream, stream_prefix, types)
-        while selection is not None:
+        query: log.EventQuery | None
+        query = log.checked_query(self._types, after, through, stream, stream_prefix, types)
+        while query is not None:
             self._state.flush()
-            page, selection = log.read_page(self.session, selection)
+            page, query = log.read_page(self.session, query)
             yield from log.decode_page(page, self._types)
 
     def stream(self, name: str, after_version: int = 0) -> Iterator[Record]:
@@ -85,7 +85,7 @@ class Transaction:
     def envelopes(self, *, after: int = 0, through: int | None = None) -> Iterator[Envelope]:
         """Yield events as they are stored, whether or not they are intact."""
         self._state.flush()
-        for envelope in log.read_envelopes(self.session, log.Selection(after, through)):
+        for envelope in log.read_envelopes(self.session, log.EventQuery(after, through)):
             yield envelope
             self._state.check_usable()
 
@@ -234,6 +234,15 @@ class WriteTransaction(Transaction):
             if len(rows := list(islice(newest_first, count))) == count:
                 return log.decode_page(rows[::-1], self._types)
         return super().stream(name, after_version)
+
+    def appended(self, after: int, types: Iterable[type[Event]]) -> Iterator[Record]:
+        """Like `events`, with no query if all that follows the position is still in memory."""
+        self._state.check_usable()
+        unsent, count = self._state.unsent, self.position - after
+        if not 0 < count <= len(unsent):
+            return self.events(after=after, types=types)
+        tags = {kind.__tag__ for kind in types}
+        return log.decode_page([row for row in unsent[-count:] if row[4] in tags], self._types)
 
     def leases(self, kind: str) -> WritableLeases:
         return WritableLeases(kind, self._lease_time(), self._state.execute)

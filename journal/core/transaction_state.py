@@ -109,6 +109,7 @@ class WriteState(ReadState):
         self._depth += 1
 
     def keep_isolated(self) -> None:
+        """Keep what the isolated work has done."""
         session = self.check_usable()
         if self._savepoints == self._depth:
             session.release(f"isolated_{self._depth}")

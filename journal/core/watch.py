@@ -1,6 +1,6 @@
 """Sleeping until a topic is rung, without missing a ring and without relying on one."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import ExitStack
 
 from journal.common.clock import Clock
@@ -36,8 +36,17 @@ class Watch(ExitStack):
         wait_until_readable(self._descriptors, self._seconds(until, timeout))
         self._arm()
 
-    async def asleep(self, *, until: int | None = None, timeout: float | None = None) -> None:
-        """Like `sleep`, without blocking the event loop."""
+    async def asleep(
+        self,
+        *,
+        until: int | None = None,
+        timeout: float | None = None,
+        first: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """Like `sleep`, without blocking the event loop.
+
+        `first` is for what is urgent. It is awaited as the sleep ends, before the work of listening again.
+        """
         import asyncio  # Importing it takes longer than a short command's work.
 
         loop = asyncio.get_running_loop()
@@ -51,6 +60,8 @@ class Watch(ExitStack):
             timer.cancel()
             for descriptor in self._descriptors:
                 loop.remove_reader(descriptor)
+        if first is not None:
+            await first()
         self._arm()
 
     def interrupt(self) -> None:

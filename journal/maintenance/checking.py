@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from journal.core.envelope import Envelope
-from journal.core.log import Selection, read_envelopes
+from journal.core.log import EventQuery, read_envelopes
 from journal.core.pruning import Gaps, Range, pruned_ranges
 from journal.core.store import Session
 from journal.core.transaction import Transaction
@@ -51,7 +51,7 @@ def scan_log(
 ) -> Iterator[Envelope | Problem]:
     """Yield each intact event, and a problem in place of each that is not.
 
-    `head` is the last position that was given out. `pruned` replaces the log's own account of its gaps.
+    `head` is the last position that was given out. `pruned` replaces the ranges that the log lists as pruned.
     """
     gaps = Gaps(pruned_ranges(session) if pruned is None else pruned)
     seen = 0
@@ -79,7 +79,7 @@ def _rows(session: Session, through: int | None) -> Iterator[tuple[int, Envelope
     position = 0
     while True:
         try:
-            for envelope in read_envelopes(session, Selection(position, through)):
+            for envelope in read_envelopes(session, EventQuery(position, through)):
                 position = envelope.position
                 yield position, envelope
             return
@@ -95,7 +95,7 @@ def _rows(session: Session, through: int | None) -> Iterator[tuple[int, Envelope
 def _read_one(session: Session, position: int) -> Envelope | None:
     """Read one row by itself, since a page of rows may be refused for the fault of a later one."""
     with suppress(Damaged):
-        return next(read_envelopes(session, Selection(position - 1, position)), None)
+        return next(read_envelopes(session, EventQuery(position - 1, position)), None)
     return None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from journal.common.locations import Location, is_url, shown
+from journal.common.syncing import sync_path
 from journal.core import pruning
 from journal.core.envelope import Envelope
 from journal.core.transaction import WriteTransaction
@@ -46,10 +47,10 @@ def new_file(location: Location) -> Iterator[Path]:
         draft = Path(folder, path.name)
         draft.touch(0o600)
         yield draft
-        _sync(draft)
+        sync_path(draft)
         path.touch(0o600, exist_ok=False)  # Never replace a file that has appeared meanwhile.
         draft.replace(path)
-    _sync(path.parent)
+    sync_path(path.parent)
 
 
 @contextmanager
@@ -93,11 +94,3 @@ def record_gaps_as_pruned(tx: WriteTransaction, already: Iterable[pruning.Range]
         tx.append(pruning.STREAM, event)
         count += sum(end - start + 1 for start, end in event.positions)
     return count
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

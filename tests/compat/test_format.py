@@ -1,4 +1,4 @@
-"""docs/format.md is true, and is enough to write a reader."""
+"""docs/reference/format.md is true, and is enough to write a reader."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from tools.evidence.parked import JOURNAL
 from tools.harness.bank import envelopes
 from tools.harness.processes import ROOT
 
-PAGE = (ROOT / "docs" / "format.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "format.md").read_text()
 LISTED = dict(
     re.findall(r"^\| `(.+?)` \| `(.+?)` \| .+ \|$", PAGE.partition("\n## Events\n")[2], re.MULTILINE)
 )
@@ -65,7 +65,7 @@ def test_every_pinned_event_has_the_fields_and_the_stream_that_the_page_gives(pa
     [
         ("UPDATE events SET at = at + 1 WHERE position = 2", "the event at position 2 was changed"),
         ("DELETE FROM events WHERE position = 2", "events are missing"),
-        ("PRAGMA user_version = 2", "not a journal of format 1"),
+        ("PRAGMA user_version = 3", "not a journal of format 1 or 2"),
     ],
 )
 def test_the_page_s_reader_refuses_damage(path, damage, complaint):

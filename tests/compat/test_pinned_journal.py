@@ -7,15 +7,16 @@ import pytest
 
 from flowkit import RunNotFound, Status
 from journal import Journal, ManualClock, UnknownEvent
+from journal.core.store import FORMAT
 from journal.transfer import import_log
 from projections import flows, verify
 from square import Square
 from square.flows import on_mention
 from tools.evidence import parked
-from tools.evidence.parked import EXPORT, HOUR, JOURNAL, WAITS, WRITTEN_AT, Times, worker
+from tools.evidence.parked import HOUR, JOURNAL, WAITS, WRITTEN_AT, Times, worker
 from tools.evidence.workload import PROJECTIONS, says, unfinished
-from tools.harness.bank import envelopes
-from tools.harness.processes import eventually
+from tools.harness.bank import deposit, envelopes
+from tools.harness.processes import eventually, output_of
 
 RESULTS = {
     "timer": None,
@@ -45,9 +46,14 @@ RESULTS = {
 ANSWERS = {"ask": "Ada", "confirm": True, "select": "blue", "json": [1, 2], "nested": "acted"}
 
 
+@pytest.fixture(params=range(1, FORMAT + 1))
+def file(request):
+    return JOURNAL.with_stem(f"format-{request.param}")
+
+
 @pytest.fixture
-def pinned(tmp_path):
-    with Journal(shutil.copy(JOURNAL, tmp_path), clock=ManualClock(WRITTEN_AT)) as journal:
+def pinned(file, tmp_path):
+    with Journal(shutil.copy(file, tmp_path), clock=ManualClock(WRITTEN_AT)) as journal:
         yield journal
 
 
@@ -102,13 +108,29 @@ def test_this_version_finishes_every_run_and_repeats_no_step(pinned):
     assert verify(pinned).clean
 
 
-def test_its_export_imports_as_the_same_log(pinned):
-    with Journal(":memory:") as imported, EXPORT.open("rb") as file:
-        import_log(file, imported)
+def test_its_export_imports_as_the_same_log(pinned, file):
+    with Journal(":memory:") as imported, file.with_suffix(".jsonl").open("rb") as export:
+        import_log(export, imported)
         assert envelopes(imported) == envelopes(pinned)
 
 
-def test_it_tells_nothing_of_the_machine_that_wrote_it():
-    text = JOURNAL.read_bytes().decode("latin-1")
-    assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}\b", EXPORT.read_text())) == {"fixture"}
+def test_it_tells_nothing_of_the_machine_that_wrote_it(file):
+    text = file.read_bytes().decode("latin-1")
+    assert set(re.findall(r"([\w.-]+):\d+:[0-9a-f]{8}\b", file.with_suffix(".jsonl").read_text())) == {
+        "fixture"
+    }
     assert not re.findall(r'["\s]/\w+/\w+|site-packages', text)
+
+
+def test_format_1_is_raised_by_the_first_commit_and_by_nothing_before_it(tmp_path):
+    def formats():
+        source = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute(sys.argv[2]).fetchone())"
+        return output_of(source, path, "SELECT format, user_version FROM journal_head, pragma_user_version")
+
+    with Journal(path := shutil.copy(JOURNAL.with_stem("format-1"), tmp_path)) as journal:
+        assert len(list(journal.events())) > 200
+        with pytest.raises(KeyError), journal.write():
+            raise KeyError
+        assert formats() == "1 1"
+        deposit(journal, "rei", 5)
+        assert formats() == "2 2"

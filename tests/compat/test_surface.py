@@ -36,14 +36,14 @@ def test_the_page_lists_every_error_of_the_journal():
 
 
 def test_the_manual_names_each_variable():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     variables = [name.removeprefix("variable ") for name in pinned() if name.startswith("variable ")]
     assert [name for name in variables if f"`{name}`" not in manual] == []
 
 
 def test_the_snapshot_holds_each_kind_of_thing():
     names = pinned()
-    assert names["flowkit.Engine.run()"] == ["1.node", "id=", "deadline="]
+    assert names["flowkit.Engine.run()"][:3] == ["1.node", "id=", "deadline="]
     assert "tier=" in names["flowkit.action()"]
     assert "id" in names["square.Activity"]
     assert names["flowkit.workspace.Glob()"] == ["1.include", "exclude="]

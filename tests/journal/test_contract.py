@@ -20,6 +20,7 @@ from tools.harness.bank import (
     envelopes,
     positions,
 )
+from tools.harness.processes import PATIENCE
 
 
 @pytest.fixture
@@ -200,8 +201,16 @@ class TestTransactions:
             deposit(other, "a", 1)
         assert positions(journal) == []
 
+    def test_an_older_format_is_raised_by_the_next_commit(self, journal):
+        behind_its_back(journal, "UPDATE journal_head SET format = 1")
+        with journal.read() as tx:
+            assert tx.session.head()[0][0] == 1
+        deposit(journal, "a", 1)
+        with journal.read() as tx:
+            assert tx.session.head()[0][0] == 2
+
     def test_a_format_that_becomes_newer_stops_an_open_journal(self, journal):
-        behind_its_back(journal, "UPDATE journal_head SET format = 2")
+        behind_its_back(journal, "UPDATE journal_head SET format = 3")
         with pytest.raises(TooNew, match="upgrade flowsquare"):
             positions(journal)
 
@@ -480,3 +489,23 @@ def test_a_stream_is_read_after_a_version_across_pages(open_any):
         assert [record.version for record in tx.stream("wanted", 3)] == list(range(4, 1206))
         assert {record.stream for record in tx.stream("wanted")} == {"wanted"}
         assert list(tx.stream("wanted", 1205)) == list(tx.stream("absent")) == []
+
+
+def test_scrubbing_keeps_all_that_was_not_pruned(journal):
+    deposit(journal, "kept", 1)
+    with journal.write() as tx:
+        tx.append("private", Noted("an address"))
+    with journal.write() as tx:
+        tx.prune(["private"])
+    before = envelopes(journal)
+    assert journal.scrub()
+    assert envelopes(journal) == before
+    assert deposit(journal, "kept", 1) == 2
+
+
+def test_an_interrupted_watch_does_not_sleep(journal, monkeypatch):
+    monkeypatch.setattr("journal.core.watch.RECHECK_SECONDS", 3600)  # So only the interruption can end it.
+    with journal.watch("quiet") as watch, ThreadPoolExecutor(1) as pool:
+        sleeping = pool.submit(watch.sleep)
+        watch.interrupt()
+        assert sleeping.result(PATIENCE) is None

@@ -84,6 +84,7 @@ def test_without_syncs_the_same_power_cuts_do_lose_commits(tmp_path, logs, weakn
 
 
 @pytest.mark.parametrize(("error", "words"), [(FULL, "is full: free some space"), (BROKEN, "disk failed")])
+@pytest.mark.slow
 def test_a_failure_at_any_write_is_clear_leaves_no_half_state_and_passes(tmp_path, logs, error, words):
     def once_more_if_it_fails(disk, work, check=lambda: None):
         try:
@@ -169,6 +170,7 @@ def test_a_failure_in_the_middle_of_a_large_transaction_cannot_be_caught_into_a_
         assert verify(journal).clean
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_every_flipped_bit_of_a_stored_event(tmp_path):
     path = tmp_path / "flipped.journal"
     with Journal(path) as journal:

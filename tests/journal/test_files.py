@@ -7,15 +7,16 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import apsw
 import pytest
 
 from flowkit import Engine, action
-from journal import Journal, LockTimeout
+from journal import Journal, Lease, LockTimeout
 from journal.errors import Displaced, Unavailable
+from journal.stores.sqlite.opening import open_sqlite
 from projections import backup, verify
 from square import Square
 from tools.harness.bank import BALANCES, Noted, balances, deposit, positions
@@ -73,6 +74,7 @@ def count_events(path):
 @pytest.mark.parametrize(
     "meddle", [read_every_file, zip_the_folder, query_with_sqlite3, query_read_only, open_and_close_again]
 )
+@pytest.mark.slow
 def test_commits_survive_a_kill_whatever_the_process_has_read(path, meddle):
     source = f"""
         import os, pathlib, subprocess, sys, journal
@@ -141,6 +143,7 @@ def test_a_journal_that_nobody_closes_is_still_folded_into_one_file(path):
     assert count_events(path) == 1
 
 
+@pytest.mark.slow
 def test_threads_and_processes_that_come_and_go_lose_nothing(path):
     source = f"""
         import concurrent.futures, pathlib, sys, journal
@@ -264,6 +267,97 @@ def test_a_backup_copied_over_during_a_commit_is_noticed_and_kept(path, tmp_path
     assert path.read_bytes() == (tmp_path / "backup").read_bytes()
 
 
+@pytest.mark.parametrize("opens_late", [False, True])
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_process_that_has_slept_through_checkpoints_notices_a_backup(path, tmp_path, opens_late, commits):
+    source = f"""
+        import sys, journal
+        from tools.harness.bank import deposit
+        print("started")
+        {"input()" if opens_late else ""}
+        with journal.Journal(sys.argv[1]) as opened:
+            print("open"); input()
+            try:
+                {"deposit(opened, 'b', 1)" if commits else "pass"}
+            except journal.errors.Displaced as error:
+                print(error)
+    """
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        with python(source, path) as sleeper:
+            assert sleeper.stdout.readline() == "started\n"
+            assert opens_late or sleeper.stdout.readline() == "open\n"
+            output_of(CHURN, path)
+            deposit(journal, "a", 1)
+            deposit(journal, "a", 1)
+            if opens_late:
+                shutil.copyfile(tmp_path / "backup", path)
+                print(file=sleeper.stdin, flush=True)
+                assert sleeper.stdout.readline() == "open\n"
+            else:
+                journal.close()
+                shutil.copyfile(tmp_path / "backup", path)
+            said = sleeper.communicate("\n", timeout=PATIENCE)[0]
+    assert ("app.journal was overwritten" in said) == commits
+    assert path.read_bytes() == (tmp_path / "backup").read_bytes()
+    assert count_events(path) == 1
+
+
+def test_a_backup_copied_over_after_another_programs_checkpoint_is_noticed(path, tmp_path):
+    with Journal(path) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        deposit(journal, "a", 1)
+        output_of("import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('PRAGMA wal_checkpoint')", path)
+        shutil.copyfile(tmp_path / "backup", path)
+        with pytest.raises(Displaced, match=r"app\.journal was overwritten"):
+            deposit(journal, "a", 1)
+    assert count_events(path) == 1
+
+
+def test_a_backup_copied_over_while_a_checkpoint_syncs_is_noticed(path, tmp_path):
+    to_copy, real = [], apsw.vfs_names()[0]
+
+    class Database(apsw.VFSFile):
+        def xSync(self, flags):
+            if to_copy:
+                shutil.copyfile(to_copy.pop(), path)
+
+    class Disk(apsw.VFS):
+        def xOpen(self, name, flags):
+            return (Database if flags[0] & apsw.SQLITE_OPEN_MAIN_DB else apsw.VFSFile)(real, name, flags)
+
+    with closing(Journal(path)) as journal:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+    disk = Disk("overwriting", real)
+    with Journal(open_sqlite(str(path), vfs="overwriting")) as journal:
+        to_copy.append(tmp_path / "backup")
+        with pytest.raises(Displaced, match=r"app\.journal was overwritten"), journal.write() as tx:
+            tx.append("notes", Noted("x" * 5_000_000))
+    disk.unregister()
+    assert count_events(path) == 1
+
+
+def test_a_scrub_that_waits_for_a_reader_spares_a_backup(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("journal.stores.sqlite.wal._CHECKPOINT_TIMEOUT_MS", 1)
+    with Journal(path) as journal, ExitStack() as reading:
+        deposit(journal, "a", 1)
+        backup(journal, tmp_path / "backup")
+        deposit(journal, "a", 1)
+        reading.enter_context(journal.read())
+
+        def instead_of_a_pause(seconds):
+            reading.close()
+            shutil.copyfile(tmp_path / "backup", path)
+
+        monkeypatch.setattr("time.sleep", instead_of_a_pause)
+        with pytest.raises(Displaced, match=r"app\.journal was overwritten"):
+            journal.scrub()
+    assert path.read_bytes() == (tmp_path / "backup").read_bytes()
+
+
 def test_compacting_spares_a_backup_that_was_copied_over(path, tmp_path):
     with Journal(path) as journal:
         deposit(journal, "a", 1)
@@ -335,6 +429,22 @@ def test_touching_the_files_is_no_change(path, open_journal):
     for side in ("", "-wal", "-shm"):
         os.utime(f"{path}{side}", (0, 0))
     assert deposit(journal, "a", 1) == 2
+
+
+@pytest.mark.parametrize("notes", [3, 9])
+def test_a_checkpoint_that_a_reader_cuts_short_is_no_overwrite(path, notes):
+    with Journal(path, durability="normal") as journal:
+        for _ in range(notes):
+            with journal.write() as tx:
+                tx.append("notes", Noted("x" * 1500))
+        for _ in range(2):  # These add no page, so the checkpoint copies the header with the new length.
+            deposit(journal, "a", 1)
+        with journal.read():
+            deposit(journal, "a", 1)  # The checkpoint must now skip the database's last page.
+            for beat in range(1100):
+                with journal.write() as tx:
+                    tx.leases("worker").put(Lease("one", "me", beat, beat))
+    assert count_events(path) == notes + 3
 
 
 @linux_only

@@ -45,6 +45,7 @@ def together(body, location, count):
     return script(launcher, location)
 
 
+@pytest.mark.slow
 def test_sixteen_processes_make_one_journal_together(location, open_journal):
     body = """
     with Journal(location, projections=[BALANCES], durability="normal", timeout=120) as journal:
@@ -75,6 +76,7 @@ def test_a_stuck_writer_causes_a_timeout_that_explains_itself_and_blocks_no_read
         assert tx.position == 0
 
 
+@pytest.mark.slow
 def test_a_follower_that_restarts_sees_each_committed_event_once_in_order(location, open_journal):
     body = """
     from contextlib import suppress
@@ -99,6 +101,7 @@ def test_a_follower_that_restarts_sees_each_committed_event_once_in_order(locati
         assert [record.event.value for record in seen if record.stream == str(writer)] == committed
 
 
+@pytest.mark.slow
 def test_a_rebuild_killed_halfway_shows_the_old_state_or_the_new(location, open_journal):
     old = open_journal(projections=[BALANCES])
     for account in "ab":

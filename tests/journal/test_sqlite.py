@@ -56,7 +56,7 @@ def other_database(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-4096]), Damaged, "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), Damaged, "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:60]), Damaged, "truncated"),
-        (lambda path: tamper(path, "PRAGMA user_version = 2"), TooNew, "format 2"),
+        (lambda path: tamper(path, "PRAGMA user_version = 3"), TooNew, "format 3"),
         (lambda path: tamper(path, "DELETE FROM journal_head"), Damaged, "head row"),
         (lambda path: tamper(path, "DROP TABLE journal_head"), Damaged, "head row"),
     ],
@@ -121,7 +121,7 @@ def test_a_reader_can_be_written_from_the_format_alone(path):
         pragmas = ["application_id", "user_version", "journal_mode"]
         assert [connection.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas] == [
             0x4653514A,
-            1,
+            2,
             "wal",
         ]
         [(*fields, checksum)] = connection.execute("SELECT * FROM events")

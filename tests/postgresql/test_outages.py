@@ -325,6 +325,7 @@ class TestAnEngine:
     @pytest.mark.parametrize("commit", [0, 2], ids=["its claim", "a settlement"])
     def test_a_run_goes_on_after_a_commit_of_unknown_outcome(self, proxy, direct, commit):
         with Journal(proxy.url, timeout=0.3) as journal, Engine(journal, flows=[two_notes]) as engine:
+            eventually(lambda: engine.stats().workers)  # Its first heartbeat is a commit too.
             proxy.cut("after", COMMIT, skip=commit, meanwhile=proxy.vanish)
             with pytest.raises(JournalError):
                 engine.run(two_notes(), id="r")

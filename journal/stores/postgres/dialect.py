@@ -16,7 +16,7 @@ from psycopg.types.none import NoneDumper
 from psycopg.types.numeric import FloatDumper, FloatLoader, Int8Dumper, IntLoader
 from psycopg.types.string import StrDumper, TextLoader
 
-from journal.core.statements import code_of, widened
+from journal.core.statements import code_of, multi_row_insert
 from journal.core.store import Row
 from journal.errors import BadStatement, Unstorable
 
@@ -95,7 +95,7 @@ def bind(sql: str, parameters: Sequence[object] = (), *, recurs: bool = True) ->
 def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]:
     """Yield statements that run `sql` for each row. Rows of a plain INSERT share statements."""
     singles = (bind(sql, row) for row in rows)
-    if widened(sql, 1) is None:
+    if multi_row_insert(sql, 1) is None:
         yield from singles
         return
     for types, alike in groupby(singles, attrgetter("types")):
@@ -105,7 +105,7 @@ def bind_many(sql: str, rows: Iterable[Sequence[object]]) -> Iterator[Statement]
                 # Only powers of two, so that few statements need preparing.
                 size = 1 if is_large else 1 << (len(batch).bit_length() - 1)
                 values = [value for row in batch[:size] for value in row.values]
-                yield Statement(widened(sql, size) or sql, types * size, values)
+                yield Statement(multi_row_insert(sql, size) or sql, types * size, values)
                 del batch[:size]
 
 
@@ -121,7 +121,7 @@ def translate(statement: Statement) -> tuple[bytes, list[int]]:
     return "".join([*parts, sql[start:]]).encode(), [kind or _TEXT for kind in types]
 
 
-def definition(statement: str) -> str:
+def with_sqlite_types(statement: str) -> str:
     """Give a new table's columns SQLite's meanings: text sorts by its bytes, and integers have 64 bits."""
     for column in reversed(list(_COLUMN.finditer(code_of(statement)))):
         kind = 'TEXT COLLATE "C"' if column[1] == "text" else "BIGINT"
@@ -129,7 +129,7 @@ def definition(statement: str) -> str:
     return statement
 
 
-def padded(query: str) -> str:
+def with_size_padding(query: str) -> str:
     """Return a query of which any number of rows has a bounded size, however large the original's are.
 
     The server can limit only the number of rows that it sends. So each row is preceded by one row of

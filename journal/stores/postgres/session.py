@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 
-from journal.core.store import Row, Session, Space
+from journal.core.statements import split_schema
+from journal.core.store import RAISE_FORMAT, Row, Session, Space
 from journal.errors import JournalError, StorageFailed
+from journal.stores.additions import Attachment, finding_additions, restore_additions
 from journal.stores.postgres import tables
 from journal.stores.postgres.connection import Connection
 from journal.stores.postgres.dialect import (
@@ -14,9 +17,9 @@ from journal.stores.postgres.dialect import (
     bind,
     bind_many,
     changes_rows,
-    definition,
     is_write_without_rows,
-    padded,
+    with_size_padding,
+    with_sqlite_types,
 )
 from journal.stores.postgres.pool import BEGIN_WRITE, Pool
 from journal.stores.postgres.resumable import ResumableTransaction, StartState
@@ -27,7 +30,7 @@ READ_SAVEPOINT = Statement("SAVEPOINT reading")
 
 _FEW_ROWS = 64
 _ROWS_PER_FETCH = 1024
-_WRITES_BETWEEN_SHEDDING = 1000
+_WRITES_BETWEEN_CLEANUPS = 1000
 
 _EMPTY_QUERY = Statement("SELECT")
 _MAY_USE_TEMPORARY = "has_database_privilege(current_database(), 'TEMPORARY') AND NOT pg_is_in_recovery()"
@@ -60,9 +63,12 @@ class PostgresSession:
     def head(self) -> list[Row]:
         return self._transaction.start_state.head
 
+    def raise_format(self) -> None:
+        self.execute(RAISE_FORMAT)
+
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         statement = bind(sql, parameters)
-        self._shed_dead_rows()
+        self._remove_dead_rows_if_due()
         if self._commit is not None and is_write_without_rows(sql):
             self._write(statement)
             return []
@@ -71,19 +77,19 @@ class PostgresSession:
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         for statement in bind_many(sql, rows):
-            self._shed_dead_rows()
+            self._remove_dead_rows_if_due()
             self._write(statement)
 
     def scan(self, sql: str, parameters: Sequence[object] = ()) -> Generator[Row]:
         # Most scans are short, and a cursor is planned anew each time.
-        rows = self._query(bind(f"{padded(sql)} LIMIT {_FEW_ROWS}", parameters))
+        rows = self._query(bind(f"{with_size_padding(sql)} LIMIT {_FEW_ROWS}", parameters))
         if len(rows) < _FEW_ROWS:
             yield from (row[1:] for row in rows if not row[0])
             return
         cursor, failures = f"scan_{next(self._cursors)}", self._failures
         self._transaction.stop_recording()
         self._transaction.queue(
-            bind(f"DECLARE {cursor} NO SCROLL CURSOR FOR {padded(sql)}", parameters, recurs=False)
+            bind(f"DECLARE {cursor} NO SCROLL CURSOR FOR {with_size_padding(sql)}", parameters, recurs=False)
         )
         try:
             while True:
@@ -112,14 +118,14 @@ class PostgresSession:
 
     def create(self, statement: str) -> None:
         self._wrote = True
-        self._query(Statement(definition(statement), recurs=False))
+        self._query(Statement(with_sqlite_types(statement), recurs=False))
         if (table := tables.created_by(statement)) and self._temporary is not None:
             self._temporary.append(table)
         elif table:
-            self._define(*tables.missing_identities(self, table))
+            self._queue_ddl(*tables.missing_identities(self, table))
 
     @contextmanager
-    def replacing(self, old: Iterable[str], statements: Sequence[str]) -> Iterator[Session]:
+    def replacing(self, old_schema: str, statements: Sequence[str]) -> Iterator[Session]:
         """Fill temporary tables and copy them in, so that readers wait only for the copy.
 
         A role that may make none fills the real tables, and readers wait for that.
@@ -128,33 +134,35 @@ class PostgresSession:
         new = [table for table in map(tables.created_by, statements) if table]
         [(is_staged,)] = self.execute(f"SELECT {_MAY_USE_TEMPORARY} AND min(position) > 0 FROM events")
         if is_staged:
-            self._define(f'SET LOCAL search_path = pg_temp, "{schema}"')
+            self._queue_ddl(f'SET LOCAL search_path = pg_temp, "{schema}"')
             self._temporary = []
             try:
                 self._create_all(statements)
                 yield self
             finally:
                 self._temporary = None
-            self._define(f'SET LOCAL search_path = "{schema}", pg_temp')
+            self._queue_ddl(f'SET LOCAL search_path = "{schema}", pg_temp')
         access = {table: tables.access_to(self, table) for table in new}
         # A table can be neither dropped nor altered while the check of one of its constraints is deferred.
-        self._define("SET CONSTRAINTS ALL IMMEDIATE")
-        for table in old:
-            # A new table looks empty to an older snapshot. Readers lock the head before they take theirs.
-            self._define("LOCK journal_head", f'DROP TABLE IF EXISTS "{schema}"."{table}"')
-        self._create_all(statements)
+        self._queue_ddl("SET CONSTRAINTS ALL IMMEDIATE")
+        additions = self._recreate(old_schema, statements)
+        # Subscribers must get the new rows, and triggers must not fire for them.
+        restore_additions(self, [each for each in additions if each.kind in tables.REPLICATION], self._attach)
         if new:  # A subscriber hears nothing of the drop, and would be sent rows that it has already.
-            self._define(f"TRUNCATE {', '.join(new)}")
+            self._queue_ddl(f"TRUNCATE {', '.join(new)}")
         if is_staged:
-            self._define(*(f"INSERT INTO {table} TABLE pg_temp.{table}" for table in new))
-            self._define(*(f"DROP TABLE pg_temp.{table}" for table in reversed(new)))
+            self._queue_ddl(*(f"INSERT INTO {table} TABLE pg_temp.{table}" for table in new))
+            self._queue_ddl(*(f"DROP TABLE pg_temp.{table}" for table in reversed(new)))
         else:
-            self._define("SET CONSTRAINTS ALL DEFERRED")
+            self._queue_ddl("SET CONSTRAINTS ALL DEFERRED")
             yield self
-            self._define("SET CONSTRAINTS ALL IMMEDIATE")
+            self._queue_ddl("SET CONSTRAINTS ALL IMMEDIATE")
+        restore_additions(
+            self, [each for each in additions if each.kind not in tables.REPLICATION], self._attach
+        )
         for table, grants in access.items():
             columns = [None, *self.columns(table)[0]]
-            self._define(*(sql for column, sql in grants if column in columns))
+            self._queue_ddl(*(sql for column, sql in grants if column in columns))
         self._query(Statement("SET CONSTRAINTS ALL DEFERRED"))
 
     def scratch(self) -> Session | None:
@@ -170,7 +178,7 @@ class PostgresSession:
             return None
         transaction.tables_changed()
         scratch = PostgresSession(self._pool, transaction, commit=lambda *_: None)
-        scratch._define("SET LOCAL search_path = pg_temp")
+        scratch._queue_ddl("SET LOCAL search_path = pg_temp")
         scratch._temporary = []
         return scratch
 
@@ -212,18 +220,36 @@ class PostgresSession:
             if finish is not None:
                 finish()
 
+    def _recreate(self, old_schema: str, statements: Sequence[str]) -> list[Attachment]:
+        """Replace the old tables with empty new ones. Return what had been added to the old ones."""
+        old_statements, old = split_schema(old_schema)
+        list_attachments = partial(tables.attachments, self, old)
+        with finding_additions(self, list_attachments, old_statements) as additions:
+            for table in reversed(old):
+                # A new table looks empty to an older snapshot. Readers lock the head before they take theirs.
+                self._queue_ddl(
+                    "LOCK journal_head", f"DROP TABLE IF EXISTS {self._pool.address.table(table)}"
+                )
+        self._create_all(statements)
+        declared = list_attachments() if additions else []
+        return [each for each in additions if each not in declared]
+
+    def _attach(self, addition: Attachment) -> None:
+        for sql in addition.statements:
+            self._query(Statement(sql, recurs=False))
+
     def _create_all(self, statements: Sequence[str]) -> None:
         for statement in statements:
             self.create(statement)
         self._transaction.tables_changed()
 
-    def _shed_dead_rows(self) -> None:
+    def _remove_dead_rows_if_due(self) -> None:
         if self._temporary:
             self._temporary_writes += 1
-            if self._temporary_writes % _WRITES_BETWEEN_SHEDDING == 0:
-                tables.shed_dead_rows(self, self._temporary)
+            if self._temporary_writes % _WRITES_BETWEEN_CLEANUPS == 0:
+                tables.remove_dead_rows(self, self._temporary)
 
-    def _define(self, *statements: str) -> None:
+    def _queue_ddl(self, *statements: str) -> None:
         for sql in statements:
             self._write(Statement(sql, recurs=False))
 

@@ -43,6 +43,7 @@ _HEAD = Statement(
     "SELECT format, position, catalog, CAST(date_part('epoch', clock_timestamp()) * 1000 AS BIGINT), "
     "pg_is_in_recovery()::int, pg_backend_pid(), pg_postmaster_start_time() FROM journal_head"
 )
+_SCRUB_PAUSE_SECONDS = 0.1
 _TOUCH_HEAD = Statement("UPDATE journal_head SET position = position")
 # The first lock only marks the transaction as this store's, since a process id may be a pooler's invention.
 _TRY_WRITE_LOCK = "SELECT pg_advisory_xact_lock_shared(?) WHERE pg_try_advisory_xact_lock(?)"
@@ -108,6 +109,20 @@ class PostgresStore(forks.ForkAware):
                 tables.compact(session, name)
                 session.commit(())
 
+    def scrub(self, timeout: float) -> bool:
+        with closing(self.begin_write(timeout)) as session:
+            now, owns_all = tables.current_transaction(session), tables.owns_all(session)
+        deadline = time.monotonic() + timeout
+        while True:  # A rewrite keeps each deleted row that some transaction may still see.
+            with closing(self.begin_read()) as session:
+                if not tables.has_readers_before(session, now):
+                    break
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_SCRUB_PAUSE_SECONDS)
+        self.compact(timeout)
+        return owns_all
+
     def listen(self, topics: Collection[str]) -> ChannelListener:
         return self._notifier.listen(topics)
 
@@ -170,9 +185,7 @@ class PostgresStore(forks.ForkAware):
         except NotInSchema:
             rows = []
         if not rows:
-            raise Damaged(
-                f"{self.location} has lost its head row: restore a backup, or run `journal salvage`"
-            )
+            raise Damaged.without_head(self.location)
         _, _, catalog, server_time, is_standby, pid, started = rows[0]
         if is_standby and self._has_written:  # It may not have applied our own commits yet.
             connection.close()

@@ -27,6 +27,7 @@ from journal.stores.sqlite.write_queue import WriteQueue
 _SYNCHRONOUS = {"full": "EXTRA", "normal": "NORMAL"}
 _KEPT_LOG_BYTES = 32 << 20
 _INDEX_REBUILT_SECONDS = 5
+_SCRUB_PAUSE_SECONDS = 0.1
 _NAMES_CHECKED_SECONDS = 1
 """How often reads look for a displaced file, so that nobody waits for ever on one. Each commit looks."""
 
@@ -145,6 +146,19 @@ class FileStore(forks.ForkAware):
     def compact(self, timeout: float) -> None:
         with closing(self.begin_write(timeout, statement="")) as session:
             session.compact()
+            session.empty_log()  # Only then does the file shrink.
+
+    def scrub(self, timeout: float) -> bool:
+        with closing(self.begin_write(timeout, statement="")) as session:
+            session.compact()
+        deadline = time.monotonic() + timeout
+        while True:  # Other writers get their turn between the tries.
+            with closing(self.begin_write(timeout, statement="")) as session:
+                if session.empty_log():
+                    return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_SCRUB_PAUSE_SECONDS)
 
     def listen(self, topics: Collection[str]) -> fifos.FifoListener:
         if not self._has_listened and not self._is_read_only:

@@ -43,11 +43,16 @@ class FileSession(SqliteSession):
     def compact(self) -> None:
         """Rewrite the database without its free space. No transaction may be open."""
         self._write_checked(self.execute, "VACUUM")
-        if self._files.wal is not None:
-            try:
-                self._files.wal.empty(self._connection)  # Only then does the file shrink.
-            except apsw.Error as error:
-                raise explain(error, self._location) from error
+
+    def empty_log(self) -> bool:
+        """Move all of the log into the database file, unless readers prevent it. Say whether it is empty."""
+        try:
+            return self._files.wal is None or self._files.wal.empty(self._connection)
+        except apsw.Error as error:
+            raise explain(error, self._location) from error
+        except Displaced as error:
+            self._pool.close_as_displaced(error)
+            raise
 
     def _write_checked(self, write: Callable[[T], object], argument: T) -> None:
         self._check()

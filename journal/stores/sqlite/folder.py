@@ -1,7 +1,7 @@
-"""The folder beside the file, which holds locks and FIFOs and no data.
+"""The folder beside the file, which holds locks, FIFOs and a checksum, and no data.
 
-Whoever uses it must work without it, only more slowly: it may be deleted at any time, or be
-impossible to make.
+Whoever uses it must work without it, if more slowly or with fewer checks: it may be deleted at any
+time, or be impossible to make.
 """
 
 import os

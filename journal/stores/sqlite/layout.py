@@ -5,6 +5,7 @@ SQLite's part of this is fixed by https://sqlite.org/fileformat2.html and https:
 
 import os
 import struct
+from typing import TypeAlias
 
 import msgspec
 
@@ -40,6 +41,9 @@ SIGNATURES = Range(1 << 41, 1 << 32)
 
 UNUSED_MARK = 0xFFFFFFFF
 
+Checkpoint: TypeAlias = tuple[bytes, int, int]
+"""The log's salt, and how many frames the latest checkpoint has copied and set out to copy."""
+
 _INDEX = struct.Struct("=14xHI4xII8s56xI4xI20xI")
 _LOG_HEADER_BYTES = 32
 _FRAME_HEADER_BYTES = 24
@@ -59,7 +63,7 @@ class WalIndex(msgspec.Struct, gc=False):
     """How many frames the latest checkpoint set out to copy."""
 
     @property
-    def checkpoint(self) -> tuple[bytes, int, int]:
+    def checkpoint(self) -> Checkpoint:
         """A value that changes whenever SQLite writes to the database file."""
         return self.salt, self.copied, self.copying
 
@@ -67,9 +71,22 @@ class WalIndex(msgspec.Struct, gc=False):
         """Return whether the log holds the last commit that this index knows of."""
         if not self.frames:
             return True
-        offset = _LOG_HEADER_BYTES + (self.frames - 1) * (_FRAME_HEADER_BYTES + page_bytes(self.page_size))
         ending = self.salt + struct.pack(">II", self.checksum_1, self.checksum_2)
-        return os.pread(log.descriptor, _FRAME_HEADER_BYTES, offset).endswith(ending)
+        return os.pread(log.descriptor, _FRAME_HEADER_BYTES, self._last_frame_offset()).endswith(ending)
+
+    def has_lost_last_page(self, log: PrivateFile, database: PrivateFile) -> bool:
+        """Return whether the whole log has been copied, and yet the database file lacks its last page."""
+        if not 0 < self.frames == self.copied:
+            return False
+        size = page_bytes(self.page_size)
+        frame = os.pread(log.descriptor, _FRAME_HEADER_BYTES + size, self._last_frame_offset())
+        number, pages = int.from_bytes(frame[:4]), int.from_bytes(frame[4:8])
+        if not 0 < number <= pages:  # A checkpoint leaves out what lies past the database's end.
+            return False
+        return os.pread(database.descriptor, size, (number - 1) * size) != frame[_FRAME_HEADER_BYTES:]
+
+    def _last_frame_offset(self) -> int:
+        return _LOG_HEADER_BYTES + (self.frames - 1) * (_FRAME_HEADER_BYTES + page_bytes(self.page_size))
 
 
 def read_index(file: PrivateFile) -> WalIndex:

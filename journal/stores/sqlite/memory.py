@@ -40,6 +40,10 @@ class MemoryStore:
         with closing(self.begin_read()) as session:
             session.execute("VACUUM")
 
+    def scrub(self, timeout: float) -> bool:
+        self.compact(timeout)
+        return True
+
     def listen(self, topics: Collection[str]) -> FifoListener:
         return FifoListener(None, topics)
 

@@ -139,7 +139,7 @@ class OpenFiles(forks.ForkAware):
         now = os.fstat(self._database.descriptor)
         if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
             raise Unavailable(
-                f"another program changed {self._path} during this read: read again, or get leave to write it"
+                f"another program changed {self._path} during this read: read again, or get write permission"
             )
 
     def _uri(self, read_only: bool) -> str:

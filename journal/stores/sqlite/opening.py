@@ -103,11 +103,14 @@ def _check_path(location: str, mode: str) -> None:
     if mode != "salvage":
         _refuse_second_name(location, status.st_nlink)
     if mode in ("create", "write") and not is_writable(path.resolve()):
-        raise ReadOnly(f"{location} or its folder is read-only: make them writable, or use a copy")
+        raise ReadOnly.by_permissions(location)
 
 
 def _refuse_second_name(location: str, links: int) -> None:
-    """The write-ahead log is found by the file's name, so under two names a journal would have two."""
+    """Refuse a hard link, or a file that is mounted alone.
+
+    Each name would have a write-ahead log of its own.
+    """
     if links > 1:
         raise Unavailable(
             f"{location} has another hard link, and commits made under one name would be lost under the "

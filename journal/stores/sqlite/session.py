@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
 import apsw
 
-from journal.core.statements import widened
-from journal.core.store import Row, Space
+from journal.core.statements import multi_row_insert, split_schema
+from journal.core.store import FORMAT, RAISE_FORMAT, Row, Space
 from journal.errors import (
     BadStatement,
     Closed,
@@ -22,6 +23,7 @@ from journal.errors import (
     Unavailable,
     Unstorable,
 )
+from journal.stores.additions import Attachment, finding_additions, restore_additions
 from journal.stores.sqlite.pool import inherited
 
 _FAILURES = (apsw.Error, UnicodeError, OverflowError, TypeError)
@@ -39,7 +41,7 @@ def explain(error: Exception, location: str) -> JournalError:
         case apsw.BusyError() | apsw.LockedError():
             return LockTimeout(f"another program holds SQLite's lock on {location}: end its transaction")
         case apsw.ReadOnlyError():
-            return ReadOnly(f"{location} or its folder is read-only: make them writable, or use a copy")
+            return ReadOnly.by_permissions(location)
         case apsw.CantOpenError() | apsw.PermissionsError():
             return Unavailable(f"{location} cannot be opened: check its permissions and its folder's")
         case apsw.FullError():
@@ -86,6 +88,10 @@ class SqliteSession:
         except BadStatement:  # The table is gone.
             return []
 
+    def raise_format(self) -> None:
+        self.execute(RAISE_FORMAT)
+        self.execute(f"PRAGMA user_version = {FORMAT}")
+
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         if self._rolled_back_by is not None or inherited:
             self._check()
@@ -99,7 +105,7 @@ class SqliteSession:
             self._check()
         try:
             if isinstance(rows, list) and len(rows) >= _ROWS_AT_ONCE:
-                rows = self._insert_most(sql, rows)
+                rows = self._insert_full_batches(sql, rows)
             self._connection.executemany(sql, rows).fetchall()  # It stops at a statement's first row.
         except _FAILURES as error:
             raise self._explain(error) from error
@@ -123,12 +129,16 @@ class SqliteSession:
         self.release(name)
 
     @contextmanager
-    def replacing(self, old: Iterable[str], statements: Sequence[str]) -> "Iterator[SqliteSession]":
-        for table in old:
-            self.execute(f"DROP TABLE IF EXISTS {table}")
+    def replacing(self, old_schema: str, statements: Sequence[str]) -> "Iterator[SqliteSession]":
+        old_statements, old = split_schema(old_schema)
+        with finding_additions(self, partial(self._attachments, old), old_statements) as additions:
+            for table in reversed(old):
+                self.execute(f"DROP TABLE IF EXISTS {table}")
         for statement in statements:
             self.create(statement)
         yield self
+        declared = self._attachments(old) if additions else []
+        restore_additions(self, [each for each in additions if each not in declared], self._attach)
 
     def create(self, statement: str) -> None:
         # A table keyed by its own primary key is one b-tree to write in each commit, not two.
@@ -163,9 +173,46 @@ class SqliteSession:
     def close(self) -> None:
         self._finish(self._connection, self._topics)
 
-    def _insert_most(self, sql: str, rows: list[Sequence[Any]]) -> list[Sequence[Any]]:
+    def _attachments(self, tables: Sequence[str]) -> list[Attachment]:
+        sql = (
+            "SELECT type, name, sql FROM sqlite_schema WHERE type IN ('index', 'trigger') "
+            "AND lower(tbl_name) = ? AND sql IS NOT NULL ORDER BY rowid"
+        )
+        return [
+            Attachment(kind, table, name, (definition,))
+            for table in tables
+            for kind, name, definition in self.execute(sql, (table,))
+        ]
+
+    def _attach(self, addition: Attachment) -> None:
+        # Otherwise SQLite takes the quoted name of a column that is gone for a string.
+        allowed_strings = self._connection.config(apsw.SQLITE_DBCONFIG_DQS_DDL, -1)
+        self._connection.config(apsw.SQLITE_DBCONFIG_DQS_DDL, 0)
+        try:
+            for statement in addition.statements:
+                self.execute(statement)
+        finally:
+            self._connection.config(apsw.SQLITE_DBCONFIG_DQS_DDL, allowed_strings)
+        if addition.kind == "trigger":
+            self._compile_triggers(addition.table)
+
+    def _compile_triggers(self, table: str) -> None:
+        """Raise if a trigger names a missing column. SQLite checks that only when it compiles a write."""
+        changes = ", ".join(f'"{column}" = NULL' for column in self.columns(table)[0])
+        writes = (
+            f"INSERT INTO {table} DEFAULT VALUES",
+            f"UPDATE {table} SET {changes}",
+            f"DELETE FROM {table}",
+        )
+        try:
+            for write in writes:
+                self._connection.execute(f"EXPLAIN {write}", can_cache=False).fetchall()
+        except _FAILURES as error:
+            raise self._explain(error) from error
+
+    def _insert_full_batches(self, sql: str, rows: list[Sequence[Any]]) -> list[Sequence[Any]]:
         """Insert many rows with each statement, which spares opening the tables for each. Return the rest."""
-        wide = widened(sql, _ROWS_AT_ONCE)
+        wide = multi_row_insert(sql, _ROWS_AT_ONCE)
         if wide is None or set(map(len, rows)) != {sql.count("?")}:
             return rows
         whole = len(rows) - len(rows) % _ROWS_AT_ONCE

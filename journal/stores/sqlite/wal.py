@@ -4,6 +4,10 @@ SQLite goes on writing through its descriptors whatever becomes of the files' na
 nobody else writes to them. So before each commit we check both. Afterwards we check the database file
 again, which we may be about to write to.
 
+The start of the database file may change only in a checkpoint. After one, the file must hold the log's
+last page, and have the checksum that the writer who made the checkpoint has shared. No check can cover
+the checkpoint's own writes, since a program that overwrites the file takes no lock.
+
 A copy of the database file alone looks whole, and lacks the commits that were still in the log. To
 make that show, the file gets one spare page of zeros for as long as the log holds anything that it
 does not. SQLite ignores the page, and cuts it off at the end of any complete checkpoint.
@@ -11,6 +15,7 @@ does not. SQLite ignores the page, and cuts it off at the end of any complete ch
 
 import os
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
 
@@ -19,8 +24,9 @@ import apsw
 from journal.common.forks import PrivateFile
 from journal.common.journal_files import Header
 from journal.errors import Displaced
-from journal.stores.sqlite import layout, ranges
-from journal.stores.sqlite.layout import WalIndex, read_index
+from journal.stores.sqlite import layout, ranges, shared_checksum
+from journal.stores.sqlite.folder import Folder
+from journal.stores.sqlite.layout import Checkpoint, WalIndex, read_index
 from journal.stores.sqlite.ranges import Range
 from journal.stores.sqlite.transaction_locks import SnapshotLock
 
@@ -35,7 +41,7 @@ class _Fingerprint(NamedTuple):
 
     size: int
     modified: int
-    checkpoint: tuple[bytes, int, int] | None
+    checkpoint: Checkpoint | None
     header: Header
     checksum: int
 
@@ -63,7 +69,10 @@ class Wal:
         ranges.lock(database, layout.SHARED)
         for file in (database, self._index):
             ranges.lock(file, self._signature)
-        self._known = self._read_fingerprint(index := read_index(self._index))
+        self._folder = Folder(Path(path), may_create=False)
+        self._published: Checkpoint | None = None
+        # With no time, so that the first check compares it with what those who came earlier have shared.
+        self._known = self._read_fingerprint(index := read_index(self._index))._replace(modified=-1)
         is_empty = not index.frames and read_index(self._index) == index
         self.was_lost = is_empty and self._known.size > self._known.header.length
         """Whether the database file was parted from an earlier log, which held commits."""
@@ -90,7 +99,11 @@ class Wal:
             raise _overwritten(f"{self._path}-wal")
         if (status.st_size, status.st_mtime_ns, index.checkpoint) != known[:3]:
             now = self._read_fingerprint(index)
-            if now.checksum != known.checksum and now.checkpoint and now.checkpoint == known.checkpoint:
+            if now.checkpoint and (
+                (now.checkpoint == known.checkpoint and now.checksum != known.checksum)
+                or shared_checksum.contradicts(self._folder, now.checkpoint, now.checksum)
+                or self._has_lost_last_page(index)
+            ):
                 raise _overwritten(self._path)
             self._known = now
         return index
@@ -101,19 +114,29 @@ class Wal:
         if index.frames >= _CHECKPOINT_FRAMES and self._may_change_database():
             with suppress(apsw.Error):  # The commit stands, and the next one tries again.
                 connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
-            self._known = self._read_fingerprint(index := read_index(self._index))
+            now = self._read_fingerprint(index := read_index(self._index))
+            if self._has_lost_last_page(index):
+                raise _overwritten(self._path)
+            self._known = now
+        if self._known.checkpoint != self._published:
+            self._publish_checksum()
         self._add_spare_page(index)
 
-    def empty(self, connection: apsw.Connection) -> None:
-        """Copy the log into the database file. Readers who prevent that are not worth a long wait."""
+    def empty(self, connection: apsw.Connection) -> bool:
+        """Copy the log into the database file and cut it off, if readers soon allow that. Say if they did."""
+        self.check_contents(self.check_names())
+        is_empty = False
         if self._may_change_database():
             with suppress(apsw.BusyError):
                 _checkpoint_and_truncate(connection)
+                is_empty = True
             self._known = self._read_fingerprint(index := read_index(self._index))
+            self._publish_checksum()
             self._add_spare_page(index)
+        return is_empty
 
     def before_disconnect(self, connection: apsw.Connection, *, is_last: bool) -> None:
-        """See that the log's commits end up with the database that they belong to, and with no other."""
+        """Ensure that the log's commits end up with the database that they belong to, and with no other."""
         is_displaced = False
         try:
             self.check_names()
@@ -163,6 +186,15 @@ class Wal:
             with suppress(OSError):  # The commit stands, even on a full disk.
                 os.write(self._database.descriptor, bytes(known.header.page_size))
 
+    def _has_lost_last_page(self, index: WalIndex) -> bool:
+        # Whoever writes to the log's frames or to the database file changes the index first.
+        return index.has_lost_last_page(self._log, self._database) and read_index(self._index) == index
+
+    def _publish_checksum(self) -> None:
+        self._published = self._known.checkpoint
+        if self._published is not None:
+            shared_checksum.publish(self._folder, self._published, self._known.checksum)
+
     def _may_change_database(self) -> bool:
         return not ranges.is_locked(self._database, layout.READING_WITHOUT_LOG)
 
@@ -172,8 +204,11 @@ class Wal:
         start = os.pread(self._database.descriptor, _COMPARED_BYTES, 0)
         header = Header.parse(start)
         # What was read during a checkpoint proves nothing.
-        is_reliable = was_quiet and read_index(self._index).checkpoint == index.checkpoint
-        checkpoint, checksum = index.checkpoint if is_reliable else None, crc32(start[: header.length])
+        is_quiet = was_quiet and not ranges.is_locked(self._index, layout.CHECKPOINTING)
+        is_reliable = is_quiet and read_index(self._index).checkpoint == index.checkpoint
+        checkpoint = index.checkpoint if is_reliable else None
+        # A partial checkpoint can leave the file shorter than its header says. Spare pages then fill the gap.
+        checksum = crc32(start.ljust(_COMPARED_BYTES, b"\0")[: header.length])
         return _Fingerprint(status.st_size, status.st_mtime_ns, checkpoint, header, checksum)
 
 

@@ -66,7 +66,7 @@ class WriteQueue:
 
     def _wait(self, timeout: float) -> bool:
         # `flock` has no deadline, so a thread does the waiting. If we give up, it keeps the files,
-        # and closes it when its turn comes.
+        # and closes them when its turn comes.
         files, self._files = self._files, None
         assert files is not None
         taken = threading.Event()
