@@ -1,6 +1,18 @@
 """What has happened to runs, and what follows from it: events, tables and typed reads."""
 
-from projections.flows import events, inbox, links, questions, runs, tombstones, waits
+from projections.flows import (
+    events,
+    inbox,
+    links,
+    questions,
+    runs,
+    schedules,
+    search,
+    slots,
+    streams,
+    tombstones,
+    waits,
+)
 from projections.flows.events import ErrorRecord, Status
 from projections.flows.history import History, StepRecord
 from projections.flows.labels import Labels
@@ -24,6 +36,10 @@ __all__ = [
     "links",
     "questions",
     "runs",
+    "schedules",
+    "search",
+    "slots",
+    "streams",
     "tombstones",
     "waits",
 ]

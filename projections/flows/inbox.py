@@ -1,6 +1,7 @@
 """Signals and messages that have reached a run. Rows point into its stream, where the values are."""
 
 import math
+from collections.abc import Iterator
 from hashlib import sha256
 
 from journal import Tables, Transaction
@@ -32,6 +33,14 @@ def next_message(
     if record and record.at <= by and isinstance(record.event, e.MessageSent):
         return version, record.event
     return None
+
+
+def queued_names(tx: Transaction, run: str) -> Iterator[str]:
+    """Yield each name of which a run has a message that is not yet taken."""
+    [(name,)] = tx.execute("SELECT min(name) FROM flow_messages WHERE run = ?", (run,))
+    while name is not None:
+        yield name
+        [(name,)] = tx.execute("SELECT min(name) FROM flow_messages WHERE run = ? AND name > ?", (run, name))
 
 
 def was_sent(tx: Transaction, run: str, name: str, key: str) -> bool:

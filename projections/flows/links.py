@@ -12,10 +12,25 @@ def children(tx: Transaction, run: str) -> list[str]:
     return [child for (child,) in tx.execute("SELECT child FROM flow_links WHERE parent = ?", (run,))]
 
 
+def children_by_status(tx: Transaction, run: str) -> list[tuple[str, str]]:
+    """Return the id and the status of each of a run's children, oldest first."""
+    sql = (
+        "SELECT id, status FROM flow_links JOIN flow_runs ON id = child "
+        "WHERE flow_links.parent = ? ORDER BY position"
+    )
+    return [(child, status) for child, status in tx.execute(sql, (run,))]
+
+
 def cancellable_children(tx: Transaction, run: str) -> list[str]:
     """Return a run's children, but for those that do the work of its undos."""
     sql = "SELECT child FROM flow_links WHERE parent = ? AND by_undo = 0"
     return [child for (child,) in tx.execute(sql, (run,))]
+
+
+def is_by_undo(tx: Transaction, parent: str, child: str) -> bool:
+    """Return whether a child does the work of one of its parent's undos."""
+    sql = "SELECT 1 FROM flow_links WHERE parent = ? AND child = ? AND by_undo = 1"
+    return bool(tx.execute(sql, (parent, child)))
 
 
 def has_children(tx: Transaction, run: str) -> bool:

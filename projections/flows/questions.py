@@ -26,6 +26,9 @@ class Asked(NamedTuple):
     answer: e.QuestionAnswered | None
     listed: int | None
     """Its place among the open questions, if it is one of them."""
+    position: int = 0
+    """The position of the event that last asked it."""
+    answered_at: int | None = None
 
 
 def topic_of(run: str, question: str) -> str:
@@ -49,9 +52,19 @@ def listed(tx: Transaction, *, run: str | None = None, after: int = 0, limit: in
     return [_load(tx, *row) for row in rows]
 
 
-def rejections(tx: Transaction, run: str, question: str) -> list[e.AnswerRejected]:
-    """Return the answers that were sent back, oldest first."""
-    events = (record.event for record in tx.events(stream=stream_of(run), types=[e.AnswerRejected]))
+def asked_at(tx: Transaction, position: int) -> Asked | None:
+    """Return the question that the event at a position asked, unless it has been asked anew since."""
+    for record in tx.events(after=position - 1, through=position):
+        if isinstance(record.event, e.QuestionAsked):
+            asked = find(tx, run_of(record.stream), record.event.question)
+            return asked if asked and asked.position == position else None
+    return None
+
+
+def rejections(tx: Transaction, run: str, question: str, *, after: int = 0) -> list[e.AnswerRejected]:
+    """Return the answers that were sent back after a position, oldest first."""
+    records = tx.events(stream=stream_of(run), after=after, types=[e.AnswerRejected])
+    events = (record.event for record in records)
     return [event for event in events if isinstance(event, e.AnswerRejected) and event.question == question]
 
 
@@ -63,7 +76,16 @@ def _load(
     assert isinstance(request.event, e.QuestionAsked)
     record = None if answered is None else tx.event(stream_of(run), answered)
     answer = record.event if record and isinstance(record.event, e.QuestionAnswered) else None
-    return Asked(run, request.event, request.at, attempt, answer, place)
+    return Asked(
+        run,
+        request.event,
+        request.at,
+        attempt,
+        answer,
+        place,
+        request.position,
+        record.at if record else None,
+    )
 
 
 @PROJECTION.on(e.QuestionAsked)

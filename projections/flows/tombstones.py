@@ -6,19 +6,23 @@ from msgspec import Struct
 
 from journal import Event, Tables, Transaction
 from projections.flows.events import Status
+from projections.flows.label_index import remove_pairs
 from projections.flows.projection import PROJECTION
 
 STREAM = "flows/pruned"
 
 _ROWS_OF_A_RUN = (
     "flow_runs WHERE id",
+    "flow_labels WHERE run",
     "flow_links WHERE parent",
+    "flow_links WHERE child",
     "flow_waits WHERE run",
     "flow_slots WHERE run",
     "flow_signals WHERE run",
     "flow_messages WHERE run",
     "flow_message_keys WHERE run",
     "flow_questions WHERE run",
+    "flow_schedule_times WHERE run",
 )
 
 
@@ -39,7 +43,7 @@ class RunsPruned(Event, tag="flow.pruned", omit_defaults=True):
     """The journal that they were copied to, if any."""
 
 
-class Grave(NamedTuple):
+class PrunedRun(NamedTuple):
     """A tombstone, and the prune that left it."""
 
     run: Tombstone
@@ -47,20 +51,22 @@ class Grave(NamedTuple):
     archive: str
 
 
-def find(tx: Transaction, run: str) -> Grave | None:
+def find(tx: Transaction, run: str) -> PrunedRun | None:
     """Return what is known of a run, if it was pruned."""
     for (version,) in tx.execute("SELECT version FROM flow_tombstones WHERE id = ?", (run,)):
         record = tx.event(STREAM, version)
         if record and isinstance(event := record.event, RunsPruned):
             return next(
-                (Grave(each, record.at, event.archive) for each in event.runs if each.id == run), None
+                (PrunedRun(each, record.at, event.archive) for each in event.runs if each.id == run), None
             )
     return None
 
 
 @PROJECTION.on(RunsPruned)
-def _bury(tx: Tables, event: RunsPruned) -> None:
+def _replace_with_tombstones(tx: Tables, event: RunsPruned) -> None:
     ids = [run.id for run in event.runs]
+    for id in ids:
+        remove_pairs(tx, id)
     for rows in _ROWS_OF_A_RUN:
         tx.execute(f"DELETE FROM {rows} IN ({', '.join('?' * len(ids))})", ids)
     for id in ids:

@@ -110,6 +110,14 @@ def context_indexes(tx: Reader, centres: Iterable[int], before: int, after: int)
     return sorted(found)
 
 
+def replies_after(tx: Reader, index: int) -> Iterator[tuple[int, int]]:
+    """Yield the index of each later reply, in order, with the index that it replies to."""
+    sql = "SELECT idx, reply FROM square_activities WHERE idx > ? AND reply IS NOT NULL ORDER BY idx LIMIT ?"
+    while rows := tx.execute(sql, (index, PAGE_SIZE)):
+        yield from ((later, reply) for later, reply in rows)
+        index = rows[-1][0]
+
+
 def recent_say_times(
     tx: Reader, after_at: Time, latest: int, *, actor: str | None = None, bell_only: bool = False
 ) -> list[Time]:

@@ -43,10 +43,12 @@ def put(tx: Tables, fact: AttentionFact) -> None:
     )
 
 
-def stop_listening(tx: Tables, listener: str) -> None:
-    """Forget whom a participant listens to, and keep whom they ignore."""
+def stop_listening(tx: Tables, listener: str, target: str | None = None) -> None:
+    """Forget that a participant listens to `target`, or to anyone. Whom they ignore is kept."""
+    names, only = ([listener], "") if target is None else ([listener, target], " AND target_key = ?")
     tx.execute(
-        "DELETE FROM square_attention WHERE listener_key = ? AND kind = 'listen'", (stored_key(listener),)
+        f"DELETE FROM square_attention WHERE kind = 'listen' AND listener_key = ?{only}",
+        [stored_key(name) for name in names],
     )
 
 

@@ -83,8 +83,8 @@ class Batch:
         attention_index.put(self._tx, fact)
         self._incoming.clear()
 
-    def stop_listening(self, listener: str) -> None:
-        attention_index.stop_listening(self._tx, listener)
+    def stop_listening(self, listener: str, target: str | None = None) -> None:
+        attention_index.stop_listening(self._tx, listener, target)
         self._incoming.clear()
 
     def actor_of(self, index: int) -> str | None:

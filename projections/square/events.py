@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec.structs import asdict
 
 from journal import Event
-from projections.square.model import Act, Kind, Route, Time
+from projections.square.model import Act, Kind, Route, StoredKind, Time
 from projections.square.text import escape, has_escapes, unescape
 
 STREAM = "square"
@@ -60,9 +60,11 @@ class Resumed(Landed, tag="square.resumed"):
 
 
 class Listened(Landed, tag="square.listened"):
-    """The actor gets all that the target says from now on."""
+    """The actor gets all that the target says from now on, or with `stop` no longer does."""
 
     target: str
+    stop: bool = False
+    """An event of its own would make every older square rebuild its tables before it could be read."""
 
 
 class Ignored(Landed, tag="square.ignored"):
@@ -107,6 +109,8 @@ _KINDS: dict[type[Event], Kind] = {event: kind for kind, event in ACTIVITY_EVENT
 
 def event_of(act: Act) -> Landed:
     """Return the event that records an activity."""
+    if act.kind == "listen" or act.kind == "unlisten":
+        return escape(Listened(act.index, act.at, act.actor, act.target or "", stop=act.kind == "unlisten"))
     event = ACTIVITY_EVENTS[act.kind]
     return event(*[escape(getattr(act, field)) for field in event.__struct_fields__])
 
@@ -114,4 +118,5 @@ def event_of(act: Act) -> Landed:
 def act_of(event: Event, ordinal: int | None = None) -> Act:
     """Return the activity that an event records."""
     fields = asdict(unescape(event) if has_escapes(event) else event)
-    return Act(_KINDS[type(event)], ordinal=ordinal, **fields)
+    kind: StoredKind = "unlisten" if fields.pop("stop", False) else _KINDS[type(event)]
+    return Act(kind, ordinal=ordinal, **fields)

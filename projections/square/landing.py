@@ -34,6 +34,7 @@ class LandingEffect(Struct, frozen=True):
     audience: Sequence[Recipient] = ()
     attention: AttentionFact | None = None
     stops_listening: bool = False
+    unlistens: str | None = None
 
 
 def derive_landing(act: Act, facts: LandingFacts) -> LandingEffect:
@@ -60,6 +61,8 @@ def derive_landing(act: Act, facts: LandingFacts) -> LandingEffect:
         case "listen" | "ignore" if facts.relation is None or facts.relation.kind != act.kind:
             assert act.target is not None
             return LandingEffect(actor, attention=AttentionFact(actor.name, act.target, act.kind, act.index))
+        case "unlisten":
+            return LandingEffect(actor, unlistens=act.target)
         case _:
             return LandingEffect(actor)
 

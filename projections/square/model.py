@@ -11,6 +11,8 @@ Time: TypeAlias = int | float
 """Whole milliseconds, except in a migrated square, which may hold fractions."""
 
 Kind: TypeAlias = Literal["join", "done", "say", "hold", "resume", "read", "listen", "ignore"]
+"""The kinds of a public `Activity`. They are part of the keys of recorded steps, so none can be added."""
+StoredKind: TypeAlias = Kind | Literal["unlisten"]
 Reach: TypeAlias = Literal["bell", "mention", "reply", "attention"]
 RouteKind: TypeAlias = Literal["opencode-server", "codex-queue", "claude-native", "paseo"]
 
@@ -63,7 +65,7 @@ class Context(Struct, frozen=True):
 class Act(Struct, frozen=True):
     """An activity as it is stored. A field that its kind lacks, or that was absent, is `None`."""
 
-    kind: Kind
+    kind: StoredKind
     actor: str | None
     at: Time
     index: int = -1
@@ -82,7 +84,7 @@ class ActivityHead(Struct, frozen=True):
 
     index: int
     at: Time
-    kind: Kind
+    kind: StoredKind
     actor: str | None
     reach: Literal["bell"] | None
     reply: int | None

@@ -16,6 +16,10 @@ class Origin(Event, tag="square.origin", omit_defaults=True):
     question: str = ""
     to: tuple[str, ...] = ()
     """Who may answer, if it is a question."""
+    task: bool = False
+    """Whether that question is a task, which only a reply marked as its result answers."""
+    about: int | None = None
+    """For a notice that asks again: the question's index. A reply to either is an answer."""
 
 
 def origin_of(tx: Transaction, index: int) -> Origin | None:

@@ -47,6 +47,8 @@ def _land(tx: Tables, event: Landed) -> None:
         batch.put(effect.participant)
         if effect.stops_listening:
             batch.stop_listening(effect.participant.name)
+        if effect.unlistens is not None:
+            batch.stop_listening(effect.participant.name, effect.unlistens)
     if effect.attention is not None:
         batch.set_attention(effect.attention)
     for place, recipient in enumerate(effect.audience):
