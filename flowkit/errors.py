@@ -23,8 +23,10 @@ __all__ = [
     "FlowError",
     "HumanTaskFailed",
     "IdentityConflict",
+    "InDoubt",
     "InfraInterruptRetriesExhausted",
     "Interrupted",
+    "InvalidFilter",
     "InvalidValue",
     "IrreversibleRetryRequiresIdempotencyKey",
     "MaxRoundsExceeded",
@@ -32,6 +34,7 @@ __all__ = [
     "NodeTimeout",
     "PlanError",
     "PollExhausted",
+    "ProcessCrashed",
     "QuestionTimeout",
     "Refused",
     "RunNotFound",
@@ -104,14 +107,23 @@ class Refused(FlowError):
         self.code = code
 
 
+class InvalidFilter(Refused, ValueError):
+    """A filter for runs is empty or malformed, or a change in bulk has none."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_filter", message)
+
+
 class IdentityConflict(FlowError):
-    """An id belongs to a run of another `flow`, or with another `payload`, or wider `capabilities`."""
+    """An id's run has another `flow`, `payload` or `context`, other `labels`, or wider `capabilities`."""
 
     code = "execution_identity_conflict"
 
     def __init__(self, id: str, field: str, expected: str, actual: str, status: str) -> None:
         ended = status in ("completed", "failed", "cancelled")
         advice = "choose a new id" if ended else "ask for the same to join it, or choose a new id"
+        if field == "context":
+            advice += ". If no result depends on that variable, propagate it as `Incidental(variable)`"
         super().__init__(
             f"run {id!r} is {status} with {field} {expected}, and was now asked for with {actual}: {advice}"
         )
@@ -158,6 +170,27 @@ class StepTimeout(FlowError, TimeoutError):
 
     code = "step_timeout"
     fault = "dependency"
+
+
+class ProcessCrashed(FlowError):
+    """A step's own process ended before its action had returned. A negative `returncode` is a signal."""
+
+    code = "process_crashed"
+    fault = "infra"
+
+    def __init__(self, message: str, returncode: int) -> None:
+        super().__init__(message)
+        self.returncode = returncode
+
+
+class InDoubt(FlowError):
+    """Raise this in an irreversible action that cannot tell whether it took effect.
+
+    It is retried if it has a key and its policy says so. Otherwise it waits until someone settles it.
+    """
+
+    code = "in_doubt"
+    fault = "infra"
 
 
 class WaitTimeout(FlowError, TimeoutError):

@@ -9,14 +9,18 @@ from flowkit.errors import FlowError
 
 __all__ = ["Declined", "Fault", "FaultKind", "FaultState", "FaultTable", "Response"]
 
-FaultKind: TypeAlias = Literal["user", "wait", "infra", "dependency", "bug", "factory", "policy"]
-"""`wait` is a quota or a busy peer, `factory` work that did not converge, `policy` a cap that stopped it."""
+FaultKind: TypeAlias = Literal["user", "wait", "infra", "dependency", "bug", "factory", "policy", "expected"]
+"""`wait` is a quota or a busy peer, `factory` work that did not converge, `policy` a cap that stopped it,
+and `expected` an error that `raises=` declares, and that has no more telling kind."""
 
 FaultTable: TypeAlias = Mapping[type[BaseException], FaultKind | Mapping[str, FaultKind]]
 """Kinds for error classes that cannot be given a `fault` attribute: one each, or one for each `code`."""
 
 Response: TypeAlias = Literal["backup", "retry", "park", "replan", "very_hard", "help", "close", "stop"]
 """A supervisor's next move."""
+
+DECLARED = "__flowkit_declared__"
+"""The key, in an exception's `__dict__`, of whether `raises=` has declared it."""
 
 MAX_CAUSES = 15
 _MAX_ATTEMPTS = 3
@@ -53,16 +57,21 @@ class Fault(Struct, frozen=True):
 
         A wrapper tells where a failure surfaced; its cause tells why. The kind comes from `table`,
         or else from the error's `fault` attribute, and either may map each `code` to a kind.
+        A declared error is never a `bug`: it is `expected` instead.
         """
+        fault = cls._as_stated(error, table)
+        if fault.kind == "bug" and vars(error).get(DECLARED):
+            return cls("expected", _tag_of(error))
+        return fault
+
+    @classmethod
+    def _as_stated(cls, error: BaseException, table: FaultTable | None) -> "Fault":
         for cause in reversed(list(_causes_of(error))):
             listed = (table[base] for base in type(cause).__mro__ if table and base in table)
             stated = next(listed, getattr(cause, "fault", None))
-            code = getattr(cause, "code", None)
-            code = code if isinstance(code, str | int) else None
-            kind = stated.get(str(code), "bug") if isinstance(stated, Mapping) else stated
+            kind = stated.get(str(_code_of(cause)), "bug") if isinstance(stated, Mapping) else stated
             if kind in get_args(FaultKind):
-                name = type(cause).__name__
-                return cls(cast(FaultKind, kind), name if code is None else f"{name}/{code}")
+                return cls(cast(FaultKind, kind), _tag_of(cause))
         return cls("bug", "unregistered")
 
     def respond(self, state: FaultState) -> Response:
@@ -80,10 +89,20 @@ class Fault(Struct, frozen=True):
                 return "replan"
             case "factory":
                 return "help" if state.very_hard else "very_hard"
-            case "user":
+            case "user" | "expected":
                 return "close" if self.tag == f"{Declined.__name__}/{Declined.code}" else "help"
             case _:
                 return "stop"
+
+
+def _code_of(error: BaseException) -> str | int | None:
+    code = getattr(error, "code", None)
+    return code if isinstance(code, str | int) else None
+
+
+def _tag_of(error: BaseException) -> str:
+    name, code = type(error).__name__, _code_of(error)
+    return name if code is None else f"{name}/{code}"
 
 
 def _causes_of(error: BaseException) -> Iterator[BaseException]:

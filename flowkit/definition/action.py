@@ -1,9 +1,11 @@
 """Actions: the steps that do the work, each recorded once it has settled."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -20,15 +22,15 @@ from typing import (
 from msgspec.structs import replace
 
 from flowkit.authority.effects import Tier
+from flowkit.definition.callbacks import closure_of
 from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import CommonOptions, Declaration, checked_duration, contract_of
 from flowkit.definition.methods import DeclaredMethod, is_method
 from flowkit.definition.nodes import Call, Node
-from flowkit.errors import DeclarationError
+from flowkit.definition.runtime import is_step_process
+from flowkit.errors import DeclarationError, PlanError
 from flowkit.retry import RetryPolicy
-from flowkit.values.numbers import is_count
 from journal import Duration
-from journal.common.durations import checked_milliseconds
 
 if TYPE_CHECKING:  # Importing the workspace would add a tenth to the time of `import flowkit`.
     from flowkit.workspace.declarations import CachePolicy, Files
@@ -37,8 +39,6 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 S = TypeVar("S")
 T = TypeVar("T")
-
-MAX_RATE_STARTS = 10_000
 
 
 class ActionOptions(CommonOptions, total=False):
@@ -58,12 +58,10 @@ class ActionOptions(CommonOptions, total=False):
     """Reuse a result across runs."""
     files: "Files | Callable[..., Files]"
     """What it reads and writes in the workspace: a value, or a function of the action's arguments."""
-    concurrency: int
-    """The most that may run at once, across all runs and workers."""
-    rate: tuple[int, Duration]
-    """The most that may start in any period, across all runs and workers: `(10, 60)` is ten a minute."""
     transactional: bool
     """Run it inside the transaction that records its result, which it reaches as `step().tx`."""
+    process: bool
+    """Run it in a process of its own, which can use another core, be killed, and crash alone."""
 
 
 class Action(Declaration[P, T]):
@@ -73,6 +71,7 @@ class Action(Declaration[P, T]):
         self, contract: Contract, fn: Callable[..., Any] | None, **options: Unpack[ActionOptions]
     ) -> None:
         super().__init__(contract, fn, options, ActionOptions.__annotations__)
+        self._describe_as_function(self)
         self.tier: Tier = options.get("tier") or (self.effects and self.effects.tier) or "sealed"
         self.retry = options.get("retry")
         self.interrupt_retry = options.get("interrupt_retry")
@@ -80,11 +79,12 @@ class Action(Declaration[P, T]):
         self.idempotency_key = options.get("idempotency_key")
         self.cache = options.get("cache", False)
         self.files = options.get("files")
-        self.concurrency = options.get("concurrency")
-        self.rate = _checked_rate(self.name, options.get("rate"))
         self.transactional = options.get("transactional", False)
+        self.process = options.get("process", False)
         if fault := self._option_fault():
             raise DeclarationError(f"{self.name}: {fault}")
+        if self.process and fn is not None:
+            self._check_portable(fn)
         for what, function in (("the idempotency_key", self.idempotency_key), ("the files", self.files)):
             if callable(function):
                 contract.check_fit(function, what)
@@ -122,6 +122,30 @@ class Action(Declaration[P, T]):
             raise DeclarationError(f"{self.name} is declared without code")
         return self.code
 
+    def as_tool(self) -> Callable[P, Coroutine[Any, Any, T]]:
+        """Return an async function that awaits this action, for a framework that takes only functions."""
+
+        async def tool(*arguments: P.args, **named: P.kwargs) -> T:
+            return await self(*arguments, **named)
+
+        self._describe_as_function(tool)
+        vars(tool)["action"] = self
+        return tool
+
+    def _describe_as_function(self, function: Any) -> None:
+        """Set what a framework reads of a tool, to describe it to a model."""
+        contract = self.contract
+        function.__name__ = function.__qualname__ = self.name
+        function.__doc__, function.__signature__ = self.description, contract.signature
+        try:
+            function.__annotations__ = {
+                name: contract.annotation_of(name) for name in (*contract.signature.parameters, "return")
+            }
+        except DeclarationError:  # They name a class that is not defined yet.
+            given = contract.signature.parameters.items()
+            function.__annotations__ = {name: each.annotation for name, each in given}
+            vars(function)["__globals__"] = getattr(self.code, "__globals__", {})
+
     def implement(
         self, fn: Callable[P, T] | Callable[P, Awaitable[T]], *, override: bool = False
     ) -> "Implementation":
@@ -133,6 +157,20 @@ class Action(Declaration[P, T]):
         self.contract.check_fit(fn, "the implementation")
         return Implementation(self, fn, override)
 
+    def _check_portable(self, fn: Callable[..., Any]) -> None:
+        """Refuse what can be known this early: the classes that it names, and what its code is bound to."""
+        from flowkit.definition.portable import Packer  # Most programs never pay for pickle.
+
+        parts = [*_bound_by(fn), self.raises]
+        with suppress(DeclarationError):  # They name a class that is not defined yet.
+            for name in (*self.contract.signature.parameters, "return"):
+                parts += _classes_in(self.contract.annotation_of(name))
+        try:
+            if not is_step_process():
+                Packer().pack(parts, self.name)
+        except PlanError as error:
+            raise DeclarationError(str(error)) from None
+
     def _more_identity(self) -> list[object]:
         return [self.tier, None if callable(self.files) else self.files]
 
@@ -141,8 +179,6 @@ class Action(Declaration[P, T]):
             return f"tier is one of {', '.join(get_args(Tier))}, not {self.tier!r}"
         if not all(isinstance(policy, RetryPolicy | None) for policy in (self.retry, self.interrupt_retry)):
             return "retry takes a policy, as in RetryPolicy(max_attempts=3)"
-        if self.concurrency is not None and not is_count(self.concurrency):
-            return f"concurrency is a whole number from 1, not {self.concurrency!r}"
         if self.effects and self.effects.tier not in (None, self.tier):
             return f"its tier is {self.tier}, and that of its effects {self.effects.tier}: state just one"
         if not isinstance(self.cache, bool) and not hasattr(self.cache, "is_fresh"):
@@ -155,24 +191,33 @@ class Action(Declaration[P, T]):
             return f"only a sealed action can be cached, and this one is {self.tier}"
         if inspect.isgeneratorfunction(self.code) or inspect.isasyncgenfunction(self.code):
             return "an action returns one value: return a list, or report along the way with step().emit"
+        if not isinstance(self.process, bool):
+            return f"process is True or False, not {self.process!r}: `Engine(processes=)` says how many"
         if self.transactional:
+            if self.process:
+                return "a transactional action uses the worker's transaction, so it cannot have process=True"
             if is_async(self.code):
                 return "a transactional action holds the write lock, so it must be synchronous"
-            if self.timeout_ms or self.cache or self.files or self.concurrency or self.rate:
+            if self.timeout_ms or self.cache or self.files or self.limits:
                 return "a transactional action takes no timeout, cache, files, concurrency or rate"
         return None
 
 
-def _checked_rate(name: str, rate: tuple[int, Duration] | None) -> tuple[int, int] | None:
-    """Return a rate with its period in milliseconds."""
-    match rate:
-        case None:
-            return None
-        case (starts, period) if is_count(starts, MAX_RATE_STARTS) and period is not None:
-            return starts, checked_milliseconds(period, "the period of a rate")
-    raise DeclarationError(
-        f"{name}: a rate is 1 to {MAX_RATE_STARTS:,} starts and their period, as in (10, 60), not {rate!r}"
-    )
+def _bound_by(code: Any) -> Iterator[object]:
+    while isinstance(code, partial):
+        yield code.args, code.keywords
+        code = code.func
+    if isinstance(code, MethodType):
+        yield code.__self__
+    elif isinstance(code, FunctionType) and "<locals>" in code.__qualname__:
+        yield closure_of(code)
+
+
+def _classes_in(annotation: object) -> Iterator[type]:
+    if isinstance(annotation, type):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _classes_in(inner)
 
 
 @dataclass(frozen=True)
@@ -182,6 +227,10 @@ class Implementation:
     action: Action[..., Any]
     fn: Callable[..., Any]
     override: bool
+
+
+class Fake(Implementation):
+    """A test's code for an action. It runs in the test's process even with `process=True`."""
 
 
 def is_async(fn: object) -> bool:

@@ -15,8 +15,9 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from flowkit.definition import sources
-from flowkit.definition.defaults import holds_records, without_defaults
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.defaults import holds_records
+from flowkit.definition.fingerprints import ValueDescriber
+from flowkit.definition.identity import class_name, material_of
 from flowkit.definition.references import Reference, check_constant, describe, freeze
 from flowkit.errors import PlanError
 from flowkit.sites import STANDARD_LIBRARY, Site, caller_site
@@ -53,16 +54,18 @@ def capture(record: object, function: Callable[P, T]) -> Callable[P, T]:
     return Captured(record, function)
 
 
-def identify(callback: object, *, home: str, version: str | None, site: Site | None) -> tuple[str, str]:
-    """Return a callback's key, and if it reads any records, another that leaves out their defaults.
+def identify(
+    callback: object, *, home: str, version: str | None, site: Site | None
+) -> tuple[object, Callable[[ValueDescriber], object] | None]:
+    """Return the material of a callback's key, and if it reads records, a function that describes it.
 
     `home` is the author's package, whose functions are never library code.
     """
-    whole = _Describer(home, version, site)
-    key = digest(whole.describe(callback))
+    whole = _Describer(home, version, site, material_of)
+    material = whole.describe(callback)
     if not whole.has_met_records:
-        return key, ""
-    return key, digest(_Describer(home, version, site, without_defaults).describe(callback))
+        return material, None
+    return material, lambda describer: _Describer(home, version, site, describer.planned).describe(callback)
 
 
 def reached_by(function: FunctionType) -> Iterator[object]:
@@ -92,10 +95,14 @@ class _Describer:
     """Makes the material of one callback's key, and visits each function only once."""
 
     def __init__(
-        self, home: str, version: str | None, site: Site | None, trim: Callable[[Any], object] | None = None
+        self,
+        home: str,
+        version: str | None,
+        site: Site | None,
+        read: Callable[[Any, Callable[[Any], object]], object],
     ) -> None:
         self.has_met_records = False
-        self._trim = trim
+        self._read = read
         self._home = home
         self._version = version
         self._site = site
@@ -147,7 +154,7 @@ class _Describer:
             with suppress(Cyclic, TooDeep):  # Those end in the RecursionError below.
                 check_constant(value, sys.getrecursionlimit())
             self.has_met_records = self.has_met_records or holds_records(value)
-            return material_of(self._trim(value) if self._trim else value, self.describe)
+            return self._read(value, self.describe)
         except RecursionError:
             return class_name(value)
         except TooLarge as error:

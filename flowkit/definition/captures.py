@@ -20,16 +20,18 @@ import msgspec
 
 from flowkit.definition import sources
 from flowkit.definition.callbacks import closure_of, is_library_file
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.identity import class_name, digest, digest_of_large, material_of
 from flowkit.values.forms import stored_fields
 from journal import Unstorable
-from journal.core.sizes import SizeLimit, check_size
+from journal.core.sizes import SizeLimit, TooLarge, check_size
 
 STEP_MARK = "@"
 """Begins the name of a captured action or flow."""
 
+_LARGE_TABLE = SizeLimit(1 << 20, "")
+"""A value past this size gets a `digest_of_large`."""
+
 _DEEPEST = 4
-_SIZE_LIMIT = SizeLimit(1 << 20, "")
 _CONTAINERS = (list, dict, set, bytearray)
 _NAMESPACES = ("Namespace", "SimpleNamespace")
 _MUTATORS = {
@@ -113,18 +115,21 @@ class Captures:
             self.live.append(value)  # Such as `os.environ`, or a view of a database.
         elif name not in self._changed:
             with suppress(Unstorable, RecursionError, msgspec.EncodeError):
-                check_size(value, _SIZE_LIMIT)
-                self.digests[path] = digest(material_of(value, self._describe), size=4)
+                self.digests[path] = self._digest_of_data(value)
+
+    def _digest_of_data(self, value: object) -> str:
+        try:
+            check_size(value, _LARGE_TABLE)
+        except TooLarge:
+            return digest_of_large(value, size=4)
+        return digest(material_of(value, self._describe), size=4)
 
     def _attributes_of(self, value: object) -> list[str] | None:
         """Return the attributes of a record, or of an object of the author's. Note the methods it may use."""
         kind: Any = type(value)
-        filename = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-        is_authors = kind.__module__ != "builtins" and not is_library_file(
-            filename, kind.__module__, self._home
-        )
+        is_authors = is_authors_class(kind, self._home)
         own = (
-            (*getattr(value, "__dict__", ()), *_slots_of(kind))
+            (*getattr(value, "__dict__", ()), *slots_of(kind))
             if is_authors or kind.__name__ in _NAMESPACES
             else ()
         )
@@ -141,7 +146,7 @@ class Captures:
     def _methods_named(self, kind: type) -> Iterator[FunctionType]:
         for name in list(self._named):
             member = inspect.getattr_static(kind, name, None)
-            member = _function_in(member)
+            member = function_in(member)
             if isinstance(member, FunctionType):
                 yield member
 
@@ -149,7 +154,7 @@ class Captures:
         if isinstance(function, FunctionType) and function not in self._seen:
             self._seen.add(function)
             self._named.update(sources.names_in(function.__code__))
-            self._changed.update(_changed_by(function.__code__))
+            self._changed.update(changed_by(function.__code__))
 
     def _describe(self, value: Any) -> object:
         if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
@@ -162,13 +167,19 @@ class Captures:
             if "<locals>" not in name:  # A local one is made anew with each product.
                 self.live.append(value)
             return name
-        if _is_a_value(type(value)) and " at 0x" not in (text := repr(value)):
+        if is_a_value(type(value)) and " at 0x" not in (text := repr(value)):
             return ascii(text)
         self.live.append(value)
         return class_name(value)
 
 
-def _is_a_value(kind: Any) -> bool:
+@functools.lru_cache(maxsize=1024)
+def is_authors_class(kind: type, home: str) -> bool:
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__ != "builtins" and not is_library_file(filename, kind.__module__, home)
+
+
+def is_a_value(kind: Any) -> bool:
     """Return whether a library's objects are like URLs, patterns and zones, and not like clients."""
     is_compared = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
     return (
@@ -176,12 +187,12 @@ def _is_a_value(kind: Any) -> bool:
     ) or kind.__name__ == "ZoneInfo"
 
 
-def _slots_of(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _function_in(member: object) -> object:
+def function_in(member: object) -> object:
     """Return the function of a method, however it is decorated."""
     return getattr(member, "__wrapped__", None) or getattr(member, "fget", None) or member
 
@@ -189,27 +200,29 @@ def _function_in(member: object) -> object:
 @functools.lru_cache(maxsize=256)
 def _changed_by_methods(kind: type) -> frozenset[str]:
     """Return what a class's objects change once they have been made."""
-    methods = (_function_in(member) for base in kind.__mro__ for member in vars(base).values())
+    methods = (function_in(member) for base in kind.__mro__ for member in vars(base).values())
     later = (
         each for each in methods if isinstance(each, FunctionType) and not each.__name__.endswith("init__")
     )
-    return frozenset(name for method in later for name in _changed_by(method.__code__))
+    return frozenset(name for method in later for name in changed_by(method.__code__))
 
 
-def _changed_by(code: CodeType) -> Iterator[str]:
+def changed_by(code: CodeType, *, attributes_only: bool = False) -> Iterator[str]:
     """Yield the variables and attributes that some code assigns, or whose contents it changes."""
     instructions = list(dis.get_instructions(code))
     subscripts = {_start(each) for each in instructions if each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")}
     for each, following in pairwise(instructions):
+        if attributes_only and not each.opname.endswith("_ATTR"):
+            continue
         is_changed = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _MUTATORS
-        is_loaded = each.opname in ("LOAD_DEREF", "LOAD_ATTR", "LOAD_FAST", "LOAD_FAST_BORROW")
-        if each.opname in ("STORE_DEREF", "STORE_ATTR") or (
+        is_loaded = each.opname in ("LOAD_DEREF", "LOAD_ATTR", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_GLOBAL")
+        if each.opname in ("STORE_DEREF", "STORE_ATTR", "STORE_GLOBAL") or (
             is_loaded and (is_changed or _start(each) in subscripts)
         ):
             yield each.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _changed_by(constant)
+            yield from changed_by(constant, attributes_only=attributes_only)
 
 
 def _start(instruction: dis.Instruction) -> object:

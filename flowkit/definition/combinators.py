@@ -34,6 +34,7 @@ class Gathered(tuple[Any, ...]):
 
     __slots__ = ()
     __hash__ = tuple.__hash__
+    __flowkit_plain__ = True  # It is stored as whichever is declared.
 
     def __eq__(self, other: object) -> bool:
         return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)

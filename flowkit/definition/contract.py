@@ -2,25 +2,26 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from flowkit.definition.captures import plain_function
-from flowkit.definition.defaults import given_arguments, given_data
+from flowkit.definition.defaults import is_default, records_in_unions, records_within
+from flowkit.definition.fingerprints import Fingerprint, Note, Notes, ValueDescriber, unrecorded
+from flowkit.definition.growing import FEWEST_ITEMS, GrowingLists, Growth, is_plain_list
 from flowkit.definition.identity import (
     class_name,
     complete_material,
     digest,
-    first_release_material,
-    material_of,
-    material_of_arguments,
 )
 from flowkit.definition.methods import signature_of_function
 from flowkit.definition.references import REFERENCE_REPR, Known, NodeBase, Reference, Template, freeze
+from flowkit.definition.runtime import step_in_progress
 from flowkit.errors import DeclarationError, InvalidValue, PlanError
 from flowkit.sites import caller_site
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
@@ -38,6 +39,8 @@ class Contract:
     """The types of a call. They may name classes that are defined later, so they are read on first use."""
 
     is_named_after_function = False
+    takes_plain_values = False
+    """True of the waits, to which a `StrEnum` that names a signal is only its text."""
 
     def __init__(
         self, name: str, signature: inspect.Signature, hints: Callable[[], Mapping[str, Any]]
@@ -51,6 +54,11 @@ class Contract:
                 f"{name} takes *args or **kwargs, which have no names to store: take a list or a dict"
             )
         self._positional = [name for name, kind in kinds.items() if kind is not _Parameter.KEYWORD_ONLY]
+        self._defaults = {
+            name: each.default
+            for name, each in signature.parameters.items()
+            if each.default is not each.empty
+        }
         self._labels = {parameter: f"the argument {parameter} of {name}" for parameter in kinds}
 
     @classmethod
@@ -96,14 +104,22 @@ class Contract:
         return self._codecs["return"]
 
     @property
-    def material(self) -> object:
+    def material(self) -> list[Any]:
         """What the types add to a key."""
         return [[name, codec.signature] for name, codec in sorted(self._codecs.items())]
 
     @cached_property
-    def with_records(self) -> frozenset[str]:
-        """The parameters whose types have fields anywhere within them."""
-        return frozenset(name for name, codec in self._codecs.items() if "'record'" in repr(codec.signature))
+    def _records(self) -> dict[str, Collection[type]]:
+        """For each parameter that has records in it, the classes that its annotation leaves no doubt of."""
+        within = {name: records_within(self.annotation_of(name)) for name in self._labels}
+        return {
+            name: {*kinds} - records_in_unions(self.annotation_of(name))
+            for name, kinds in within.items()
+            if kinds
+        }
+
+    def codec_of(self, parameter: str) -> ValueCodec[Any]:
+        return self._codecs[parameter]
 
     def annotation_of(self, parameter: str) -> Any:
         return self._codecs[parameter].annotation
@@ -124,8 +140,11 @@ class Contract:
             bound = self.signature.bind(*positional, **named)
         except TypeError as error:
             raise PlanError("invalid_payload", f"{self.name}: {error}", caller_site()) from None
-        bound.apply_defaults()
-        return {name: self._planned_argument(name, value) for name, value in bound.arguments.items()}
+        given = bound.arguments
+        return {
+            name: self._planned_argument(name, given[name]) if name in given else self._planned_default(name)
+            for name in self._labels
+        }
 
     def store(self, arguments: Mapping[str, Any], max_depth: int = MAX_DEPTH) -> dict[str, Known]:
         """Return real arguments as they will be stored and read back."""
@@ -144,19 +163,52 @@ class Contract:
                 return data
         raise InvalidValue(f"the input of {self.name} {VALUE_LIMIT.excess(size)}")
 
-    def digest(self, arguments: Mapping[str, Known]) -> str:
-        """Return a digest of a step's input, in which the order of a dict's keys plays no part.
+    def fingerprint(self, arguments: Mapping[str, Known], recorded: Notes) -> Fingerprint:
+        """Return the digest of a call's input, in which the order of a dict's keys plays no part."""
+        return Fingerprint(partial(self.describe, arguments, class_name), recorded)
 
-        It is made from the JSON, which is far quicker than `digest_of` for a large value.
-        """
-        return digest(*[(name, self._comparable(name, arguments[name])) for name in sorted(arguments)])
+    def notes_on(self, arguments: Mapping[str, Known]) -> tuple[Note, ...]:
+        """Return the notes of a call's fingerprint, which most calls can tell are none."""
+        may_have_any = self._defaults or self._records
+        return unrecorded(self.fingerprint(arguments, {}).notes, {}) if may_have_any else ()
 
-    def _comparable(self, name: str, known: Known) -> object:
-        if type(known.value) in IMMUTABLE:
-            return msgspec.Raw(known.data)
+    def describe(
+        self, arguments: Mapping[str, Any], other: Callable[[Any], object], describer: ValueDescriber
+    ) -> object:
+        """Return what a `fingerprint` is the digest of. `other` describes the references in a plan's call."""
+        digests = {name: self._digest_of(name, each, other, describer) for name, each in arguments.items()}
+        if not self._defaults:
+            return sorted(digests.items())
+        known = {name: each for name in self._defaults if type(each := arguments.get(name)) is Known}
+        omitted = [name for name, each in known.items() if each.is_default]
+        optional = [name for name, each in known.items() if is_default(each.value, self._defaults[name])]
+        return describer.fields(f"{self.name}()", digests, omitted, (*omitted, *optional))
+
+    def _digest_of(
+        self, name: str, argument: Any, other: Callable[[Any], object], describer: ValueDescriber
+    ) -> str:
+        growth: Growth | None = argument.growth if type(argument) is Known else None
+        if growth and name not in self._records:
+            return growth.digest_of_json()
+        if growth and describer.is_plain and not IMMUTABLE.issuperset(map(type, argument.value)):
+            with suppress(RecursionError, Unstorable):
+                return growth.digest_of_records(describer, self._records[name])
+        return digest(self._described(name, argument, other, describer))
+
+    def _described(
+        self, name: str, argument: Any, other: Callable[[Any], object], describer: ValueDescriber
+    ) -> object:
+        if type(argument) is not Known:
+            return describer.planned(argument, other)
+        if type(argument.value) in IMMUTABLE:
+            return msgspec.Raw(argument.data)
+        if name in self._records:
+            # What holds itself, or is stored as only its annotation knows, goes by its JSON.
+            with suppress(RecursionError, Unstorable):
+                return describer.stored(argument, self._records[name])
         if self._codecs[name].encoding.has_loose_json:
-            return complete_material(known)
-        return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(known.data), order="sorted"))
+            return complete_material(argument)
+        return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(argument.data), order="sorted"))
 
     def decode(self, data: bytes | msgspec.Raw, *, is_recorded: bool = True) -> dict[str, Known]:
         """Return the arguments in a JSON object, with defaults for those that it leaves out."""
@@ -171,12 +223,12 @@ class Contract:
             takes = ", ".join(parameters) or "none"
             raise InvalidValue(f"{self.name} has no parameter {min(unknown)!r}: it takes {takes}")
         arguments: dict[str, Any] = {}
-        for name, parameter in parameters.items():
+        for name in parameters:
             if name in given:
                 read = self._codecs[name].recall if is_recorded else self._codecs[name].decode
                 arguments[name] = read(given[name], self._labels[name])
-            elif parameter.default is not _Parameter.empty:
-                arguments[name] = parameter.default
+            elif name in self._defaults:
+                arguments[name] = replace(self._known(name, self._defaults[name]), is_default=True)
             else:
                 raise InvalidValue(f"{self._labels[name]} is missing")
         return self.store(arguments, RECORDED_DEPTH)
@@ -214,21 +266,40 @@ class Contract:
                 f"and must take ({', '.join(names)})"
             )
 
+    def _planned_default(self, name: str) -> object:
+        planned = self._planned_argument(name, self._defaults[name])
+        return replace(planned, is_default=True) if type(planned) is Known else planned
+
     def _planned_argument(self, name: str, value: object) -> object:
         if type(value) is Reference:
             return value
         try:
-            known = self._known(name, value)
+            is_long = type(value) is list and len(value) >= FEWEST_ITEMS
+            known = (self._known_list(name, value) if is_long else None) or self._known(name, value)
         except InvalidValue as error:
             if not _is_too_large(value) and isinstance(frozen := freeze(value), Template):
                 return frozen
             raise PlanError("invalid_payload", str(error), caller_site()) from None
-        if _REFERENCE_REPR in known.data:
+        if not known.growth and _REFERENCE_REPR in known.data:
             freeze(value)  # This raises if the value holds text that was made from a reference.
         return known
 
+    def _known_list(self, name: str, items: Any) -> Known | None:
+        lists: GrowingLists | None = getattr(step_in_progress.get(), "growing_lists", None)
+        codec = self._codecs[name]
+        if lists is None or codec.encoding.has_loose_json or not is_plain_list(codec.annotation):
+            return None
+        return lists.store(codec, items, partial(self._known, name))
+
     def _known(self, name: str, value: object, max_depth: int = MAX_DEPTH) -> Known:
-        return Known(*self._codecs[name].encoding.round_trip(value, self._labels[name], max_depth))
+        encoding = self._codecs[name].encoding
+        data, value = encoding.round_trip(value, self._labels[name], max_depth)
+        if data[2:8] != b"$exact" or b'"$codec"' in data:
+            return Known(data, value)
+        plain = encoding.plain_value(value)
+        if self.takes_plain_values:
+            return Known(*encoding.round_trip(plain, self._labels[name], max_depth))
+        return Known(data, value, plain)
 
 
 def _is_too_large(value: object) -> bool:
@@ -237,35 +308,3 @@ def _is_too_large(value: object) -> bool:
     except Unstorable as error:
         return isinstance(error, TooLarge)
     return False
-
-
-def digest_of(arguments: Mapping[str, Known]) -> str:
-    """Return a digest of a call's input. The order within dicts and sets makes no difference to it."""
-    return digest(material_of_arguments(arguments, complete_material), size=16)
-
-
-def first_release_digest_of(arguments: Mapping[str, Known]) -> str:
-    """Return the digest that 0.1.0 gave an input. Other inputs may share it."""
-    return digest(material_of({name: known.value for name, known in arguments.items()}, class_name), size=16)
-
-
-def is_same_to_first_release(one: Mapping[str, Known], other: Mapping[str, Known]) -> bool:
-    """Whether two inputs differ at most in what 0.1.0 did not store."""
-    return material_of_arguments(one, first_release_material) == material_of_arguments(
-        other, first_release_material
-    )
-
-
-def given_digest(contract: Contract, arguments: Mapping[str, Known]) -> str:
-    """Return a digest of an input without whatever has its default, or nothing if it has no such parts."""
-    given = given_arguments(contract.signature, arguments)
-    records: dict[str, object] = {}
-    for name in contract.with_records.intersection(given):
-        # What holds itself, or is stored as only its annotation knows, counts whole.
-        with suppress(RecursionError, Unstorable):
-            if type(given[name].value) not in IMMUTABLE:
-                records[name] = given_data(given[name].value)
-                del given[name]
-    if not records:
-        return "" if len(given) == len(arguments) else contract.digest(given)
-    return digest(contract.digest(given), msgspec.Raw(msgspec.json.encode(records, order="sorted")))

@@ -15,10 +15,13 @@ from flowkit.definition.callbacks import is_library, reached_by
 from flowkit.definition.captures import Captures, plain_function
 from flowkit.definition.contract import Contract
 from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.limit import Limit, limits_of
 from flowkit.definition.methods import is_method
 from flowkit.definition.origins import origin_of, running_statement
+from flowkit.definition.raises import Raises, checked_raises
 from flowkit.errors import DeclarationError
 from flowkit.sites import Site, caller_site
+from flowkit.values.error_classes import ErrorClasses
 from journal import Duration
 from journal.common.durations import checked_milliseconds
 from journal.common.names import name_fault
@@ -36,11 +39,17 @@ class CommonOptions(TypedDict, total=False):
     version: str | int
     """Part of every key. Change it when the code's meaning changes and old results must not be reused."""
     description: str
+    raises: Raises
+    """The errors that a caller should expect. Its `schema` shows them, and no key depends on them."""
     capabilities: Sequence[str]
     """Narrows what the guarded services allow beneath this declaration. Left out, it inherits."""
     effects: Effects
     pool: str
     """Only workers of this pool run it."""
+    concurrency: int | Limit
+    """The most that may run at once, across all workers: attempts of an action, or runs of a flow."""
+    rate: tuple[int, Duration] | Limit
+    """The most that may start in any period, across all workers: `(10, 60)` is ten a minute."""
     annotations: Mapping[str, object]
     """Data for your own tools to read. The engine ignores it."""
     declared_from: "Declaration[..., Any]"
@@ -77,6 +86,7 @@ class Declaration(Generic[P, T]):
         if not isinstance(self.effects, Effects | None):
             raise DeclarationError(f"the effects of {self.name} must be an Effects(...): {self.effects!r}")
         self.pool = checked_name(options["pool"], "a pool") if "pool" in options else ""
+        self.limits = limits_of(contract, options)
         self.annotations = MappingProxyType(dict(options.get("annotations", {})))
         self.site: Site | None = (
             options["declared_from"].site if "declared_from" in options else caller_site()
@@ -85,6 +95,8 @@ class Declaration(Generic[P, T]):
         self.package = (getattr(function, "__module__", None) or "").partition(".")[0]
         self.function = (getattr(function, "__module__", None), getattr(function, "__qualname__", self.name))
         """The module and the name of its function."""
+        self.raises = checked_raises(options.get("raises"), self.name, self.package)
+        """The classes of its declared errors, or nothing if it does not say."""
         self.__doc__ = self.description
         contract.check_now_if_possible()
         for each in own_functions(fn, self.package):
@@ -98,15 +110,32 @@ class Declaration(Generic[P, T]):
         return origin_of(self.name, self.code, self.captures) if self.code and self.captures else None
 
     @cached_property
-    def products_reached(self) -> tuple[Origin, ...]:
-        """The origins of the factories' products that its code names, itself or through others."""
+    def reached(self) -> tuple["Declaration[..., Any]", ...]:
+        """The other declarations that its code names, itself or through others."""
         pending: list[Declaration[..., Any]] = [self]
         seen = dict.fromkeys(pending)
         while pending:
             unseen = [each for each in dict.fromkeys(pending.pop().reaches()) if each not in seen]
             seen |= dict.fromkeys(unseen)
             pending += unseen
-        return tuple(each.origin for each in list(seen)[1:] if each.origin and each.origin.captured)
+        return tuple(seen)[1:]
+
+    @cached_property
+    def error_classes(self) -> ErrorClasses:
+        """The errors that it declares, and then those of the declarations that it reaches."""
+        reached = (kind for each in self.reached for kind in each.raises or ())
+        return tuple(dict.fromkeys((*(self.raises or ()), *reached)))
+
+    def schema(self) -> dict[str, Any]:
+        """Return the JSON Schemas of its `input` and its `result`, and its declared `errors` if it says."""
+        from flowkit.definition.schemas import schema_of  # Only a catalog pays for it.
+
+        return schema_of(self.contract, self.raises)
+
+    @cached_property
+    def products_reached(self) -> tuple[Origin, ...]:
+        """The origins of the factories' products among those that it reaches."""
+        return tuple(each.origin for each in self.reached if each.origin and each.origin.captured)
 
     def redefines(self, earlier: "Declaration[..., Any]") -> bool:
         """Return whether this is an earlier declaration of its name again, and not another object's."""
@@ -120,7 +149,11 @@ class Declaration(Generic[P, T]):
     @cached_property
     def key(self) -> str:
         """What this declaration adds to the key of each call of it."""
-        return digest(self.contract.material, self._stated())
+        return self.key_with(self.contract.material)
+
+    def key_with(self, types: object) -> str:
+        """Return the key that it would have with other types."""
+        return digest(types, self._stated())
 
     @cached_property
     def match(self) -> str:

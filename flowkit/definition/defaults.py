@@ -1,32 +1,50 @@
-"""What a caller has really said: a call's arguments, less whatever only has its default.
+"""The defaults of records' fields, and which values have them."""
 
-A new field or parameter with a default changes a step's key, and so does a changed default that it uses.
-Neither changes this. So a run can find its recorded steps again after such an edit.
-"""
-
+import builtins
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from inspect import Parameter, Signature
+from inspect import Parameter
 from types import FunctionType
 from typing import Any
 
 import msgspec
 
-from flowkit.definition.references import Known, Reference, Template
-from flowkit.values import tagged
+from flowkit.definition.references import Reference, Template
 from flowkit.values.copies import IMMUTABLE
-from flowkit.values.differences import is_same, state_of
-from flowkit.values.forms import field_names, is_model, stored_fields
+from flowkit.values.differences import is_same
+from flowkit.values.forms import forms_within, is_model, stored_fields
+
+VARIES = object()
+"""The default of a field whose factory may give another value each time, as `uuid4` does."""
 
 
-def given_arguments(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a call's arguments by name, in order, without those that equal their parameters' defaults."""
+@lru_cache(maxsize=1024)
+def defaults_of(kind: Any) -> Mapping[str, object]:
+    """Return the defaults of a record's fields. Those that have none are left out."""
+    if is_model(kind):
+        declared = {name: each for name, each in kind.model_fields.items() if not each.is_required()}
+    elif dataclasses.is_dataclass(kind):
+        missing = dataclasses.MISSING
+        declared = {
+            f.name: f for f in dataclasses.fields(kind) if not f.default is f.default_factory is missing
+        }
+    elif issubclass(kind, msgspec.Struct):
+        declared = {each.name: each for each in msgspec.structs.fields(kind) if not each.required}
+    else:
+        return dict(getattr(kind, "_field_defaults", {}))
     return {
-        name: argument
-        for name, argument in sorted(arguments.items())
-        if type(argument) is not Known or not _is_default(argument.value, signature.parameters[name].default)
+        name: _made_by(field.default_factory) if callable(field.default_factory) else field.default
+        for name, field in declared.items()
     }
+
+
+def is_default(value: object, default: object) -> bool:
+    if type(value) in (Reference, Template) or default is Parameter.empty:
+        return False
+    if {type(value), type(default)} == {int, float}:
+        return value == default
+    return type(value) is type(default) and is_same(default, value)
 
 
 def holds_records(value: Any) -> bool:
@@ -35,86 +53,30 @@ def holds_records(value: Any) -> bool:
         return False
     if kind is Template:
         return holds_records(value.parts) or type(value.model) not in (list, tuple, dict)
-    if kind in (list, tuple, dict):
+    if kind in (list, tuple, set, frozenset, dict):
         return any(map(holds_records, value.values() if kind is dict else value))
     return bool(stored_fields(kind))
 
 
-def without_defaults(value: Any) -> Any:
-    """Return a value with each record as a dict of the fields that do not have their defaults.
+def records_within(annotation: Any) -> list[Any]:
+    """Return the classes with fields that a type has anywhere within it. A typed dict is one."""
+    return [*{form.subject: None for form in forms_within(annotation) if form.kind in ("record", "model")}]
 
-    A record may say in `__matched_as__` what stands in for some of its fields.
-    """
-    kind: Any = type(value)
-    if kind in IMMUTABLE or kind is Reference:
-        return value
-    if kind is Known:
-        return without_defaults(value.value)
-    if isinstance(value, list | tuple) and not hasattr(kind, "_fields"):
-        return value if IMMUTABLE.issuperset(map(type, value)) else [without_defaults(each) for each in value]
-    if kind is Template:
-        model, members = value.model, dict(zip(value.names, value.parts, strict=True))
-    elif kind is dict:
-        return {name: without_defaults(member) for name, member in value.items()}
-    elif (names := field_names(kind)) is not None:
-        model, members = value, {name: getattr(value, name) for name in names}
-    elif is_model(kind):
-        model, members = value, dict(value)
+
+def records_in_unions(annotation: Any) -> set[Any]:
+    """Return those of them whose class is part of a value's meaning, since another could stand there."""
+    unions = (form.parts.values() for form in forms_within(annotation) if form.kind == "union")
+    choices = ([kinds for part in parts if (kinds := records_within(part))] for parts in unions)
+    return {kind for choice in choices if len(choice) > 1 for kinds in choice for kind in kinds}
+
+
+def _made_by(factory: Callable[..., object]) -> object:
+    """Call only a factory that builds a value of constants. Other code may read a clock, or count."""
+    if isinstance(factory, FunctionType):
+        code, names = factory.__code__, vars(builtins) | factory.__globals__
+        is_plain = not (code.co_freevars or code.co_varnames) and all(
+            name.isupper() or name == "copy" or isinstance(names.get(name), type) for name in code.co_names
+        )
     else:
-        return value
-    return {name: without_defaults(member) for name, member in _said_of(model, members).items()}
-
-
-def given_data(value: object) -> object:
-    """Return as JSON data every part of a value, but for the fields that have their defaults."""
-    return tagged.to_data(_given(value), "$")
-
-
-def _given(value: Any) -> object:
-    kind: Any = type(value)
-    if kind in (list, tuple):
-        return kind(map(_given, value))
-    if kind is dict:
-        return {name: _given(member) for name, member in value.items()}
-    if kind in IMMUTABLE or not (names := stored_fields(kind)):
-        return value
-    state = state_of(value) or {name: getattr(value, name) for name in names}
-    return [kind.__name__, {name: _given(member) for name, member in _said_of(value, state).items()}]
-
-
-def _said_of(record: Any, members: dict[str, Any]) -> dict[str, Any]:
-    kind: Any = type(record)
-    defaults = _defaults_of(kind)
-    return {
-        name: member
-        for name, member in (members | getattr(record, "__matched_as__", {})).items()
-        if not (name in defaults and _is_default(member, defaults[name]))
-    }
-
-
-@lru_cache(maxsize=1024)
-def _defaults_of(kind: Any) -> dict[str, object]:
-    if is_model(kind):
-        fields = ((name, each.default, each.default_factory) for name, each in kind.model_fields.items())
-    elif dataclasses.is_dataclass(kind):
-        fields = ((each.name, each.default, each.default_factory) for each in dataclasses.fields(kind))
-    elif issubclass(kind, msgspec.Struct):
-        fields = ((each.name, each.default, each.default_factory) for each in msgspec.structs.fields(kind))
-    else:
-        return dict(getattr(kind, "_field_defaults", {}))
-    return {name: _made_by(factory) if callable(factory) else default for name, default, factory in fields}
-
-
-def _made_by(factory: Callable[[], object]) -> object:
-    """A class gives the same each time, as does `lambda: ["a"]`. Another function may read a clock."""
-    code = factory.__code__ if isinstance(factory, FunctionType) else None
-    is_literal = code is not None and not (code.co_names or code.co_freevars or code.co_varnames)
-    return factory() if is_literal or isinstance(factory, type) else Parameter.empty
-
-
-def _is_default(value: object, default: object) -> bool:
-    if type(value) in (Reference, Template) or default is Parameter.empty:
-        return False
-    if {type(value), type(default)} == {int, float}:
-        return value == default
-    return type(value) is type(default) and is_same(default, value)
+        is_plain = isinstance(factory, type)
+    return made if is_plain and is_same(made := factory(), factory()) else VARIES

@@ -1,9 +1,10 @@
 """Flows: pure functions that return a plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import unwrap
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from flowkit.definition.methods import DeclaredMethod, is_method
 from flowkit.definition.nodes import Call, Node, Via, how_to_make_a_node, runtime_in_use
 from flowkit.definition.references import Known, explain_misuse, fill
 from flowkit.definition.scope import Scope, current_scope
-from flowkit.definition.untrapped import check_argument
+from flowkit.definition.source_checks import check_argument
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.values.numbers import checked_count
 from flowkit.values.secret import without_secrets
@@ -24,6 +25,11 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 S = TypeVar("S")
 T = TypeVar("T")
+
+FlowFakes: TypeAlias = Mapping[tuple[str, Callable[..., Any]], Action[..., Any]]
+"""The one step that a test puts in place of a flow's plan, by the flow's name and body."""
+
+flow_fakes: ContextVar[FlowFakes | None] = ContextVar("flowkit_flow_fakes", default=None)
 
 
 class FlowOptions(CommonOptions, total=False):
@@ -94,15 +100,16 @@ class Flow(Declaration[P, T]):
         """End this round, and go on as this flow. Earlier rounds are never replayed."""
         return Call(self, self.contract.bind(arguments, named), "handoff")
 
-    def expand(self, call: Call[Any], scope: Scope) -> Node[Any]:
+    def expand(self, planned: Mapping[str, Any], scope: Scope) -> Node[Any]:
         """Call the body, and return its plan."""
-        arguments = self.contract.fresh({name: a for name, a in call.arguments.items() if type(a) is Known})
-        for name, argument in call.arguments.items():
+        fake = fakes.get((self.name, self.body)) if (fakes := flow_fakes.get()) else None
+        arguments = self.contract.fresh({name: a for name, a in planned.items() if type(a) is Known})
+        for name, argument in planned.items():
             if name not in arguments:
                 check_argument(self._undecorated_body, name, argument)
                 arguments[name] = fill(argument, lambda reference: reference)
         try:
-            plan = without_secrets(self._call_body, arguments, scope)
+            plan = without_secrets(self._call_body, fake or self.body, arguments, scope)
         except Exception as error:
             explain_misuse(error)
             raise
@@ -111,10 +118,10 @@ class Flow(Declaration[P, T]):
             raise PlanError("invalid_continuation", message, self.site)
         return plan.use()
 
-    def _call_body(self, arguments: dict[str, Any], scope: Scope) -> object:
+    def _call_body(self, body: Callable[..., Any], arguments: dict[str, Any], scope: Scope) -> object:
         runtime_in_use.set(None)
         current_scope.set(scope)
-        return self.contract.invoke(self.body, arguments)
+        return self.contract.invoke(body, arguments)
 
 
 def call_with_rounds(flow: Flow[..., T], arguments: tuple[Any, ...], named: dict[str, Any]) -> Node[T]:
@@ -176,7 +183,9 @@ class PromptFlow(Flow[P, T]):
             )
 
         shared: Any = {
-            key: value for key, value in options.items() if key in ("version", "capabilities", "effects")
+            key: value
+            for key, value in options.items()
+            if key in ("version", "capabilities", "effects", "raises")
         }
         effects = options.get("effects")
         tier = (effects and effects.tier) or "irreversible"

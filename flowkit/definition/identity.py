@@ -13,6 +13,7 @@ import datetime
 import enum
 import pathlib
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
@@ -22,9 +23,12 @@ import msgspec
 
 from flowkit.definition.references import Known, Reference, Template
 from flowkit.values import tagged
+from flowkit.values.copies import IMMUTABLE
+from flowkit.values.encoding import VALUE_LIMIT
 from flowkit.values.failures import attributes_of
-from flowkit.values.forms import field_names, is_model
+from flowkit.values.forms import field_names, is_model, stored_fields
 from journal import Unstorable
+from journal.core.sizes import check_size
 
 _encode = msgspec.json.Encoder().encode
 _TEXT_MODULES = ("uuid", "decimal", "fractions")
@@ -32,11 +36,17 @@ _SAYS_MORE = re.compile(
     rb'"\$(codec"|exact"|unset"|tuple"|type":"(Decimal"|bytearray"|(tuple|fixed|frozenset)\[))'
 )
 """The marks by which stored JSON tells values apart that have one material."""
+_DECLARED = re.compile(rb'("fault":"[a-z]+"),"declared":true(?=})')
 
 
 def digest(*material: object, size: int = 8) -> str:
     """Return the key of some material, in hexadecimal."""
     return blake2b(_encode(material), digest_size=size, person=b"flowkit.1").hexdigest()
+
+
+def new_hash(data: bytes = b"") -> blake2b:
+    """Return a hasher that gives a `digest` when it is fed the JSON of the material."""
+    return blake2b(data, digest_size=8, person=b"flowkit.1")
 
 
 def material_of(value: Any, other: Callable[[Any], object]) -> object:
@@ -91,13 +101,46 @@ def class_name(value: object) -> object:
     return ["object", type(value).__name__]
 
 
+def digest_of_large(value: object, size: int = 8) -> str:
+    """Return a digest of a table of megabytes. Its JSON is far quicker to make than its `material_of`."""
+    check_size(value, VALUE_LIMIT)
+    try:
+        material: object = msgspec.Raw(msgspec.json.encode(value, order="deterministic"))
+    except (TypeError, ValueError):  # It holds more than JSON data, or keys that are not text.
+        material = material_of(value, class_name)
+    return digest(material, size=size)
+
+
 def complete_material(argument: Known) -> object:
     """Describe every part of an argument. That is its `material_of`, wherever this leaves nothing out."""
     unknown: list[object] = []
     material = material_of(argument.value, unknown.append)
     if unknown or _SAYS_MORE.search(argument.data):
-        return [material, _sorted(msgspec.json.decode(argument.data))]
+        return [material, _sorted(msgspec.json.decode(_as_undeclared(argument.data)))]
     return material
+
+
+def _as_undeclared(data: bytes) -> bytes:
+    """Return stored JSON with every error in it undeclared, so that `raises=` changes no digest."""
+    return _DECLARED.sub(lambda found: found[1].replace(b'"expected"', b'"bug"'), data)
+
+
+def key_orders_in(value: object) -> list[object]:
+    """Describe the order of the keys of each dict within a value, which no other material shows."""
+    orders: list[object] = []
+    pending: list[Any] = [value]
+    for part in pending:
+        if type(part) in IMMUTABLE:
+            continue
+        if isinstance(part, dict) and len(part) > 1:
+            orders.append(material_of(list(part), class_name))
+        if isinstance(part, dict | list | tuple | deque):
+            pending += part.values() if isinstance(part, dict) else part
+        else:
+            kind: Any = type(part)
+            pending += (getattr(part, name) for name in stored_fields(kind))
+            pending += [part.model_extra] if is_model(kind) else ()
+    return orders
 
 
 def first_release_material(argument: Known) -> object:
@@ -107,7 +150,7 @@ def first_release_material(argument: Known) -> object:
     """
     if b'"$codec"' not in argument.data:
         with suppress(Unstorable):  # Only its annotation knows how it is stored.
-            return material_of(argument.value, lambda part: _sorted(tagged.to_data(part, "$")))
+            return material_of(argument.keyed, lambda part: _sorted(tagged.to_data(part, "$")))
     return complete_material(argument)
 
 

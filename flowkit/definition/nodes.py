@@ -5,7 +5,6 @@ Nodes form a graph by identity: one that several others read runs once.
 
 import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
@@ -15,11 +14,12 @@ from flowkit.definition.discards import result_is_discarded
 from flowkit.definition.references import NodeBase, Reference, Template, freeze
 from flowkit.definition.runtime import step_in_progress
 from flowkit.definition.scope import current_scope
-from flowkit.definition.untrapped import check_argument, check_output
+from flowkit.definition.source_checks import check_argument, check_output
 from flowkit.errors import PlanError
 from flowkit.sites import caller_site
 from flowkit.values.numbers import is_count
 from journal import Duration
+from journal.common.cleanup import cleanup_manager
 from journal.common.durations import LONGEST_SECONDS, checked_seconds
 
 T = TypeVar("T", covariant=True)
@@ -128,7 +128,7 @@ class Node(NodeBase, _Coroutine[T]):
             seconds = checked_seconds(duration, "a timeout", zero=True, below=LONGEST_SECONDS / 2)
         except ValueError as error:
             raise PlanError("invalid_deadline", str(error), caller_site()) from None
-        return Bounded(self.use(), seconds)
+        return Timeout(self.use(), seconds)
 
     def run(self) -> T:
         """Inside a synchronous action, run this as a recorded step and return its result."""
@@ -220,7 +220,7 @@ class FlowRuntime(Protocol):
 runtime_in_use: ContextVar[FlowRuntime | None] = ContextVar("flowkit_runtime", default=None)
 
 
-@contextmanager
+@cleanup_manager
 def use_runtime(runtime: FlowRuntime) -> Iterator[None]:
     """Let `runtime` run the nodes that are awaited in the block, as when a test calls an action's `.fn`."""
     token = runtime_in_use.set(runtime)
@@ -234,7 +234,10 @@ def _runtime_for(node: Node[Any]) -> FlowRuntime:
     if (runtime := runtime_in_use.get()) is not None:
         return runtime
     if step_in_progress.get() is not None and current_scope.get() is None:
-        message = f"a transactional action runs no nodes: run {node.name} before or after it, from its caller"
+        message = (
+            f"a transactional action runs no nodes: run {node.name} before or after it, from its caller. "
+            "In a test with a `FakeStep`, give nodes their results with `use_runtime`"
+        )
     else:
         message = (
             f"{node.name} can be awaited or run only inside an action: "
@@ -254,7 +257,7 @@ def _nodes_read_by(frozen: Iterable[object]) -> Iterator[Node[Any]]:
 
 def _must_use_call_in(node: Node[Any]) -> "Call[Any] | None":
     """Return a call whose result must be used, if a node's result is that result or a collection of them."""
-    while isinstance(node, Then | Each | Bounded):
+    while isinstance(node, Then | Each | Timeout):
         node = node.following if isinstance(node, Then) else node.body
     for member in node.members if isinstance(node, Gather | Join) else (node,):
         if isinstance(member, Call) and member.target.must_use:
@@ -317,6 +320,7 @@ class Call(Node[T]):
 
     @property
     def name(self) -> str:
+        """The name of what it calls."""
         return self.target.name
 
 
@@ -467,7 +471,7 @@ class Prioritized(Node[T]):
         self.level = level
 
 
-class Bounded(Node[T]):
+class Timeout(Node[T]):
     __slots__ = ("body", "seconds")
     kind = "timeout"
 

@@ -116,13 +116,19 @@ def _place_of(origin: Origin) -> str:
 
 
 def _changed_captures(recorded: Origin, ours: Origin) -> dict[str, str]:
-    """An edit may make a function capture more, or less. So only what both have captured counts."""
+    """Return the recorded digests of the values that both have captured and that differ.
+
+    An edit may make a function capture more, or less, so the others do not count.
+    """
     known = dict(recorded.captured)
     return {path: known[path] for path, value in ours.captured if known.get(path, value) != value}
 
 
 def _has_moved(recorded: Origin, ours: Origin) -> bool:
-    """A file that is not here may never have been, unless this is the machine that had it."""
+    """Return whether the recorded function has moved, and is not a namesake that lives elsewhere.
+
+    That its file is missing proves nothing, except on the machine that had it.
+    """
     if not recorded.file:
         return False
     with suppress(OSError):

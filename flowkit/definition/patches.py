@@ -17,5 +17,5 @@ def patched(name: str) -> Node[bool]:
     if (runtime := runtime_in_use.get()) is None:
         message = "patched is for an action's code: a changed flow is adopted, or given a new name"
         raise PlanError("outside_step", message, caller_site())
-    is_patched = getattr(runtime, "is_patched", None)  # A test's fixture has no past.
+    is_patched = getattr(runtime, "is_patched", None)  # A test's runtime has no history.
     return Done(is_patched is None or is_patched(name))

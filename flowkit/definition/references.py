@@ -15,7 +15,7 @@ from flowkit.definition.sources import UNKNOWN, source_around, value_of
 from flowkit.errors import PlanError
 from flowkit.sites import Site, caller_site, raising_site
 from flowkit.values.failures import attributes_of, bare_error
-from flowkit.values.forms import field_names
+from flowkit.values.forms import field_names, is_model
 from journal.core.sizes import (
     MAX_DEPTH,
     Cyclic,
@@ -60,6 +60,17 @@ class Known(msgspec.Struct, frozen=True, gc=False):
 
     data: bytes
     value: Any
+    plain: Any = None
+    """What its usual JSON gives back, if that is equal and yet not the same."""
+    is_default: bool = False
+    """Whether the caller left it out."""
+    growth: Any = None
+    """For a list that plain code keeps passing, its `Growth`."""
+
+    @property
+    def keyed(self) -> Any:
+        """The value that keys are made of. 0.1.0 read a `StrEnum` as text, wherever text was declared."""
+        return self.value if self.plain is None else self.plain
 
 
 class Reference:
@@ -276,6 +287,8 @@ def _take_apart(value: Any) -> dict[Any, Any] | None:
         return value
     if type(value) in (list, tuple):
         return dict(enumerate(value))
+    if is_model(type(value)):
+        return dict(value)
     names = field_names(type(value))
     return None if names is None else {name: getattr(value, name) for name in names}
 
@@ -289,10 +302,12 @@ def _assemble(model: Any, names: list[Any], parts: list[Any]) -> Any:
         return fields
     if isinstance(model, tuple):
         return kind(**fields)
-    made = bare_error(kind, fields["args"]) if isinstance(model, BaseException) else copy.copy(model)
+    made: Any = bare_error(kind, fields["args"]) if isinstance(model, BaseException) else copy.copy(model)
     for name, part in fields.items():
         if isinstance(made, msgspec.Struct):
             msgspec.structs.force_setattr(made, name, part)
+        elif is_model(kind) and name in (made.model_extra or ()):
+            made.model_extra[name] = part
         else:
             (BaseException if isinstance(made, BaseException) else object).__setattr__(made, name, part)
     return made

@@ -1,5 +1,6 @@
 """What an action's code sees of the attempt that is running it, through `step()`."""
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -17,6 +18,26 @@ if TYPE_CHECKING:  # These are slow to import, and most programs use few of them
     from flowkit.workspace.spawn import Spawner
 
 T = TypeVar("T")
+
+STEP_PROCESS = "_FLOWKIT_STEP_PROCESS"
+"""The environment variable in which a step's own process has its id."""
+
+
+class Stream(Protocol):
+    """One of a run's streams, as an attempt writes to it."""
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether readers still have an earlier attempt's items, because this one has written nothing."""
+
+    def write(self, value: object) -> None:
+        """Add a copy of a value. It is committed within moments, and no later than the attempt's outcome.
+
+        This returns at once, except that a thread waits while the journal is megabytes behind.
+        """
+
+    async def drain(self) -> None:
+        """Wait while the journal is megabytes behind. Async code that writes in bulk should call this."""
 
 
 class Step(Protocol):
@@ -49,6 +70,10 @@ class Step(Protocol):
     @property
     def interrupted(self) -> bool:
         """Whether the engine wants the attempt to end. Long synchronous code should look now and then."""
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the code is doing again what it did before its run was parked, moved or retried."""
 
     @property
     def waited(self) -> bool:
@@ -92,6 +117,12 @@ class Step(Protocol):
     def emit(self, progress: object) -> None:
         """Record progress for those who follow the run. Of reports in quick succession, the last is kept."""
 
+    def stream(self, name: str, type: object = None) -> Stream:
+        """Return the run's stream of this name, of which `Handle.stream` reads every item.
+
+        With a `type`, values are checked and stored as results are, and without one as messages are.
+        """
+
     def require(self, operation: str, resource: str) -> None:
         """Raise `CapabilityDenied` unless the step may do this. It guards services of your own."""
 
@@ -123,6 +154,11 @@ class FailAfterAppending(Exception):
 
 
 step_in_progress: ContextVar[Step | None] = ContextVar("flowkit_step", default=None)
+
+
+def is_step_process() -> bool:
+    """Return whether this process is one that a worker has started for actions with `process=True`."""
+    return os.environ.get(STEP_PROCESS) == str(os.getpid())
 
 
 def step() -> Step:

@@ -52,7 +52,7 @@ class _Snapshot:
     @cached_property
     def tree(self) -> ast.Module:
         try:
-            tree = ast.parse("".join(self.lines))
+            tree = _parse("".join(self.lines))
         except (SyntaxError, ValueError, RecursionError):
             tree = ast.Module([], [])
         # Its nodes are compared by identity, so threads that get here together must agree on one tree.
@@ -307,7 +307,7 @@ def _serialise(node: object) -> object:
 
 
 def _pieces_of(text: ast.JoinedStr) -> list[object]:
-    """Versions differ in where they split an f-string's literal text, and in keeping empty pieces."""
+    """Return an f-string's parts, with adjacent text joined, since Python's versions split it differently."""
     pieces: list[object] = []
     for value in text.values:
         if not isinstance(value, ast.Constant):
@@ -323,3 +323,10 @@ def _is_docstring(node: object) -> bool:
         and isinstance(node.value, ast.Constant)
         and isinstance(node.value.value, str)
     )
+
+
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SystemError:  # Some releases of Python 3.11 fail so if a finalizer parses anything meanwhile.
+        return ast.parse(text)

@@ -1,6 +1,7 @@
 """The state of a walk: a cell for each node under way, in a frame for each plan, item or attempt."""
 
 from collections.abc import Callable, Generator, Mapping
+from contextvars import Context, copy_context
 from types import MappingProxyType
 from typing import Any
 
@@ -14,7 +15,17 @@ NO_ARGUMENTS: Mapping[str, Any] = MappingProxyType({})
 class Frame:
     """The cells of one plan, of one item of a fan-out, or of one attempt of an action that runs nodes."""
 
-    __slots__ = ("ceiling", "cells", "collects", "item", "lost_readers", "owner", "parent", "prefix")
+    __slots__ = (
+        "ceiling",
+        "cells",
+        "collects",
+        "context",
+        "item",
+        "lost_readers",
+        "owner",
+        "parent",
+        "prefix",
+    )
 
     def __init__(
         self, prefix: str, ceiling: Ceiling, parent: "Frame | None" = None, item: Vertex | None = None
@@ -26,6 +37,8 @@ class Frame:
         self.owner: Any = parent and parent.owner
         """Whatever the caller of the walk wants to find again from a cell."""
         self.collects: bool = parent is not None and parent.collects
+        self.context: Context | None = parent.context if parent else None
+        """The context variables of the plan, for the nodes that have none of their own."""
         self.cells: dict[Vertex, Cell] = {}
         self.lost_readers: dict[Vertex, dict[Vertex, int]] = {}
         """For each node, those that no longer read it, and how often each did."""
@@ -38,6 +51,7 @@ class Frame:
             return cell is None or not cell.settled or cell.was_interrupted
 
         copy = Frame(self.prefix, self.ceiling, self.parent and self.parent.copy_for(root), self.item)
+        copy.context = self.context
         copy.cells = {vertex: self.cells[vertex] for vertex in root.upstream(is_open) if not is_open(vertex)}
         return copy
 
@@ -93,9 +107,24 @@ class Cell:
         outer, inner = self.frame.ceiling, self.vertex.ceiling
         return outer.intersect(inner) if outer.groups else inner
 
+    def new_context(self) -> Context:
+        """Return the context variables that its code begins with, in a copy that nothing else has."""
+        context = self.frame.context if self.vertex.context is None else self.vertex.context
+        return copy_context() if context is None else context.copy()
+
     @property
     def was_interrupted(self) -> bool:
         return isinstance(self.error, Interrupted)
+
+    def is_wanted_by_undo(self) -> bool:
+        """Return whether a node with an undo waits for this one, however indirectly."""
+        pending, seen = [self], {self}
+        for cell in pending:
+            if cell.vertex.kind == "undo":
+                return True
+            pending += (unseen := {each for each in cell.readers or () if isinstance(each, Cell)} - seen)
+            seen |= unseen
+        return False
 
     def take_holders(self) -> list[Vertex]:
         holders, self.held_by = self.held_by, ()

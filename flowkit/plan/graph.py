@@ -7,7 +7,9 @@ changes the keys of the edited node and of all that follows from it, and no othe
 The build is a depth-first search run on a stack of generators, so a chain may be of any length.
 """
 
-from collections.abc import Generator, Iterator, MutableMapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
+from itertools import chain
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -19,13 +21,17 @@ from flowkit.authority.effects import as_capabilities, narrowing_fault
 from flowkit.definition import callbacks
 from flowkit.definition import nodes as n
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.defaults import given_arguments, holds_records, without_defaults
+from flowkit.definition.defaults import holds_records
+from flowkit.definition.fingerprints import Fingerprint, Note, Notes, ValueDescriber, unrecorded
 from flowkit.definition.flow import Flow
+from flowkit.definition.growing import ITEMS
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.references import Known, NodeBase, Reference
 from flowkit.definition.scope import Scope
 from flowkit.errors import PlanError
 from flowkit.plan.checks import hold_shared_steps, is_within, missing_field, structural_faults
+from flowkit.plan.first_defaults import with_first_defaults
+from flowkit.plan.first_release import FirstReleaseKeys
 from flowkit.plan.timeouts import race_with_timer
 from flowkit.plan.vertex import Diagnostic, Edge, Vertex
 from projections.flows.events import OutlineNode
@@ -52,13 +58,14 @@ class _Context(Struct, frozen=True):
         return replace(self, depth=self.depth + 1)
 
     def upstream(self) -> "_Context":
-        """What a node reads comes before it, and is nested in nothing but its flows."""
+        """Return the context of the nodes that this one reads. Only their flows count towards their depth."""
         return replace(self, depth=min(self.depth, len(self.scope.owners)))
 
     def after(self, guard: Vertex, key: str, *, deeper: int = 1) -> "_Context":
         return replace(self, guard=guard, guard_key=key, depth=self.depth + deeper)
 
 
+_Describe = Callable[[ValueDescriber], object]
 _Visit = Generator[tuple[n.Node[Any], _Context], Vertex, Vertex]
 
 
@@ -125,20 +132,48 @@ class Graph(Struct, frozen=True):
 
 
 class Numbering:
-    """Tells equal nodes apart by their order."""
+    """Tells equal nodes apart by their order. Its subclasses find the keys that a run has recorded."""
 
-    def __init__(self) -> None:
+    first_release: FirstReleaseKeys | None = None
+
+    def __init__(self, notes: Notes | None = None) -> None:
+        self.notes: Notes = {} if notes is None else notes
+        self.new_notes: dict[Note, None] = {}
+        """What has been noted while planning that the run had not recorded."""
         self._counts: dict[tuple[Vertex | None, str], int] = {}
 
-    def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
-        """Return the key of a vertex that leaves records. For an item, `node` is its fan-out."""
+    def key_for(self, vertex: Vertex, node: n.Node[Any], earlier: Iterable[str]) -> str:
+        """Return the key of a vertex that leaves records. For an item, `node` is its fan-out.
+
+        `earlier` works out the matches that it may have had before an edit, and can be read once.
+        """
+        return self.next_key(vertex)
+
+    def fingerprint(self, describe: _Describe) -> Fingerprint:
+        """Make a fingerprint, and keep its notes for the run to record."""
+        made = Fingerprint(describe, self.notes)
+        if made.notes:
+            self.new_notes.update(dict.fromkeys(unrecorded(made.notes, self.notes)))
+        return made
+
+    def next_key(self, vertex: Vertex) -> str:
         among = vertex.item, vertex.base
         count = self._counts[among] = self._counts.get(among, 0) + 1
         return vertex.base if count == 1 else digest(vertex.base, count)
 
-    def carried(self, match: str, own: str) -> str:
+    def carried(self, matches: Iterable[str], own: str) -> str:
         """Return the digest to use for something that leaves no record, such as a constant or a test."""
         return own
+
+
+class KeysOnly(Numbering):
+    """For a plan that is made only for its keys, in which no fingerprint plays a part."""
+
+    def fingerprint(self, describe: _Describe) -> Fingerprint:
+        return _NO_FINGERPRINT
+
+
+_NO_FINGERPRINT = Fingerprint(lambda _: None, {})
 
 
 def keyed_base(target: Declaration[..., Any], via: n.Via, key: str) -> str:
@@ -149,9 +184,12 @@ def keyed_base(target: Declaration[..., Any], via: n.Via, key: str) -> str:
 class Builder:
     """Gives nodes their vertices. An action's code adds to one builder at each `await`."""
 
-    def __init__(self, scope: Scope, numbering: Numbering, *, forgetful: bool = False) -> None:
+    def __init__(
+        self, scope: Scope, numbering: Numbering, *, forgetful: bool = False, priority: int = 0
+    ) -> None:
         self.diagnostics: list[Diagnostic] = []
         self._scope = scope
+        self._outermost = _Context(scope, priority=priority)
         self._vertices: MutableMapping[NodeBase, Vertex] = WeakKeyDictionary() if forgetful else {}
         self._numbering = numbering
         self._added: list[Vertex] = []
@@ -160,7 +198,7 @@ class Builder:
     def add(self, root: n.Node[Any]) -> list[Vertex]:
         """Return the vertices that are new with this node, which is the last of them."""
         self._added = []
-        stack = [] if root in self._vertices else [self._visit(root, _Context(self._scope))]
+        stack = [] if root in self._vertices else [self._visit(root, self._outermost)]
         vertex: Any = None
         while stack:
             try:
@@ -199,53 +237,105 @@ class Builder:
             for read in node.reads:
                 reads.append((yield read, upstream))
             vertex.reads = tuple(reads)
+        vertex.notes = self._numbering.new_notes
         if isinstance(node, n.Call) and vertex.kind != "inline":
-            material = self._step_material(vertex, node, context.scope)
-        else:
-            parts = list(vertex.parts)
-            material = yield from self._parts(vertex, parts, context)
-            vertex.parts = tuple(parts)
-            vertex.match = digest(node.kind, material) if vertex.is_recorded else vertex.match
-            if isinstance(node, n.Undo) and parts[0].kind == "undo":  # It covers no step of its own.
-                vertex.match = digest(parts[0].match, [call.name for call in node.calls])
-            elif isinstance(node, n.Undo):
-                vertex.match = digest(sorted(vertex.covered_keys()), [call.name for call in node.calls])
+            self._finish_step(vertex, node, context)
+            return vertex
+        if isinstance(node, n.Done | n.Compute):
+            self._finish_value(vertex, node, context)
+            return vertex
+        parts = list(vertex.parts)
+        material = yield from self._parts(vertex, parts, context)
+        vertex.parts = tuple(parts)
+        if isinstance(node, n.Undo):
+            # One that is straight around another covers no step of its own.
+            covered = parts[0].match if parts[0].kind == "undo" else sorted(vertex.covered_keys())
+            vertex.match = digest(covered, [call.name for call in node.calls])
+        elif vertex.is_recorded:
+            vertex.match = digest(node.kind, material)
         vertex.item = self._item_of(node)
-        if isinstance(node, n.Call) and node.own_key:
-            self._finish(vertex, keyed_base(node.target, node.via, node.own_key))
-        else:
-            self._finish(vertex, digest(node.kind, context.guard_key, material))
+        self._finish(vertex, digest(node.kind, context.guard_key, material))
         return vertex
 
-    def _step_material(self, vertex: Vertex, call: n.Call[Any], scope: Scope) -> object:
-        """Return the material of the key of a call that is not expanded in this plan."""
-        inner = self._authorize(call, scope)
+    def _finish_step(self, vertex: Vertex, call: n.Call[Any], context: _Context) -> None:
+        """Finish the vertex of a call that is not expanded in this plan."""
+        inner, target = self._authorize(call, context.scope), call.target
         vertex.ceiling, vertex.effects = inner.ceiling, inner.effects
-        if inner.effects and (call.via != "step" or call.target.pool):  # Another run plans it.
+        if inner.effects and (call.via != "step" or target.pool):  # Another run plans it.
             vertex.ceiling = inner.ceiling.narrow(as_capabilities(inner.effects))
-        arguments = [
-            (name, material_of(argument.value if type(argument) is Known else argument, self._describe))
-            for name, argument in sorted(call.arguments.items())
-        ]
-        is_root = not scope.owners  # Its arguments are the run's.
-        said = [] if call.own_key or is_root else self._said(call, dict(arguments))
-        vertex.match = digest(
-            call.via, call.target.match, inner.ceiling.groups, call.own_key and ascii(call.own_key), said
-        )
-        return [call.via, call.target.key, inner.ceiling.groups, arguments]
+        vertex.item = self._item_of(call)
+        old, digest_of = self._numbering.first_release, digest
+        arguments: list[tuple[str, object]] = []
+        for name, argument in sorted(call.arguments.items()):
+            if type(argument) is not Known:
+                arguments.append((name, material_of(argument, self._describe)))
+            elif argument.growth and digest_of is digest and not old:
+                digest_of = argument.growth.key
+                arguments.append((name, ["list", ITEMS]))
+            else:
+                arguments.append((name, material_of(argument.keyed, self._describe)))
 
-    def _said(self, call: n.Call[Any], whole: dict[str, object]) -> list[object]:
-        """Return the material of what a caller has really given, out of that of its `whole` arguments."""
-        contract = call.target.contract
-        return [
-            (
-                name,
-                material_of(without_defaults(given), self._name)
-                if name in contract.with_records
-                else whole[name],
+        def base_of(declaration: str, arguments: object) -> str:
+            return digest_of(
+                call.kind, context.guard_key, [call.via, declaration, inner.ceiling.groups, arguments]
             )
-            for name, given in given_arguments(contract.signature, call.arguments).items()
-        ]
+
+        def match_of(input: str) -> str:
+            return digest(call.via, target.match, inner.ceiling.groups, ascii(call.own_key), input)
+
+        if call.own_key:
+            vertex.match = match_of("")
+            self._finish(vertex, keyed_base(target, call.via, call.own_key))
+            return
+        earlier: Iterable[str] = ()
+        if context.scope.owners:
+            input = self._numbering.fingerprint(partial(target.contract.describe, call.arguments, self._name))
+            vertex.input_digest = "" if call.reads else input.digest
+            vertex.match, earlier = match_of(input.digest), map(match_of, input.earlier())
+        else:  # Its arguments are the run's.
+            vertex.match = match_of("")
+        base = old and old.base_of_call(call, arguments, base_of)
+        self._finish(vertex, base or base_of(target.key, arguments), earlier)
+
+    def _finish_value(self, vertex: Vertex, node: n.Done[Any] | n.Compute[Any], context: _Context) -> None:
+        """Finish the vertex of a constant or of a computation, neither of which leaves a record."""
+
+        def describe(value: object) -> object:
+            is_callback = callable(value) and not isinstance(value, Reference)  # Such as the `key` of a sort.
+            if is_callback and isinstance(node, n.Compute):
+                return self._identify(value, node, context.scope)[0]
+            return self._describe(value)
+
+        if isinstance(node, n.Done):
+            function, read_function, given = "", None, node.value
+            material = material_of(given, describe)
+        else:
+            function, read_function = self._identify(node.function, node, context.scope)
+            material = [function, material_of(given := [node.arguments, node.named], describe)]
+
+        def read(describer: ValueDescriber) -> object:
+            return [
+                node.kind,
+                read_function(describer) if read_function else function,
+                describer.planned(given, describe),
+            ]
+
+        vertex.item = self._item_of(node)
+        earlier = self._match(vertex, read) if read_function or holds_records(given) else ()
+        if vertex.match and (old := self._numbering.first_release):
+            material = old.as_assumed(material, read)
+        self._finish(vertex, digest(node.kind, context.guard_key, material), earlier)
+
+    def _finish_item(self, item: Vertex, each: n.Each[Any], guard_key: str) -> None:
+        listed = each.items if type(each.items) is list else [each.items]
+        earlier = self._match(  # Items go by value, in any order.
+            item,
+            lambda describer: ["item", sorted(digest(describer.planned(one, self._name)) for one in listed)],
+        )
+        material = self._material(each.items)
+        old, base_of = self._numbering.first_release, partial(digest, "item", guard_key)
+        base = old and old.base_of_items(each.items, material, base_of)
+        self._finish(item, base or base_of(material), earlier, each)
 
     def _parts(
         self, vertex: Vertex, parts: list[Vertex], context: _Context
@@ -263,8 +353,10 @@ class Builder:
                 parts.append((yield node.following, context.after(parts[0], parts[0].identity, deeper=0)))
             case n.Branch():
                 parts.append((yield node.source, context))
-                predicate, match = self._identify(node.predicate, node, context.scope)
-                test = [parts[0].identity, self._carry(vertex, match, predicate) if match else predicate]
+                predicate, describe = self._identify(node.predicate, node, context.scope)
+                if describe:
+                    predicate = self._carry(vertex, self._match(vertex, describe), predicate)
+                test = [parts[0].identity, predicate]
                 for side, arm in enumerate(node.arms):
                     parts.append((yield arm, context.after(parts[0], digest(test, side))))
                 return [test, parts[1].identity, parts[2].identity]
@@ -284,13 +376,7 @@ class Builder:
                 # Items are addressed without the body's key, so an edit there keeps the steps before it.
                 item = Vertex(node.item, vertex.ceiling, context.guard, context.priority)
                 item.reads, item.item = vertex.reads, self._item_of(node)
-                listed = (
-                    node.items if type(node.items) is list else [node.items]
-                )  # Items go by value, in any order.
-                item.match = digest(
-                    "item", sorted(digest(material_of(without_defaults(each), self._name)) for each in listed)
-                )
-                self._finish(item, digest("item", context.guard_key, self._material(node.items)), node)
+                self._finish_item(item, node, context.guard_key)
                 parts += [item, (yield node.body, context.after(item, ""))]
                 return [node.collects, item.identity, parts[1].identity]
             case n.Item():
@@ -301,25 +387,24 @@ class Builder:
                     self._authorize(call, self._scope_of(call, context.scope))
             case n.Prioritized():
                 parts.append((yield node.body, replace(context, priority=node.level)))
-            case n.Bounded():
+            case n.Timeout():
                 body = yield node.body, context
                 parts.append((yield race_with_timer(node, body.identity), context))
-            case n.Compute():
-                return self._compute_material(vertex, node, context.scope)
-            case n.Done():
-                if holds_records(node.value):
-                    vertex.match = digest(node.kind, material_of(without_defaults(node.value), self._name))
-                return self._material(node.value)
         return [part.identity for part in parts]
 
-    def _finish(self, vertex: Vertex, base: str, each: n.Each[Any] | None = None) -> None:
+    def _finish(
+        self, vertex: Vertex, base: str, earlier: Iterable[str] = (), each: n.Each[Any] | None = None
+    ) -> None:
         """Give a vertex its key and its place in the graph, once all that it depends on has theirs."""
         node = vertex.node
         vertex.base = vertex.key = vertex.identity = base
         if vertex.is_recorded:
-            vertex.key = vertex.identity = self._numbering.key_for(vertex, node if each is None else each)
+            keyed = node if each is None else each
+            vertex.key = vertex.identity = self._numbering.key_for(vertex, keyed, earlier)
+            if self._numbering.first_release:
+                self._numbering.first_release.note_found(keyed.name, vertex.key)
         elif vertex.match and vertex.kind != "branch":
-            vertex.key = vertex.identity = self._carry(vertex, vertex.match, base)
+            vertex.key = vertex.identity = self._carry(vertex, earlier, base)
         if vertex.kind in ("priority", "undo"):
             vertex.identity = vertex.parts[0].identity  # Neither changes what follows it.
         elif vertex.kind == "timeout":
@@ -334,14 +419,23 @@ class Builder:
         self._vertices[node] = vertex
         self._added.append(vertex)
 
-    def _carry(self, vertex: Vertex, match: str, own: str) -> str:
-        """Let what depends on a record's defaults stay as it was in a recorded plan."""
-        carried = self._numbering.carried(match, own)
-        vertex.match = f"{match} {carried}"
+    def _carry(self, vertex: Vertex, earlier: Iterable[str], own: str) -> str:
+        """Return the digest that a recorded plan had for this constant or computation, or else `own`.
+
+        Such a node has no record of its own, and its digest may change with a type or a default.
+        """
+        carried = self._numbering.carried(chain([vertex.match], earlier), own)
+        vertex.match = f"{vertex.match} {carried}"
         return carried
 
+    def _match(self, vertex: Vertex, describe: _Describe) -> Iterable[str]:
+        """Set `vertex.match`, and return the matches that it may have had with earlier types or defaults."""
+        match = self._numbering.fingerprint(describe)
+        vertex.match = match.digest
+        return match.earlier()
+
     def _scope_of(self, node: n.Node[Any], around: Scope) -> Scope:
-        """A node keeps the authority of the body that made it. One made outside the plan has its user's."""
+        """Return the scope in which a node was made, or `around` if it was made outside this plan."""
         if node.scope is None:
             return around
         return (
@@ -387,18 +481,16 @@ class Builder:
                 f"{flow.name} runs in the pool {flow.pool!r}, and its caller does not: use `.child(...)`"
             )
             raise PlanError("placement_requires_boundary", message, call.site)
-        return flow.expand(call, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
-
-    def _compute_material(self, vertex: Vertex, node: n.Compute[Any], scope: Scope) -> object:
-        def describe(value: object) -> object:
-            is_callback = callable(value) and not isinstance(value, Reference)  # Such as the `key` of a sort.
-            return self._identify(value, node, scope)[0] if is_callback else self._describe(value)
-
-        (function, match), given = self._identify(node.function, node, scope), [node.arguments, node.named]
-        material = material_of(given, describe)
-        if match or holds_records(given):
-            vertex.match = digest(match or function, material_of(without_defaults(given), describe))
-        return [function, material]
+        if flow.limits and inner.owners:
+            message = (
+                f"{flow.name} has a limit on its runs, and called inline it is no run: use `.child(...)`"
+            )
+            raise PlanError("limit_requires_boundary", message, call.site)
+        arguments: Mapping[str, Any] = call.arguments
+        if inner.owners:  # The outermost has the run's input.
+            notes = self._numbering.notes, self._numbering.new_notes
+            arguments = with_first_defaults(flow.contract, arguments, f"{flow.name}()", *notes)
+        return flow.expand(arguments, replace(inner, owners=(*inner.owners, flow), unused=self._scope.unused))
 
     def _material(self, captured: object) -> object:
         return material_of(captured, self._describe)
@@ -413,18 +505,20 @@ class Builder:
             return ["output", self._vertices[value.__node__].identity, value.__steps__]
         return class_name(value)
 
-    def _identify(self, callback: object, node: n.Node[Any], scope: Scope) -> tuple[str, str]:
+    def _identify(self, callback: object, node: n.Node[Any], scope: Scope) -> tuple[str, _Describe | None]:
         version = next((owner.version for owner in reversed(scope.owners) if owner.version is not None), None)
         home = scope.owners[-1].package if scope.owners else ""
         try:
-            return callbacks.identify(callback, home=home, version=version, site=node.site)
+            material, read = callbacks.identify(callback, home=home, version=version, site=node.site)
         except callbacks.Unreadable as unreadable:
             message = (
                 f"the source of {unreadable} cannot be read, so a change to it could not be noticed: "
                 "wrap it in `capture(record, function)`, or give its flow a `version=`"
             )
             self.diagnostics.append(Diagnostic("unstable_callback", message, node.site))
-            return "", ""
+            return "", None
+        old = self._numbering.first_release
+        return digest(old.as_assumed(material, read) if old and read else material), read
 
 
 def _is_in_same_item(reader: Vertex, source: Vertex) -> bool:

@@ -11,7 +11,7 @@ from flowkit.plan.cells import Frame
 from flowkit.plan.checks import dependency_cycle
 from flowkit.plan.graph import Graph
 from flowkit.plan.vertex import Vertex
-from flowkit.plan.walk import Memory, Walk
+from flowkit.plan.walk import Walk, WalkChoices
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Interpretation:
 def interpret(node: n.Node[Any], perform: Callable[[str, dict[str, Any]], object]) -> Interpretation:
     """Walk a plan step by step. `perform` gets each step's name and arguments, and gives its result."""
     graph = Graph.build(node).checked()
-    walk, outcome = Walk(Memory()), Interpretation()
+    walk, outcome = Walk(WalkChoices()), Interpretation()
     root = walk.demand(graph.root, Frame("", graph.root.ceiling), lambda cell: None)
     ready = deque(walk.take_steps())
     while ready and not root.settled:

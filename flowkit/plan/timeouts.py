@@ -10,7 +10,7 @@ from flowkit.errors import NodeTimeout
 from journal.common.durations import milliseconds
 
 
-def race_with_timer(bounded: n.Bounded[Any], body_key: str) -> n.Node[Any]:
+def race_with_timer(bounded: n.Timeout[Any], body_key: str) -> n.Node[Any]:
     """Plan the race. A call's time begins once its arguments exist, and any other node's at once."""
     body, token = bounded.body, current_scope.set(bounded.scope)
     try:

@@ -1,11 +1,13 @@
 """The parts of a graph: vertices, edges and diagnostics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextvars import Context
 from typing import Any, Literal, NamedTuple
 
 from flowkit.authority.capabilities import Ceiling
 from flowkit.authority.effects import Effects
 from flowkit.definition import nodes as n
+from flowkit.definition.fingerprints import Note
 from flowkit.errors import PlanError
 from flowkit.sites import Site
 from projections.flows.events import OutlineNode
@@ -36,8 +38,9 @@ class Vertex:
     """A node in one plan."""
 
     __slots__ = (
-        "base", "cause", "ceiling", "effects", "guard", "holds", "identity", "index", "is_recorded",
-        "is_step", "item", "key", "kind", "match", "node", "parts", "priority", "readers", "reads", "seen",
+        "base", "cause", "ceiling", "context", "effects", "guard", "holds", "identity", "index",
+        "input_digest", "is_recorded", "is_step", "item", "key", "kind", "match", "node", "notes", "parts",
+        "priority", "readers", "reads", "seen",
     )  # fmt: skip
 
     def __init__(self, node: n.Node[Any], ceiling: Ceiling, guard: "Vertex | None", priority: int) -> None:
@@ -65,11 +68,17 @@ class Vertex:
         self.base = ""
         """Its key before equal nodes were numbered to tell them apart."""
         self.match = ""
-        """Like `base`, without its types, its defaults and what it waits behind."""
+        """Like `base`, without its types and what it waits behind."""
+        self.input_digest = ""
+        """For a step whose arguments are all known, the digest of its input."""
+        self.notes: Collection[Note] = ()
+        """What its plan has noted of fields and defaults, and the run may not have recorded yet."""
         self.cause = ""
         """In an action's code, what tells it from the equal nodes of other tasks."""
         self.seen: str | None = None
         """In concurrent code, the address of the last step whose outcome the code had got by then."""
+        self.context: Context | None = None
+        """In an action's code, the context variables at the `await` that asked for it."""
         self.identity = ""
         """What it adds to the keys of the nodes that follow from it."""
 

@@ -16,10 +16,11 @@ from flowkit.definition import nodes as n
 from flowkit.definition.combinators import listed
 from flowkit.definition.references import NodeBase, Reference, fill, follow
 from flowkit.errors import Defect, Interrupted, PlanError
+from flowkit.fault import DECLARED
 from flowkit.plan.cells import NO_ARGUMENTS, Cell, Failed, Frame, Process
 from flowkit.plan.vertex import Vertex
 from flowkit.values.copies import copy_of
-from flowkit.values.failures import as_failure
+from flowkit.values.failures import as_failure, is_among
 from flowkit.values.secret import without_secrets
 
 
@@ -34,8 +35,8 @@ class Handoff(NamedTuple):
 UndoCalls: TypeAlias = list[tuple[n.Call[Any], dict[str, Any]]]
 
 
-class Memory:
-    """What the walk must have recorded, so that a replay goes the same way. This one records nothing."""
+class WalkChoices:
+    """Records a walk's decisions, so that a replay makes the same. This base class records nothing."""
 
     def decision(self, address: str) -> tuple[int, ...] | None:
         """Return the members that decided a join, if it has been decided."""
@@ -44,12 +45,15 @@ class Memory:
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         """Note the members that decide a join."""
 
-    def pass_over(self, losers: list[Vertex]) -> None:
+    def note_losers(self, losers: list[Vertex]) -> None:
         """Note the members that did not decide a join."""
 
     def number_items(self, address: str, each: Cell, items: list[Any]) -> Sequence[int] | None:
         """Return the number under which each item of a fan-out runs, or nothing if the items do not fit."""
         return range(len(items))
+
+    def end_item(self, member: Cell) -> None:
+        """Note how an item of a fan-out has ended."""
 
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
         """Note the calls that undo a node which has succeeded."""
@@ -70,8 +74,8 @@ class Memory:
 
 
 class Walk:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, choices: WalkChoices) -> None:
+        self._choices = choices
         self._runnable: deque[tuple[Cell | Callable[[Cell], None], Any]] = deque()
         self._steps: list[Cell] = []
 
@@ -112,17 +116,18 @@ class Walk:
         """Give up on a node, and on all that nothing else reads."""
         self._drop([(cell.vertex, cell.frame)], replaying=False)
 
-    def go_past(self, failed: Cell) -> None:
-        """The run goes on after a failure, so nobody will read what was to be joined with the failed part.
+    def continue_after_failure(self, failed: Cell) -> None:
+        """Stop what was to be joined with a failed node, if all that it does is take a message.
 
-        That runs on, unless all that it does is take a message. What it has taken goes back when it ends.
+        The run goes on after the failure, so nobody will read those nodes. The others run on, and any message
+        that they take is put back when they end.
         """
         while (vertex := failed.vertex).kind != "join":
             sources = [*(failed.items or ()), *(self._cell(each, failed.frame) for each in vertex.sources())]
-            culprit = next((each for each in sources if each.error is failed.error), None)
-            if culprit is None:
+            origin_of_error = next((each for each in sources if each.error is failed.error), None)
+            if origin_of_error is None:
                 return
-            joined = vertex.reads if culprit.vertex in vertex.reads else ()
+            joined = vertex.reads if origin_of_error.vertex in vertex.reads else ()
             joined = vertex.parts if isinstance(vertex.node, n.Gather) else joined
             unread = [self._cell(each, failed.frame) for each in _release(vertex, joined, failed.frame)]
             for cell in (*unread, *(failed.items or ())):
@@ -130,13 +135,13 @@ class Walk:
                     self._drop_unless_failed(cell)
                 elif cell.readers is not None:
                     cell.readers.append(self._drop_unless_failed)
-            failed = culprit
+            failed = origin_of_error
 
     def close(self, frame: Frame) -> None:
         """Cut the cycles, so that a finished walk is freed at once and not by the garbage collector."""
         frame.cells.clear()
         self._runnable.clear()
-        del self._memory
+        del self._choices
 
     def _run(self) -> None:
         while self._runnable:
@@ -183,7 +188,11 @@ class Walk:
         return [each.value for each in cells]
 
     def _step(self, cell: Cell, heard: Cell | None) -> None:
-        """Move a step on. It hears nothing when first wanted, itself when held, or else what it needed."""
+        """Ask for the next nodes that a step needs, and mark it ready once they have all succeeded.
+
+        `heard` is `None` when it is first wanted, the step itself when a `.then` holds it, and otherwise a
+        node that it needed.
+        """
         if heard is None or heard is cell:
             needed = cell.vertex.reads if heard is None else cell.take_holders()
             cell.missing = len(needed)
@@ -210,7 +219,11 @@ class Walk:
         node, parts = vertex.node, vertex.parts
         if vertex.kind in ("inline", "priority", "timeout"):
             # What a flow is given must succeed even if it is never read, but the body need not wait for it.
-            return (yield from self._all(cell, (*vertex.reads, parts[0])))[-1]
+            try:
+                return (yield from self._all(cell, (*vertex.reads, parts[0])))[-1]
+            except Failed as failed:
+                self._note_if_declared(cell, failed.error)
+                raise
         if isinstance(node, n.Undo):
             yield from self._all(cell, parts)
         value_of = _reader_of(node, (yield from self._all(cell, vertex.reads)))
@@ -224,19 +237,19 @@ class Walk:
                 (yield from self._one(cell, parts[0])).result()
                 return (yield from self._one(cell, parts[1])).result()
             case n.Compute():
-                return _computed(node, value_of)
+                return cell.new_context().run(_computed, node, value_of)
             case n.Fail():
                 raise Failed(fill(node.value, value_of))
             case n.Done():
                 return fill(node.value, value_of)
             case n.Branch():
                 tested = (yield from self._one(cell, parts[0])).result()
-                taken = 1 if without_secrets(node.predicate, copy_of(tested)) else 2
+                taken = 1 if cell.new_context().run(without_secrets, node.predicate, copy_of(tested)) else 2
                 return (yield from self._one(cell, parts[taken])).result()
             case n.Catch():
                 body = yield from self._one(cell, parts[0])
                 if isinstance(body.error, node.errors) and not isinstance(body.error, Defect):
-                    self.go_past(body)
+                    self.continue_after_failure(body)
                     body = yield from self._one(cell, parts[1])
                 return body.result()
             case n.Caught():
@@ -251,9 +264,19 @@ class Walk:
             case n.Each():
                 return (yield from self._each(cell, node, listed(fill(node.items, value_of), node.site)))
             case n.Undo():
-                self._memory.arm(cell, [(call, _arguments_of(call, value_of)) for call in node.calls])
+                self._choices.arm(cell, [(call, _arguments_of(call, value_of)) for call in node.calls])
                 return self._cell(parts[0], cell.frame).value
         raise AssertionError(node)
+
+    def _note_if_declared(self, cell: Cell, error: Exception) -> None:
+        """Mark an error of a flow's body as declared or not, if the flow has `raises=`.
+
+        An argument's is left alone.
+        """
+        node, given = cell.vertex.node, (self._cell(read, cell.frame) for read in cell.vertex.reads)
+        raises = node.target.raises if isinstance(node, n.Call) else None
+        if raises is not None and not any(each.error is error for each in given):
+            vars(error)[DECLARED] = is_among(error, raises)
 
     def _await_barriers(self, cell: Cell) -> Process:
         """Let the rest of the walk catch up, and then wait for each `.then` that turns out to hold a cell."""
@@ -266,17 +289,17 @@ class Walk:
 
     def _join(self, cell: Cell, join: n.Join[Any]) -> Process:
         parts = cell.vertex.parts
-        decided = self._memory.decision(cell.address)
+        decided = self._choices.decision(cell.address)
         replaying = decided is not None
         if decided is None:
             decided = yield from self._decide(cell, join)
-            self._memory.decide(cell.address, join.rule, decided)
+            self._choices.decide(cell.address, join.rule, decided)
         else:
             for index in decided:
                 yield from self._one(cell, parts[index])
         deciding = {index: self._cell(parts[index], cell.frame) for index in decided}
         losers = [part for index, part in enumerate(parts) if index not in deciding]
-        self._memory.pass_over(losers)
+        self._choices.note_losers(losers)
         unread = _release(cell.vertex, losers, cell.frame)
         self._drop([(part, cell.frame) for part in unread], replaying=replaying)
         last = deciding[decided[-1]].result()
@@ -308,7 +331,7 @@ class Walk:
         yield from self._await_barriers(cell)
         if items and body.item is not item and body is not item:  # The function gave an outer node.
             return [_item_result(each, (yield from self._one(cell, body)))] * len(items)
-        numbers = self._memory.number_items(cell.frame.prefix + item.key, cell, items)
+        numbers = self._choices.number_items(cell.frame.prefix + item.key, cell, items)
         while numbers is None:
             yield  # Whoever drives the walk is ending it.
         results: list[Any] = [None] * len(items)
@@ -321,10 +344,16 @@ class Walk:
                 frame.collects |= each.collects
                 running[self.demand(body, frame, cell)] = index
             member = yield
-            results[running[member]] = _item_result(each, member)
+            self._choices.end_item(member)
+            try:
+                results[running[member]] = _item_result(each, member)
+            except Failed:
+                for other in running:  # They go on if the failure is caught.
+                    self.demand(body, other.frame, self._choices.end_item)
+                raise
             del running[member]
             if member.error is not None:
-                self.go_past(member)
+                self.continue_after_failure(member)
         return results
 
     def _would_only_take_a_message(self, cell: Cell) -> bool:
@@ -338,7 +367,7 @@ class Walk:
             and names <= {"receive", "sleep", "timeout", "wait_for"}
         ):
             return True
-        return any(self._memory.was_returned(cell.frame.prefix + step.key) for step in steps)
+        return any(self._choices.was_returned(cell.frame.prefix + step.key) for step in steps)
 
     def _drop_unless_failed(self, cell: Cell) -> None:
         if cell.error is None:
@@ -357,7 +386,7 @@ class Walk:
                 address = frame.prefix + (vertex if vertex.is_step else vertex.parts[0]).key
                 # A message that made its step fail would do so again.
                 is_unread = not (replaying or (has_ended and cell.error))
-                has_returned |= self._memory.drop(address, unread=is_unread)
+                has_returned |= self._choices.drop(address, unread=is_unread)
             pending += [(member.vertex, member.frame) for member in cell.items or ()]
             if not (vertex.is_step and has_ended):  # A step that has run has used what it read.
                 sources = vertex.reads if vertex.kind == "each" else vertex.sources()
@@ -368,7 +397,7 @@ class Walk:
                 cell.settled = False
                 self.settle(cell, error=Interrupted(f"{cell.vertex.name} was interrupted, and has no result"))
         for cell in undos:
-            self._memory.drop_undo(cell)
+            self._choices.drop_undo(cell)
 
 
 def _release(reader: Vertex, sources: Iterable[Vertex], frame: Frame) -> list[Vertex]:

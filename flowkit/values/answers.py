@@ -146,7 +146,12 @@ def answer_fault(
         "select": {"enum": options},
         "json": schema or {},
     }
-    return next(_mismatches(value, schemas[kind], "answer", {}), None)
+    return mismatch(value, schemas[kind], "answer")
+
+
+def mismatch(value: object, schema: dict[str, Any], what: str) -> str | None:
+    """Say how some JSON data fails to fit a schema that is known to be sound."""
+    return next(_mismatches(value, schema, what, {}), None)
 
 
 def summarize_rejections(reasons: list[str]) -> list[str]:

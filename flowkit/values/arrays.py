@@ -4,14 +4,18 @@ A class is known by its name, so a library is imported only to write or read a v
 """
 
 import io
-import math
 import sys
+from datetime import date
 from importlib import import_module
 from importlib.util import find_spec
+from types import NoneType
 from typing import Any
 
 from flowkit.values.custom import Codec
 from journal.errors import BadDefinition
+
+_ARROW_KEEPS = ({str}, {bytes}, {date}, {bool})
+"""A column of objects survives Arrow if, apart from `None`, they are all of one of these classes."""
 
 
 def library_codec(kind: object) -> Codec | None:
@@ -54,7 +58,7 @@ def _write_table(table: Any) -> bytes:
 
 
 def _as_batch(table: Any) -> Any:
-    """A table without rows writes no batch, and so would lose its categories."""
+    """Return a table as one record batch. Written as a table, one without rows would lose its categories."""
     columns = [
         column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
     ]
@@ -76,39 +80,82 @@ def _read_polars(data: bytes) -> Any:
 
 
 def _write_frame(frame: Any) -> dict[str, Any]:
-    """Arrow forgets an index's frequency, and which columns held Python's own objects."""
-    array = import_module("numpy").ndarray
-    objects = [
-        [at, any(cell != cell for cell in column if isinstance(cell, float))]
-        for at, (_, column) in enumerate(frame.items())
-        if column.dtype == object and array not in map(type, column)
-    ]
-    # By position, since Arrow takes only names that are text and distinct.
-    cells = frame.set_axis(list(map(str, range(frame.shape[1]))), axis="columns")
-    tables = import_module("pyarrow").Table
     data = {
-        "cells": _write_table(_as_batch(tables.from_pandas(cells))),
-        "columns": _write_table(tables.from_pandas(type(frame)(index=frame.columns))),
-        "frequency": getattr(frame.index, "freqstr", None),
-        "objects": objects,
+        "cells": _write_columns([column for _, column in frame.items()]),
+        "index": _write_index(frame.index),
+        "columns": _write_index(frame.columns),
         "attrs": frame.attrs,
     }
-    import_module("pandas.testing").assert_frame_equal(
-        _read_frame(data), frame, check_exact=True, check_index_type=False, check_column_type=False
-    )
+    import_module("pandas.testing").assert_frame_equal(_read_frame(data), frame, check_exact=True)
     return data
 
 
 def _read_frame(data: dict[str, Any]) -> Any:
-    pandas, table = import_module("pandas"), _open_table(data["cells"]).read_all()
-    frame = table.to_pandas().copy()  # Arrow's memory is read-only.
-    for at, has_nan in data["objects"]:
-        cells = [math.nan if has_nan and cell is None else cell for cell in table.column(at).to_pylist()]
-        frame.isetitem(at, pandas.Series(cells, index=frame.index, dtype=object))
-    frame.columns, frame.attrs = _open_table(data["columns"]).read_pandas().index, data["attrs"]
-    if data["frequency"] and not frame.index.freq:
-        frame.index.freq = data["frequency"]
+    pandas, index = import_module("pandas"), _read_index(data["index"])
+    frame = pandas.DataFrame(dict(enumerate(_read_columns(data["cells"]))), pandas.RangeIndex(len(index)))
+    frame.index, frame.columns, frame.attrs = index, _read_index(data["columns"]), data["attrs"]
     return frame
+
+
+def _write_columns(columns: list[Any]) -> dict[str, Any]:
+    """Store with Arrow the columns that it keeps as they are, and store categories and objects apart."""
+    pandas = import_module("pandas")
+    in_arrow, others = {}, {}
+    for at, column in enumerate(columns):
+        if isinstance(column.dtype, pandas.CategoricalDtype):
+            values = column.array
+            others[str(at)] = {
+                "codes": values.codes,
+                "of": _write_index(values.categories),
+                "ordered": values.ordered,
+            }
+        elif column.dtype == object and set(map(type, column)) - {NoneType} not in _ARROW_KEEPS:
+            others[str(at)] = {"objects": column.tolist()}
+        else:
+            in_arrow[str(at)] = column.reset_index(drop=True)
+    table = import_module("pyarrow").Table.from_pandas(pandas.DataFrame(in_arrow), preserve_index=False)
+    objects = [at for at, column in in_arrow.items() if column.dtype == object]
+    return {"table": _write_table(_as_batch(table)), "objects": objects, "others": others}
+
+
+def _read_columns(data: dict[str, Any]) -> list[Any]:
+    pandas, table = import_module("pandas"), _open_table(data["table"]).read_all()
+    # They are copied because Arrow's memory is read-only.
+    columns = dict(table.drop_columns(data["objects"]).to_pandas().copy().items())
+    columns |= {at: pandas.Series(table.column(at).to_pylist(), dtype=object) for at in data["objects"]}
+    for at, other in data["others"].items():
+        if "codes" in other:
+            categories = pandas.CategoricalDtype(_read_index(other["of"]), other["ordered"])
+            columns[at] = pandas.Series(pandas.Categorical.from_codes(other["codes"], dtype=categories))
+        else:
+            columns[at] = pandas.Series(other["objects"], dtype=object)
+    return [columns[at] for at in sorted(columns, key=int)]
+
+
+def _write_index(index: Any) -> dict[str, Any]:
+    pandas = import_module("pandas")
+    if isinstance(index, pandas.RangeIndex):
+        return {"name": index.name, "range": [index.start, index.stop, index.step]}
+    if isinstance(index, pandas.MultiIndex):
+        return {"levels": list(map(_write_index, index.levels)), "codes": list(index.codes)}
+    labels = _write_columns([pandas.Series(index, dtype=index.dtype)])
+    frequency = None if isinstance(index, pandas.PeriodIndex) else getattr(index, "freqstr", None)
+    return {"name": index.name, "labels": labels, "frequency": frequency}
+
+
+def _read_index(data: dict[str, Any]) -> Any:
+    pandas = import_module("pandas")
+    if "range" in data:
+        return pandas.RangeIndex(*data["range"], name=data["name"])
+    if "levels" in data:
+        levels = list(map(_read_index, data["levels"]))
+        return pandas.MultiIndex(levels, data["codes"], names=[level.name for level in levels])
+    [labels] = _read_columns(data["labels"])
+    index = pandas.Index(labels, dtype=labels.dtype, tupleize_cols=False)
+    index.name = data["name"]
+    if data["frequency"]:
+        index.freq = data["frequency"]
+    return index
 
 
 def _write_series(series: Any) -> dict[str, Any]:
@@ -134,6 +181,18 @@ _CODECS = {
     "pandas.DataFrame": Codec(encode=_write_frame, decode=_read_frame),
     "pandas.Series": Codec(encode=_write_series, decode=_read_series),
     "pandas.Timestamp": Codec(encode=_write_timestamp, decode=_read_timestamp),
+    "pandas.Timedelta": Codec(
+        encode=lambda span: span.to_timedelta64(), decode=lambda span: import_module("pandas").Timedelta(span)
+    ),
+    "pandas.Interval": Codec(
+        encode=lambda span: [span.left, span.right, span.closed],
+        decode=lambda data: import_module("pandas").Interval(*data),
+    ),
+    "pandas.Period": Codec(
+        encode=lambda period: {"ordinal": period.ordinal, "freq": period.freqstr},
+        decode=lambda data: import_module("pandas").Period(**data),
+    ),
+    "pandas.NAType": Codec(encode=lambda _: None, decode=lambda _: import_module("pandas").NA),
     "pandas.NaTType": Codec(encode=lambda _: None, decode=lambda _: import_module("pandas").NaT),
     "polars.DataFrame": Codec(encode=_write_polars, decode=_read_polars),
     "polars.Series": Codec(

@@ -11,7 +11,9 @@ from flowkit.values.arrays import as_builtin
 from flowkit.values.encoding import VALUE_LIMIT, Encoding, cannot_store, exact_form_in
 from flowkit.values.failures import ErrorShape
 from flowkit.values.forms import form_of, is_model
-from flowkit.values.models import refuse_secrets_in
+from flowkit.values.iterables import list_iterables
+from flowkit.values.losses import refuse_lost_attributes, refuse_lost_subclasses
+from flowkit.values.models import is_pydantic_type, refuse_secrets_in
 from flowkit.values.ordered_sets import with_ordered_sets
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooDeep, check_size
@@ -29,7 +31,7 @@ class ValueCodec(Generic[T]):
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
-        self.encoding: Encoding[T] = Encoding(annotation, ErrorShape())
+        self.encoding: Encoding[T] = Encoding(annotation, ErrorShape(annotation))
         self.signature = self.encoding.signature
 
     def round_trip(self, value: T, what: str) -> tuple[bytes, T]:
@@ -59,28 +61,47 @@ def _codec_of_class(kind: Any) -> ValueCodec[Any]:
     return ValueCodec(kind)
 
 
-def store_undeclared(value: object, what: str, limit: SizeLimit = VALUE_LIMIT) -> Typed:
-    """Encode a value for a reader who knows its type, when the writer does not."""
+def store_undeclared(
+    value: object, what: str, limit: SizeLimit = VALUE_LIMIT, *, for_display: bool = False
+) -> Typed:
+    """Encode a value for a reader who knows its type, when the writer does not.
+
+    A value that is only `for_display` is not refused for holding more than its fields and items.
+    """
     kind: Any = type(value)
     try:
         if form_of(kind).kind in ("record", "model") and not isinstance(value, tuple):
             data = _codec_of_class(kind).encoding.plain_json(value, what, limit)
+            if not for_display:
+                refuse_lost_attributes(value)
             return Typed(msgspec.Raw(data), kind.__name__)
         check_size(value, limit)
-        plain = _without_tuples(
-            msgspec.to_builtins(with_ordered_sets(value), enc_hook=_to_plain, str_keys=True)
-        )
+        hook = _to_plain if for_display else _to_plain_without_loss
+        plain = _without_tuples(msgspec.to_builtins(with_ordered_sets(value), enc_hook=hook, str_keys=True))
+        if not for_display:
+            refuse_lost_attributes(value)
         if exact_form_in(plain):  # It would be read without validation.
             raise Unstorable('"$exact" marks a stored form: use another word')
     except (TypeError, NameError, Unstorable, RecursionError) as error:
         raise cannot_store(error, what) from None
-    return Typed(msgspec.Raw(_codec_of_class(object).encoding.round_trip(plain, what, limit=limit)[0]))
+    return Typed(msgspec.Raw(_codec_of_class(object).encoding.plain_json(plain, what, limit)))
+
+
+def _to_plain_without_loss(value: Any) -> object:
+    plain = _to_plain(value)
+    if is_model(type(value)):
+        refuse_lost_subclasses(value)
+    return plain
 
 
 def _to_plain(value: Any) -> object:
-    if is_model(type(value)):
+    kind: Any = type(value)
+    if is_model(kind):
+        list_iterables(value)
         refuse_secrets_in(value.model_dump())
         return value.model_dump(mode="json", by_alias=True)
+    if is_pydantic_type(kind):
+        return msgspec.json.decode(_codec_of_class(kind).encoding.plain_json(value, "it", VALUE_LIMIT))
     if isinstance(value, pathlib.PurePath):
         return str(value)
     if (builtin := as_builtin(value)) is not value:

@@ -1,28 +1,35 @@
 """Finding what a value has lost on its way through JSON.
 
-`==` cannot tell. It overlooks a time's zone, which fields of a model were set, and attributes that are no
-fields. And it fails for NaN, for arrays, and for a time in the hour that a clock change repeats.
+`==` cannot tell. It overlooks a time's zone, which fields of a model were set, attributes that are no fields,
+the order of keys, and the class of a `Counter` or a `StrEnum`. And it fails for NaN, for arrays, and for a
+time in the hour that a clock change repeats.
 """
 
 import reprlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property, lru_cache
-from types import FunctionType, MemberDescriptorType, MethodType
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from operator import attrgetter
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, NoneType
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 
 from flowkit.values.arrays import as_builtin, library_codec
-from flowkit.values.forms import field_names, is_model, stored_fields
+from flowkit.values.copies import IMMUTABLE
+from flowkit.values.forms import field_names, is_model, only_fields, stored_fields
 from flowkit.values.ordered_sets import OrderedFrozenSet, OrderedSet, class_of
 from flowkit.values.sorting import sort_key
+from flowkit.values.subclasses import is_subclassed, stands_for_plain
 from flowkit.values.times import zone_and_fold
+from journal.core.codec import scalar_fault
 
 Steps = tuple[str | int, ...]
 
@@ -30,26 +37,29 @@ FIELDS_SET = "__pydantic_fields_set__"
 _MODEL_SLOTS = (FIELDS_SET, "__pydantic_extra__", "__pydantic_private__")
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _SETS = frozenset({set, frozenset, OrderedSet, OrderedFrozenSet})
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_fields_set_of = attrgetter(FIELDS_SET)
+_flat = chain.from_iterable
 
 
 class Difference(NamedTuple):
-    """A part of a value, the part that is in its place in the copy, and the way to them."""
+    """A `part` of a value, its `twin` in the same place of the copy, and the path to them."""
 
     steps: Steps
     part: Any
     twin: Any
 
 
-def differences(value: object, copy: object) -> Iterator[Difference]:
-    """Yield the innermost parts that differ. A number or a container may have become its declared type."""
-    return _differences(value, copy, (), (), True)
+def differences(value: object, copy: object, *, is_stored: bool = True) -> Iterator[Difference]:
+    """Yield the innermost parts that differ. Plain data may have become its declared type.
+
+    A part `is_stored` unless it lies beside a record's fields. There a constructor made the copy's.
+    """
+    return _differences(value, copy, (), (), is_stored)
 
 
 def _differences(
     value: Any, copy: Any, steps: Steps, enclosing: tuple[int, ...], is_stored: bool
 ) -> Iterator[Difference]:
-    """A part `is_stored` unless it lies beside a record's fields. There a constructor made the copy's."""
     parts, twins = parts_of(value), parts_of(copy)
     if parts is None or twins is None:
         if parts is not twins or not _is_same_leaf(value, copy, is_stored):
@@ -62,7 +72,7 @@ def _differences(
             if step == FIELDS_SET:
                 if part != twin:
                     yield Difference((*steps, step), part, twin)
-            elif not (type(part) in _SCALARS and type(twin) is type(part) and part == twin):
+            elif not (type(part) in IMMUTABLE and type(twin) is type(part) and part == twin):
                 is_member = isinstance(value, _CONTAINERS) or step in stored_fields(class_of(value))
                 yield from _differences(
                     part, twin, (*steps, step), (*enclosing, id(value)), is_stored and is_member
@@ -70,38 +80,97 @@ def _differences(
 
 
 def is_same(value: object, copy: object) -> bool:
-    return (hides_nothing(value) and value == copy) or next(differences(value, copy), None) is None
+    is_plainly_so = equality_decides(count_lookalikes(value), copy) and value == copy
+    return is_plainly_so or next(differences(value, copy), None) is None
 
 
-def hides_nothing(value: object) -> bool:
-    """Whether `==` sees all of a value, as it does of most. This is many times quicker than `differences`."""
-    parts: list[Any] = [value]
-    for part in parts:
-        kind: Any = type(part)
-        if kind in _SCALARS:
-            continue
-        if kind is list or kind is tuple or kind in _SETS:
-            parts += part
-        elif kind is dict:
-            parts += part
-            parts += part.values()
-        elif kind is datetime or kind is time:
-            if part.fold or not (part.tzinfo is None or type(part.tzinfo) is timezone):
-                return False
-        elif (names := _compared_fields(kind)) and (state := getattr(part, "__dict__", {})).keys() == names:
-            if getattr(part, FIELDS_SET, names) != names:
-                return False
-            parts += state.values()
-        elif not issubclass(kind, date | timedelta | Decimal | Enum | UUID) or issubclass(kind, datetime):
-            return False
-    return True
+def equality_decides(lookalikes: int | None, copy: object) -> bool:
+    """Return whether `==` is enough to compare a value with its copy, given the value's `count_lookalikes`.
+
+    `differences` is far slower.
+    """
+    return lookalikes == 0 or (lookalikes is not None and lookalikes == count_lookalikes(copy))
+
+
+def has_no_hidden_state(value: object) -> bool:
+    """Whether a value has no zone, no unset field, and no other state that `==` overlooks."""
+    return count_lookalikes(value) is not None
+
+
+def count_lookalikes(value: object, classes: list[type] | None = None) -> int | None:
+    """Count the enums and named tuples, which may equal plain data. Return `None` if `==` overlooks more.
+
+    It takes all the parts of one depth and one class together, so that the loops over them run in C.
+    Their classes are added to `classes`, once for each depth.
+    """
+    count = 0
+    level: list[Any] = [*value, *value.values()] if type(value) is dict else [value]
+    while not IMMUTABLE.issuperset(kinds := set(map(type, level))):
+        inner: list[Any] = []
+        if classes is not None:
+            classes += kinds
+        for kind in kinds - IMMUTABLE:
+            alike = level if len(kinds) == 1 else [part for part in level if type(part) is kind]
+            is_lookalike, open_all = _opener_of(kind)
+            if (parts := open_all(alike)) is None:
+                return None
+            inner += parts
+            if is_lookalike:
+                count += len(alike)
+        level = inner
+    return count
+
+
+def classes_within(value: object) -> list[type] | None:
+    """Return the classes at each depth of a value, or `None` if it has hidden state."""
+    found: list[type] = []
+    return None if count_lookalikes(value, found) is None else found
+
+
+@lru_cache(maxsize=1024)
+def _opener_of(kind: Any) -> tuple[bool, Callable[[list[Any]], Iterable[Any] | None]]:
+    """Return whether a class is a lookalike, and what gives its instances' parts if they hide nothing."""
+    if kind in (list, tuple) or kind in _SETS or stands_for_plain(kind):
+        return False, _flat
+    if kind is dict:
+        return False, lambda dicts: chain(_flat(dicts), _flat(map(dict.values, dicts)))
+    if kind in (datetime, time):
+        return False, _open_times
+    if issubclass(kind, tuple) and field_names(kind) and not kind.__dictoffset__:
+        return True, _flat
+    if issubclass(kind, msgspec.Struct) and not kind.__struct_config__.dict:
+        return False, lambda structs: _flat(map(msgspec.structs.astuple, structs))
+    if names := _compared_fields(kind):
+        return False, partial(_open_records, names, is_model(kind))
+    if issubclass(kind, Enum):
+        return issubclass(kind, str | int | float), lambda _: ()
+    is_leaf = kind in (date, timedelta, Decimal, UUID, bytearray) or issubclass(kind, PurePath)
+    return False, lambda _: () if is_leaf else None
+
+
+def _open_times(times: list[datetime]) -> tuple[()] | None:
+    has_zones = not {NoneType, timezone}.issuperset(map(type, map(attrgetter("tzinfo"), times)))
+    return None if has_zones or any(map(attrgetter("fold"), times)) else ()
+
+
+def _open_records(names: frozenset[str], are_models: bool, records: list[Any]) -> Iterable[Any] | None:
+    states: list[Any] = list(map(vars, records))
+    if are_models and not all(map(names.__eq__, map(_fields_set_of, records))):
+        return None
+    return _flat(map(dict.values, states)) if names.issuperset(_flat(states)) else None
+
+
+def path_of(steps: Steps) -> str:
+    return "$" + "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps)
 
 
 def describe_loss(value: object, copy: object) -> str:
     """Say what the first difference is, and what can be done about it."""
     steps, part, twin = next(differences(value, copy))
-    path = "$" + "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps)
+    path = path_of(steps)
     lost = (state_of(part) or {}).keys() - (state_of(twin) or {}).keys() if type(part) is type(twin) else ()
+    if fault := scalar_fault(part, path):
+        return fault
     if lost:
         return (
             f"the attribute {min(lost)!r} of {type(part).__name__} at `{path}` is no field, "
@@ -113,15 +182,10 @@ def describe_loss(value: object, copy: object) -> str:
     )
 
 
-def may_hide_state(kind: type) -> bool:
-    """Whether two records of a class may be equal, and yet differ."""
-    return is_dataclass(kind) or (issubclass(kind, msgspec.Struct) and kind.__struct_config__.dict)
+def with_parts_replaced(value: Any, changes: list[tuple[Steps, Callable[[Any], object]]]) -> Any:
+    """Replace the part at each path with what its function returns for it, and return the whole.
 
-
-def amended(value: Any, changes: list[tuple[Steps, Callable[[Any], object]]]) -> Any:
-    """Replace the part that each way leads to with what its function makes of it, and return the whole.
-
-    The value is changed in place where it can be. A way may lead nowhere, as to a field that has gone since.
+    The value is changed in place if possible. A path that leads nowhere, as to a removed field, is skipped.
     """
     inner = defaultdict(list)
     for steps, change in changes:
@@ -130,7 +194,9 @@ def amended(value: Any, changes: list[tuple[Steps, Callable[[Any], object]]]) ->
         else:
             value = change(value)
     parts = (inner and parts_of(value)) or {}
-    changed = {step: amended(parts[step], within) for step, within in inner.items() if step in parts}
+    changed = {
+        step: with_parts_replaced(parts[step], within) for step, within in inner.items() if step in parts
+    }
     if not changed:
         return value
     if not isinstance(value, _CONTAINERS):
@@ -177,8 +243,7 @@ def generic_origin(kind: Any) -> Any:
 def _compared_fields(kind: Any) -> frozenset[str]:
     """Return the fields of a model or a dataclass, if `==` compares them all and `__dict__` holds them."""
     if is_model(kind):
-        is_closed = kind.model_config.get("extra") != "allow" and not kind.__private_attributes__
-        return frozenset(stored_fields(kind) if is_closed else ())
+        return frozenset(() if only_fields(kind) is None else stored_fields(kind))
     if any(vars(base).get("__slots__") for base in kind.__mro__) or not is_dataclass(kind):
         return frozenset()
     return frozenset(field.name for field in fields(kind) if field.compare)
@@ -212,11 +277,26 @@ def _is_same_container(value: Any, copy: Any) -> bool:
     kind: Any = type(value)
     if _layout_of(kind) is not None:
         return generic_origin(kind) is generic_origin(type(copy))
+    if stands_for_plain(kind):
+        return isinstance(copy, list | tuple)
+    if is_subclassed(value) and kind is not type(copy):
+        return False
+    if isinstance(value, defaultdict) and _factory_of(value) is not _factory_of(copy):
+        return False
     if isinstance(value, dict) and isinstance(copy, dict):
-        return is_same(*([key for key in each if not isinstance(key, str)] for each in (value, copy)))
+        return is_same(list(value), list(copy))
     if isinstance(value, deque) and isinstance(copy, deque):
         return value.maxlen == copy.maxlen
     return any(isinstance(value, base) and isinstance(copy, base) for base in (list, tuple, Set))
+
+
+def _factory_of(mapping: Any) -> object:
+    """Return what to compare of a `defaultdict`'s factory.
+
+    A function comes back as another, so all count as one.
+    """
+    factory = mapping.default_factory
+    return factory if factory is None or isinstance(factory, type) else FunctionType
 
 
 def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
@@ -227,6 +307,8 @@ def _is_same_leaf(value: Any, copy: Any, is_stored: bool) -> bool:
     if isinstance(value, BaseException):  # Its record says what was dropped.
         return isinstance(copy, BaseException)
     if isinstance(value, Iterator) and is_stored:  # Writing it has used it up.
+        return False
+    if isinstance(value, Enum) and kind is not type(copy):
         return False
     if kind is not type(copy) or isinstance(value, Enum | type):
         return is_equal(value, copy)
@@ -251,4 +333,4 @@ def is_equal(value: Any, copy: Any) -> bool:
 def _data_in(live: object) -> dict[str, object]:
     """Return the plain attributes of an object such as a client. The others may lead anywhere."""
     attributes = getattr(live, "__dict__", {}).items()
-    return {name: part for name, part in attributes if type(part) in (*_SCALARS, *_CONTAINERS)}
+    return {name: part for name, part in attributes if type(part) in (*IMMUTABLE, *_CONTAINERS)}

@@ -301,7 +301,13 @@ def json_schema_of(
         return {}
     kind, subject, parts = form_of(annotation, in_model)
     inside = (*enclosing, annotation), in_model or kind == "model"
-    inner = {name: json_schema_of(part, *inside) for name, part in parts.items()}
+    return schema_from(
+        kind, subject, {name: json_schema_of(part, *inside) for name, part in parts.items()}, in_model
+    )
+
+
+def schema_from(kind: Kind, subject: Any, inner: dict[str, Any], in_model: bool) -> dict[str, Any]:
+    """Return the schema of a type, given those of its parts."""
     match kind:
         case "leaf":
             names = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}

@@ -11,6 +11,7 @@ search takes time in proportion to the text, and there is none until a secret ha
 """
 
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +22,12 @@ from flowkit.values.spellings import base64_spellings, looks_random, private_par
 from journal.core.sizes import MAX_DEPTH
 
 MIN_SECRET_CHARACTERS = 6
-"""A shorter value occurs by chance in ordinary text, so it is not looked for there."""
+"""A shorter value, such as a PIN, occurs by chance within ordinary text and numbers.
+
+So it is masked only where it is a whole word, and a value is refused only if one of its strings is all of it.
+"""
+_MIN_SHORT_CHARACTERS = 3
+"""A value such as `1` or `on` is guessed at once, and is a word of nearly any text."""
 
 _PIECE = 8
 """The length of the pieces by which a part of a secret is recognised anywhere."""
@@ -33,6 +39,8 @@ _URL_MARGIN = 4096
 _LOG_LEVELS = 4
 """How deep a logged value keeps its structure. Below that, a part that shows a secret becomes text."""
 
+_WORD_START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=%\w\w))"
+"""No letter or digit comes before, unless it ends an escape such as `%20`."""
 _ELLIPSIS = re.compile(r"\.\.\.|…")
 # No alternative reads past the next `://`, which keeps the search linear. A number before a path is a port.
 _URL_PASSWORD = re.compile(
@@ -54,21 +62,30 @@ class _Span(NamedTuple):
 
 
 # Entries are only ever added, and are read by single lookups or from a copy, so threads need no lock.
-_revealed: set[str] = set()
+_revealed: dict[str, str] = {}
 _spellings: dict[str, str] = {}
 _words: dict[str, str] = {}
 """Passwords within secrets that are also plain words. They are masked, but no value is refused for them."""
+_short: dict[str, str] = {}
+"""The spellings of secrets that are under `MIN_SECRET_CHARACTERS`."""
 _pieces: dict[str, str] = {}
 _random_pieces: set[str] = set()
 _starts: dict[str, str] = {}
 _ends: dict[str, str] = {}
 
 
-def remember_secret(name: str, value: str) -> None:
-    """Look for a value from now on, in all its spellings."""
-    if value in _revealed or len(value.strip()) < MIN_SECRET_CHARACTERS:
-        return
+def remember_secret(name: str, value: str) -> str:
+    """Look for a value from now on, in all its spellings. Return the one string that stands for it."""
     whole = value.strip()
+    if len(whole) < _MIN_SHORT_CHARACTERS:
+        return value
+    if len(whole) < MIN_SECRET_CHARACTERS:
+        as_bytes = b64encode(value.encode(errors="surrogateescape")).decode()
+        _short.update(dict.fromkeys({as_bytes, *text_spellings(whole), *text_spellings(value)}, name))
+        _revealed.setdefault(value, name)
+        return next(known for known in _revealed.copy() if known == value)
+    if value in _revealed:
+        return value
     parts = {part for part in private_parts(whole) if len(part) >= MIN_SECRET_CHARACTERS}
     for text in {whole, *parts}:
         written, encoded = text_spellings(text), set(base64_spellings(text))
@@ -84,7 +101,13 @@ def remember_secret(name: str, value: str) -> None:
             for spelling in written:
                 for length in range(_EDGE, _PIECE):
                     _starts[spelling[:length]] = _ends[spelling[-length:]] = name
-    _revealed.add(value)
+    _revealed[value] = name
+    return value
+
+
+def revealed_secrets() -> dict[str, str]:
+    """Return the name of each value that is looked for, so that another process can look for it too."""
+    return _revealed.copy()
 
 
 def any_revealed() -> bool:
@@ -92,7 +115,7 @@ def any_revealed() -> bool:
     return bool(_revealed)
 
 
-def masked(text: str, *, keep: int | None = None, url_passwords: bool = True) -> str:
+def masked(text: str, *, keep: int | None = None, url_passwords: bool = True, short: bool = True) -> str:
     """Return a text with each secret replaced by its name, and each password in a URL by `***`.
 
     With `keep`, return only what stands for that many of its first characters. A secret that this cuts
@@ -104,6 +127,7 @@ def masked(text: str, *, keep: int | None = None, url_passwords: bool = True) ->
     if _revealed:
         spans += _whole_secrets(text, _spellings | _words)
         spans += _parts_of_secrets(text)
+        spans += _short_secrets(text) if short else ()
     if url_passwords and "://" in text:
         spans += (_Span(*found.span(found.lastindex or 0), "") for found in _URL_PASSWORD.finditer(text))
     kept: list[str] = []
@@ -133,7 +157,7 @@ def masked_entry(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_secret(
-    data: bytes | msgspec.Raw | str, what: str, *, recorded: Iterable[msgspec.Raw] = ()
+    data: bytes | msgspec.Raw | str, what: str, *, recorded: Iterable[msgspec.Raw] = (), short: bool = True
 ) -> None:
     """Raise if some JSON or text that is about to be recorded holds a secret.
 
@@ -142,14 +166,37 @@ def refuse_secret(
     """
     if not _revealed:
         return
-    found = _secrets_in(data if isinstance(data, str) else bytes(data).decode())
+    found = _secrets_in(data if isinstance(data, str) else bytes(data).decode(), short=short)
     if found:
         for value in recorded:
             for known in _secrets_in(bytes(value).decode()):
                 found.pop(known, None)
     if found:
-        name = next(iter(found.values()))
-        raise InvalidValue(f"{what} would record the secret {name}: pass the Secret, and not its value")
+        raise _would_record(what, next(iter(found.values())))
+
+
+def refuse_part_of_secret(text: str, what: str, *, recorded: Iterable[msgspec.Raw] = ()) -> None:
+    """Like `refuse_secret`, for text that is still growing: a long enough part counts as the whole."""
+    parts = (span for span in _parts_of_secrets(text) if span.end - span.start >= _CONCLUSIVE)
+    names = {span.name for span in parts}.union(_secrets_in(text, short=False).values())
+    if names:
+        names.difference_update(*(_secrets_in(bytes(value).decode()).values() for value in recorded))
+    if names:
+        raise _would_record(what, min(names))
+
+
+def refuse_short_secret_itself(strings: Iterable[str], what: str) -> None:
+    """Raise if one of some strings is the very object that `reveal` returned, and not merely equal to it."""
+    if _short:
+        names = {id(value): name for value, name in _revealed.copy().items() if value in _short}
+        if name := next(filter(None, map(names.get, map(id, strings))), None):
+            raise _would_record(what, name)
+
+
+def secret_with_piece_in(text: str) -> str | None:
+    """Return the name of a secret of which a text holds `_PIECE` characters in a row."""
+    pieces = (text[at : at + _PIECE] for at in range(len(text) - _PIECE + 1))
+    return next(filter(None, map(_pieces.get, pieces)), None)
 
 
 def secret_in(text: str) -> str | None:
@@ -157,7 +204,11 @@ def secret_in(text: str) -> str | None:
     return next(iter(_secrets_in(text).values()), None)
 
 
-def _secrets_in(text: str) -> dict[str, str]:
+def _would_record(what: str, name: str) -> InvalidValue:
+    return InvalidValue(f"{what} would record the secret {name}: pass the Secret, and not its value")
+
+
+def _secrets_in(text: str, *, short: bool = True) -> dict[str, str]:
     """Return the secrets that a text holds, whole or shortened around an ellipsis, each with its name.
 
     This asks for more than `masked` does, because a wrong refusal costs more than a wrong mask: other keys
@@ -168,6 +219,12 @@ def _secrets_in(text: str) -> dict[str, str]:
         for before, after in _around_ellipses(text):
             if before.end - before.start + after.end - after.start >= _CONCLUSIVE:
                 found[text[before.start : after.end]] = before.name or after.name
+    for spelling, name in _short.copy().items() if short else ():
+        # A field's name is left alone, and so is a quotation within a string.
+        if spelling in text and (
+            text == spelling or re.search(rf'(?<!\\)"{re.escape(spelling)}"(?!:)', text)
+        ):
+            found[spelling] = name
     return found
 
 
@@ -180,13 +237,14 @@ def _masked_data(value: Any, url_passwords: bool, levels: int) -> Any:
         if all(new is old for new, old in zip(safe, parts, strict=True)):
             return value
         return dict(zip(safe[: len(value)], safe[len(value) :], strict=True)) if kind is dict else kind(safe)
+    is_number = isinstance(value, int | float)  # A count or a status equals a PIN only by chance.
     # A renderer may use either of an object's texts, and they can differ: an error's often do.
     for show in (str,) if isinstance(value, str) else (repr, str):
         try:
             text = show(value)
         except Exception:
             continue
-        if (safe_text := masked(text, url_passwords=url_passwords)) != text:
+        if (safe_text := masked(text, url_passwords=url_passwords, short=not is_number)) != text:
             return safe_text
     return value
 
@@ -199,6 +257,13 @@ def _whole_secrets(text: str, spellings: dict[str, str]) -> Iterator[_Span]:
             if not _is_within_word(text, start, end):
                 yield _Span(start, end, name)
             start = text.find(spelling, end)
+
+
+def _short_secrets(text: str) -> Iterator[_Span]:
+    for spelling, name in _short.copy().items():
+        if spelling in text:
+            for found in re.finditer(rf"{_WORD_START}{re.escape(spelling)}(?![^\W_])", text):
+                yield _Span(*found.span(), name)
 
 
 def _is_within_word(text: str, start: int, end: int) -> bool:

@@ -1,9 +1,10 @@
 """The shapes of pydantic models. pydantic writes and validates the JSON, and these add what it leaves out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from importlib import import_module
+from typing import Any
 
 import msgspec
 
@@ -12,56 +13,62 @@ from flowkit.values.differences import (
     FIELDS_SET,
     Difference,
     Steps,
-    amended,
     differences,
     generic_origin,
-    hides_nothing,
+    has_no_hidden_state,
+    with_parts_replaced,
 )
-from flowkit.values.forms import form_of, forms_within
-from flowkit.values.parts import at_path, expect_type
-from flowkit.values.restoring import restore, runs_code
+from flowkit.values.forms import form_of
+from flowkit.values.shape_base import Shape, at_path, expect_type
+from flowkit.values.validators import dump, reader_of
 from journal import Unstorable
 from journal.errors import BadDefinition
 
 _UNSET = "$unset"
 
 
-class Written:
-    """A model's JSON, and the way to each field within it that was not set."""
+class ModelJson:
+    """A model's JSON, with a function that finds the path of each field in it that was not set."""
 
-    def __init__(self, data: bytes, unset: list[Steps]) -> None:
+    def __init__(self, data: bytes, find_unset: Callable[[], list[Steps]]) -> None:
         self._data = data
-        self._unset = unset
+        self._find_unset = find_unset
 
     def plain(self) -> object:
+        if type(self) is not ModelJson:  # As msgspec's hook, it is given whatever that cannot encode.
+            raise TypeError(f"{type(self).__name__} has no plain JSON")
         return msgspec.Raw(self._data)
 
     def with_unset(self) -> object:
-        return {**msgspec.json.decode(self._data), _UNSET: self._unset} if self._unset else self.plain()
+        unset = self._find_unset()
+        return {**msgspec.json.decode(self._data), _UNSET: unset} if unset else self.plain()
 
 
 class Model:
     """Every field is written, so that a default stays what it was when the class changes."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, *, is_recorded: bool) -> None:
         self._class = kind
+        self._read = reader_of(kind).recall if is_recorded else reader_of(kind).validate
         # Otherwise 0.1.0 would take the list of unset fields for a part of the model.
-        self._has_room = kind.model_config.get("extra") != "allow" and not kind.__pydantic_root_model__
+        self._can_list_unset = kind.model_config.get("extra") != "allow" and not kind.__pydantic_root_model__
 
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, self._class, path)
-        data = _dump(value, path)
-        copy = _validate(self._class, data, path)  # A union tries its next member if this raises.
-        if hides_nothing(value) or not (self._has_room and data.startswith(b"{")):
-            return Written(data, [])
-        return Written(data, _unset_in(differences(value, copy)))
+        data = dump(value, path)
+        return ModelJson(data, partial(self._find_unset, value, data, path))
+
+    def _find_unset(self, value: Any, data: bytes, path: str) -> list[Steps]:
+        if not (self._can_list_unset and data.startswith(b"{")) or has_no_hidden_state(value):
+            return []
+        return _unset_in(differences(value, self._read(data, path)))
 
     def from_data(self, data: object, path: str) -> object:
         unset = []
-        if self._has_room and isinstance(data, dict) and _UNSET in data:
+        if self._can_list_unset and isinstance(data, dict) and _UNSET in data:
             data = dict(data)
             unset = data.pop(_UNSET)
-        model = _validate(self._class, msgspec.json.encode(data), path)
+        model = self._read(msgspec.json.encode(data), path)
         return _with_unset(model, unset, path) if unset else model
 
 
@@ -73,13 +80,13 @@ class ExactModel:
 
     def __init__(self, kind: Any) -> None:
         self._class = kind
-        self._runs_code = any(map(runs_code, forms_within(kind)))
+        self._read = reader_of(kind).recall
 
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, generic_origin(self._class), path)
         with suppress(Unstorable):
-            data = _dump(value, path)
-            found = list(differences(value, _validate(self._class, data, path)))
+            data = dump(value, path)
+            found = list(differences(value, self._read(data, path)))
             if all(each.steps for each in found):
                 parts = [
                     [each.steps, tagged.to_data(each.part, path)] for each in found if not _is_unset(each)
@@ -90,13 +97,39 @@ class ExactModel:
     def from_data(self, data: object, path: str) -> object:
         match data:
             case {"json": plain, "unset": unset, "parts": list(parts)}:
-                model = _validate(self._class, msgspec.json.encode(plain), path)
-                if self._runs_code:
-                    restore(model, msgspec.json.decode(_dump(model, path)), plain)
-                model = _with_unset(model, unset, path)
-                return amended(model, [(steps, partial(_replacement, part, path)) for steps, part in parts])
+                model = _with_unset(self._read(msgspec.json.encode(plain), path), unset, path)
+                return with_parts_replaced(
+                    model, [(steps, partial(_replacement, part, path)) for steps, part in parts]
+                )
         expect_type(model := tagged.from_data(data, path, self._class), generic_origin(self._class), path)
         return model
+
+
+class PydanticType:
+    """A type such as `HttpUrl` or `AwareDatetime`, which is stored as the root of a model."""
+
+    def __init__(self, kind: Any, shape_of: Callable[[Any], Shape]) -> None:
+        if tagged.is_secret(kind):
+            raise BadDefinition(f"a {kind.__name__} {tagged.SECRET_FIX}")
+        pydantic = import_module("pydantic")
+        try:
+            self._root = pydantic.RootModel[kind]
+        except pydantic.PydanticUserError as error:
+            raise BadDefinition(f"{kind.__name__} has no stored form: {error.message}") from None
+        self._shape = shape_of(self._root)
+
+    def to_data(self, value: Any, path: str) -> object:
+        model = self._root.model_construct(value)
+        reader_of(self._root).recall(dump(model, path), path)  # It refuses a value of another type.
+        return self._shape.to_data(model, path)
+
+    def from_data(self, data: object, path: str) -> object:
+        return self._shape.from_data(data, path).root
+
+
+def is_pydantic_type(kind: object) -> bool:
+    """Whether a class tells pydantic how it is stored."""
+    return isinstance(kind, type) and hasattr(kind, "__get_pydantic_core_schema__")
 
 
 def refuse_unstorable_fields(annotation: Any, enclosing: tuple[Any, ...] = ()) -> None:
@@ -132,27 +165,6 @@ def refuse_secrets_in(dumped: object) -> None:
             refuse_secrets_in(part)
 
 
-def _dump(model: Any, path: str) -> bytes:
-    try:
-        text = model.model_dump_json(by_alias=True, round_trip=True, warnings=False)
-        return bytes(msgspec.json.decode(text, type=msgspec.Raw))  # A model may be set to write a bare NaN.
-    except (TypeError, ValueError, msgspec.DecodeError) as error:
-        raise at_path(error, path) from None
-
-
-def _validate(kind: Any, data: bytes, path: str) -> Any:
-    try:
-        return kind.model_validate_json(data)
-    except ValueError as error:
-        first = cast(Any, error).errors()[0]
-        place = "".join(f".{step}" for step in first["loc"])
-        raise Unstorable(f"{first['msg']} - at `{path}{place}`") from None
-    except RecursionError:
-        raise
-    except Exception as error:  # A validator may expect raw input or a context, and not its own output.
-        raise Unstorable(f"validating a {kind.__name__} raised {error!r} - at `{path}`") from None
-
-
 def _is_unset(difference: Difference) -> bool:
     return difference.steps[-1:] == (FIELDS_SET,) and difference.part < difference.twin
 
@@ -167,7 +179,9 @@ def _with_unset(model: Any, unset: object, path: str) -> Any:
         places = msgspec.convert(unset, list[Steps])
     except msgspec.ValidationError as error:
         raise at_path(error, f"{path}.{_UNSET}") from None
-    return amended(model, [((*way[:-1], FIELDS_SET), partial(_without, way[-1])) for way in places if way])
+    return with_parts_replaced(
+        model, [((*way[:-1], FIELDS_SET), partial(_without, way[-1])) for way in places if way]
+    )
 
 
 def _without(name: object, names: set[str]) -> set[str]:

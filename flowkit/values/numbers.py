@@ -17,8 +17,8 @@ def is_count(value: object, most: int = MAX_SAFE_INTEGER) -> bool:
     return is_finite(value) and value % 1 == 0 and 1 <= value <= most
 
 
-def checked_count(value: int, what: str) -> int:
-    """Return a whole number from 1, or raise `ValueError`."""
-    if not is_count(value):
-        raise ValueError(f"{what} must be a whole number from 1, not {value!r}")
+def checked_count(value: int, what: str, *, zero: bool = False) -> int:
+    """Return a whole number from 1, or else from `zero`, or raise `ValueError`."""
+    if not (is_count(value) or (zero and is_finite(value) and value == 0)):
+        raise ValueError(f"{what} must be a whole number from {0 if zero else 1}, not {value!r}")
     return int(value)

@@ -14,7 +14,7 @@ iterates over that. Its JSON is in that order as well, since the JSON fills the 
 
 import copy
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
 from operator import is_
@@ -23,12 +23,13 @@ from uuid import UUID
 
 import msgspec
 
+from flowkit.values.copies import IMMUTABLE
 from flowkit.values.forms import stored_fields
 from flowkit.values.sorting import sort_key
+from flowkit.values.subclasses import with_items
 
 T = TypeVar("T")
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _RESORT_ABOVE = 1 / 8
 """When a change touches more than this share of a set, sorting again beats placing each member."""
 
@@ -196,30 +197,27 @@ def class_of(value: object) -> Any:
 def with_ordered_sets(value: T) -> T:
     """Return an equal value in which every set is ordered. Only the parts that hold a set are copied.
 
-    Somebody else's subclass of a set, list or dict is left alone, since only they know how to make one.
+    Somebody else's subclass of a set is left alone, since only they know how to make one.
     """
     return cast(T, _order_within(value))
 
 
 def _order_within(value: Any) -> Any:
     kind: Any = type(value)
-    if kind in _SCALARS:
+    if kind in IMMUTABLE:
         return value
     if class_of(value) in (set, frozenset):
         if members := _changed(value):
             return _ordered(class_of(value)(members), may_keep_order=False)
         return value if isinstance(value, Ordered) else _ordered(value, may_keep_order=True)
     if isinstance(value, tuple):
-        return tuple.__new__(kind, items) if (items := _changed(value)) else value
-    if kind in (list, deque):
+        return with_items(value, tuple(items)) if (items := _changed(value)) else value
+    if isinstance(value, list) or kind is deque:
         if items := _changed(value):
-            value = _emptied_copy(value)
-            value.extend(items)
-    elif kind in (dict, defaultdict, OrderedDict, Counter):
+            value = deque(items, value.maxlen) if kind is deque else with_items(value, items)
+    elif isinstance(value, dict):
         if pairs := _changed(list(value.items())):
-            value = _emptied_copy(value)
-            for key, item in pairs:
-                value[key] = item
+            value = with_items(value, dict(pairs))
     elif fields := _changed([getattr(value, name, None) for name in stored_fields(kind)]):
         value = _with_fields(value, dict(zip(stored_fields(kind), fields, strict=True)))
     return value
@@ -227,17 +225,10 @@ def _order_within(value: Any) -> Any:
 
 def _changed(parts: Collection[Any]) -> list[Any] | None:
     """Return some parts with their sets ordered, or `None` if that changes none of them."""
-    if _SCALARS.issuperset(map(type, parts)):
+    if IMMUTABLE.issuperset(map(type, parts)):
         return None
     ordered = list(map(_order_within, parts))
     return None if all(map(is_, ordered, parts)) else ordered
-
-
-def _emptied_copy(container: Any) -> Any:
-    """Keeps its class and settings, such as the factory of a `defaultdict`."""
-    made = copy.copy(container)
-    made.clear()
-    return made
 
 
 def _with_fields(record: Any, fields: dict[str, Any]) -> Any:
@@ -269,7 +260,7 @@ def _keeps_hash_order(operand: object) -> bool:
 
 
 def _are_numbers(members: Iterable[object]) -> bool:
-    """UUIDs, decimals and tuples are hashed as the numbers in them."""
+    """Return whether all members are hashed as numbers, as UUIDs, decimals and tuples of numbers are."""
     return all(
         _are_numbers(member)
         if isinstance(member, tuple)

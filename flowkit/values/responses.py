@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
+
+SUMMARISED = ("response", "headers", "hdrs")
+"""The attributes that `recordable` may keep a part of."""
 
 _CREDENTIAL = re.compile(
     r"authorization|authentication|cookie|credential|password|secret|session|signature|(auth|jwt|key|token)$"
@@ -33,6 +36,12 @@ class Response:
 
     status_code: int
     headers: Headers
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"the response's {name!r} was not recorded, since it may be large or private: an error keeps "
+            "only `status_code` and `headers`. Catch it in the action, and return or raise what you need"
+        )
 
 
 def recordable(name: str, attribute: Any) -> object:

@@ -40,8 +40,7 @@ class Secret(Struct, frozen=True):
         value = os.environ.get(self.name)
         if value is None:
             raise MissingSecret(f"the environment variable {self.name} is not set: set it for the worker")
-        remember_secret(self.name, value)
-        return value
+        return remember_secret(self.name, value)
 
 
 _in_plan: ContextVar[bool] = ContextVar("flowkit_secrets_withheld", default=False)

@@ -9,18 +9,21 @@ container apart, so that it can put tagged data where msgspec would lose somethi
 """
 
 import dataclasses
+import re
 import types
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
-from typing import Annotated, Any
+from enum import Enum
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from flowkit.values import tagged
 from flowkit.values.arrays import as_builtin, library_codec
-from flowkit.values.differences import assign, state_of
+from flowkit.values.differences import assign, generic_origin, state_of
 from flowkit.values.forms import (
     Custom,
     Form,
@@ -32,9 +35,12 @@ from flowkit.values.forms import (
     recurs,
     required_keys,
 )
-from flowkit.values.models import ExactModel, Model
+from flowkit.values.models import ExactModel, Model, PydanticType, is_pydantic_type
 from flowkit.values.ordered_sets import class_of
-from flowkit.values.parts import Shape, at_path, expect_type
+from flowkit.values.restoring import recalling_codec, reconstruct_record, runs_code
+from flowkit.values.sent_classes import Marked, record_name, records_in
+from flowkit.values.shape_base import Shape, at_path, expect_type
+from flowkit.values.subclasses import is_subclassed, stands_for_plain, with_items, with_traits
 from journal import Unstorable
 from journal.core.codec import Codec
 from journal.errors import BadDefinition
@@ -52,6 +58,8 @@ def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
         return True
     kind, subject, parts = form_of(annotation)
     if kind in ("model", "error", "path", "custom", "sequence") or library_codec(subject):
+        return False
+    if kind == "leaf" and (subject is re.Pattern or is_pydantic_type(subject)):
         return False
     if kind == "leaf":
         name = f"{getattr(subject, '__module__', '')}.{getattr(subject, '__name__', subject)}"
@@ -71,11 +79,15 @@ def is_native(annotation: Any, enclosing: tuple[Any, ...] = ()) -> bool:
 
 
 class ShapeMaker:
-    """Makes the shapes of a type and of its parts. `errors` is that of exceptions."""
+    """Makes the shapes of a type and of its parts. `errors` is that of exceptions.
 
-    def __init__(self, errors: Shape, *, exact: bool) -> None:
+    Only the shapes for JSON from `outside` let validators and `__post_init__` refuse a value or change it.
+    """
+
+    def __init__(self, errors: Shape, purpose: Literal["outside", "usual", "exact"]) -> None:
         self._errors = errors
-        self._exact = exact
+        self._exact = purpose == "exact"
+        self._is_recorded = purpose != "outside"
         self._made: dict[object, tuple[object, Shape]] = {}
         """Each has its annotation, which keeps that one's id from being used again."""
 
@@ -90,13 +102,17 @@ class ShapeMaker:
     def _make(self, annotation: Any) -> Shape:
         kind, subject, parts = form = form_of(annotation)
         if not self._exact and is_native(annotation):
-            return _Native(annotation)
+            return _Native(annotation, is_recorded=self._is_recorded)
         shapes = {name: self.shape_of(part) for name, part in parts.items() if kind != "model"}
         match kind:
             case "custom":
                 return _Custom(subject)
             case "leaf" if codec := library_codec(subject):
                 return _Custom(Custom(subject, codec))
+            case "leaf" if subject is re.Pattern:
+                return _Custom(Custom(subject, tagged.REGEX))
+            case "leaf" if is_pydantic_type(subject):
+                return PydanticType(subject, self.shape_of)
             case "leaf" | "choice":
                 native = _Native(annotation if is_native(annotation) else subject)
                 return _ExactLeaf(native, subject) if self._exact else native
@@ -105,12 +121,17 @@ class ShapeMaker:
             case "record" if is_typed_dict(subject):
                 return self._or_model(_TypedDict(subject, shapes, _ExactAny() if self._exact else None))
             case "record":
-                return _Record(subject, shapes, keeps_state=self._exact)
+                return _Record(
+                    subject,
+                    shapes,
+                    keeps_state=self._exact,
+                    is_reconstructed=self._is_recorded and runs_code(form),
+                )
             case "union":
                 members = {tag: (form_of(parts[name]), shapes[name]) for name, tag in _tags_of(form).items()}
                 return Union(members)
             case "model":
-                return ExactModel(subject) if self._exact else Model(subject)
+                return ExactModel(subject) if self._exact else Model(subject, is_recorded=self._is_recorded)
             case "path":
                 return _Path(subject)
             case "error":
@@ -118,10 +139,11 @@ class ShapeMaker:
             case "dict":
                 return self._or_model(_Mapping(*shapes.values()))
             case _:
-                return _Items(form, list(shapes.values()))
+                items = _Items(form, list(shapes.values()))
+                return _OrSubclass(items) if self._exact else items
 
     def _or_model(self, shape: Shape) -> Shape:
-        return _DictOrModel(shape) if self._exact else shape
+        return _DictOrModel(_OrSubclass(shape)) if self._exact else shape
 
 
 def _tags_of(union: Form) -> dict[str, str]:
@@ -161,7 +183,10 @@ class _Recursion:
 
 
 class _Custom:
-    """Its mark tells a digest that the JSON may say more than the value shows. A person may omit that."""
+    """A value with a `Codec`, stored as `{"$codec": data}`. JSON that a person wrote may be the data alone.
+
+    The mark tells a digest that the JSON may say more than the value shows.
+    """
 
     def __init__(self, custom: Custom) -> None:
         self._class, self._codec = custom
@@ -205,17 +230,23 @@ class _ExactLeaf:
         value = as_builtin(value)
         if isinstance(value, self._tagged_class) and tagged.needs_tag(value):
             return tagged.to_data(value, path)
-        return self._native.to_data(value, path)
+        data = self._native.to_data(value, path)
+        if isinstance(value, Enum) and self._native.from_data(data, path) is not value:
+            return tagged.to_data(value, path)
+        return data
 
     def from_data(self, data: object, path: str) -> object:
         if not isinstance(data, dict):
             return self._native.from_data(data, path)
-        expect_type(value := tagged.from_data(data, path), self._tagged_class or types.NoneType, path)
+        if isinstance(value := tagged.from_data(data, path), Enum):
+            self._native.from_data(value.value, path)
+        else:
+            expect_type(value, self._tagged_class or types.NoneType, path)
         return value
 
 
 class _ExactAny:
-    """Plain data, in which there may also be models and numbers that JSON lacks."""
+    """Plain data, in which there may also be models, enums, subclasses, and numbers that JSON lacks."""
 
     def __init__(self) -> None:
         self._plain = _Native(Any)
@@ -228,13 +259,39 @@ class _ExactAny:
 
     def _checked(self, value: Any, path: str) -> object:
         kind = type(value := as_builtin(value))
-        if kind is list:
-            return [self._checked(item, f"{path}[{at}]") for at, item in enumerate(value)]
-        if kind is dict and all(type(key) is str for key in value):
-            return {key: self._checked(item, f"{path}[{key!r}]") for key, item in value.items()}
-        if kind is float or is_model(kind):
+        if kind is float or is_model(kind) or isinstance(value, Enum):
             return value
-        return self._plain.from_data(self._plain.to_data(value, path), path)
+        if stands_for_plain(kind):
+            value = list(value)
+        if isinstance(value, list):
+            plain: object = [self._checked(item, f"{path}[{at}]") for at, item in enumerate(value)]
+        elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            plain = {
+                self._checked(key, path): self._checked(item, f"{path}[{key!r}]")
+                for key, item in value.items()
+            }
+        else:
+            return self._plain.from_data(self._plain.to_data(value, path), path)
+        return with_items(value, plain)
+
+
+class _OrSubclass:
+    """A container that may be of a subclass, as a `Counter` is where a dict is declared."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+
+    def to_data(self, value: object, path: str) -> object:
+        data = self._shape.to_data(value, path)
+        if not is_subclassed(value):
+            return data
+        return {"$subclass": tagged.traits_as_data(value, path), "$value": data}
+
+    def from_data(self, data: object, path: str) -> object:
+        match data:
+            case {"$subclass": {"class": str()} as traits, "$value": items}:
+                return with_traits(tagged.from_data(traits, path), self._shape.from_data(items, path))
+        return self._shape.from_data(data, path)
 
 
 class _DictOrModel:
@@ -256,8 +313,8 @@ class _DictOrModel:
 
 
 class _Native:
-    def __init__(self, annotation: Any) -> None:
-        self._codec = Codec(annotation)
+    def __init__(self, annotation: Any, *, is_recorded: bool = False) -> None:
+        self._codec = recalling_codec(annotation) if is_recorded else Codec(annotation)
 
     def to_data(self, value: object, path: str) -> object:
         try:
@@ -285,7 +342,7 @@ class _Items:
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, (set, frozenset) if self._class in (set, frozenset) else (list, tuple), path)
         data = [shape.to_data(item, place) for shape, item, place in self._pair(value, path)]
-        return {"$tuple": data} if self._kind == "sequence" and type(value) is tuple else data
+        return {"$tuple": data} if self._kind == "sequence" and isinstance(value, tuple) else data
 
     def from_data(self, data: Any, path: str) -> object:
         make = self._class
@@ -361,10 +418,15 @@ class _TypedDict:
 
 
 class _Record:
-    def __init__(self, kind: Any, fields: dict[str, Shape], *, keeps_state: bool) -> None:
+    def __init__(
+        self, kind: Any, fields: dict[str, Shape], *, keeps_state: bool, is_reconstructed: bool
+    ) -> None:
         self._class = kind
         self._fields = fields
         self._keeps_state = keeps_state
+        self._is_reconstructed = is_reconstructed
+        # A pydantic dataclass takes its fields by their aliases, and has validated these before.
+        self._constructor = "__post_init__" if hasattr(kind, "__pydantic_validator__") else "__init__"
         is_dataclass = dataclasses.is_dataclass(kind)
         self._derived = (
             {field.name for field in dataclasses.fields(kind) if not field.init} if is_dataclass else set()
@@ -378,9 +440,8 @@ class _Record:
         }
         for name, part in ((self._keeps_state and state_of(value)) or {}).items():
             if name not in self._fields:
-                with suppress(
-                    Unstorable, RecursionError
-                ):  # Unless its constructor makes it, the copy differs.
+                # If the constructor does not make it either, the copy will differ, and be refused.
+                with suppress(Unstorable, RecursionError):
                     data[f"${name}"] = tagged.to_data(part, f"{path}.{name}")
         return data
 
@@ -391,23 +452,26 @@ class _Record:
             for name, shape in self._fields.items()
             if name in data
         }
-        later = {name: fields.pop(name) for name in self._derived if name in fields}
+        later = (
+            {}
+            if self._is_reconstructed
+            else {name: fields.pop(name) for name in self._derived & fields.keys()}
+        )
         if self._keeps_state:
             later |= {name[1:]: tagged.from_data(part, path) for name, part in data.items() if name[0] == "$"}
-            later |= {} if issubclass(self._class, tuple) else fields  # `__post_init__` has had its turn.
+            if not (self._is_reconstructed or issubclass(self._class, tuple)):
+                later |= fields  # An `__init__` of its author's may change them.
         try:
-            record = self._make(fields)
+            record = (
+                reconstruct_record(self._class, fields, self._constructor)
+                if self._is_reconstructed
+                else self._class(**fields)
+            )
             for name, value in later.items():
                 assign(record, name, value)
         except (AttributeError, TypeError, ValueError) as error:
             raise at_path(error, path) from None
         return record
-
-    def _make(self, fields: dict[str, object]) -> object:
-        """A pydantic dataclass takes its fields by their aliases, and has validated these before."""
-        if self._keeps_state and hasattr(self._class, "__pydantic_validator__"):
-            return tagged.filled(self._class, fields)
-        return self._class(**fields)
 
 
 class Union:
@@ -437,18 +501,51 @@ class Union:
             return None
         if len(self._members) > 1 and isinstance(data, dict) and data.keys() == {"$type", "$value"}:
             kind, data = str(data["$type"]), data["$value"]
+        if kind in self._members:
+            members = [self._members[kind]]
+        elif isinstance(data, Marked) and len(self._members) > 1:
+            members = self._members_for(data, path)
+        else:
+            members = list(self._members.values())
         faults = []
-        for _, shape in [self._members[kind]] if kind in self._members else self._members.values():
+        for _, shape in members:
             try:
                 return shape.from_data(data, path)
             except Unstorable as fault:
                 faults.append(fault)
         raise self._no_member(faults, "something else", path)
 
+    def _members_for(self, data: Marked, path: str) -> list[tuple[Form, Shape]]:
+        """Return the members of a sent record's class, or else all, led by those that name what it holds."""
+        for name in data.classes:
+            if named := [member for member in self._members.values() if record_name(member[0]) == name]:
+                if len(named) > 1:
+                    _refuse_namesakes(named, data, path)
+                return named
+        tags = sorted(self._members, key=lambda tag: -len(self._records_within[tag] & data.within))
+        return [self._members[tag] for tag in tags]
+
+    @cached_property
+    def _records_within(self) -> dict[str, frozenset[str]]:
+        return {tag: records_in(form.parts.values()) for tag, (form, _) in self._members.items()}
+
     def _no_member(self, faults: list[Unstorable], got: str, path: str) -> Unstorable:
         if len(faults) == 1:
             return faults[0]
         return Unstorable(f"Expected `{' | '.join(self._members)}`, got `{got}` - at `{path}`")
+
+
+def _refuse_namesakes(members: list[tuple[Form, Shape]], data: object, path: str) -> None:
+    """Refuse data that fits two classes of one name, since the sender gives no more than the name."""
+    fitting = set()
+    for form, shape in members:
+        with suppress(Unstorable):
+            shape.from_data(data, path)
+            fitting.add(generic_origin(form.subject))
+    if len(fitting) > 1:
+        raise Unstorable(
+            f"the record at `{path}` fits two classes named {fitting.pop().__name__}: rename one"
+        )
 
 
 class _Path:

@@ -5,10 +5,10 @@ name of a class. Reading uses only classes that are loaded, and fills a record w
 """
 
 import math
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import MISSING, fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,11 +22,13 @@ import msgspec
 from flowkit.values.arrays import library_codec
 from flowkit.values.classes import find_class, name_of
 from flowkit.values.custom import Codec
-from flowkit.values.differences import FIELDS_SET, assign, generic_origin, state_of
+from flowkit.values.differences import generic_origin, state_of
 from flowkit.values.forms import field_names, is_model
 from flowkit.values.ordered_sets import class_of
-from flowkit.values.parts import at_path
+from flowkit.values.restoring import record_from_state
+from flowkit.values.shape_base import at_path
 from flowkit.values.sorting import sort_key
+from flowkit.values.subclasses import base_of, is_subclassed, traits_of, with_traits
 from flowkit.values.times import in_zone, zone_and_fold
 from journal import Unstorable
 from journal.core.codec import scalar_fault
@@ -34,10 +36,6 @@ from journal.core.codec import scalar_fault
 FIX = (
     "use plain data, a dataclass, a msgspec Struct or a pydantic model, or say how it is stored with "
     "Annotated[T, Codec(encode=..., decode=...)]. Give live objects to Engine(resources=...)"
-)
-_ITERATOR_FIX = (
-    "pass a list. pydantic makes an iterator of every `Iterable`, such as the content of an SDK's message, "
-    "so hold those in a dataclass, or mark the field with SkipValidation"
 )
 SECRET_FIX = "would be stored as asterisks, or for all to read: pass a Secret.env(NAME) in its place"
 
@@ -49,11 +47,16 @@ def _as_time(kind: Any) -> Codec:
     )
 
 
+REGEX = Codec(
+    encode=lambda regex: [regex.pattern, regex.flags],
+    decode=lambda data: re.compile(data) if isinstance(data, str) else re.compile(*data),
+)
 _BUILT_IN: dict[Any, Codec] = {
     float: Codec(encode=repr, decode=float),
     dict: Codec(encode=lambda value: list(map(list, value.items())), decode=dict),
     type(Path()): Codec(encode=str, decode=Path),
     **{kind: _as_time(kind) for kind in (datetime, time)},
+    re.Pattern: REGEX,
     tuple: Codec(encode=list, decode=tuple),
     deque: Codec(encode=lambda items: [list(items), items.maxlen], decode=lambda data: deque(*data)),
     **{kind: Codec(encode=partial(sorted, key=sort_key), decode=kind) for kind in (set, frozenset)},
@@ -94,6 +97,8 @@ def to_data(value: Any, path: str, declared: type | None = None) -> object:
         return {key: to_data(item, f"{path}.{key}") for key, item in value.items()}
     if kind in _BUILT_IN:
         return {"$": kind.__name__, "value": encoded(_BUILT_IN[kind], value, path)}
+    if is_subclassed(value) and not isinstance(value, Enum):
+        return {"$": "subclass", "value": [traits_as_data(value, path), to_data(base_of(value)(value), path)]}
     if is_model(kind) and kind.__pydantic_generic_metadata__["parameters"]:
         kind = generic_origin(kind)  # Another process may never have made `Page[T]`.
     return {"$": "" if kind is declared else name_of(kind), "value": encoded(_codec(kind, path), value, path)}
@@ -101,6 +106,8 @@ def to_data(value: Any, path: str, declared: type | None = None) -> object:
 
 def from_data(data: Any, path: str, declared: type | None = None) -> Any:
     match data:
+        case {"$": "subclass", "value": [traits, items]}:
+            return with_traits(from_data(traits, path), from_data(items, path))
         case {"$": str(tag), "value": inner}:
             return decoded(_BY_TAG.get(tag) or _codec(_class_named(tag, declared, path), path), inner, path)
         case dict():
@@ -108,6 +115,19 @@ def from_data(data: Any, path: str, declared: type | None = None) -> Any:
         case list():
             return [from_data(item, f"{path}[{at}]") for at, item in enumerate(data)]
     return data
+
+
+def traits_as_data(value: Any, path: str) -> object:
+    """Return as JSON data what a subclass adds to a dict, a list or a tuple."""
+    try:
+        traits = traits_of(value)
+        with_traits(traits, base_of(value)())
+        return to_data(traits, path)
+    except Unstorable:
+        raise Unstorable(
+            f"the {type(value).__name__} at `{path}` has more than can be stored, such as a function or "
+            f"a live object: pass {base_of(value).__name__}(value) for its items alone"
+        ) from None
 
 
 def encoded(codec: Codec, value: object, path: str) -> object:
@@ -140,7 +160,7 @@ def _codec(kind: Any, path: str) -> Codec:
         raise Unstorable(f"the {kind.__name__} at `{path}` {SECRET_FIX}")
     if codec := codec_of_class(kind):
         return codec
-    fix = _ITERATOR_FIX if issubclass(kind, Iterator) else FIX
+    fix = "pass a list" if issubclass(kind, Iterator) else FIX
     raise Unstorable(f"{kind.__name__} at `{path}` has no stored form: {fix}")
 
 
@@ -150,15 +170,13 @@ def codec_of_class(kind: Any) -> Codec | None:
         return Codec(encode=lambda member: member.value, decode=kind)
     if issubclass(kind, PurePath):
         return Codec(encode=str, decode=kind)
-    if issubclass(kind, tuple) and field_names(kind):
-        return Codec(encode=list, decode=partial(tuple.__new__, kind))
     if is_model(kind) or field_names(kind) is not None:
-        return Codec(encode=state_of, decode=partial(filled, kind))
+        return Codec(encode=state_of, decode=partial(record_from_state, kind))
     return _BUILT_IN.get(kind) or library_codec(kind) or _pydantic_codec(kind)
 
 
 def _pydantic_codec(kind: Any) -> Codec | None:
-    """A model's fields may hold whatever else pydantic knows, such as URLs and addresses."""
+    """Return a codec for any other type that pydantic knows, such as a URL, in a model's field."""
     if (pydantic := sys.modules.get("pydantic")) is None or kind is object:
         return None
     try:
@@ -166,26 +184,3 @@ def _pydantic_codec(kind: Any) -> Codec | None:
     except pydantic.PydanticUserError:
         return None
     return Codec(encode=partial(adapter.dump_python, mode="json"), decode=adapter.validate_python)
-
-
-def filled(kind: Any, state: dict[str, Any]) -> Any:
-    """Make a record of its state. A field that its class has gained since gets its default."""
-    if issubclass(kind, msgspec.Struct):
-        made = kind(**{name: state[name] for name in kind.__struct_fields__ if name in state})
-    else:
-        made = object.__new__(kind)
-    if is_model(kind):
-        empty = {"__pydantic_extra__": None, "__pydantic_private__": None}
-        made.__setstate__({"__dict__": {}, FIELDS_SET: set(), **empty})
-        for name, field in kind.model_fields.items():
-            if name not in state and field.is_required():
-                raise ValueError(f"Object missing required field `{name}`")
-            assign(made, name, state[name] if name in state else field.get_default(call_default_factory=True))
-    for field in fields(kind) if is_dataclass(kind) else ():
-        if field.name not in state and field.default is not MISSING:
-            assign(made, field.name, field.default)
-        elif field.name not in state and field.default_factory is not MISSING:
-            assign(made, field.name, field.default_factory())
-    for name, part in state.items():
-        assign(made, name, part)
-    return made

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from flowkit.workspace.errors import CacheCorruptionDetected
+from journal.common.syncing import sync_path
 
 DRAFT_PREFIX = ".flowkit-draft-"
 """Starts the name of a file that is about to be renamed into place. Scans pass over these."""
@@ -18,7 +19,7 @@ DRAFT_PREFIX = ".flowkit-draft-"
 _CHUNK = 1 << 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 # A file's times only prove it unchanged once the coarsest file system clock has moved past them.
-_SETTLED_NS = 2_000_000_000
+_COARSEST_CLOCK_TICK_NS = 2_000_000_000
 
 
 class Blobs:
@@ -36,7 +37,7 @@ class Blobs:
             return known[1]
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if now - stat.st_ctime_ns > _SETTLED_NS:
+        if now - stat.st_ctime_ns > _COARSEST_CLOCK_TICK_NS:
             self._known[path] = stamp, digest
         return digest
 
@@ -79,12 +80,12 @@ class Blobs:
     def _put(self, source: BinaryIO) -> str:
         if not self._folder.is_dir():
             self._folder.mkdir(parents=True, exist_ok=True)
-            sync_folder(self._folder.parent)
-            sync_folder(self._folder.parent.parent)
+            sync_path(self._folder.parent)
+            sync_path(self._folder.parent.parent)
         with draft_in(self._folder) as draft:
             digest = _write(source, draft, 0o600)
             draft.replace(self._path(digest))
-        sync_folder(self._folder)
+        sync_path(self._folder)
         return digest
 
     def _is_intact(self, digest: str) -> bool:
@@ -117,15 +118,6 @@ def draft_in(folder: Path) -> Iterator[Path]:
         yield draft
     finally:
         draft.unlink(missing_ok=True)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_durably(data: bytes, path: Path) -> None:

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 from msgspec import Struct
 
-from flowkit.workspace.claims import Claim, Claimant
+from flowkit.workspace.claims import Claimant, PathClaim
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import (
     BoundaryDefect,
@@ -54,13 +54,14 @@ class Evidence(Struct, frozen=True):
 class Boundary(ExitStack):
     """Checks one attempt's files. Call `finish` if the attempt succeeds, and `close` in any case."""
 
-    def __init__(self, folder: Folder, retention: Retention, files: Files, claim: Claim) -> None:
+    def __init__(self, folder: Folder, retention: Retention, files: Files, claim: PathClaim) -> None:
         super().__init__()
         self._folder = folder
         self._retention = retention
         self._files = files
         self._claim = self.enter_context(claim)
         try:
+            self._read_stamps = self._stamps_of_reads()
             self._reads = folder.digests(files.read_set)
             self._before = self._scan()
         except BaseException:
@@ -97,6 +98,10 @@ class Boundary(ExitStack):
         found = self._folder.scan(EVERYTHING)
         return {path: status for path, status in found.items() if not stat.S_ISDIR(status.st_mode)}
 
+    def _stamps_of_reads(self) -> dict[str, tuple[int, ...] | None]:
+        found = self._folder.scan(self._files.read_set, follow_links=True)
+        return {path: _stamp(status) for path, status in found.items() if stat.S_ISREG(status.st_mode)}
+
     def _declared_journals(self) -> set[str]:
         named = (entry for entry in (*self._files.reads, *self._files.writes) if isinstance(entry, str))
         return {path for path in named if is_journal((self._folder.root / path).resolve())}
@@ -132,14 +137,35 @@ class Boundary(ExitStack):
         if journals := self._declared_journals():
             return one_line(f"{min(journals)} is a journal, which is neither measured nor kept")
         reads, own = self._folder.digests(self._files.read_set), self._files.change_set
+        # A file that was rewritten with the same bytes may have been read when it was half written.
+        stamps = self._stamps_of_reads()
         for path in sorted(reads | self._reads):
-            if reads.get(path) != self._reads.get(path) and path not in own:
+            before = self._reads.get(path), self._read_stamps.get(path)
+            if (reads.get(path), stamps.get(path)) != before and path not in own:
                 return one_line(f"{path} changed while the step was reading it")
         for neighbour in self._claim.neighbours():
             for path, entry in outputs.items():
                 if entry.kind != "folder" and path in neighbour.paths:
                     return one_line(f"a step that ran beside it may also have written {path}")
+            # A plain path that has gone is a defect, but nothing shows what a pattern should have matched.
+            if pattern := self._files.write_set.starred_overlap(neighbour.paths):
+                return one_line(f"a step that ran beside it may also have removed some of {pattern}")
+        if untouched := self._untouched_matches():
+            return one_line(f"{min(untouched)} matches its writes, but may be another step's output")
         return None
+
+    def _untouched_matches(self) -> list[str]:
+        """Return the files that only a write's star matches, and that the step neither read nor wrote.
+
+        A hit would set them back to what they hold now, whoever has written them since.
+        """
+        named, trees = set(self._files.required_outputs), self._files.tree_set
+        return [
+            path
+            for path, status in self._folder.scan(self._files.write_set).items()
+            if _stamp(status) == _stamp(self._before.get(path))
+            and not (path in self._reads or path in trees or unicodedata.normalize("NFC", path) in named)
+        ]
 
 
 def _stamp(status: os.stat_result | None) -> tuple[int, ...] | None:

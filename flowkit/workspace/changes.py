@@ -5,9 +5,10 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from flowkit.workspace.blobs import draft_in, sync_folder, write_durably
+from flowkit.workspace.blobs import draft_in, write_durably
 from flowkit.workspace.folder import Entry, Folder, Manifest
 from flowkit.workspace.snapshots import Snapshot
+from journal.common.syncing import sync_path
 
 
 class Change(NamedTuple):
@@ -47,7 +48,7 @@ class Changes:
         with draft_in(self._records) as draft:
             write_durably(json.dumps(changes).encode(), draft)
             draft.replace(self._records / name)
-        sync_folder(self._records)
+        sync_path(self._records)
 
     def keep_only(self, snapshots: Container[str]) -> Iterator[str]:
         """Remove the records of other snapshots' steps, and yield each blob that the rest need."""

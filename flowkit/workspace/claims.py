@@ -27,7 +27,7 @@ class Claimant(msgspec.Struct, frozen=True):
     paths: PathSet
 
 
-class Claim(ExitStack):
+class PathClaim(ExitStack):
     """Notice that some paths may change, from now until it is closed. It keeps nobody out."""
 
     def __init__(self, folder: Path, paths: PathSet) -> None:

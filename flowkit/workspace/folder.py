@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from flowkit.workspace.blobs import DRAFT_PREFIX, Blobs, sync_folder
+from flowkit.workspace.blobs import DRAFT_PREFIX, Blobs
 from flowkit.workspace.errors import RestoreFailed
 from flowkit.workspace.patterns import EVERYTHING, PathSet, matches
 from journal.common.journal_files import belongs_to_journal, lies_in_journal, may_belong_to_journal
+from journal.common.syncing import sync_path
 from journal.common.terminal import one_line
 
 
@@ -109,7 +110,7 @@ class Folder:
                 self._place(path, wanted[path])
         for parent in {str(parent) for path in changed for parent in Path(path).parents}:
             if self._is_folder(parent):
-                sync_folder(self.root / parent)
+                sync_path(self.root / parent)
         for path, mode in sorted(folders.items(), reverse=True):
             if self._is_folder(path) and stat.S_IMODE((self.root / path).stat().st_mode) != mode:
                 (self.root / path).chmod(mode)

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 
+from flowkit.workspace.async_methods import in_thread
 from flowkit.workspace.blobs import draft_name
 from flowkit.workspace.guard import Guard, StrPath
-from flowkit.workspace.twins import in_thread
 from journal.common.journal_files import belongs_to_journal
 
 # O_PATH, where there is one, passes through a folder that may be entered but not listed.
@@ -36,7 +36,7 @@ class FileSystem:
         real = self._guard.resolve(path)
         self._guard.require_file("read", real, alias=path)
 
-        with _inside(real.parent, real) as parent:
+        with _open_folder(real.parent, real) as parent:
 
             def opener(name: str, flags: int) -> int:
                 return os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
@@ -52,7 +52,7 @@ class FileSystem:
         """Replace a file in one step, keeping its mode and making any folders that it needs."""
         real = self._guard.resolve(path)
         self._guard.require_file("write", real)
-        with _inside(real.parent, real, make=True) as parent:
+        with _open_folder(real.parent, real, make=True) as parent:
             draft = draft_name()
             descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
             try:
@@ -81,7 +81,7 @@ class FileSystem:
         """Return the names in a folder, sorted, but for a journal's."""
         real = self._guard.resolve(path)
         self._guard.require_file("read", real, folder=True, alias=path)
-        with _inside(real, real) as folder:
+        with _open_folder(real, real) as folder:
             descriptor = os.open(".", os.O_RDONLY, dir_fd=folder)
             try:
                 names = os.listdir(descriptor)  # noqa: PTH208 (a descriptor is no path)
@@ -93,7 +93,7 @@ class FileSystem:
         """Make a folder, and those above it, if they are missing."""
         real = self._guard.resolve(path)
         self._guard.require_file("write", real, folder=True)
-        with _inside(real, real, make=True):
+        with _open_folder(real, real, make=True):
             pass
 
     def remove(self, path: StrPath, *, recursive: bool = False) -> None:
@@ -101,7 +101,7 @@ class FileSystem:
         real = self._guard.resolve(path, follow_last=False)
         for each in _with_contents(real) if recursive else [real]:
             self._guard.require_file("write", each, folder=_is_folder(each) or not os.path.lexists(each))
-        with suppress(FileNotFoundError), _inside(real.parent, real) as parent:
+        with suppress(FileNotFoundError), _open_folder(real.parent, real) as parent:
             if not _is_folder(real):
                 os.unlink(real.name, dir_fd=parent)
             elif recursive:
@@ -116,7 +116,10 @@ class FileSystem:
             self._guard.require_file("read", each, folder=_is_folder(each))
             self._guard.require_file("write", each, folder=_is_folder(each))
             self._guard.require_file("write", new / each.relative_to(old), folder=_is_folder(each))
-        with _inside(old.parent, old) as old_parent, _inside(new.parent, old, make=True) as new_parent:
+        with (
+            _open_folder(old.parent, old) as old_parent,
+            _open_folder(new.parent, old, make=True) as new_parent,
+        ):
             os.replace(old.name, new.name, src_dir_fd=old_parent, dst_dir_fd=new_parent)
 
     aread_bytes = in_thread(read_bytes)
@@ -131,7 +134,7 @@ class FileSystem:
 
 
 @contextmanager
-def _inside(folder: Path, subject: Path, *, make: bool = False) -> Iterator[int]:
+def _open_folder(folder: Path, subject: Path, *, make: bool = False) -> Iterator[int]:
     """Open a resolved folder. An error, here or in the block, names `subject` rather than one segment."""
     descriptor = os.open("/", _PASS_THROUGH)
     try:

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from flowkit.workspace.async_methods import in_thread
 from flowkit.workspace.errors import CapabilityDenied
 from flowkit.workspace.guard import Guard, StrPath
 from flowkit.workspace.processes import Command
-from flowkit.workspace.twins import in_thread
 from journal.common.journal_files import SIDE_FILES, is_journal
 from journal.common.terminal import one_line
 
@@ -25,38 +25,42 @@ class Jj:
 
     def root(self) -> Path:
         """Return the root of the working copy."""
-        return Path(self._prepared("root").run("root").removesuffix("\n"))
+        return Path(self._authorized_repository("root").run("root").removesuffix("\n"))
 
     def status(self) -> str:
         """Return jj's summary of the working copy."""
-        return self._prepared("status").run("status")
+        return self._authorized_repository("status").run("status")
 
     def operation(self) -> str:
         """Return the id of the latest operation, for `op_restore`. Needs `jj:status`."""
-        return self._prepared("status").run("operation", "log", "--limit=1", "--no-graph", "--template=id")
+        return self._authorized_repository("status").run(
+            "operation", "log", "--limit=1", "--no-graph", "--template=id"
+        )
 
     def diff(self, from_: str = "@-", to: str = "@") -> str:
         """Return the changes between two revisions, in Git's format."""
-        return self._prepared("diff").run("diff", "--git", f"--from={from_}", f"--to={to}")
+        return self._authorized_repository("diff").run("diff", "--git", f"--from={from_}", f"--to={to}")
 
     def snapshot(self) -> str:
         """Record the working copy, and return a commit id for `restore` or `diff`."""
-        return self._prepared("snapshot").run("log", "--revisions=@", "--no-graph", "--template=commit_id")
+        return self._authorized_repository("snapshot").run(
+            "log", "--revisions=@", "--no-graph", "--template=commit_id"
+        )
 
     def restore(self, revision: str) -> None:
         """Make the working copy's files those of a revision."""
-        jj = self._prepared("restore")
+        jj = self._authorized_repository("restore")
         jj.run("restore", f"--from={revision}", *([f"~({jj.journals})"] if jj.journals else []))
 
     def op_restore(self, operation: str) -> None:
         """Take the whole repository back to an operation."""
-        jj = self._prepared("op-restore")
+        jj = self._authorized_repository("op-restore")
         jj.refuse_journals("jj:op-restore", f"--at-operation={operation}", "file", "list")
         jj.run("operation", "restore", "--", operation)
 
     def revert(self, revision: str) -> None:
         """Undo a revision, with a new commit beneath the working copy."""
-        jj = self._prepared("revert")
+        jj = self._authorized_repository("revert")
         jj.refuse_journals(
             "jj:revert", "log", f"--revisions={revision}", "--no-graph", "--template=''", "--name-only"
         )
@@ -85,7 +89,7 @@ class Jj:
     aworkspace_add = in_thread(workspace_add)
     aworkspace_forget = in_thread(workspace_forget)
 
-    def _prepared(self, operation: str) -> "_Repository":
+    def _authorized_repository(self, operation: str) -> "_Repository":
         self._guard.require_path(f"jj:{operation}", self._guard.root, folder=True)
         return _Repository(self._guard.root)
 

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import product
 
 from msgspec import Struct
 
@@ -47,6 +48,15 @@ class Rule(Struct, frozen=True):
     include: tuple[str, ...]
     exclude: tuple[str, ...] = ()
 
+    def excludes_files_of(self, pattern: str) -> bool:
+        """Say whether every file that a pattern matches is plainly excluded. It errs towards no."""
+        return any(
+            excluded == pattern
+            or (excluded.endswith("/**") and f"{pattern}/".startswith(excluded[:-2]))
+            or ("*" not in pattern and matches(excluded, pattern))
+            for excluded in self.exclude
+        )
+
 
 class PathSet(Struct, frozen=True):
     """A set of workspace paths, whether or not they exist."""
@@ -82,6 +92,15 @@ class PathSet(Struct, frozen=True):
     def may_overlap(self, other: "PathSet") -> bool:
         """Say whether a path could be in both sets. It errs towards yes."""
         return any(_may_overlap(ours, theirs) for ours in self.patterns() for theirs in other.patterns())
+
+    def starred_overlap(self, other: "PathSet") -> str | None:
+        """Return one of this set's patterns with a star that could match a file of the other set."""
+        for rule, theirs in product(self.rules, other.rules):
+            for ours, pattern in product(rule.include, theirs.include):
+                is_excluded = rule.excludes_files_of(pattern) or theirs.excludes_files_of(ours)
+                if "*" in ours and not is_excluded and _may_overlap(ours, pattern):
+                    return ours
+        return None
 
     def spells_out(self, path: str) -> bool:
         """Say whether a pattern starts with this very path, rather than reaching it by a star."""

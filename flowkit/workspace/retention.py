@@ -7,7 +7,7 @@ or copies them out shares a lock, which a sweep holds alone: so it never sees ha
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -60,7 +60,7 @@ class Retention:
                 shutil.copy2(root / path, folder / path, follow_symlinks=False)
         return folder
 
-    def sweep(self, unused_for: Duration, keep: Iterable[str]) -> Swept:
+    def sweep(self, unused_for: Duration, keep: Iterable[str], drop: Container[str]) -> Swept:
         if not seconds(unused_for) >= SHORTEST_RETENTION_SECONDS:
             raise ValueError(
                 f"unused_for is at least {SHORTEST_RETENTION_SECONDS} seconds, not {unused_for!r}"
@@ -70,7 +70,7 @@ class Retention:
         with locked(self._folder):
             kept, since = set(keep), time.time() - seconds(unused_for)
             for mark in self._folder.iterdir():
-                if mark.stat().st_mtime >= since:
+                if mark.stat().st_mtime >= since and mark.name not in drop:
                     kept.add(mark.name)
                 elif mark.name not in kept:
                     mark.unlink()

@@ -2,7 +2,7 @@
 
 A file system does not say who changed a file. So a compensable step, whose changes may have to be
 undone, has the paths that it declares to itself, and the whole workspace if it declares none. That
-holds across threads and processes, in the order in which steps began to wait.
+holds across threads and processes, by priority and then in the order in which steps began to wait.
 
 Every step that runs shares a lock on the workspace's folder, which one that needs it all takes alone.
 A step that declares files, is compensable or has to wait also posts a notice in the store. A notice
@@ -21,11 +21,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from flowkit.workspace.blobs import sync_folder
 from flowkit.workspace.changes import Changes
 from flowkit.workspace.locks import locked
 from flowkit.workspace.patterns import PathSet
 from journal.common.forks import PrivateFile
+from journal.common.syncing import sync_path
 
 
 class _Notice(msgspec.Struct, frozen=True):
@@ -38,13 +38,21 @@ class _Notice(msgspec.Struct, frozen=True):
     changes: str = ""
     """The record to which its changes since `snapshot` belong."""
     snapshot: str = ""
+    priority: int = 0
+    stands_aside: bool = False
+    """Whether those behind it may go first, for as long as it could not go itself."""
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Its place in line. The lowest goes first."""
+        return -self.priority, self.waiting_since
 
     @property
     def needs_everything(self) -> bool:
         return self.undoable and self.paths.is_everything
 
     def must_wait_for(self, other: "_Notice") -> bool:
-        if not other.is_running and other.waiting_since >= self.waiting_since:
+        if not other.is_running and other.rank >= self.rank:
             return False
         if self.needs_everything or other.needs_everything:
             return True
@@ -98,6 +106,14 @@ class Turns:
             if not self._holders:
                 self._close()
 
+    def is_blocked(self, waiter: _Notice, notices: list[_Notice]) -> bool:
+        """Return whether a step in line could not take its turn now."""
+        if any(waiter.must_wait_for(other) for other in notices if other is not waiter):
+            return True
+        if is_free := self.try_lock(exclusive=waiter.needs_everything):
+            self.unlock()
+        return not is_free
+
     def has_notices(self) -> bool:
         with suppress(OSError):
             return bool(os.listdir(self.notices))  # noqa: PTH208 (each step pays for this)
@@ -130,11 +146,13 @@ class Turn:
     `try_take_at_once` and `abandon`, and none waits for another step.
     """
 
-    def __init__(self, turns: Turns, changes: Changes, paths: PathSet, *, undoable: bool) -> None:
+    def __init__(
+        self, turns: Turns, changes: Changes, paths: PathSet, *, undoable: bool, priority: int
+    ) -> None:
         self.is_held = False
         self._turns = turns
         self._changes = changes
-        self._notice = _Notice(paths, undoable)
+        self._notice = _Notice(paths, undoable, priority=priority)
         self._needs_notice = undoable or bool(paths.rules)
         self._path: Path | None = None
         self._posted: PrivateFile | None = None
@@ -143,6 +161,10 @@ class Turn:
     def kind(self) -> object:
         """A value that is equal for turns that have to wait for the same other steps."""
         return self._notice.paths, self._notice.undoable
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self._notice.rank
 
     @property
     def has_notice(self) -> bool:
@@ -157,21 +179,28 @@ class Turn:
                 self._turns.unlock()
         return self.is_held
 
-    def try_take(self) -> bool:
+    def try_take(self, *, stands_aside: bool) -> bool:
         """Take the turn, or else keep a place in line until the next try or `give_up`."""
         turns, notice = self._turns, self._notice
         turns.prepare_store()
         turns.notices.mkdir(exist_ok=True)
         with locked(turns.notices):
             others = list(turns.live_notices(other_than=self._path))
-            self.is_held = not any(map(notice.must_wait_for, others)) and turns.try_lock(
-                exclusive=notice.needs_everything
-            )
+            ahead = filter(notice.must_wait_for, others)
+            is_next = all(other.stands_aside and turns.is_blocked(other, others) for other in ahead)
+            self.is_held = is_next and turns.try_lock(exclusive=notice.needs_everything)
             if self.is_held and not self._needs_notice:
                 self._withdraw()
-            elif self.is_held or self._posted is None:
-                self._post(replace(notice, is_running=self.is_held))
+            elif self.is_held or self._posted is None or stands_aside != notice.stands_aside:
+                stands_aside = stands_aside and not self.is_held
+                self._post(replace(notice, is_running=self.is_held, stands_aside=stands_aside))
         return self.is_held
+
+    def pause(self) -> None:
+        """Hold nobody back until the next try, which has the same place in line."""
+        if self._posted is not None:
+            with locked(self._turns.notices):
+                self._withdraw()
 
     def track(self, changes: str, snapshot: str, *, afresh: bool) -> None:
         """Have whatever differs from a snapshot, when the turn ends in any way, added to a record."""
@@ -180,7 +209,7 @@ class Turn:
         with locked(self._turns.notices):
             file = self._post(replace(self._notice, changes=changes, snapshot=snapshot))
         os.fsync(file.descriptor)
-        sync_folder(self._turns.notices)
+        sync_path(self._turns.notices)
 
     def stop_tracking(self) -> list[str] | None:
         """Add to the record now, and return all the files that the step has changed, if it is tracked."""
@@ -196,9 +225,7 @@ class Turn:
         """End the turn and record its changes, or stop waiting for it."""
         try:
             self.stop_tracking()
-            if self._posted is not None:
-                with locked(self._turns.notices):
-                    self._withdraw()
+            self.pause()
         finally:
             self.abandon()
 
@@ -206,7 +233,7 @@ class Turn:
         """End the turn as a crash would. The next step to come undoes any changes that are tracked."""
         _release(self._posted)
         self._posted = self._path = None
-        self._notice = _Notice(self._notice.paths, self._notice.undoable)
+        self._notice = _Notice(self._notice.paths, self._notice.undoable, priority=self._notice.priority)
         if self.is_held:
             self.is_held = False
             self._turns.unlock()

@@ -1,7 +1,7 @@
 """The folder that steps work in: its snapshots, file boundaries and cached outputs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from flowkit.authority.effects import Effects, as_globs
 from flowkit.workspace.blobs import Blobs
 from flowkit.workspace.boundary import Boundary, Evidence
 from flowkit.workspace.changes import Changes, differences, files_among, undone
-from flowkit.workspace.claims import Claim
+from flowkit.workspace.claims import PathClaim
 from flowkit.workspace.declarations import Files
 from flowkit.workspace.errors import CacheCorruptionDetected, RestoreFailed
 from flowkit.workspace.folder import Folder, Manifest
@@ -84,10 +84,10 @@ class Workspace:
             self._changes.write(record, {})
             return kept
 
-    def turn(self, files: Files | None, *, undoable: bool) -> Turn:
+    def turn(self, files: Files | None, *, undoable: bool, priority: int) -> Turn:
         """Return a step's turn, not yet taken."""
         paths = PathSet() if files is None and not undoable else _changeable(files)
-        return Turn(self._turns, self._changes, paths, undoable=undoable)
+        return Turn(self._turns, self._changes, paths, undoable=undoable, priority=priority)
 
     def measure(self, files: Files) -> dict[str, str]:
         """Return the SHA-256 of each file that `files` reads, by path. A missing file is left out."""
@@ -101,7 +101,7 @@ class Workspace:
         """Start watching one attempt of a step."""
         return Boundary(self._folder, self._retention, files, self.claim(files))
 
-    def claim(self, declared: Files | Effects | None = None) -> Claim:
+    def claim(self, declared: Files | Effects | None = None) -> PathClaim:
         """Claim the paths that a step declares, or all, so that no other step is blamed for their changes."""
         return self._claim(_changeable(declared))
 
@@ -123,9 +123,9 @@ class Workspace:
             return True
         return False
 
-    def sweep(self, unused_for: Duration, *, keep: Iterable[str] = ()) -> Swept:
-        """Drop the snapshots and cached outputs unused for so long, but for those in `keep`."""
-        return self._retention.sweep(unused_for, keep)
+    def sweep(self, unused_for: Duration, *, keep: Iterable[str] = (), drop: Container[str] = ()) -> Swept:
+        """Remove snapshots and cached outputs that are in `drop` or unused for so long, unless in `keep`."""
+        return self._retention.sweep(unused_for, keep, drop)
 
     def _undo_abandoned(self, record: str, snapshot_id: str) -> None:
         # A failure here must not fail the next step. The abandoned step meets it again when it is rerun.
@@ -141,9 +141,9 @@ class Workspace:
         self._folder.rewrite(current, wanted)
         return kept
 
-    def _claim(self, paths: PathSet) -> Claim:
+    def _claim(self, paths: PathSet) -> PathClaim:
         self._prepare_store()
-        return Claim(self.store / "claims", paths)
+        return PathClaim(self.store / "claims", paths)
 
     def _prepare_store(self) -> None:
         if not (self.store / ".gitignore").exists():

@@ -15,6 +15,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pydantic
+import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
@@ -145,6 +146,7 @@ def meaning(value):
 @seed(20)
 @settings(max_examples=300, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(TYPES.flatmap(lambda pair: st.tuples(st.just(pair[0]), pair[1])))
+@pytest.mark.slow
 def test_an_action_and_its_bare_function_agree(case):
     kind, value = case
 

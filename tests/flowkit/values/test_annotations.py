@@ -1,16 +1,22 @@
 """Typed dicts, aliases and deferred annotations, as each version of Python writes them."""
 
 import math
+import re
 import sys
 import typing
+from datetime import datetime
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Generic, NotRequired, Required, TypeVar
+from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 from typing_extensions import ReadOnly, TypeAliasType, TypedDict
 
-from flowkit import Action, PlanError
+from flowkit import Action, DeclarationError, PlanError, action, wait_for
 from tests.support.round_trips import as_seen
+from tests.support.running import parked
 from tools.harness.processes import output_of
 
 T = TypeVar("T")
@@ -116,3 +122,47 @@ if sys.version_info >= (3, 14):
             main()
         """
         assert output_of(source) == "2 1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pydantic.HttpUrl, pydantic.HttpUrl("https://a.example/")),
+        (pydantic.HttpUrl, "https://a.example"),
+        (dict[pydantic.AnyUrl, pydantic.AnyUrl | None], {pydantic.AnyUrl("s3://a/b"): None}),
+        (list[pydantic.HttpUrl | int], [pydantic.HttpUrl("https://a.example/"), 1]),
+        (pydantic.AwareDatetime, datetime(2026, 3, 28, 9, tzinfo=ZoneInfo("Europe/Paris"))),
+        (pydantic.NaiveDatetime, datetime(2026, 3, 28, 9)),
+        (pydantic.IPvAnyAddress, ip_address("192.0.2.1")),
+        (pydantic.ByteSize, pydantic.ByteSize(7)),
+        (re.Pattern[str], re.compile("a", re.IGNORECASE)),
+    ],
+)
+def test_pydantics_types_and_patterns_need_no_model_around_them(kind, value):
+    assert list(map(repr, as_seen(kind, value))) == [repr(value)] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [(pydantic.HttpUrl, 7), (pydantic.HttpUrl, "a"), (pydantic.AwareDatetime, datetime(2026, 1, 1))],
+)
+def test_a_value_that_such_a_type_does_not_allow_is_refused(kind, value):
+    with pytest.raises(PlanError, match="cannot be stored"):
+        Action.declare("take", payload={"value": kind})(value)
+
+
+def test_a_bare_secret_is_refused_where_it_is_declared():
+    with pytest.raises(DeclarationError, match=r"SecretStr.*Secret\.env"):
+
+        @action
+        def log_in(password: pydantic.SecretStr) -> None: ...
+
+
+def test_a_url_may_be_sent_to_a_run(virtual):
+    @action
+    async def listen() -> pydantic.HttpUrl:
+        return await wait_for("go", pydantic.HttpUrl)
+
+    handle = parked(virtual.start(listen()))
+    virtual.signal(handle.id, "go", url := pydantic.HttpUrl("https://a.example/"))
+    assert handle.result() == url

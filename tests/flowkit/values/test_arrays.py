@@ -47,6 +47,7 @@ class Report:
         (Score, Score(mean=math.nan, spread=math.inf), Score(mean=math.nan, spread=math.inf)),
         (Score, Score(mean=1, spread=math.nan), Score(mean=1, spread=math.nan)),
         (Bare, Bare(mean=math.nan), Bare(mean=math.nan)),
+        (Any, math.nan, math.nan),
         (Decimal, Decimal("NaN"), Decimal("NaN")),
         (float, np.float32(0.5), 0.5),
         (float, np.float64("nan"), math.nan),
@@ -90,6 +91,18 @@ FRAME = pd.DataFrame(
     },
     index=DAYS,
 )
+OBJECTS = [
+    [Decimal("1.1"), Decimal("2.25"), Decimal(3)],
+    ["a", math.nan, None, pd.NA, pd.NaT],
+    [1, 2.0, "b", True, 1 << 70],
+    [{"x": 1}, {"y": (2,)}],
+    [DAYS[0], datetime(2026, 1, 1), pd.Period("2026-01"), pd.Timedelta(1), date(2026, 1, 1)],
+    [None, None],
+    [True, None],
+]
+SALES = pd.DataFrame({"size": [1, 5, 9], "day": pd.date_range("2026-01-01", periods=3)}).assign(
+    band=lambda sales: pd.cut(sales["size"], [0, 2, 6, 10]), when=lambda sales: pd.qcut(sales["day"], 2)
+)
 
 
 @pytest.mark.parametrize(
@@ -100,15 +113,27 @@ FRAME = pd.DataFrame(
         FRAME.groupby(["kind", "born"]).agg({"number": ["min", "max"]}),
         pd.DataFrame({"a": [1, 2]}, pd.period_range("2026-01", periods=2, freq="M")),
         pd.DataFrame({"0": [1]}, pd.Index([5], name="0")),
+        *(pd.DataFrame({"a": pd.Series(cells, dtype=object)}) for cells in OBJECTS),
+        *(SALES, SALES.groupby("band", observed=False)[["size"]].sum(), SALES.set_index(["band", "day"])),
+        pd.crosstab(SALES["band"], SALES["size"], margins=True),
+        pd.crosstab([SALES["band"], SALES["size"]], [SALES["when"], SALES["day"]], margins=True),
+        SALES.pivot_table("size", "day", "band", "sum", margins=True, observed=False),
+        pd.DataFrame({"a": pd.interval_range(0, 2)}, pd.timedelta_range("1h", periods=2, freq="h")),
+        pd.DataFrame([[1, 2]], columns=pd.Index([("a", 1), None], tupleize_cols=False, name=("b", 2))),
+        pd.DataFrame({"a": [1, 2]}, pd.bdate_range("2026-01-02", periods=2)),
     ],
 )
+@pytest.mark.slow
 def test_a_data_frame_keeps_its_index_and_its_dtypes(frame):
     for seen in as_seen(Report, Report(frame, math.inf)):
         pd.testing.assert_frame_equal(seen.rows, frame)
+        assert repr(list(seen.rows.index)) == repr(list(frame.index))
         assert repr(seen.rows.to_numpy().tolist()) == repr(frame.to_numpy().tolist())
 
 
-@pytest.mark.parametrize("series", [FRAME["kind"], pd.Series([1]), FRAME["text"].value_counts()])
+@pytest.mark.parametrize(
+    "series", [FRAME["kind"], pd.Series([1]), FRAME["text"].value_counts(), SALES["band"].value_counts()]
+)
 def test_a_series_keeps_its_name(series):
     for seen in as_seen(pd.Series, series):
         pd.testing.assert_series_equal(seen, series)
@@ -127,12 +152,12 @@ def test_tables_of_arrow_and_polars_are_kept():
 @pytest.mark.parametrize(
     "value",
     [
-        *(np.array([object()]), pd.DataFrame({"a": [1, "b"]}), pd.DataFrame({"a": [{"x": 1}, {"y": 2}]})),
+        *(np.array([object()]), pd.DataFrame({"a": [1, object()]})),
         pl.DataFrame({"a": [object()]}),
     ],
 )
 def test_what_only_pickle_could_keep_is_refused(value):
-    with pytest.raises(PlanError, match="could not be encoded"):
+    with pytest.raises(PlanError, match=r"could not be encoded|object at .* has no stored form"):
         Action.declare("take", payload={"value": type(value)})(value)
 
 

@@ -1,12 +1,14 @@
 """A value arrives meaning what it meant, which is more than `==` can tell, or it is refused."""
 
 import asyncio
+import itertools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, time, timedelta, timezone
 from functools import cached_property
+from http import HTTPStatus
 from ipaddress import IPv4Address
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
@@ -23,17 +25,20 @@ from flowkit import (
     Action,
     Codec,
     DeclarationError,
+    Deferred,
     IdentityConflict,
+    Node,
     PlanError,
     Refused,
     Stuck,
     action,
-    receive,
+    flow,
     wait_for,
 )
 from flowkit.testing import TestEngine
 from tests.support.round_trips import as_seen
 from tests.support.running import calls, parked
+from tests.support.sending import WAYS
 
 PARIS, BERLIN = ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Berlin")
 EVE = datetime(2026, 3, 28, 9, tzinfo=PARIS)
@@ -184,6 +189,11 @@ class Lazy(BaseModel):
     numbers: Iterable[int]
 
 
+def half_read():
+    next((lazy := Lazy(numbers=[1, 2])).numbers)
+    return lazy
+
+
 @pytest.mark.parametrize(
     ("kind", "value", "said"),
     [
@@ -194,7 +204,9 @@ class Lazy(BaseModel):
         (list[Any], [Login(password="open sesame")], r"SecretStr.*Secret\.env"),
         (Annotated[list[float], msgspec.Meta(min_length=2)], [1.0], "length >= 2"),
         (Annotated[float, msgspec.Meta(ge=0)], float("-inf"), ">= 0"),
-        (Lazy, Lazy(numbers=[1, 2]), "has no stored form: pass a list"),
+        (Lazy, Lazy(numbers=[1, "a"]), "`Iterable` of a pydantic model is invalid"),
+        (Lazy, Lazy(numbers=itertools.count()), "over 1,000,000 items"),
+        (Lazy, half_read(), "has already been read"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_before_any_work(kind, value, said):
@@ -204,14 +216,21 @@ def test_what_cannot_be_kept_is_refused_before_any_work(kind, value, said):
 
 
 @pytest.mark.parametrize(
-    "value", [Login(password="open sesame"), {"logins": [Login(password="open sesame")]}, ["$exact", {}]]
+    "value",
+    [
+        Login(password="open sesame"),
+        {"logins": [Login(password="open sesame")]},
+        ["$exact", {}],
+        {"a": [float("nan")]},
+        SecretStr("open sesame"),
+    ],
 )
 def test_a_signal_that_would_be_misread_is_refused(virtual, value):
     @action
     async def listen() -> None:
         await wait_for("go")
 
-    with pytest.raises(Refused, match=r"SecretStr|\$exact"):
+    with pytest.raises(Refused, match=r"SecretStr|\$exact|nan at"):
         virtual.signal(parked(virtual.start(listen())).id, "go", value)
 
 
@@ -236,7 +255,7 @@ def meaning(value):
     return at and (at.isoformat(), at.tzinfo, at.fold), getattr(value, "model_fields_set", None)
 
 
-@pytest.mark.parametrize(("wait", "deliver"), [(wait_for, "signal"), (receive, "send")])
+@pytest.mark.parametrize(("wait", "deliver"), WAYS)
 @pytest.mark.parametrize(
     ("kind", "sent", "expected"),
     [
@@ -254,11 +273,12 @@ def test_what_is_sent_to_a_run_keeps_its_zones_and_unset_fields(virtual, wait, d
         return await wait("go", kind)
 
     handle = parked(virtual.start(listen()))
-    getattr(virtual, deliver)(handle.id, "go", sent)
+    deliver(virtual, handle.id, sent)
     assert meaning(handle.result()) == meaning(expected or sent)
 
 
-def test_so_does_a_value_that_settles_a_step(open_engine):
+@pytest.mark.parametrize("has_the_code", [True, False])
+def test_so_does_a_value_that_settles_a_step(open_engine, has_the_code):
     @action(name="book", tier="irreversible")
     async def book() -> Change:
         began.set()
@@ -269,7 +289,8 @@ def test_so_does_a_value_that_settles_a_step(open_engine):
     assert began.wait(10)
     first.close()
     handle = parked(open_engine().start(book(), id="run"), "in_doubt")
-    handle.settle("book", Change(at=SECOND_HALF_PAST_TWO))
+    client = handle if has_the_code else open_engine(worker=False).handle("run")
+    client.settle("book", Change(at=SECOND_HALF_PAST_TWO))
     assert meaning(handle.result()) == meaning(Change(at=SECOND_HALF_PAST_TWO))
 
 
@@ -328,6 +349,49 @@ def test_a_value_that_its_own_class_would_not_make_again_is_kept(virtual, kind, 
     assert repr(virtual.run(echo(value))) == repr(value)
 
 
+def test_a_model_may_hold_the_output_of_another_node(virtual):
+    class Request(BaseModel, extra="allow"):
+        body: dict[str, Any]
+        note: str = ""
+
+    @action
+    def title() -> str:
+        return "News"
+
+    @action
+    def post(request: Request) -> str:
+        return repr(request.model_dump(exclude_unset=True))
+
+    @flow
+    def publish() -> Node[str]:
+        made = title().output
+        return post(Request(body={"title": made}, label=made))
+
+    assert virtual.run(publish()) == "{'body': {'title': 'News'}, 'label': 'News'}"
+    with pytest.raises(PlanError, match=r"has no value while the flow is being planned.*node\.map"):
+        virtual.run(flow(lambda: post(Request(body={}, note=title().output)), name="too_soon")())
+
+
+def test_a_signal_is_refused_if_its_class_would_change_it(virtual):
+    handle = parked(virtual.start(flow(lambda: wait_for("go", Heading), name="listen")()))
+    with pytest.raises(Refused, match="would come back as"):
+        virtual.signal(handle.id, "go", Heading("News"))
+
+
+@pytest.mark.parametrize("value", [Heading("News"), Tagged(tags="a,b"), Counter("a")])
+def test_a_deferred_keeps_it(virtual, value):
+    deferred = Deferred("it", Any if type(value) is Counter else type(value))
+
+    @action(name="listen")
+    async def listen() -> str:
+        calls.append(await deferred.token())
+        return repr(await deferred.wait())
+
+    handle = parked(virtual.start(listen()))
+    deferred.succeed(virtual, calls[0], value)
+    assert handle.result() == repr(value)
+
+
 def test_a_model_that_must_hold_a_secret_is_refused_where_it_is_declared():
     class Account(BaseModel):
         password: SecretStr
@@ -356,6 +420,8 @@ PAIRS_THAT_ONCE_HAD_ONE_JSON = [
     (datetime, EVE, EVE.replace(tzinfo=BERLIN)),
     (datetime, EVE.replace(tzinfo=timezone(timedelta(hours=1))), EVE),
     (Sequence[int], [1], (1,)),
+    (dict[str, int], {"a": 1}, Counter("a")),
+    (int, 200, HTTPStatus.OK),
 ]
 
 
@@ -367,7 +433,22 @@ def taking(kind, ids="fresh", **options):
     )
 
 
-@pytest.mark.parametrize(("kind", "one", "other"), PAIRS + PAIRS_THAT_ONCE_HAD_ONE_JSON)
+ORDERS = [
+    (dict[str, int], {"a": 1, "b": 2}, {"b": 2, "a": 1}),
+    (Any, [{"rows": {"a": 1, "b": 2}}], [{"rows": {"b": 2, "a": 1}}]),
+    (Patch, Patch(by_year={1: Address(), 2: Address()}), Patch(by_year={2: Address(), 1: Address()})),
+    (Holder, Holder(a=1, b=2), Holder(b=2, a=1)),
+]
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), ORDERS)
+def test_a_run_is_joined_whatever_the_order_of_its_keys(kind, one, other):
+    take, engine = taking(kind)
+    with engine:
+        assert [engine.run(take(value), id="run") for value in (one, other)] == [1, 1]
+
+
+@pytest.mark.parametrize(("kind", "one", "other"), PAIRS + PAIRS_THAT_ONCE_HAD_ONE_JSON + ORDERS)
 def test_the_cache_tells_values_apart(kind, one, other):
     take, engine = taking(kind, cache=True)
     with engine:

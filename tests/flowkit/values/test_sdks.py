@@ -82,6 +82,7 @@ def parsed_completion(sdk):
         (ParsedMessage[Trip], lambda sdk: sdk.messages.parse(**ASK, max_tokens=9, output_format=Trip)),
     ],
 )
+@pytest.mark.slow
 def test_a_result_is_kept_as_it_came(sdk, kind, call):
     result = call(sdk)
     for seen in as_seen(kind, result):
@@ -90,6 +91,7 @@ def test_a_result_is_kept_as_it_came(sdk, kind, call):
         assert getattr(seen, "_request_id", None) == getattr(result, "_request_id", None)
 
 
+@pytest.mark.slow
 def test_another_process_reads_a_parsed_result(sdk, open_engine, location):
     @action(name="plan")
     def plan() -> ParsedChatCompletion[Trip]:
@@ -154,6 +156,23 @@ def test_anthropics_messages_may_hold_its_blocks(sdk, kind):
     )
 
 
+class Conversation(pydantic.BaseModel):
+    messages: list[MessageParam]
+    seen: set[str] = set()
+
+
+@pytest.mark.parametrize("kind", [Conversation, Any])
+def test_a_model_may_hold_messages_whose_content_is_iterable(sdk, kind):
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "booked"}]}
+    blocks = sdk.messages.create(**ASK, max_tokens=9).content
+    messages = [*HELLO, {"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
+    conversation = Conversation(messages=messages, seen={"t1"})
+    conversation.messages.append({"role": "user", "content": [{"type": "text", "text": "thanks"}]})
+    expected = [*messages, conversation.messages[-1]]
+    for seen in (*as_seen(kind, conversation), conversation):
+        assert seen.messages == expected
+
+
 def assert_sent_alike(sdk, kind, messages, send):
     send(messages)
     expected = sdk.requests[-1]
@@ -194,3 +213,8 @@ def test_an_http_error_keeps_its_status_and_its_headers_less_credentials(sdk, ki
         headers = error.headers if is_urllibs else error.response.headers
         assert (headers["Retry-After"], headers.get("x-ratelimit-remaining-tokens")) == ("7", "0")
         assert "made-up" not in repr(vars(error))
+        if not is_urllibs:
+            with pytest.raises(
+                AttributeError, match=r"'text' was not recorded, since.*Catch it in the action"
+            ):
+                _ = error.response.text

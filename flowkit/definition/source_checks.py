@@ -1,21 +1,22 @@
-"""Refuses the tests that a reference cannot trap by itself, by finding them in the author's source.
+"""Refuses `is`, `type` and `match` on a reference, by finding them in the author's source.
 
 Python gives an object no say in `is`, `type(x)` or most `match` patterns, so `if user.output is None` would
 take the wrong arm. A search starts where a reference really enters the author's code, at a `.output` or a
 parameter, and reads that code once from top to bottom. What it finds is cached.
 
-It follows attributes, items, local names, lists, nested functions and plain helpers called by name. Where it
-is unsure it lets the program through: a function's result, a dict or object that the code builds, a name that
-differs between paths, and a parameter that is tested only under a condition on some other local.
+It follows attributes, items, local names, lists, dicts, records, nested functions, and plain helpers called
+by name, into them and back out. Where it is unsure it lets the program through: what a library has handled, a
+name that differs between paths, and a parameter that is tested only under a condition on some other local.
 """
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
 from itertools import pairwise, permutations
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import NamedTuple, Self
 
 from flowkit.definition import references, sources
@@ -25,6 +26,7 @@ from flowkit.definition.sources import UNKNOWN, Source, find_parameter, identifi
 from flowkit.sites import Site
 
 _EVERY = object()  # In place of an index: all of a list's members.
+_EVERY_VALUE = "*"  # In place of a key: all of a dict's values.
 _MOST_VERDICTS = 20_000
 _Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
@@ -43,7 +45,9 @@ class _Trail(NamedTuple):
     def part(self, key: object) -> Self | None:
         if not self.within:
             return self._replace(steps=(*self.steps, key))
-        return self._replace(within=self.within[1:]) if self.within[0] in (_EVERY, key) else None
+        return (
+            self._replace(within=self.within[1:]) if self.within[0] in (_EVERY, _EVERY_VALUE, key) else None
+        )
 
     def member(self) -> Self | None:
         if not self.within or isinstance(self.within[0], str):
@@ -55,24 +59,49 @@ class _Trail(NamedTuple):
 _Test = tuple[Site, _Trail, object]  # Where, of what, and the value that `is` compares it with, or `UNKNOWN`.
 _EMPTY_LIST = _Trail(within=("",))  # It holds no reference yet, but one may be appended.
 
-# A key has the id of the code, which is slow to hash. The entry keeps the code, so that its id is not reused.
-_verdicts: dict[tuple[object, ...], tuple[list[_Test], CodeType]] = {}
+
+class _Verdict(NamedTuple):
+    tests: list[_Test]
+    returned: list[_Trail]
+    code: CodeType
+    """Kept so that its id is not reused."""
+
+
+# A key has the id of the code, which is slow to hash.
+_verdicts: dict[tuple[object, ...], _Verdict] = {}
 _last_harmless: dict[int, CodeType] = {}  # By the offset of a `.output`, to spare each step making a key.
 
 
 def check_output(node: NodeBase, frame: FrameType) -> None:
-    """Refuse what the code that is reading `node.output` would go on to test."""
+    """Refuse what the code that is reading `node.output`, and its callers, would go on to test."""
     if _last_harmless.get(frame.f_lasti) is frame.f_code:
         return
-    if (verdict := _verdicts.get(key := (id(frame.f_code), frame.f_lasti))) is None:
-        source = sources.source_around(frame.f_code, frame.f_globals)
-        start = source and source.expression_at(frame)
-        tests = _Search(source, start, _Trail()).run() if source and isinstance(start, ast.Attribute) else []
-        verdict = _keep(key, tests, frame.f_code)
-    if verdict[0]:
-        _judge(verdict[0], Reference(node))
+    verdict = _verdict_at(frame, _Trail(), None)
+    if verdict.tests or verdict.returned:
+        _judge_outwards(verdict, frame, Reference(node))
     else:
         _last_harmless[frame.f_lasti] = frame.f_code
+
+
+def _judge_outwards(verdict: _Verdict, frame: FrameType, reference: Reference) -> None:
+    _judge(verdict.tests, reference)
+    if caller := frame.f_back:
+        for trail in verdict.returned:
+            _judge_outwards(_verdict_at(caller, trail, frame.f_code.co_name), caller, reference)
+
+
+def _verdict_at(frame: FrameType, trail: _Trail, called: str | None) -> _Verdict:
+    """Follow what a frame is about to get: a `.output`, or the result of the function `called`."""
+    if (verdict := _verdicts.get(key := (id(frame.f_code), frame.f_lasti, trail, called))) is not None:
+        return verdict
+    if source := sources.source_around(frame.f_code, frame.f_globals):
+        match start := source.expression_at(frame):
+            case ast.Attribute() if called is None:
+                return _keep(key, _Search(source, start, trail), frame.f_code)
+            # Under another name, something such as `map` may stand between the two frames.
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name == called:
+                return _keep(key, _Search(source, start, trail), frame.f_code)
+    return _keep(key, None, frame.f_code)
 
 
 def check_argument(function: object, slot: int | str, given: object, within: tuple[object, ...] = ()) -> None:
@@ -82,9 +111,9 @@ def check_argument(function: object, slot: int | str, given: object, within: tup
         if (verdict := _verdicts.get(key := (id(code), slot, within))) is None:
             is_continuation = slot == 0 and code.co_name == "<lambda>"  # It gets nothing but references.
             trail, found = _Trail(within, may_be_plain=not is_continuation), find_parameter(function, slot)
-            verdict = _keep(key, _Search(*found, trail).run() if found else [], code)
-        if verdict[0]:
-            _judge(verdict[0], given)
+            verdict = _keep(key, _Search(*found, trail) if found else None, code)
+        if verdict.tests:
+            _judge(verdict.tests, given)
     elif type(given) is Template:
         is_list = type(given.model) in (list, tuple)
         is_uniform = is_list and all(type(part) is Reference for part in given.parts)
@@ -97,10 +126,11 @@ def check_argument(function: object, slot: int | str, given: object, within: tup
         check_argument(function.func, slot + len(function.args), given, within)
 
 
-def _keep(key: tuple[object, ...], tests: list[_Test], code: CodeType) -> tuple[list[_Test], CodeType]:
+def _keep(key: tuple[object, ...], search: "_Search | None", code: CodeType) -> _Verdict:
     if len(_verdicts) >= _MOST_VERDICTS:
         _verdicts.clear()
-    return _verdicts.setdefault(key, (tests, code))
+    tests = search.run() if search else []
+    return _verdicts.setdefault(key, _Verdict(tests, search.returned() if search else [], code))
 
 
 def _judge(tests: list[_Test], reference: Reference) -> None:
@@ -108,6 +138,21 @@ def _judge(tests: list[_Test], reference: Reference) -> None:
     for site, trail, value in tests if references.refuses_tests.get() else ():
         if not trail.may_be_plain or value is UNKNOWN or may_be(reference, trail.steps, value):
             raise references.refusal_of_test(site, value)
+
+
+def _record_holding(kind: object, given: dict[int | str, _Trail]) -> _Trail | None:
+    """Return where a call puts its first argument that has a trail, if it only stores its arguments."""
+    fields: list[str] = []
+    if isinstance(kind, type) and is_dataclass(kind) and not hasattr(kind, "__post_init__"):
+        fields = list(getattr(kind, "__match_args__", ()))
+    elif kind is not dict and kind is not SimpleNamespace:
+        return None
+    for slot, trail in given.items():
+        if isinstance(slot, str) and slot != "**":
+            return trail.inside(slot)
+        if isinstance(slot, int) and slot < len(fields):
+            return trail.inside(fields[slot])
+    return None
 
 
 class _Search:
@@ -118,6 +163,9 @@ class _Search:
         self._names: dict[str, _Trail | None] = {}  # None for a local that holds something else.
         self._is_guarded = False  # Whether such a local decides if this code is reached.
         self._tests: list[_Test] = []
+        self._functions: list[ast.AST] = []  # Those that are being read, outermost first.
+        self._home: ast.AST | None = None  # The one that holds the start.
+        self._returns: list[tuple[ast.AST, _Trail | None]] = []
 
     def run(self) -> list[_Test]:
         if self._start not in self._callers:
@@ -125,11 +173,28 @@ class _Search:
                 self._read(self._source.tree)
         return self._tests
 
+    def returned(self) -> list[_Trail]:
+        """Return how the start's function may return it. A caller may be testing for its other results."""
+        results = [trail for function, trail in self._returns if function is self._home]
+        is_mixed = None in results or not self._always_returns()
+        trails = dict.fromkeys(each for each in results if each and each is not _EMPTY_LIST)
+        return [each._replace(may_be_plain=each.may_be_plain or is_mixed) for each in trails]
+
+    def _always_returns(self) -> bool:
+        return isinstance(self._home, ast.FunctionDef) and isinstance(self._home.body[-1], ast.Return)
+
     def _read(self, node: ast.AST) -> _Trail | None:
         """Note what some syntax binds and tests, and return the trail of its value."""
         match node:
             case _ if node is self._start:
+                self._home = self._functions[-1] if self._functions else None
                 return self._trail
+            case ast.Return(value):
+                self._returns.append((self._functions[-1], self._read(value) if value else None))
+            case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+                return self._read_fields(
+                    zip(map(self._source.value_of, filter(None, keys)), values, strict=True)
+                )
             case ast.Name(ctx=ast.Load()):
                 trail = None if node.id in self._source.irregular_names else self._names.get(node.id)
                 return None if trail and trail.may_be_plain and self._is_guarded else trail
@@ -187,12 +252,29 @@ class _Search:
         key = node.slice.value if isinstance(node.slice, ast.Constant) else UNKNOWN
         return whole.part(key) if whole and not isinstance(node.slice, ast.Slice) else None
 
+    def _read_fields(self, fields: Iterable[tuple[object, ast.expr]]) -> _Trail | None:
+        held = [
+            trail.inside(key) for key, value in fields if (trail := self._read(value)) and type(key) is str
+        ]
+        return held[0] if held else None
+
     def _read_call(self, call: ast.Call) -> _Trail | None:
         self._read(call.func)
         slots: dict[int | str, ast.expr] = dict(enumerate(call.args))
         slots.update((keyword.arg or "**", keyword.value) for keyword in call.keywords)
         given = {slot: trail for slot, argument in slots.items() if (trail := self._read(argument))}
+        if (
+            given
+            and ast.Starred not in map(type, call.args)
+            and (made := _record_holding(self._source.value_of(call.func), given))
+        ):
+            return made
         match call.func:
+            case ast.Attribute(ast.Name(name), "values" | "items" as view) if (
+                held := self._names.get(name)
+            ) and held.within[:1] == (_EVERY_VALUE,):
+                value = held._replace(within=held.within[1:])
+                return (value.inside(1) if view == "items" else value).inside(_EVERY)
             case ast.Attribute(ast.Name(name), method) if (held := self._names.get(name)) and held.within:
                 added = given[0].inside(_EVERY)._replace(may_be_plain=True) if 0 in given else None
                 self._names[name] = added if method == "append" and held is _EMPTY_LIST else None
@@ -265,8 +347,10 @@ class _Search:
         for parameter in ast.iter_child_nodes(function.args):
             if isinstance(parameter, ast.arg):
                 self._names[parameter.arg] = self._read(parameter)
+        self._functions.append(function)
         for node in function.body if isinstance(function.body, list) else [function.body]:
             self._read(node)
+        self._functions.pop()
         self._names = outer
 
     def _read_comprehension(self, node: _Comprehension) -> _Trail | None:
@@ -276,16 +360,21 @@ class _Search:
             self._assign(generator.target, looped and looped.member())
             for condition in generator.ifs:
                 self._read_condition(condition)
-        made = ast.Dict([node.key], [node.value]) if isinstance(node, ast.DictComp) else node.elt
-        member = self._read(made)
+        if isinstance(node, ast.DictComp):
+            self._read(node.key)
+        member = self._read(node.value if isinstance(node, ast.DictComp) else node.elt)
         self._names, self._is_guarded = outer
-        return member and member.inside(_EVERY)
+        return member and member.inside(_EVERY_VALUE if isinstance(node, ast.DictComp) else _EVERY)
 
     def _assign(self, target: ast.expr, trail: _Trail | None) -> None:
         match target:
             case ast.Name(name):
                 was_plain = self._names.get(name, UNKNOWN) is None and trail is not _EMPTY_LIST
                 self._names[name] = trail._replace(may_be_plain=True) if trail and was_plain else trail
+            case ast.Subscript(ast.Name(name), ast.Constant(str(key))) | ast.Attribute(
+                ast.Name(name), key
+            ) if trail:
+                self._names[name] = trail.inside(key)._replace(may_be_plain=True)
             case ast.Tuple(parts) | ast.List(parts) if trail and ast.Starred not in map(type, parts):
                 for index, part in enumerate(parts):
                     self._assign(part, trail.part(index))
