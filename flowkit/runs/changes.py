@@ -28,23 +28,23 @@ def describe_change(history: History, outline: Sequence[OutlineNode]) -> str:
     """Say where two plans first differ, and what adopting the new one would cost."""
     old = _steps_of(history.plan.outline if history.plan else ())
     new = _steps_of(outline)
-    gone = next((name for path, name in old.items() if path not in new), None)
-    come = next((name for path, name in new.items() if path not in old), None)
+    removed = next((name for path, name in old.items() if path not in new), None)
+    added = next((name for path, name in new.items() if path not in old), None)
     labels = Labels(history)
     lost = [labels[step.address] for step in lost_steps(history, outline)]
-    cost = f"adopting it would lose {some(lost)}" if lost else "adopting it would lose no step"
-    return f"the plan has changed: {_difference(gone, come)}; {cost}"
+    cost = f"adopting it would lose {join_names(lost)}" if lost else "adopting it would lose no step"
+    return f"the plan has changed: {_difference(removed, added)}; {cost}"
 
 
-def _difference(gone: str | None, come: str | None) -> str:
-    if gone and gone == come:
-        return f"{gone}, or what leads to it, has changed"
-    if gone:
-        return f"{come} stands where {gone} was" if come else f"{gone} is gone"
-    return f"{come} is new" if come else "its steps are put together differently"
+def _difference(removed: str | None, added: str | None) -> str:
+    if removed and removed == added:
+        return f"{removed}, or what leads to it, has changed"
+    if removed:
+        return f"{added} stands where {removed} was" if added else f"{removed} is gone"
+    return f"{added} is new" if added else "its steps are put together differently"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
+def join_names(names: Sequence[str], most: int = 5) -> str:
     """Join a few names, and count the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 

@@ -1,4 +1,4 @@
-"""How a run comes to a worker, and how one that has broken down there leaves it."""
+"""Claiming a run for a worker, and releasing or parking one that the worker could not drive."""
 
 from typing import Self
 
@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from flowkit.errors import Refused
 from flowkit.runs import transitions
-from flowkit.runs.admission import Request, first_events, joined, link
+from flowkit.runs.admission import Request, first_events, joined, link, start_unclaimed
+from flowkit.runs.deadlocks import refuse_deadlock
+from flowkit.runs.labelling import add_labels
 from flowkit.runs.lookup import existing
 from flowkit.runs.transitions import Park
 from flowkit.values.failures import record_error
@@ -28,6 +30,7 @@ class Claim(Struct, frozen=True):
     deadline: int | None
     history: History
     version: int
+    priority: int
     cancelling: bool = False
     resumed: int = 0
     is_rerun: bool = False
@@ -38,22 +41,26 @@ class Claim(Struct, frozen=True):
     @classmethod
     def read(cls, tx: Transaction, run: Run, *, is_rerun: bool = False, crashes: int = 0) -> Self:
         history, version = History.read(tx, run), tx.version(e.stream_of(run.id))
-        return cls(
-            run.id, run.pool, run.deadline, history, version, run.cancelling, run.resumed, is_rerun, crashes
-        )
+        found = run.id, run.pool, run.deadline, history, version, run.priority, run.cancelling, run.resumed
+        return cls(*found, is_rerun, crashes)
 
 
 def admit(tx: WriteTransaction, request: Request, worker: str, *, claim: bool) -> Claim | None:
     """Start or join a run that was asked of a worker. Return it if it is new and has been claimed."""
     known, claimed = joined(tx, request), None
-    if known is None:
-        events = first_events(request, tx.now)
-        version = transitions.start(tx, request.id, *events, worker=worker if claim else "")
-        if claim:
-            history = History()
-            for event in events:
-                history.apply(event, 0)
-            claimed = Claim(request.id, request.target.pool, events[0].deadline, history, version)
+    if known and request.labels:
+        add_labels(tx, known, request.labels)
+    if known is None and claim and not request.target.limits:
+        events = first_events(tx, request)
+        version = transitions.start(tx, request.id, *events, worker=worker)
+        history, started = History(), events[0]
+        for event in events:
+            history.apply(event, 0)
+        claimed = Claim(request.id, started.pool, started.deadline, history, version, started.priority)
+    elif known is None:
+        start_unclaimed(tx, request)
+        if claim and (run := find_if_due(tx, request.id)) and transitions.claim(tx, run, worker):
+            claimed = Claim.read(tx, existing(tx, request.id))
     elif claim and request.planned and _is_parked_under_another_plan(known, request.planned):
         transitions.resume(tx, known.id, e.RunResumed("check"), [])  # Or it would not learn so until woken.
     if request.parent is not None:
@@ -65,7 +72,7 @@ def admit(tx: WriteTransaction, request: Request, worker: str, *, claim: bool) -
 def find_if_due(tx: Transaction, id: str) -> Run | None:
     """Return a run if it may be claimed."""
     run = runs.find(tx, id)
-    if run and run.owner is None and (runs.has_come(run.due_at, tx) or run.status is Status.PLAN_CHANGED):
+    if run and run.owner is None and (runs.is_due(run.due_at, tx) or run.status is Status.PLAN_CHANGED):
         return run
     return None
 
@@ -93,6 +100,8 @@ def _link_to_parent(tx: WriteTransaction, parent: Run, request: Request, worker:
             "not_owned", f"run {parent.id!r} has left this worker, so its code here may start nothing more"
         )
     link(tx, parent.id, request.id, awaited=False, step=request.step)
+    if request.lent is not None:  # The step waits for its result.
+        refuse_deadlock(tx, parent.id, request.id)
     if parent.cancelling and not request.step.startswith(e.UNDO_PREFIX):
         transitions.cancel(tx, request.id)
 

@@ -3,12 +3,12 @@
 from flowkit.errors import InvalidValue, Refused
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import message_topic, signal_topic
-from flowkit.runs.transitions import wake
+from flowkit.runs.transitions import wake, wake_receiver
 from flowkit.values.codec import store_undeclared
 from flowkit.values.masking import masked, refuse_secret
 from journal import WriteTransaction
 from journal.common.names import name_fault
-from projections.flows import Run, inbox
+from projections.flows import Run, inbox, runs
 from projections.flows.events import MessageSent, Signalled, Typed, stream_of
 
 
@@ -50,7 +50,10 @@ def send(tx: WriteTransaction, run: str, message: MessageSent) -> bool:
     _require_open(found)
     refuse_secret(message.key or "", "the message's key")
     tx.append(stream_of(run), message)
-    wake(tx, message_topic(run, name))
+    if found.due_at != runs.NOW and runs.is_due(found.due_at, tx):
+        wake(tx, message_topic(run, name))  # A timer is overdue, and may have beaten any one of them.
+    else:
+        wake_receiver(tx, run, name)
     return True
 
 

@@ -1,118 +1,86 @@
-"""Limits that all runs and workers share: how many steps of an action run at once, and how often."""
+"""Steps under the limits that all runs and workers share. `transitions` serves the lines."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import msgspec
-
-from flowkit.definition.action import Action
-from flowkit.runs import transitions
+from flowkit.runs import limit_usage, transitions
 from flowkit.runs.lookup import existing
 from journal import Lease, Transaction, WriteTransaction
-from projections.flows import StepRecord, runs, waits
-from projections.flows.events import SlotRequested, StepWaiting, stream_of
+from projections.flows import StepRecord, runs, slots
+from projections.flows.events import Quota, StepWaiting, stream_of
+from projections.flows.slots import Line
 
 _UNSERVED_MS = 3000
 """A flow whose next run has been ready for this long has no worker, or none with room."""
-
-
-class _Window(msgspec.Struct, array_like=True):
-    starts: list[int] = []
-    next_turn: int = 0
 
 
 def admit_step(
     tx: WriteTransaction,
     run: str,
     step: str,
-    action: Action[..., Any],
+    quotas: Sequence[Quota],
+    priority: int,
     record: StepRecord | None,
-    *,
-    is_resuming: bool,
 ) -> bool:
-    """Return whether a step may start under its action's limits. If not, record what it waits for.
+    """Return whether a step may start under its action's limits. If not, record what it waits for."""
+    # Most starts find room in their rate, and need no place in its line.
+    last = quotas[-1]
+    is_free = last.period > 0 and _has_room_and_no_line(tx, run, step, last)
+    line = transitions.queue(tx, run, step, quotas[:-1] if is_free else quotas, priority)
+    if line is None:
+        if is_free:
+            limit_usage.count_start(tx, Line.of(last), last.period)
+        elif any(quota.period for quota in quotas):
+            transitions.spend_rate(tx, run, step)
+        return True
+    wait = StepWaiting(step, line.name, line.reason, detail=line.key)
+    if not record or record.woken or record.wait != wait:
+        tx.append(stream_of(run), wait)
+    return False
 
-    An attempt that `is_resuming` after a wait has been counted against the rate already.
-    """
-    waited_for = record.wait.reason if record and record.wait else None
-    if action.concurrency:
-        if waited_for != "concurrency" or (record and record.woken):
-            tx.append(stream_of(run), StepWaiting(step, action.name, "concurrency"))
-        if waits.holds_slot(tx, run, step) is None:
-            tx.append(stream_of(run), SlotRequested(step, action.name, action.concurrency))
-            transitions.grant_slots(tx)
-        if not waits.holds_slot(tx, run, step):
-            return False
-    if (
-        action.rate
-        and not is_resuming
-        and (turn := _reserve_start(tx, action.name, *action.rate, has_waited=waited_for == "rate"))
-    ):
-        if action.concurrency:
-            transitions.release_slot(tx, run, step)
-        tx.append(stream_of(run), StepWaiting(step, action.name, "rate", until=turn))
+
+def _has_room_and_no_line(tx: WriteTransaction, run: str, step: str, rate: Quota) -> bool:
+    line = Line.of(rate)
+    if slots.waiters(tx, line, 1) or any(slot.line.is_rate for slot in slots.asked_by(tx, run, step)):
         return False
-    return True
+    return limit_usage.opens_at(tx, line, rate.capacity, rate.period) == tx.now
 
 
-def keep_slot(tx: WriteTransaction, name: str, limit: str, worker: str) -> None:
+def keep_slot(tx: WriteTransaction, name: str, line: Line, worker: str) -> None:
     """Count a thread against a limit until `free_slots`, whatever becomes of its run."""
-    leases = tx.leases(waits.KEPT_SLOTS)
-    leases.put(Lease(name, worker, leases.now, leases.now, limit))
+    leases = tx.leases(limit_usage.KEPT_SLOTS)
+    leases.put(Lease(name, worker, leases.now, leases.now, limit_usage.lease_name(line)))
 
 
 def free_slots(tx: WriteTransaction, worker: str, only: str | None = None) -> None:
     """Hand on the slots that a worker's threads have kept."""
-    leases = tx.leases(waits.KEPT_SLOTS)
+    leases = tx.leases(limit_usage.KEPT_SLOTS)
     if [each for each in leases.all() if only in (None, each.name) and leases.remove(each.name, worker)]:
         transitions.grant_slots(tx)
 
 
-def has_slots_to_hand_on(tx: Transaction) -> bool:
+def has_slots_to_hand_on(tx: Transaction, serves: Callable[[str, str], bool]) -> bool:
     """Return whether `grant_slots` or `take_back_unserved` would do anything."""
-    contended = list(waits.contended_limits(tx))
-    return any(waits.next_in_line(tx, limit) for limit in contended) or bool(
-        contended and _unserved_holders(tx)
-    )
+    has_room = (limit_usage.count_taken(tx, first.line) < first.capacity for first in slots.due(tx))
+    return any(has_room) or bool(_unserved_holders(tx, serves))
 
 
-def _unserved_holders(tx: Transaction) -> list[tuple[str, str]]:
-    """Return the run and step of each slot that others wait for, and that no worker is coming to use."""
-    return [
-        (run, step)
-        for limit in waits.contended_limits(tx)
-        for run, step, pool, flow in waits.unclaimed_holders(tx, limit)
-        for _, _, first in runs.soonest(tx, pool, flow, 1)
-        if existing(tx, first).updated_at <= tx.now - _UNSERVED_MS
-    ]
+def take_back_unserved(tx: WriteTransaction, serves: Callable[[str, str], bool]) -> None:
+    """Hand on the slots that no worker is coming to use. Their steps ask again when one takes them up.
 
-
-def take_back_unserved(tx: WriteTransaction) -> None:
-    """Hand those slots on. Their steps ask again when a worker takes them up."""
-    while unserved := _unserved_holders(tx):
+    `serves` says whether this worker will come to the runs of a pool and a flow, however busy it is.
+    """
+    while unserved := _unserved_holders(tx, serves):
         for run, step in unserved:
             transitions.release_slot(tx, run, step)
 
 
-def _reserve_start(
-    tx: WriteTransaction, limit: str, starts: int, period: int, *, has_waited: bool
-) -> int | None:
-    """Count one start against a rate and return nothing, or return the time at which to ask again.
-
-    The recent starts are liveness, not history: losing them allows one early burst.
-    """
-    leases = tx.leases("rate")
-    lease = leases.get(limit)
-    window = msgspec.json.decode(lease.note, type=_Window) if lease else _Window()
-    window.starts = [min(start, tx.now) for start in window.starts if start > tx.now - period][-starts:]
-    window.next_turn -= max(0, lease.renewed_at - leases.now) if lease else 0  # The clock has gone back.
-    turn = None
-    if len(window.starts) < starts:
-        window.starts.append(tx.now)
-    elif has_waited:
-        turn = window.starts[0] + period
-    else:
-        # Newcomers get turns spread over the coming periods, so that they do not all wake for each one.
-        turn = max(window.starts[0] + period, window.next_turn)
-        window.next_turn = turn + period // starts
-    leases.put(Lease(limit, "", leases.now, leases.now + period, msgspec.json.encode(window).decode()))
-    return turn
+def _unserved_holders(tx: Transaction, serves: Callable[[str, str], bool]) -> list[tuple[str, str]]:
+    holders = slots.unclaimed_holders(tx)
+    unserved = {
+        (pool, flow)
+        for pool, flow in {(pool, flow) for _, _, pool, flow in holders}
+        if not serves(pool, flow)
+        for first in runs.next_up(tx, pool, flow, 1).ready
+        if existing(tx, first.id).updated_at <= tx.now - _UNSERVED_MS
+    }
+    return [(run, step) for run, step, pool, flow in holders if (pool, flow) in unserved]

@@ -5,7 +5,7 @@ import shlex
 from flowkit.errors import RunNotFound, RunPruned
 from journal import Transaction
 from journal.common.terminal import one_line, timestamp
-from projections.flows import Run, runs, tombstones
+from projections.flows import Run, runs, schedules, tombstones
 
 
 def existing(tx: Transaction, run: str) -> Run:
@@ -14,8 +14,20 @@ def existing(tx: Transaction, run: str) -> Run:
         if found := runs.find(tx, run):
             return found
         refuse_if_pruned(tx, run)
+        if schedules.is_waiting(tx, run):
+            raise RunNotFound(f"run {run!r} is queued, and has not started: `flowkit schedules` says why")
     shown = one_line(repr(run), 300)
     raise RunNotFound(f"there is no run with the id {shown}: `flowkit list` shows the ids")
+
+
+def existing_or_queued(tx: Transaction, run: str) -> Run | None:
+    """Like `existing`, but return nothing for a run that a schedule has yet to start."""
+    try:
+        return existing(tx, run)
+    except RunNotFound:
+        if isinstance(run, str) and run.isprintable() and schedules.is_waiting(tx, run):
+            return None
+        raise
 
 
 def refuse_if_pruned(tx: Transaction, id: str) -> None:

@@ -15,7 +15,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from flowkit.errors import Refused
-from journal import Duration, Journal, Transaction
+from journal import Duration, Journal, Transaction, WriteTransaction
 from journal.common.durations import checked_seconds, milliseconds
 from journal.common.locations import is_url, shown
 from journal.common.terminal import printable
@@ -24,7 +24,7 @@ from journal.maintenance.archiving import copy_streams, seal
 from journal.maintenance.copying import new_journal
 from journal.maintenance.progress import Progress, silently
 from projections import rebuild
-from projections.flows import EVENTS, PROJECTION, families, tombstones
+from projections.flows import EVENTS, PROJECTION, Run, families, tombstones
 from projections.flows.projection import holds_runs
 from projections.flows.tombstones import RunsPruned, Tombstone
 
@@ -100,14 +100,26 @@ def prune(
 
 
 @dataclass
-class _Batch:
-    """Whole families."""
+class RemovalBatch:
+    """The runs and streams that one commit removes."""
 
     roots: list[str] = field(default_factory=list)
     runs: list[Tombstone] = field(default_factory=list)
     streams: list[str] = field(default_factory=list)
     events: int = 0
     bytes: int = 0
+
+    def add(self, tx: Transaction, members: list[Run], unchanged_since: int | None = None) -> bool:
+        """Take some runs, unless one has had an event since a position. Return whether they were taken."""
+        streams = [stream for run in members for stream in families.streams_of(tx, run.id)]
+        extent = extent_of(tx.session, streams)
+        if unchanged_since is not None and extent.last_position > unchanged_since:
+            return False
+        self.runs += (Tombstone(run.id, run.flow, run.status, run.updated_at) for run in members)
+        self.streams += streams
+        self.events += extent.events
+        self.bytes += extent.bytes
+        return True
 
     @property
     def is_full(self) -> bool:
@@ -125,13 +137,13 @@ class _Cutoff:
     """Where the log ended when the prune began."""
     old_runs: int
 
-    def batches(self, journal: Journal, stage: str, progress: Progress) -> Iterator[_Batch]:
+    def batches(self, journal: Journal, stage: str, progress: Progress) -> Iterator[RemovalBatch]:
         """Yield the families that are due. No snapshot stays open meanwhile."""
         run, looked_at = None, 0
         # A family has a run that no other started, and several only if they joined one by its id.
         met: set[str] = set()
         while True:
-            batch = _Batch()
+            batch = RemovalBatch()
             with journal.read() as tx:
                 page = families.ended(tx, self.at, after=run, limit=RUNS_PER_COMMIT)
                 for run in page:
@@ -148,32 +160,20 @@ class _Cutoff:
             progress(stage, min(looked_at, self.old_runs), self.old_runs)
         progress(stage, self.old_runs, self.old_runs)
 
-    def still_due(self, tx: Transaction, found: _Batch) -> _Batch:
+    def still_due(self, tx: Transaction, found: RemovalBatch) -> RemovalBatch:
         """Judge a batch again: since it was found, a run may have been retried, joined or pruned."""
-        due = _Batch()
+        due = RemovalBatch()
         for root in found.roots:
             self.consider(tx, root, due)
         return due
 
-    def consider(self, tx: Transaction, root: str, batch: _Batch) -> list[str]:
+    def consider(self, tx: Transaction, root: str, batch: RemovalBatch) -> list[str]:
         """Add a family to a batch if it is due. Either way, return its runs that no other started."""
-        roots: list[str] = []
-        runs: list[Tombstone] = []
-        is_old = True
-        for run in families.members(tx, root):
-            roots += [run.id] * (run.parent is None)
-            runs.append(Tombstone(run.id, run.flow, run.status, run.updated_at))
-            is_old &= run.status.ended and run.updated_at <= self.at
-        if runs and is_old:
-            streams = [stream for run in runs for stream in families.streams_of(tx, run.id)]
-            extent = extent_of(tx.session, streams)
-            if extent.last_position <= self.position:
-                batch.roots.append(root)
-                batch.runs += runs
-                batch.streams += streams
-                batch.events += extent.events
-                batch.bytes += extent.bytes
-        return roots
+        members = list(families.members(tx, root))
+        is_old = all(run.status.ended and run.updated_at <= self.at for run in members)
+        if members and is_old and batch.add(tx, members, self.position):
+            batch.roots.append(root)
+        return [run.id for run in members if run.parent is None]
 
 
 def _write_archive(
@@ -187,12 +187,15 @@ def _write_archive(
         rebuild(archive, projections=[PROJECTION], progress=progress)
 
 
-def _remove(journal: Journal, cutoff: _Cutoff, found: _Batch, archive: str) -> _Batch:
+def _remove(journal: Journal, cutoff: _Cutoff, found: RemovalBatch, archive: str) -> RemovalBatch:
     with journal.write() as tx:
         due = cutoff.still_due(tx, found)
-        for start in range(0, len(due.runs), RUNS_PER_COMMIT):
-            tx.append(
-                tombstones.STREAM, RunsPruned(tuple(due.runs[start : start + RUNS_PER_COMMIT]), archive)
-            )
-        tx.prune(due.streams, tidied=[each for each in journal.projections if RunsPruned in each.handlers])
+        remove(journal, tx, due, archive)
     return due
+
+
+def remove(journal: Journal, tx: WriteTransaction, batch: RemovalBatch, archive: str = "") -> None:
+    """Remove some runs' streams, and leave their tombstones."""
+    for start in range(0, len(batch.runs), RUNS_PER_COMMIT):
+        tx.append(tombstones.STREAM, RunsPruned(tuple(batch.runs[start : start + RUNS_PER_COMMIT]), archive))
+    tx.prune(batch.streams, tidied=[each for each in journal.projections if RunsPruned in each.handlers])

@@ -17,11 +17,19 @@ from flowkit.runs.transitions import wake
 from flowkit.values.answers import answer_fault, size_fault
 from journal import Transaction, WriteTransaction
 from projections.flows import links, questions
-from projections.flows.events import AnswerRejected, QuestionAnswered, QuestionClosed, QuestionKind, stream_of
+from projections.flows.events import (
+    AnswerRejected,
+    Detail,
+    QuestionAnswered,
+    QuestionClosed,
+    QuestionKind,
+    stream_of,
+)
+from projections.flows.json_view import JsonView
 from projections.flows.questions import Asked
 
 
-class Question(msgspec.Struct, frozen=True):
+class Question(JsonView, msgspec.Struct, frozen=True):
     """A question that waits for a person."""
 
     token: str
@@ -115,14 +123,20 @@ def plain_answer(value: object) -> Any:
 
 
 def answer(
-    tx: WriteTransaction, asked: Asked, plain: object, *, by: str = "", via: str = ""
+    tx: WriteTransaction,
+    asked: Asked,
+    plain: object,
+    *,
+    by: str = "",
+    via: str = "",
+    details: tuple[Detail, ...] = (),
 ) -> AnswerSentBack | None:
     """Give an open question its answer. One that does not fit is recorded too, and its error returned."""
     request = asked.request
     value = msgspec.Raw(msgspec.json.encode(plain))
     if fault := answer_fault(plain, kind=request.kind, options=request.options, schema=request.schema):
         return send_back(tx, asked, value, fault, by=by, via=via)
-    tx.append(stream_of(asked.run), QuestionAnswered(request.question, value, by, via))
+    tx.append(stream_of(asked.run), QuestionAnswered(request.question, value, by, via, details))
     wake(tx, questions.topic_of(asked.run, request.question))
     return None
 

@@ -12,8 +12,13 @@ from collections.abc import Iterable
 
 from flowkit.definition.identity import digest
 from projections.flows import History
-from projections.flows.events import UNDO_PREFIX
+from projections.flows.events import UNDO_PREFIX, UndoArmed
 from projections.flows.history import owner_of
+
+
+def undo_prefix(armed: UndoArmed, index: int) -> str:
+    """Return how the addresses of the steps begin that one of an undo's calls takes."""
+    return f"{undo_address(armed.step)}:{index}/"
 
 
 def undo_address(armed: str) -> str:
@@ -61,7 +66,7 @@ class Rewinding:
         self._changed.append(address)
         self._forget_subtree(address)
 
-    def spread(self) -> None:
+    def add_dependents(self) -> None:
         """Add all that depends on the steps given so far."""
         by_frame: dict[str, dict[str, list[str]]] = {}
         heads: set[str] = set()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import awaited_on
 from journal import Transaction
-from projections.flows import Run, Status, waits
+from projections.flows import Run, Status, slots, waits
 
 STUCK_REASONS = ("failure", "undo_failed", "engine_error", "crash_loop")
 """Why a suspended run may be stuck."""
@@ -29,7 +29,7 @@ def find_stuck_run(
         parent = pending.pop()
         if (parent.status, parent.reason) != (Status.SUSPENDED, "child") or parent.due_at != parent.deadline:
             return None
-        if waits.is_in_line(tx, parent.id):
+        if slots.has_steps_in_line(tx, parent.id):
             return None
         for topic in waits.topics_of(tx, parent.id):
             if (id := awaited_on(topic)) is None:

@@ -12,7 +12,7 @@ MAX_TOKEN_CHARACTERS = 8192
 
 
 class Token(NamedTuple):
-    """It is an address and no secret: whoever can open the journal can list them."""
+    """Names one wait of one run. It is no secret: whoever can open the journal can list the tokens."""
 
     flow: str
     run: str
@@ -23,6 +23,7 @@ class Token(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read a token, or raise `Refused`."""
         try:
             if len(text) > MAX_TOKEN_CHARACTERS:
                 raise ValueError(text)

@@ -3,6 +3,9 @@
 SETTLED = "flows/settled"
 """Rung when any run ends or gets stuck."""
 
+SCHEDULES = "flows/schedules"
+"""Rung when someone has given a schedule something to start."""
+
 _ENDED = "ended/"
 
 
@@ -17,7 +20,7 @@ def worker_topic(worker: str) -> str:
 
 
 def ending_topic(run: str) -> str:
-    """Woken when this run ends."""
+    """Woken for steps, and rung for the readers of its streams, when this run ends."""
     return _ENDED + run
 
 

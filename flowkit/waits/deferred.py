@@ -86,7 +86,7 @@ class Deferred(Generic[T]):
         return await engine.journal.awrite(partial(self._complete, token, self._failure(error)))
 
     def _success(self, value: T) -> Signalled:
-        data, _ = self._codec.round_trip(value, "the deferred's value")
+        data = self._codec.encoding.json_to_send(value, "the deferred's value")
         refuse_secret(data, "the deferred's value")
         return Signalled(self.name, Typed(msgspec.Raw(data)))
 
@@ -114,7 +114,7 @@ def _require_own(_: object, name: str, token: str) -> None:
 
 
 def _encode(codec: ValueCodec[T], value: T) -> bytes:  # Its name is part of stored keys.
-    return codec.encoding.round_trip(value, "the deferred's value", RECORDED_DEPTH)[0]
+    return codec.encoding.json_to_send(value, "the deferred's value", RECORDED_DEPTH)
 
 
 def _token(_: object, name: str) -> str:

@@ -21,6 +21,7 @@ from flowkit.definition.contract import Contract
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.flow import Flow, call_with_rounds
 from flowkit.definition.nodes import Node
+from flowkit.definition.raises import Raises
 from flowkit.definition.runtime import step
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, FlowError
 from flowkit.retry import RetryPolicy
@@ -73,7 +74,8 @@ class ExternalJob(Flow[[T], U]):
     """A flow that runs a kind of job. Its provider's four functions come from `implement`.
 
     The first probe is made at once. The wait between probes doubles from `probe_every` to `probe_max`.
-    `timeout` covers all generations, of which `restarts` may follow the first.
+    `timeout` covers all generations, of which `restarts` may follow the first. `raises` declares the
+    provider's errors.
     """
 
     is_undone_with_parent = False  # Its undo only stops a job that is still running.
@@ -90,6 +92,7 @@ class ExternalJob(Flow[[T], U]):
         timeout: Duration,
         restarts: int = 0,
         retry: RetryPolicy | None = None,
+        raises: Raises | None = None,
     ) -> None:
         self._every = checked_milliseconds(probe_every, "probe_every")
         self._longest = checked_milliseconds(probe_max, "probe_max")
@@ -114,7 +117,8 @@ class ExternalJob(Flow[[T], U]):
         self._collect = effect("collect", {**probed, "exited": Exited}, success)
         self._cancel = effect("cancel", probed, None)
         carried = {"payload": payload, "progress": _Progress}
-        super().__init__(Contract.of_fields(name, {"payload": payload}, success), self._begin)
+        declared: Any = {"raises": raises}
+        super().__init__(Contract.of_fields(name, {"payload": payload}, success), self._begin, **declared)
         self._launching = _JobFlow(self, Contract.of_fields(f"{name}/launch", carried, success), self._launch)
         self._cleanup = _JobFlow(self, Contract.of_fields(f"{name}/recall", carried, None), self._clean_up)
         self._probing = _JobFlow(

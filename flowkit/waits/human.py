@@ -8,16 +8,18 @@ import msgspec
 
 from flowkit.definition.built_in import wait_action
 from flowkit.definition.combinators import compute
+from flowkit.definition.entry_forms import question_form
 from flowkit.definition.identity import digest
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.references import Known, Reference, Template, fill, freeze
 from flowkit.definition.runtime import FailAfterAppending, Suspend, step
-from flowkit.errors import HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
+from flowkit.errors import AnswerSentBack, HumanTaskFailed, InvalidValue, PlanError, QuestionTimeout
 from flowkit.runs.lookup import existing
 from flowkit.runs.questions import send_back
 from flowkit.sites import caller_site
 from flowkit.values.answers import DEFAULT_MAX_ATTEMPTS, request_fault, size_fault, summarize_rejections
 from flowkit.values.codec import ValueCodec, store_undeclared
+from flowkit.values.details import class_in
 from flowkit.values.forms import json_schema_of
 from flowkit.waits.arguments import planned_duration
 from journal import Duration
@@ -56,7 +58,7 @@ class Request(msgspec.Struct, frozen=True):
 
     @property
     def __matched_as__(self) -> dict[str, object]:
-        """It is the same question with a new optional field, and if it has a name, in other words."""
+        """What a replay compares: a new optional field is no change, nor is a named question's new prompt."""
         return {"schema": _required_part(self.schema)} | ({} if self.name is None else {"prompt": ""})
 
     def fault(self) -> str | None:
@@ -128,11 +130,16 @@ def _question(
 
 
 def pose(
-    codec: ValueCodec[T], request: Request, announce: Callable[[str], dict[str, str]] | None = None
+    codec: ValueCodec[T],
+    request: Request,
+    announce: Callable[[str], dict[str, str]] | None = None,
+    *,
+    on_sent_back: Callable[[Asked, AnswerSentBack], object] | None = None,
 ) -> T:
     """In a transactional action: ask unless it has been asked, then return the answer, fail or suspend.
 
     `announce` is called with the question's id just before it is asked, and gives labels to store with it.
+    `on_sent_back` is called when an answer that had been taken turns out not to fit its type.
     """
     running = step()
     tx, run, task = running.tx, running.run_id, request.name or request.prompt[:80]
@@ -162,14 +169,17 @@ def pose(
             schema=request.schema,
             deadline=None if request.timeout is None else tx.now + milliseconds(request.timeout),
             labels=announce(id) if announce else {},
+            form=question_form(codec.annotation) if request.kind == "json" else None,
         )
         tx.append(stream_of(run), event)
         asked = Asked(run, event, tx.now, asked.attempt if asked else 1, None, None)
     if answer := asked.answer:
         try:
-            return codec.decode(answer.value, "the answer")
+            return codec.encoding.decode(answer.value, "the answer", class_in(answer.details), answer.details)
         except InvalidValue as error:  # The type has rules that its schema could not state.
-            send_back(tx, asked, answer.value, str(error), by=answer.by, via=answer.via)
+            sent_back = send_back(tx, asked, answer.value, str(error), by=answer.by, via=answer.via)
+            if on_sent_back:
+                on_sent_back(asked, sent_back)
             asked = asked._replace(attempt=asked.attempt + 1)
     raise _unanswered(asked, task)
 
@@ -201,6 +211,7 @@ def _unanswered(asked: Asked, task: str) -> Exception:
     reasons = summarize_rejections([f"attempt {each.attempt}: {each.reason}" for each in sent_back])
     if spent:
         message = f"all {request.max_attempts} answers to {task!r} were sent back"
+        message += f", the last because {sent_back[-1].reason[:200]}" if sent_back else ""
         return FailAfterAppending(HumanTaskFailed("rejected", task, request.max_attempts, reasons, message))
     tx.append(stream_of(asked.run), QuestionClosed(request.question, "timeout"))
     return FailAfterAppending(
@@ -240,4 +251,4 @@ def _as_data(context: object) -> Any:
 
 
 def _plain(context: object) -> Any:  # Its name is part of stored keys.
-    return msgspec.json.decode(store_undeclared(context, "the question's context").data)
+    return msgspec.json.decode(store_undeclared(context, "the question's context", for_display=True).data)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from flowkit.definition.action import Action, Implementation
+from flowkit.definition.limit import Limit
 from flowkit.definition.nodes import Node
+from flowkit.definition.raises import Raises
 from flowkit.retry import RetryPolicy
 from flowkit.values.numbers import checked_count
 from journal import Duration
@@ -19,11 +21,12 @@ U = TypeVar("U")
 
 
 class QueueOptions(TypedDict, total=False):
-    """Each means for the handler what it means for an action."""
+    """The options of a `Queue`. They apply to its handler as they do to an action."""
 
     retry: RetryPolicy
+    raises: Raises
     timeout: Duration
-    rate: tuple[int, Duration]
+    rate: tuple[int, Duration] | Limit
     idempotency_key: Callable[[Any], str]
     """What the handler reads as `step().idempotency_key`. Two offers with one key are still two items."""
 
@@ -36,7 +39,7 @@ class QueueWorker(Implementation):
 
 
 class Queue(Generic[T, U]):
-    """Items of type `payload`, each of which a handler turns into a `success`, oldest first.
+    """Items of type `payload`, each of which a handler turns into a `success`, by priority and then by age.
 
     A handler's error is the item's result, unless `retry` says otherwise. If its worker dies, the item
     goes to another, so a handler runs at least once, and under the same `step().idempotency_key`.

@@ -7,12 +7,12 @@ from typing import Any, TypeVar, overload
 
 from flowkit.definition.built_in import wait_action
 from flowkit.definition.nodes import Node
-from flowkit.definition.runtime import Suspend, step
+from flowkit.definition.runtime import FailAfterAppending, Suspend, step
 from flowkit.errors import DeclarationError, InvalidValue, WaitTimeout
 from flowkit.runs.inbox import checked_label
 from flowkit.runs.topics import message_topic, signal_topic
+from flowkit.runs.transitions import offer_messages
 from flowkit.values.codec import ValueCodec
-from flowkit.values.details import with_details
 from flowkit.values.failures import rebuild_error
 from flowkit.waits.arguments import planned_duration, planned_label, seconds_to_wait
 from journal import Duration
@@ -59,12 +59,13 @@ def _wait_for(codec: ValueCodec[T], name: str, timeout: timedelta | float | None
             raise rebuild_error(signal.error)
         assert signal.value is not None
         try:
-            value = codec.decode(signal.value.data, "the last signal", kind=signal.value.kind)
+            return codec.encoding.decode(
+                signal.value.data, "the last signal", signal.value.kind, signal.details
+            )
         except InvalidValue as error:
             refusal = f" ({error})"
             tx.append(stream_of(run), SignalRefused(name, str(error)))
-        else:
-            return with_details(value, signal.details)
+            step().log.warning("a signal was set aside", name=name, error=str(error))
     raise _still_waiting("signal", name, signal_topic(run, name), timeout, refusal)
 
 
@@ -76,14 +77,21 @@ def _receive(codec: ValueCodec[T], name: str, timeout: timedelta | float | None)
     ):
         sent, message = queued
         try:
-            value = codec.decode(message.value.data, "the last message", kind=message.value.kind)
+            value = codec.encoding.decode(
+                message.value.data, "the last message", message.value.kind, message.details
+            )
         except InvalidValue as error:
             refusal = f" ({error})"
             tx.append(stream_of(run), MessageTaken(name, sent, refused=str(error)))
+            step().log.warning("a message was set aside", name=name, error=str(error))
         else:
             tx.append(stream_of(run), MessageTaken(name, sent, step().address))
-            return with_details(value, message.details)
-    raise _still_waiting("message", name, message_topic(run, name), timeout, refusal)
+            return value
+    outcome = _still_waiting("message", name, message_topic(run, name), timeout, refusal)
+    if isinstance(outcome, WaitTimeout) and step().waited:
+        offer_messages(tx, run)  # It may have been woken for one that came too late for it.
+        raise FailAfterAppending(outcome)
+    raise outcome
 
 
 def _due(timeout: Duration) -> int:
@@ -91,7 +99,7 @@ def _due(timeout: Duration) -> int:
 
 
 def _last_moment(timeout: Duration | None) -> float:
-    """What comes after a wait's timeout is too late for it, however late a worker looks."""
+    """Return the latest time at which a signal or a message is in time, however late a worker looks."""
     return _due(timeout) if timeout is not None and step().waited else math.inf
 
 
