@@ -1,6 +1,8 @@
-"""`cancel` and `resume`: stop a run, or let a parked one go on."""
+"""`cancel` and `resume`: stop runs, or let parked ones go on."""
 
-from flowkit.cli.invocation import Invocation, by_option, run_argument, subcommand
+from flowkit.cli.bulk import change_all, check_choice, run_or_filters
+from flowkit.cli.filters import OptionValues
+from flowkit.cli.invocation import Invocation, by_option, subcommand
 from flowkit.errors import Refused
 from flowkit.runs.lookup import existing
 from flowkit.runs.views import why_waiting
@@ -8,10 +10,16 @@ from projections.flows import Status
 
 
 @subcommand("cancel")
-@run_argument
+@run_or_filters
 @by_option
-def cancel_command(invocation: Invocation, id: str, by: str) -> None:
-    """Cancel a run and its descendants. Undos still run."""
+def cancel_command(
+    invocation: Invocation, id: str | None, dry_run: bool, by: str, **typed: OptionValues
+) -> None:
+    """Cancel a run, or all that match, with their descendants. Undos still run."""
+    check_choice(id, typed, dry_run)
+    if id is None:
+        change_all(invocation, typed, dry_run, lambda runs: runs.cancel, "cancelled", by=by)
+        return
     with invocation.open_engine() as engine:
         handle = engine.handle(id)
         changed, status = handle.cancel(by=by), handle.status()
@@ -25,9 +33,16 @@ def cancel_command(invocation: Invocation, id: str, by: str) -> None:
 
 
 @subcommand("resume")
-@run_argument
-def resume_command(invocation: Invocation, id: str) -> None:
-    """Lift a park, or rerun the failure that parked a run."""
+@run_or_filters
+@by_option
+def resume_command(
+    invocation: Invocation, id: str | None, dry_run: bool, by: str, **typed: OptionValues
+) -> None:
+    """Lift a park, or rerun the failure that parked a run, or all that match."""
+    check_choice(id, typed, dry_run)
+    if id is None:
+        change_all(invocation, typed, dry_run, lambda runs: runs.resume, "resumed", by=by)
+        return
     with invocation.open_engine() as engine:
         with engine.journal.read() as tx:
             run = existing(tx, id)
@@ -39,4 +54,4 @@ def resume_command(invocation: Invocation, id: str) -> None:
                 why = why_waiting(tx, run) or f"it is {run.status}"
                 instead = "".join(f"; {way.purpose}: {way.command}" for way in ways[:3])
                 raise Refused("nothing_to_resume", f"resuming would not help run {id!r}: {why}{instead}")
-        invocation.report(engine, id, f"resumed run {id!r}", changed=engine.handle(id).resume())
+        invocation.report(engine, id, f"resumed run {id!r}", changed=engine.handle(id).resume(by=by))

@@ -11,25 +11,28 @@ from flowkit.cli.invocation import Invocation, repeat_option, run_argument, subc
 from flowkit.cli.targets import code_of, declarations_of, refusing_user_errors
 from flowkit.engine.dry_replay import divergence_of
 from flowkit.engine.plans import (
-    Unfit,
-    declaration_of,
+    CannotResume,
+    context_of,
+    describe_namesakes,
     describe_new_plan,
-    foreign_code,
-    plan_of,
     plan_of_round,
+    plan_of_undo,
 )
 from flowkit.engine.registry import Registry
 from flowkit.engine.settings import Settings
-from flowkit.runs.changes import some
+from flowkit.runs.adopting import AdoptionReport
+from flowkit.runs.changes import join_names
+from flowkit.runs.rewinding import undo_prefix
 from flowkit.runs.views import WayOut
 from flowkit.values.masking import masked
 from journal import Journal
 from journal.cli.commands import say, say_json
 from journal.cli.programs import FAILED
 from journal.common.terminal import counted
-from projections.flows import History, Run, Status, runs
+from projections.flows import History, Run, Status, runs, search
+from projections.flows.search import Filter
 
-_PAGE = 200
+_MOST_SHOWN = 20
 
 
 @subcommand("check")
@@ -53,7 +56,7 @@ def check_command(
     stranded: list[tuple[Run, str, list[WayOut]]] = []
     unforeseen: list[str] = []
     checked = 0
-    with invocation.open_journal("read") as journal, invocation.redirect_user_output():
+    with invocation.open_to_read() as journal, invocation.redirect_user_output():
         for run, history in _open_runs(journal, flows):
             checked += 1
             fault, can_adopt = _why_declined(registry, run, history)
@@ -79,7 +82,7 @@ def check_command(
             say(f"run {run.id!r} of {run.flow}: {fault}")
             display.show_ways(ways)
         if unforeseen:
-            say(f"midway through an action's code, which only --replay can judge: {some(unforeseen)}")
+            say(f"midway through an action's code, which only --replay can judge: {join_names(unforeseen)}")
         judged = counted(checked - len(unforeseen), "open run")
         others = f", and {len(unforeseen)} could not be judged" if unforeseen else ""
         say(f"this code would strand {len(stranded) or 'none'} of {judged}{others}")
@@ -93,30 +96,56 @@ def check_command(
 @click.option(
     "--keep", metavar="STEP", multiple=True, help="This finished step still stands. May be repeated."
 )
+@click.option("--dry-run", is_flag=True, help="Only say what it would repeat.")
 def adopt_command(
-    invocation: Invocation, target: str, id: str, repeat: tuple[str, ...], keep: tuple[str, ...]
+    invocation: Invocation,
+    target: str,
+    id: str,
+    repeat: tuple[str, ...],
+    keep: tuple[str, ...],
+    dry_run: bool,
 ) -> None:
     """Go on with a run under changed code.
 
-    Every step that still matches is kept.
+    Every step that still matches is kept. It says first what it would repeat.
     """
     with invocation.redirect_user_output():
         flows = declarations_of([target])
     with invocation.open_engine(flows) as engine:
-        with invocation.redirect_user_output(), refusing_user_errors(f"{target} cannot be planned"):
-            engine.handle(id).adopt(repeat=repeat, keep=keep)
-        invocation.report(engine, id, f"run {id!r} has adopted the new plan", code=target, changed=True)
+
+        def adopt(*, dry_run: bool) -> AdoptionReport:
+            with invocation.redirect_user_output(), refusing_user_errors(f"{target} cannot be planned"):
+                return engine.handle(id).adopt(repeat=repeat, keep=keep, dry_run=dry_run)
+
+        report = adopt(dry_run=True)
+        if not invocation.as_json:
+            _show_adoption(report)
+        if not dry_run:
+            report = adopt(dry_run=False)
+        line = f"run {id!r} is unchanged" if dry_run else f"run {id!r} has adopted the new plan"
+        invocation.report(engine, id, line, code=target, changed=not dry_run, **dict(report))
+
+
+def _show_adoption(report: AdoptionReport) -> None:
+    nothing = "nothing that can be foreseen" if report.unforeseen else "nothing"
+    say(f"would repeat: {join_names(report.repeats, _MOST_SHOWN) or nothing}")
+    for heading, labels in (
+        ("irreversible, so it needs --repeat or --keep", report.needs_consent),
+        ("would keep", report.kept),
+        ("would drop", report.drops),
+        ("kept only if the action's code makes the same call again", report.unforeseen),
+    ):
+        if labels:
+            say(f"{heading}: {join_names(labels, _MOST_SHOWN)}")
 
 
 def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, History]]:
     """Yield open runs oldest first, so that a parent's plan has named its child's flow by then."""
-    found: dict[int, str] = {}
+    wanted = Filter(statuses=tuple(each for each in Status if not each.ended))
     with journal.read() as tx:
-        for status in (each for each in Status if not each.ended):
-            before = None
-            while page := runs.page(tx, status=status, before=before, limit=_PAGE):
-                found |= {run.position: run.id for run in page if not flows or run.flow in flows}
-                before = page[-1].position
+        found = {
+            run.position: run.id for run in search.matching(tx, wanted) if not flows or run.flow in flows
+        }
     for _, id in sorted(found.items()):
         with journal.read() as tx:
             run = runs.find(tx, id)
@@ -128,24 +157,20 @@ def _open_runs(journal: Journal, flows: tuple[str, ...]) -> Iterator[tuple[Run, 
 def _why_declined(registry: Registry, run: Run, history: History) -> tuple[str, bool]:
     """Say why a worker with this code would decline a run, and whether adopting would mend that."""
     try:
-        for undo in (call for armed in history.undos.values() for call in armed.calls):
-            plan_of(
-                registry,
-                declaration_of(registry, undo.name, undo.origin),
-                undo.input,
-                run.pool,
-                needs_code=False,
-            )
+        for armed in history.undos.values():
+            for index, call in enumerate(armed.calls):
+                context, prefix = context_of(registry, armed.variables), undo_prefix(armed, index)
+                context.run(plan_of_undo, registry, history, call, prefix, run.pool, needs_code=False)
         if history.unwinding or run.cancelling:
             return "", False
         if registry.get(history.flow) is None:
             fix = "add a target that has, or leave it out with --flow"
             return f"this code has no {history.flow}: {fix}", False
         graph = plan_of_round(registry, history, run.pool, needs_code=False)
-    except Unfit as unfit:
+    except CannotResume as unfit:
         return str(unfit), unfit.can_adopt
     registry.learn(graph.declarations())
-    if fault := foreign_code(history, graph):
+    if fault := describe_namesakes(history, graph):
         return fault, True
     if history.plan is None or history.plan.digest == graph.digest:
         return "", False
@@ -162,6 +187,6 @@ def _why_diverged(
     """Like `_why_declined`, for a run whose plan fits and whose code has yet to be tried."""
     try:
         graph = plan_of_round(registry, history, run.pool, needs_code=_is_midway(history))
-    except Unfit as unfit:
+    except CannotResume as unfit:
         return str(unfit), False
     return masked(asyncio.run(divergence_of(journal, registry, settings, run, history, graph)) or ""), True

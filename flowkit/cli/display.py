@@ -26,7 +26,6 @@ _COLORS = {
     "waiting": "yellow",
     "running": "cyan",
 }
-_RUN_FIELDS = ("id", "flow", "status", "reason", "parent", "pool", "round", "owner", "due_at", "deadline")
 
 
 def moment(at: int) -> str:
@@ -97,7 +96,7 @@ def ending_of(tx: Transaction, run: Run) -> tuple[msgspec.Raw | None, ErrorRecor
 
 def run_json(run: Run) -> dict[str, Any]:
     """Return what `--json` says of every run."""
-    return {name: getattr(run, name) for name in (*_RUN_FIELDS, "started_at", "updated_at")}
+    return dict(run)
 
 
 def ways_json(ways: Iterable[WayOut]) -> list[dict[str, object]]:
@@ -122,9 +121,7 @@ def step_json(step: StepView) -> dict[str, object]:
         "tier": record.tier,
         "started_at": record.started_at,
         "ended_at": record.ended_at,
-        "attempts": [
-            msgspec.structs.asdict(each) | {"error": error_json(each.error)} for each in step.attempts
-        ],
+        "attempts": [dict(each) | {"error": error_json(each.error)} for each in step.attempts],
         "value": record.completion.value if record.completion else None,
         "cached": step.cached,
         "error": error_json(step.error),

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
@@ -17,6 +17,7 @@ from flowkit.runs.views import WayOut, ways_out
 from journal import Journal, Transaction
 from journal.cli.commands import say, say_json
 from journal.cli.programs import shared_option
+from journal.errors import ReadOnly
 from projections.flows import EVENTS, PROJECTION, Run, Status
 from projections.flows.projection import holds_runs
 
@@ -30,7 +31,11 @@ input_option = click.option(
     "--input", "-i", "given", metavar="JSON", help=f"An object of the arguments: {SOURCES}."
 )
 pool_option = click.option(
-    "--pool", "pools", metavar="NAME", multiple=True, help="Serve this pool too. May be repeated."
+    "--pool",
+    "pools",
+    metavar="NAME[=N]",
+    multiple=True,
+    help="Serve this pool too, with at most N of its runs at once. May be repeated.",
 )
 limit_option = click.option(
     "--limit", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Show at most this many."
@@ -88,8 +93,21 @@ class Invocation:
     @contextmanager
     def read(self) -> Iterator[Transaction]:
         """Open a read transaction, and change nothing in the journal."""
-        with self.open_journal("read") as journal, journal.read() as tx:
+        with self.open_to_read() as journal, journal.read() as tx:
             yield tx
+
+    @contextmanager
+    def open_to_read(self) -> Iterator[Journal]:
+        """Open the journal, or a private copy if its tables are those of an earlier version.
+
+        To bring them up to date would lock that version's workers out.
+        """
+        with ExitStack() as stack:
+            try:
+                journal = stack.enter_context(self.open_journal("read"))
+            except ReadOnly:
+                journal = stack.enter_context(_copy_of(self.location))
+            yield journal
 
     @contextmanager
     def open_engine(self, flows: Iterable[Declaration[..., Any]] = ()) -> "Iterator[Engine]":
@@ -127,6 +145,19 @@ class Invocation:
         else:
             say(line)
             display.show_ways(ways)
+
+
+@contextmanager
+def _copy_of(location: str) -> Iterator[Journal]:
+    from tempfile import TemporaryDirectory  # Slow to import, and seldom needed.
+
+    from journal.maintenance.copying import restore_all
+
+    with TemporaryDirectory() as folder, Journal(f"{folder}/copy.journal", durability="normal") as copy:
+        with Journal(location, mode="read") as journal, journal.read() as reading, copy.write() as writing:
+            restore_all(writing, reading.envelopes())
+        copy.attach(projections=[PROJECTION], events=EVENTS)
+        yield copy
 
 
 def shared_options() -> list[click.Parameter]:

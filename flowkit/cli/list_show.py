@@ -1,31 +1,42 @@
 """`list` and `show`: print runs, and the steps of one run."""
 
+from itertools import groupby
+
 import click
 
 from flowkit.cli import display
+from flowkit.cli.filters import OptionValues, as_options, filter_options, filters_of
 from flowkit.cli.invocation import Invocation, limit_option, run_argument, subcommand
+from flowkit.runs.filters import filter_of
+from flowkit.runs.interventions import AuditedHistory
 from flowkit.runs.lookup import existing
+from flowkit.runs.stats import live_workers
 from flowkit.runs.views import StepView, steps_of, stuck_runs, why_waiting
-from journal import Transaction
+from journal import Journal, Transaction
 from journal.cli.commands import elapsed, say, say_json
-from projections.flows import History, Run, Status, links, runs
+from journal.common.terminal import counted
+from projections.flows import Run, links, search
 
 
 @subcommand("list")
-@click.option("--flow", metavar="NAME", help="Only runs of this flow.")
-@click.option("--status", type=click.Choice([each.value for each in Status]), help="Only runs that stand so.")
+@filter_options
 @click.option("--before", metavar="RUN", help="Only runs that started before this one.")
 @limit_option
-def list_command(
-    invocation: Invocation, flow: str | None, status: str | None, before: str | None, limit: int
-) -> None:
+def list_command(invocation: Invocation, before: str | None, limit: int, **typed: OptionValues) -> None:
     """List runs, newest first."""
     with invocation.read() as tx:
-        position = None if before is None else existing(tx, before).position
-        found = runs.page(tx, flow=flow, status=status, before=position, limit=limit + 1)
+        place = None if before is None else search.place_of(existing(tx, before))
+        found = search.page(tx, filter_of(tx.now, **filters_of(typed)), before=place, limit=limit + 1)
         found, more = found[:limit], len(found) > limit
         ways = {run.id: invocation.ways_out(tx, run) for run in found if any(stuck_runs(tx, run))}
+    options = [*as_options(typed), f"--limit={limit}"]
+    older = (
+        [invocation.suggest("for older runs", "list", [], *options, f"--before={found[-1].id}")]
+        if more
+        else []
+    )
     if invocation.as_json:
+        display.show_ways(older, err=True)
         say_json(
             [display.run_json(run) | {"ways_out": display.ways_json(ways.get(run.id, ()))} for run in found]
         )
@@ -36,16 +47,17 @@ def list_command(
     display.show_table(
         ("RUN", "FLOW", "STATUS", "STARTED", "UPDATED", "WAITS ON"),
         [
-            (run.id, run.flow, run.status, *map(display.moment, (run.started_at, run.updated_at)), run.reason)
+            (
+                run.id,
+                run.flow,
+                _status(run),
+                *map(display.moment, (run.started_at, run.updated_at)),
+                run.reason,
+            )
             for run in found
         ],
     )
-    if more:
-        given = {"flow": flow, "status": status, "limit": limit}
-        filters = [f"--{name}={value}" for name, value in given.items() if value]
-        display.show_ways(
-            [invocation.suggest("for older runs", "list", [], *filters, f"--before={found[-1].id}")]
-        )
+    display.show_ways(older)
     for id, commands in ways.items():
         click.echo()
         say(f"run {id!r} is stuck")
@@ -56,11 +68,11 @@ def list_command(
 @run_argument
 def show_command(invocation: Invocation, id: str) -> None:
     """Show a run's steps, and why it waits."""
-    with invocation.read() as tx:
+    with invocation.open_to_read() as journal, journal.read() as tx:
         run = existing(tx, id)
-        history = History.read(tx, run)
+        history = AuditedHistory.read(tx, run)
         if not invocation.as_json:
-            _show_run(invocation, tx, run, history)
+            _show_run(invocation, tx, run, history, _worker(journal, tx, run))
             return
         value, error = display.ending_of(tx, run)
         details = {
@@ -75,16 +87,29 @@ def show_command(invocation: Invocation, id: str) -> None:
     say_json(display.run_json(run) | details)
 
 
-def _show_run(invocation: Invocation, tx: Transaction, run: Run, history: History) -> None:
+def _status(run: Run) -> str:
+    return f"{run.status}, {counted(run.failed_items, 'item')} failed" if run.failed_items else run.status
+
+
+def _worker(journal: Journal, tx: Transaction, run: Run) -> str:
+    if not run.owner or any(worker.id == run.owner for worker in live_workers(journal, tx)):
+        return run.owner or ""
+    return f"{run.owner}, which has died or stalled: the next worker will take the run over"
+
+
+def _show_run(
+    invocation: Invocation, tx: Transaction, run: Run, history: AuditedHistory, worker: str
+) -> None:
     value, error = display.ending_of(tx, run)
     facts = {
         "run": run.id,
         "flow": run.flow + (f", round {run.round + 1}: {run.round_flow}" if run.round else ""),
-        "status": run.status + (", being cancelled" if run.cancelling and not run.status.ended else ""),
+        "status": _status(run) + (", being cancelled" if run.cancelling and not run.status.ended else ""),
         "input": display.brief(history.input),
+        "labels": ", ".join(f"{name}={value}" for name, value in run.labels.items()),
         "parent": run.parent,
         "pool": run.pool,
-        "worker": run.owner,
+        "worker": worker,
         "started": display.moment(run.started_at),
         "took": run.status.ended and elapsed(run.updated_at - run.started_at),
         "deadline": run.deadline and display.moment(run.deadline),
@@ -95,6 +120,10 @@ def _show_run(invocation: Invocation, tx: Transaction, run: Run, history: Histor
         if fact:
             say(f"{name:<9}{fact}")
     _show_steps(steps_of(history), tx.now)
+    if history.interventions:
+        click.echo()
+        rows = [(display.moment(each.at), each.by, each.description) for each in history.interventions]
+        display.show_table(("WHEN", "WHO", "DID"), rows)
     if children := [existing(tx, child) for child in links.children(tx, run.id)]:
         click.echo()
         display.show_table(
@@ -117,10 +146,13 @@ def _show_steps(steps: list[StepView], now: int) -> None:
         rows.append(
             (step.name, step.status, str(len(step.attempts) or ""), began, took, display.step_note(step))
         )
-        for attempt in step.attempts[:-1]:
+        # A start after a crash repeats the number of the attempt that it interrupted.
+        for _, starts in groupby(step.attempts[:-1], lambda each: (each.number, each.ended_at, each.error)):
+            attempt, *again = starts
             took = "" if attempt.ended_at is None else elapsed(attempt.ended_at - attempt.started_at)
             status = "failed" if attempt.error else "interrupted"
-            note = str(attempt.error)[: display.BRIEF] if attempt.error else ""
+            times = f"{1 + len(again)} times" if again else ""
+            note = str(attempt.error)[: display.BRIEF] if attempt.error else times
             began = display.moment(attempt.started_at)
             rows.append((f"  attempt {attempt.number}", status, "", began, took, note))
     if rows:

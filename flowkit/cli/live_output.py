@@ -24,7 +24,7 @@ _SELF_ENDING_WAITS = ("backoff", "child", "concurrency", "rate")
 """A step in one of these waits counts as under way, since nobody has to act for it to go on."""
 
 
-class Progress(ExitStack):
+class LiveSteps(ExitStack):
     """A line for each step that settles, and beneath them one that changes, for the steps under way.
 
     Within its block, whatever else is printed on the terminal takes the place of that last line.

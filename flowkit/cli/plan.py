@@ -54,19 +54,19 @@ def plan_command(invocation: Invocation, target: str, given: str | None, mermaid
 
 
 @dataclass(eq=False)
-class _Line:
+class _TreeRow:
     text: str
-    parent: "_Line | None"
+    parent: "_TreeRow | None"
     item: Vertex | None
     depth: int = 0
-    children: "list[_Line]" = field(default_factory=list)
+    children: "list[_TreeRow]" = field(default_factory=list)
     """In reverse order, since the graph is read from its end."""
 
-    def add(self, text: str, item: Vertex | None) -> "_Line":
-        self.children.append(_Line(text, self, item, self.depth + 1))
+    def add(self, text: str, item: Vertex | None) -> "_TreeRow":
+        self.children.append(_TreeRow(text, self, item, self.depth + 1))
         return self.children[-1]
 
-    def common_ancestor(self, other: "_Line") -> "_Line":
+    def common_ancestor(self, other: "_TreeRow") -> "_TreeRow":
         while self is not other:
             deeper, other = (self, other) if self.depth >= other.depth else (other, self)
             self = deeper.parent or deeper
@@ -86,7 +86,7 @@ def _names(graph: Graph) -> list[str]:
 
 
 def _tree(graph: Graph, names: list[str]) -> Iterator[str]:
-    top = _Line("", None, None)
+    top = _TreeRow("", None, None)
     parents = {graph.root: top}
     for vertex in reversed(graph.nodes):
         parent = parents.get(vertex, top)

@@ -13,9 +13,12 @@ from journal.cli.programs import SETTINGS, LazyGroup, Program
 COMMANDS = {
     "run": "run",
     "plan": "plan",
+    "flows": "flows",
     "worker": "worker",
     "list": "list_show",
     "show": "list_show",
+    "stream": "stream",
+    "stats": "stats",
     "questions": "questions_answer",
     "answer": "questions_answer",
     "signal": "signal_send",
@@ -24,6 +27,8 @@ COMMANDS = {
     "resume": "cancel_resume",
     "retry": "retry_settle",
     "settle": "retry_settle",
+    "erase": "erase",
+    "schedules": "schedules",
     "check": "check_adopt",
     "adopt": "check_adopt",
 }
@@ -63,8 +68,8 @@ class _Flowkit(LazyGroup, Program):
 def main() -> None:
     """Run durable workflows, look at them, and answer them.
 
-    A TARGET is your code, as in app.py:digest or shop.flows:refund. Only run, plan, worker, check and
-    adopt need it.
+    A TARGET is your code, as in app.py:digest or shop.flows:refund. Only run, plan, flows, worker,
+    check and adopt need it.
 
     The exit status is 0 for success, 1 for a failure, 2 for a request that was refused and changed
     nothing, and 3 for a run that is left waiting.

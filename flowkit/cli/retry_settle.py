@@ -3,18 +3,35 @@
 import click
 
 from flowkit.cli.arguments import SOURCES, value_of
+from flowkit.cli.bulk import change_all, check_choice, run_or_filters
+from flowkit.cli.filters import OptionValues
 from flowkit.cli.invocation import Invocation, by_option, repeat_option, run_argument, subcommand
-from flowkit.errors import Refused
+from flowkit.errors import InvalidFilter, Refused
 
 
 @subcommand("retry")
-@run_argument
+@run_or_filters
 @click.option("--from", "from_step", metavar="STEP", help="Run this step again, and all that depends on it.")
 @repeat_option
-def retry_command(invocation: Invocation, id: str, from_step: str | None, repeat: tuple[str, ...]) -> None:
-    """Run again what failed, or from a step."""
+@by_option
+def retry_command(
+    invocation: Invocation,
+    id: str | None,
+    dry_run: bool,
+    from_step: str | None,
+    repeat: tuple[str, ...],
+    by: str,
+    **typed: OptionValues,
+) -> None:
+    """Run again what failed, or from a step, in a run or in all that match."""
+    check_choice(id, typed, dry_run)
+    if id is None:
+        if from_step is not None:
+            raise InvalidFilter("--from is for one run: give its id, and no filter")
+        change_all(invocation, typed, dry_run, lambda runs: runs.retry, "retried", repeat=repeat, by=by)
+        return
     with invocation.open_engine() as engine:
-        engine.handle(id).retry(from_step=from_step, repeat=repeat)
+        engine.handle(id).retry(from_step=from_step, repeat=repeat, by=by)
         invocation.report(engine, id, f"reopened run {id!r}", changed=True)
 
 

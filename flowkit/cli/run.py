@@ -10,14 +10,16 @@ import click
 import msgspec
 
 from flowkit.cli import display
+from flowkit.cli.filters import labels_of
 from flowkit.cli.invocation import Invocation, input_option, pool_option, subcommand
-from flowkit.cli.live_output import Progress, log_to_stderr
-from flowkit.cli.targets import call_of, engine_of, refusing_user_errors
+from flowkit.cli.live_output import LiveSteps, log_to_stderr
+from flowkit.cli.targets import call_of, engine_of, pools_of, refusing_user_errors
 from flowkit.engine.engine import Engine
 from flowkit.engine.handle import Handle
 from flowkit.engine.plans import build
 from flowkit.errors import Stuck
-from flowkit.runs.admission import checked_id, declared_id
+from flowkit.runs.admission import checked_id, checked_priority, declared_id
+from flowkit.runs.labelling import checked_new_labels
 from flowkit.runs.lookup import existing, refuse_if_pruned
 from flowkit.runs.views import stuck_runs, why_waiting
 from journal import Transaction
@@ -47,29 +49,37 @@ _EXIT_STATUS = {Status.COMPLETED: 0, Status.FAILED: FAILED, Status.CANCELLED: FA
 @click.option(
     "--engine", "maker", metavar="TARGET", help="Your own function that returns a configured Engine."
 )
+@click.option("--label", multiple=True, metavar="NAME=VALUE", help="A label to find it by. May be repeated.")
 @pool_option
+@click.option(
+    "--priority", default=0, metavar="N", help="A new run with a higher one goes first in every line."
+)
 @click.option("--no-wait", is_flag=True, help="Leave when the run parks, with exit status 3.")
 @click.option("--detach", is_flag=True, help="Only start it, for a worker to take up, and print its id.")
 def run_command(
     invocation: Invocation, target: str, given: str | None, id: str | None, maker: str | None,
-    pools: tuple[str, ...], no_wait: bool, detach: bool,
+    label: tuple[str, ...], pools: tuple[str, ...], priority: int, no_wait: bool, detach: bool,
 ) -> None:  # fmt: skip
     """Run a flow or an action, and print its result."""
     with invocation.redirect_user_output():
         # Every check that can refuse the request comes first, so that a refusal creates no journal.
+        labels = checked_new_labels(labels_of(label))
         started = _recorded_start(invocation, checked_id(id)) if id is not None and given is None else None
         with refusing_user_errors(f"{target} cannot be planned"):
             node = call_of(target, given, started)
             build(node.target, node.arguments)
+            checked_priority(priority)
+            if node.target.limits:
+                node.target.limits.quotas(node.arguments)
             id = declared_id(node.target, node.arguments) if id is None else checked_id(id)
-        options: dict[str, Any] = {"worker": False} if detach else {"pools": pools} if pools else {}
+        options: dict[str, Any] = {"worker": False} if detach else {"pools": pools_of(pools)} if pools else {}
         engine = engine_of(invocation, [maker] if maker else [], options, [node.target])
         log_to_stderr(as_json=invocation.as_json)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     is_watched = sys.stderr.isatty() and not invocation.as_json and not detach
-    with invocation.redirect_user_output(), Progress() if is_watched else nullcontext() as progress, engine:
-        handle = engine.start(node, id=id)
-        served = None if maker else ("", *pools)
+    with invocation.redirect_user_output(), LiveSteps() if is_watched else nullcontext() as progress, engine:
+        handle = engine.start(node, id=id, labels=labels, priority=priority)
+        served = None if maker else ("", *pools_of(pools))
         interrupted = not detach and not _follow(
             invocation, engine, handle, target, served, progress, no_wait=no_wait
         )
@@ -113,7 +123,7 @@ def _recorded_start(invocation: Invocation, id: str) -> RunStarted | None:
 
 def _follow(
     invocation: Invocation, engine: Engine, handle: Handle[Any], target: str, served: _Pools,
-    progress: Progress | None, *, no_wait: bool,
+    progress: LiveSteps | None, *, no_wait: bool,
 ) -> bool:  # fmt: skip
     """Wait until a run has ended, is stuck, or parks under --no-wait. Return false if interrupted."""
     if progress:

@@ -1,6 +1,7 @@
 """Finding the user's code: `app.py:digest`, `shop.flows:refund`, a module, or an engine factory."""
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from flowkit.engine.engine import Engine
 from flowkit.engine.registry import Registry
 from flowkit.engine.settings import Settings
 from flowkit.errors import FlowError, InvalidValue, Refused
-from flowkit.runs.changes import some
+from flowkit.runs.changes import join_names
 from journal import JournalError
 from journal.cli.commands import import_source
 from journal.core.sizes import MAX_DEPTH
@@ -30,7 +31,7 @@ def call_of(target: str, given: str | None, started: RunStarted | None = None) -
     """Return the call of the one flow or action that a target names, on `--input` or as it was `started`."""
     found = _load(target)
     if not isinstance(found, Declaration):
-        names = some([f"{target}:{name}" for name in _declared_in(found)], 10)
+        names = join_names([f"{target}:{name}" for name in _declared_in(found)], 10)
         raise _invalid(f"{target} is not one flow or action: name one, as in {names or 'app.py:digest'}")
     contract = found.contract
     depth = MAX_DEPTH + 1  # The object that names the arguments is a level.
@@ -54,6 +55,20 @@ def declarations_of(targets: Sequence[str]) -> list[_Declaration]:
     return _declared_by(targets)[0]
 
 
+def targets_within(targets: Sequence[str]) -> dict[_Declaration, str | None]:
+    """Return what some targets declare, each with the target that names it alone, if there is one."""
+    named: dict[_Declaration, str | None] = {}
+    for target in targets:
+        loaded = _load(target)
+        if isinstance(loaded, Declaration):
+            named[loaded] = target
+        elif members := _declared_in(loaded):
+            named |= {each: f"{target}:{name}" for name, each in members.items() if not named.get(each)}
+        else:
+            named = dict.fromkeys(declarations_of([target])) | named
+    return named
+
+
 def code_of(targets: Sequence[str]) -> tuple[Registry, Settings]:
     """Like `declarations_of`, with the implementations and the resources of a target that gives an engine."""
     declarations, engine = _declared_by(targets)
@@ -72,10 +87,10 @@ def _declared_by(targets: Sequence[str]) -> tuple[list[_Declaration], Engine | N
         loaded = _load(target)
         if isinstance(loaded, Engine):
             found += (engine := loaded).registry.runnable()
-        elif not _makes_engines(loaded):
+        elif not _is_engine_factory(loaded):
             found += _declarations(target, loaded)
         elif _takes_journal(loaded):
-            engine = _make(target, loaded, [":memory:"], {})
+            engine = _call_engine_factory(target, loaded, [":memory:"], {})
             found += engine.registry.runnable()
             engine.close()
         else:
@@ -83,6 +98,22 @@ def _declared_by(targets: Sequence[str]) -> tuple[list[_Declaration], Engine | N
                 f"{target} would open its own journal: let it take one as a parameter, or name a file"
             )
     return found, engine
+
+
+def pools_of(given: Sequence[str]) -> dict[str, int | None]:
+    """Return each pool that `--pool` names, with its limit if it is given one."""
+    pools: dict[str, int | None] = {}
+    for text in given:
+        name, equals, most = text.rpartition("=")
+        if not equals:
+            pools.setdefault(text, None)
+        elif name and re.fullmatch("[1-9][0-9]{0,14}", most):
+            pools[name] = int(most)
+        else:
+            raise Refused(
+                "usage", f"--pool takes a name, or one with a limit from 1 as in cpu=2, not {text!r:.80}"
+            )
+    return pools
 
 
 def engine_of(
@@ -94,7 +125,7 @@ def engine_of(
     """Return an engine for all that some targets declare. One of them may be the engine, or make it."""
     loaded = {target: _load(target) for target in targets}
     makers = [
-        target for target, found in loaded.items() if isinstance(found, Engine) or _makes_engines(found)
+        target for target, found in loaded.items() if isinstance(found, Engine) or _is_engine_factory(found)
     ]
     if len(makers) > 1:
         raise _invalid(f"{' and '.join(makers)} each give an engine: name just one")
@@ -102,7 +133,7 @@ def engine_of(
         each for target in loaded if target not in makers for each in _declarations(target, loaded[target])
     ]
     engine = (
-        _own_engine(invocation, makers[0], loaded[makers[0]], options)
+        _engine_from_target(invocation, makers[0], loaded[makers[0]], options)
         if makers
         else Engine(invocation.location, **options)
     )
@@ -142,7 +173,7 @@ def _load(target: str) -> Any:
     try:
         return reduce(getattr, name.split("."), module) if name else module
     except AttributeError:
-        declared = some(list(_declared_in(module)), 10) or "no flow or action"
+        declared = join_names(list(_declared_in(module)), 10) or "no flow or action"
         raise _invalid(f"{source} has nothing named {name!r}: it declares {declared}") from None
 
 
@@ -162,7 +193,7 @@ def _declarations(target: str, loaded: object) -> list[_Declaration]:
     return found
 
 
-def _makes_engines(loaded: object) -> bool:
+def _is_engine_factory(loaded: object) -> bool:
     return callable(loaded) and not isinstance(loaded, Declaration | type)
 
 
@@ -171,20 +202,22 @@ def _takes_journal(maker: Callable[..., object]) -> bool:
     return any(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
 
 
-def _own_engine(invocation: Invocation, target: str, loaded: Any, options: Mapping[str, Any]) -> Engine:
+def _engine_from_target(
+    invocation: Invocation, target: str, loaded: Any, options: Mapping[str, Any]
+) -> Engine:
     maker = (lambda: loaded) if isinstance(loaded, Engine) else loaded
     if _takes_journal(maker):
         first = next(iter(inspect.signature(maker).parameters.values()))
         uses_default = first.default is not first.empty and not invocation.names_journal
-        return _make(target, maker, [] if uses_default else [invocation.location], options)
+        return _call_engine_factory(target, maker, [] if uses_default else [invocation.location], options)
     if invocation.journal_option is not None:
         raise _invalid(
             f"{target} opens its own journal: leave out --journal, or name a function that takes one"
         )
-    return _make(target, maker, [], options)
+    return _call_engine_factory(target, maker, [], options)
 
 
-def _make(
+def _call_engine_factory(
     target: str, maker: Callable[..., object], journal: list[str], options: Mapping[str, Any]
 ) -> Engine:
     try:

@@ -11,10 +11,10 @@ import structlog
 
 from flowkit.cli.invocation import Invocation, pool_option, subcommand
 from flowkit.cli.live_output import log_to_stderr
-from flowkit.cli.targets import engine_of
+from flowkit.cli.targets import engine_of, pools_of
 from flowkit.engine.engine import Engine
 from flowkit.errors import Refused
-from flowkit.runs.changes import some
+from flowkit.runs.changes import join_names
 from journal import JournalError
 from journal.common.durations import parse_duration
 from projections.flows import events as e
@@ -58,6 +58,8 @@ def worker_command(invocation: Invocation, targets: tuple[str, ...], quiet: bool
     configured Engine: `def make(journal, **options)`.
     """
     options = {name: value for name, value in given.items() if value is not None and value != ()}
+    if "pools" in options:
+        options["pools"] = pools_of(options["pools"])
     if "lease" in options and not options["lease"]:
         raise Refused("usage", "--lease must be longer than no time: try 30s")
     engine = engine_of(invocation, targets, options)
@@ -68,7 +70,7 @@ def worker_command(invocation: Invocation, targets: tuple[str, ...], quiet: bool
         log, stop = structlog.get_logger("flowkit"), threading.Event()
         reporter = threading.Thread(target=_log_runs, args=(engine, position, stop), daemon=True)
         known = sorted(each.name for each in engine.registry.runnable())
-        log.info("working", journal=engine.journal.location, on=some(known, 20))
+        log.info("working", journal=engine.journal.location, on=join_names(known, 20))
         if not quiet:
             reporter.start()
         try:

@@ -8,28 +8,41 @@ from msgspec.structs import replace
 
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.nodes import Call
-from flowkit.engine.plans import Unfit, declaration_of, plan_of_round, planned
+from flowkit.engine.plans import CannotResume, declaration_of, plan_of_round, planned
 from flowkit.engine.registry import Registry
 from flowkit.errors import Refused
-from flowkit.plan.carrying import CarriedKeys
+from flowkit.plan.carrying import Replacements
 from flowkit.plan.graph import Graph
-from flowkit.runs.repair import Adoption, finished_step
+from flowkit.runs.adopting import Adoption, finished_steps
 from projections.flows import History, Run
-from projections.flows.events import OutlineNode
+from projections.flows.events import OutlineNode, ValueFilled
 
 
 def adoption_of(registry: Registry, run: Run, history: History, keep: Collection[str]) -> Adoption:
     """Plan a run with this code. The steps in `keep` take the place of the new calls of their names."""
-    kept = tuple(finished_step(history, name).address for name in ([keep] if isinstance(keep, str) else keep))
+    names = [keep] if isinstance(keep, str) else keep
+    kept = tuple(step.address for name in names for step in finished_steps(history, name))
+    filled: list[ValueFilled] = []
     outline = history.plan.outline if history.plan else ()
 
-    def plan(replacements: dict[str, list[str | None]]) -> Graph:
+    def record(event: ValueFilled) -> None:
+        filled.append(event)
+        history.apply(event, 0)
+
+    def plan(replacements: Replacements) -> Graph:
         try:
             name = history.flow
             target = registry.get(name, history.origin) or declaration_of(registry, name, None)
-            keys = CarriedKeys(outline, replacements)
-            return plan_of_round(registry, history, run.pool, needs_code=False, target=target, keys=keys)
-        except Unfit as unfit:
+            return plan_of_round(
+                registry,
+                history,
+                run.pool,
+                needs_code=False,
+                target=target,
+                replacements=replacements,
+                record=record,
+            )
+        except CannotResume as unfit:
             raise Refused("cannot_adopt", str(unfit)) from None
 
     graph = plan({})
@@ -37,7 +50,9 @@ def adoption_of(registry: Registry, run: Run, history: History, keep: Collection
         graph = plan(_replacements(outline, graph, {address.rpartition("/")[2] for address in kept}))
     fresh = (each.node for each in graph.nodes if each.is_step and each.key not in history.steps)
     may_call = _names_reached(node.target for node in fresh if isinstance(node, Call))
-    return Adoption(run.round, replace(planned(graph), origin=graph.target.origin), kept, may_call)
+    return Adoption(
+        run.round, replace(planned(graph), origin=graph.target.origin), kept, may_call, tuple(filled)
+    )
 
 
 def _replacements(

@@ -3,25 +3,33 @@
 So with no set-up at all, warnings and errors reach standard error. Secrets are masked on either route.
 """
 
-import logging
-import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowkit.values.masking import masked_entry
-from journal.common.terminal import one_line, printable
+from journal.common.logs import write_log
 
-_LEVELS = logging.getLevelNamesMapping()
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, FilteringBoundLogger
 
 
 def log(level: str, event: object, /, **fields: Any) -> None:
     """Log an event at a level such as `"warning"`."""
     fields = masked_entry({"event": event, **fields})
-    # Importing structlog takes longer than a short run, and a program that configured it has done so.
-    structlog = sys.modules.get("structlog")
-    if structlog is not None and structlog.is_configured():
-        getattr(structlog.get_logger("flowkit"), level)(**fields)
-    else:
-        event, traceback = fields.pop("event"), fields.pop("exception", None)
-        line = one_line(" ".join([str(event), *(f"{name}={value!r}" for name, value in fields.items())]))
-        text = line if traceback is None else f"{line}\n{printable(str(traceback))}"
-        logging.getLogger("flowkit").log(_LEVELS.get(level.upper(), logging.INFO), "%s", text)
+    write_log("flowkit", level, fields.pop("event"), **fields)
+
+
+def step_logger(send: Callable[[str, object, dict[str, Any]], None]) -> "FilteringBoundLogger":
+    """Return a structlog logger that hands each line's level, event and fields to a function."""
+    import structlog  # It takes longer to import than a short run.
+
+    def hand_over(_: object, level: str, entry: "EventDict") -> NoReturn:
+        send(level, entry.pop("event", ""), dict(entry))
+        raise structlog.DropEvent
+
+    # As text, a traceback can be masked.
+    processors: list[Any] = [structlog.processors.format_exc_info, hand_over]
+    logger: FilteringBoundLogger = structlog.wrap_logger(
+        structlog.ReturnLogger(), processors, structlog.make_filtering_bound_logger(0)
+    )
+    return logger

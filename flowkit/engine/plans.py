@@ -1,6 +1,8 @@
 """Making a run's plan again from what the journal holds: a name, and JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import Context
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,28 +10,32 @@ import msgspec
 
 from flowkit.definition.built_in import wait_action
 from flowkit.definition.declaration import Declaration
-from flowkit.definition.flow import Flow
-from flowkit.definition.nodes import Call, Node
+from flowkit.definition.flow import Flow, flow_fakes
+from flowkit.definition.nodes import Call, Node, Prioritized
 from flowkit.definition.origins import StepNames, describe_difference, is_same_code
 from flowkit.definition.references import Known, refuses_tests
 from flowkit.definition.runtime import Suspend, step
-from flowkit.definition.scope import current_scope
+from flowkit.definition.scope import Scope, current_scope
+from flowkit.definition.variables import StoredVariables
+from flowkit.engine.new_fields import RecordedValueReader
 from flowkit.engine.previews import describe_inputs, preview_of
 from flowkit.engine.registry import Registry
 from flowkit.errors import InvalidValue, PlanError
-from flowkit.plan.carrying import CarriedKeys
+from flowkit.plan.carrying import Replacements, with_recorded_keys
+from flowkit.plan.causes import UndoKeys
 from flowkit.plan.checks import refuse_impure, refuse_unheld_steps
-from flowkit.plan.graph import Graph, Numbering
+from flowkit.plan.graph import Builder, Graph, KeysOnly, Numbering
+from flowkit.plan.vertex import Vertex
 from flowkit.runs.changes import describe_change, lost_steps
 from flowkit.runs.topics import ending_topic
 from flowkit.sites import caller_site
 from flowkit.values.failures import as_failure
 from projections.flows import History, Labels, links
-from projections.flows.events import Origin, RunPlanned
+from projections.flows.events import Origin, RunPlanned, StoredCall, ValueFilled
 
 
-class Unfit(Exception):
-    """This code cannot drive a run. `defect` is set if no other code could either, short of a fix."""
+class CannotResume(Exception):
+    """Today's code cannot go on with a run. `defect` is set if that is a mistake, and not just a change."""
 
     def __init__(self, message: str, defect: Exception | None = None, *, can_adopt: bool = False) -> None:
         super().__init__(message)
@@ -43,6 +49,7 @@ def root_call(node: Node[Any]) -> Call[Any]:
     ways = ("step", "inline", "child") if getattr(node, "scope", None) else ("step", "inline")
     if not isinstance(node, Call) or node.target.built_in or node.via not in ways or node.reads:
         fix = f"call it, as in `{node.name}(...)`" if isinstance(node, Declaration) else "put it in a @flow"
+        fix += ", or give `priority=` to what starts it" if isinstance(node, Prioritized) else ""
         message = (
             "a run is one call of a flow or an action, so that any worker can resume it by name; "
             f"for {node!r}, {fix}"
@@ -68,6 +75,15 @@ def build(
         current_scope.reset(token)
 
 
+def replan_for_keys(call: Call[Any]) -> list[Vertex]:
+    """Plan an inline call of a flow anew, with none of the digests and checks that its keys do not need."""
+    token = current_scope.set(None)
+    try:
+        return Builder(Scope(), KeysOnly()).add(Call(call.target, dict(call.arguments), "inline"))
+    finally:
+        current_scope.reset(token)
+
+
 def refuse_to_begin(graph: Graph, previous: Graph | None = None) -> None:
     """Raise `PlanError` for a plan that no round may begin with. One that has begun is not held to this.
 
@@ -77,18 +93,29 @@ def refuse_to_begin(graph: Graph, previous: Graph | None = None) -> None:
     root, calls = graph.root.node, list(graph.declarations())
     is_new = previous is None or calls != list(previous.declarations())
     if isinstance(root, Call) and root.via == "inline" and len(calls) > 1 and is_new:
-        refuse_impure(graph.nodes, build(root.target, root.arguments).nodes)
+        refuse_impure(graph.nodes, replan_for_keys(root))
 
 
 def declaration_of(
     registry: Registry, name: str, origin: Origin | None, steps: StepNames = tuple
 ) -> Declaration[..., Any]:
-    """Return the declaration that a run has recorded, or raise `Unfit`."""
+    """Return the declaration that a run has recorded, or raise `CannotResume`."""
     if target := registry.get(name, origin, steps):
         return target
     if origin and (namesake := registry.get(name)) and namesake.origin:
-        raise Unfit(_not_ours(origin, namesake.origin), can_adopt=True)
-    raise Unfit(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
+        raise CannotResume(_describe_namesake(origin, namesake.origin), can_adopt=True)
+    raise CannotResume(f"this worker does not know {name}: give it to the engine in `flows=[...]`")
+
+
+def context_of(registry: Registry, variables: StoredVariables, lent: Context | None = None) -> Context:
+    """Return the context that a run's code begins in, or raise `CannotResume`."""
+    try:
+        context = registry.variables.restore(variables, lent)
+    except InvalidValue as error:
+        raise CannotResume(str(error)) from None
+    if registry.flow_fakes:
+        context.run(flow_fakes.set, registry.flow_fakes)
+    return context
 
 
 def plan_of_round(
@@ -98,32 +125,60 @@ def plan_of_round(
     *,
     needs_code: bool = True,
     target: Declaration[..., Any] | None = None,
-    keys: CarriedKeys | None = None,
+    replacements: Replacements | None = None,
+    lent: Context | None = None,
+    record: Callable[[ValueFilled], object] | None = None,
 ) -> Graph:
-    """Plan a run's round with today's code and its recorded keys, or raise `Unfit`."""
-    token = refuses_tests.set(not history.is_of_first_release)
-    try:
-        target = target or declaration_of(registry, history.flow, history.origin, history.step_names)
-        numbering = keys or CarriedKeys(history.plan.outline if history.plan else ())
-        return plan_of(registry, target, history.input, pool, needs_code=needs_code, numbering=numbering)
-    finally:
-        refuses_tests.reset(token)
+    """Plan a run's round with today's code and its recorded keys, or raise `CannotResume`.
+
+    Without `record`, only the history in memory learns what has been filled into the input.
+    """
+    target = target or declaration_of(registry, history.flow, history.origin, history.step_names)
+    context = context_of(registry, history.variables, lent)
+    context.run(refuses_tests.set, not history.is_of_first_release)
+    arguments = _recorded_arguments(target, history.input, "", history, record)
+    plan = partial(_plan_of, registry, target, arguments, pool, needs_code)
+    return context.run(with_recorded_keys, history, plan, replacements)
 
 
-def plan_of(
+def plan_of_undo(
     registry: Registry,
-    target: Declaration[..., Any],
-    input: msgspec.Raw,
+    history: History,
+    call: StoredCall,
+    prefix: str,
     pool: str,
     *,
     needs_code: bool = True,
-    numbering: Numbering | None = None,
+    record: Callable[[ValueFilled], object] | None = None,
 ) -> Graph:
-    """Plan a recorded call with today's code, or raise `Unfit`."""
+    """Like `plan_of_round`, for a call of an undo whose steps' addresses have a prefix."""
+    target = declaration_of(registry, call.name, call.origin)
+    arguments = _recorded_arguments(target, call.input, prefix, history, record)
+    return _plan_of(registry, target, arguments, pool, needs_code, UndoKeys(history, prefix))
+
+
+def _recorded_arguments(
+    target: Declaration[..., Any],
+    input: msgspec.Raw,
+    prefix: str,
+    history: History,
+    record: Callable[[ValueFilled], object] | None,
+) -> dict[str, Known]:
     try:
-        arguments = target.contract.decode(input)
+        recall = RecordedValueReader(history, record or partial(history.apply, at=0))
+        return recall.arguments(target.contract, input, prefix)
     except InvalidValue as error:
-        raise Unfit(f"the code has changed: {error}") from None
+        raise CannotResume(f"the code has changed: {error}") from None
+
+
+def _plan_of(
+    registry: Registry,
+    target: Declaration[..., Any],
+    arguments: Mapping[str, Known],
+    pool: str,
+    needs_code: bool,
+    numbering: Numbering,
+) -> Graph:
     try:
         graph = build(target, arguments, numbering).checked()
         if needs_code:
@@ -131,7 +186,9 @@ def plan_of(
     except (Exception, SystemExit) as raised:
         failure = as_failure(raised)
         lacks_code = isinstance(failure, PlanError) and failure.code == "unresolved_action"
-        raise Unfit(f"{target.name} cannot be planned: {failure}", None if lacks_code else failure) from None
+        raise CannotResume(
+            f"{target.name} cannot be planned: {failure}", None if lacks_code else failure
+        ) from None
     return graph
 
 
@@ -144,7 +201,7 @@ def source_of(registry: Registry, name: str) -> str:
 
 def planned(graph: Graph) -> RunPlanned:
     """Return a plan as the event that records it."""
-    return RunPlanned(graph.digest, graph.outline(), origins_of(graph))
+    return RunPlanned(graph.digest, graph.outline(), origins_of(graph), notes=tuple(graph.root.notes))
 
 
 def origins_of(graph: Graph) -> tuple[Origin, ...]:
@@ -172,7 +229,7 @@ def describe_new_plan(history: History, graph: Graph) -> str:
     return f"{change}; {describe_inputs(Labels(history)[first.address], first.preview, given)}"
 
 
-def foreign_code(history: History, graph: Graph) -> str | None:
+def describe_namesakes(history: History, graph: Graph) -> str | None:
     """If a plan has namesakes in place of the declarations that a run was planned with, say so."""
     recorded = (history.plan and history.plan.origins) or ()
     ours: dict[str, list[Origin]] = {}
@@ -181,11 +238,11 @@ def foreign_code(history: History, graph: Graph) -> str | None:
     for origin in recorded:
         namesakes = ours.get(origin.name)
         if namesakes and not any(is_same_code(origin, each, steps=history.step_names) for each in namesakes):
-            return _not_ours(origin, namesakes[0])
+            return _describe_namesake(origin, namesakes[0])
     return None
 
 
-def _not_ours(recorded: Origin, ours: Origin) -> str:
+def _describe_namesake(recorded: Origin, ours: Origin) -> str:
     return (
         f"this run belongs to a namesake: {describe_difference(recorded, ours)}. Leave it to a worker "
         f"that has its own {ours.name}, or if the two are one, adopt it and say so with `name=`"

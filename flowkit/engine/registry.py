@@ -4,10 +4,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from flowkit.definition.action import Action, Implementation
+from flowkit.definition.action import Action, Fake, Implementation
+from flowkit.definition.closures import ClosureCall
 from flowkit.definition.declaration import Declaration
+from flowkit.definition.flow import FlowFakes
 from flowkit.definition.nodes import Call, Undo
 from flowkit.definition.origins import StepNames, is_same_code
+from flowkit.definition.variables import Propagation
 from flowkit.errors import DeclarationError, PlanError
 from flowkit.plan.vertex import Vertex
 from projections.flows.events import Origin
@@ -21,11 +24,17 @@ _NAMESAKES_KEPT = 1000
 class Registry:
     """Keeps namesakes apart by their origins, and refuses two that it could not. Any thread may add to it."""
 
-    def __init__(self, implementations: Iterable[Implementation]) -> None:
+    def __init__(
+        self, implementations: Iterable[Implementation], variables: Propagation | None = None
+    ) -> None:
+        self.variables = variables or Propagation()
+        self.flow_fakes: FlowFakes = {}
         self._declarations: dict[str, tuple[_Declaration, ...]] = {}
         self._code: dict[str, list[Implementation]] = {}
         self.on_change: Callable[[], None] = lambda: None
         """Called when there may be new runs to look for."""
+        self.redefinitions = 0
+        """How often a declaration has taken the place of another, as when a notebook's cell is run again."""
         self._lock = threading.Lock()
         for given in sorted(implementations, key=lambda given: given.override):
             self._implement(given)
@@ -52,6 +61,13 @@ class Registry:
         given = None if action.built_in else self._implementation_of(action)
         return given.fn if given else action.code
 
+    def commit_records_of(self, target: _Declaration | None) -> Any:
+        """Return what can say whether a step of an action has committed elsewhere; see `steps.outside`."""
+        return getattr(self.code_of(target), "commit_records", None) if isinstance(target, Action) else None
+
+    def is_faked(self, action: Action[..., Any]) -> bool:
+        return isinstance(self._implementation_of(action), Fake)
+
     def learn(self, declarations: Iterable[_Declaration]) -> None:
         """Take in declarations and all that they reach. One that is defined again replaces itself."""
         new = [each for each in declarations if not each.built_in and each not in self.named(each.name)]
@@ -60,7 +76,7 @@ class Registry:
         with self._lock:
             known, given = dict(self._declarations), set(new)
             for each in new:
-                if rival := _rival_of(each, known):
+                if rival := _conflicting(each, known):
                     raise _conflict(rival, each)
                 known[each.name] = (each, *_others(each, known))[:_NAMESAKES_KEPT]
             # What code merely names is a guess, so it neither conflicts nor outranks what was given.
@@ -71,13 +87,15 @@ class Registry:
                         reached.built_in
                         or reached in given
                         or reached in namesakes
-                        or _rival_of(reached, known)
+                        or _conflicting(reached, known)
                     ):
                         continue
                     if given.isdisjoint(set(namesakes) - set(others := _others(reached, known))):
                         known[reached.name] = (*others[: _NAMESAKES_KEPT - 1], reached)
                         given.add(reached)
                         new.append(reached)
+            if any(old not in known[each.name] for each in given for old in self.named(each.name)[:1]):
+                self.redefinitions += 1
             self._declarations = known
         self.on_change()
 
@@ -87,14 +105,15 @@ class Registry:
         for vertex in vertices:
             node = vertex.node
             for call in node.calls if isinstance(node, Undo) else (node,) if isinstance(node, Call) else ():
-                calls.setdefault(call.target, call)
+                if type(call) is not ClosureCall:
+                    calls.setdefault(call.target, call)
         self.learn(calls)
         for target, call in calls.items():
             for known in () if target.built_in else self.named(target.name):
                 if (
                     known is not target
                     and known in calls
-                    and _is_one(known, target)
+                    and _are_indistinguishable(known, target)
                     and known.key != target.key
                 ):
                     raise _conflict(known, target)
@@ -111,7 +130,7 @@ class Registry:
 
     def _implementation_of(self, action: Action[..., Any]) -> Implementation | None:
         for given in self._code.get(action.name, ()):
-            if given.action is action or _is_one(given.action, action):
+            if given.action is action or _are_indistinguishable(given.action, action):
                 return given
         return None
 
@@ -128,14 +147,14 @@ class Registry:
 
 
 def refuse_namesakes(flows: Iterable[_Declaration]) -> None:
-    """People find runs by their flow's name, so two functions that are given as flows must not share one."""
+    """Refuse two functions that are given as flows under one name, since people find runs by that name."""
     first: dict[str, _Declaration] = {}
     for each in flows:
         if not isinstance(each, Action) and first.setdefault(each.name, each).function != each.function:
             raise _conflict(first[each.name], each)
 
 
-def _is_one(known: _Declaration, new: _Declaration) -> bool:
+def _are_indistinguishable(known: _Declaration, new: _Declaration) -> bool:
     """Return whether a run could not tell two declarations of one name apart."""
     if known.origin is None or new.origin is None:
         return True
@@ -144,12 +163,17 @@ def _is_one(known: _Declaration, new: _Declaration) -> bool:
 
 
 def _others(new: _Declaration, known: dict[str, tuple[_Declaration, ...]]) -> list[_Declaration]:
-    return [each for each in known.get(new.name, ()) if not _is_one(each, new)]
+    return [each for each in known.get(new.name, ()) if not _are_indistinguishable(each, new)]
 
 
-def _rival_of(new: _Declaration, known: dict[str, tuple[_Declaration, ...]]) -> _Declaration | None:
+def _conflicting(new: _Declaration, known: dict[str, tuple[_Declaration, ...]]) -> _Declaration | None:
     return next(
-        (each for each in known.get(new.name, ()) if _is_one(each, new) and not new.redefines(each)), None
+        (
+            each
+            for each in known.get(new.name, ())
+            if _are_indistinguishable(each, new) and not new.redefines(each)
+        ),
+        None,
     )
 
 

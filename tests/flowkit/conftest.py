@@ -14,12 +14,12 @@ def clock():
 
 
 @pytest.fixture
-def open_engine(location):
+def open_engine(location, warm_runs):
     """Open engines on the journal at `location`. At the end they close, and the doctor must agree."""
     opened = []
 
     def open_engine(**options):
-        opened.append(Engine(location, **options).__enter__())
+        opened.append(Engine(location, **{"warm_runs": warm_runs, **options}).__enter__())
         return opened[-1]
 
     yield open_engine
@@ -38,7 +38,7 @@ def engine(open_engine):
 @pytest.fixture
 def virtual(private_location):
     """An open engine on virtual time."""
-    with TestEngine(private_location) as engine:
+    with TestEngine(private_location, hang_after=0.25) as engine:
         yield engine
         assert verify(engine.journal, projections=[PROJECTION]).problems == []
 

@@ -13,6 +13,7 @@ def example(name, *arguments, **options):
     return output.splitlines()
 
 
+@pytest.mark.slow
 def test_the_build_repeats_only_what_changed_and_restores_the_rest(tmp_path):
     assert example("incremental_build.py", tmp_path) == [
         "render: 3 ran, 0 from the cache",
@@ -35,6 +36,7 @@ def test_the_build_repeats_only_what_changed_and_restores_the_rest(tmp_path):
         ("no", [], "The refund was declined."),
     ],
 )
+@pytest.mark.slow
 def test_the_agent_stops_for_an_answer_and_repeats_nothing(tmp_path, answer, tools, ending):
     *work, question = example("agent_loop.py", cwd=tmp_path)
     assert [line.partition(":")[0] for line in work] == ["model", "tool", "tool", "tool", "model"]

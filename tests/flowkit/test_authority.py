@@ -28,6 +28,7 @@ def test_dots_do_not_climb_out_of_a_grant():
     assert not Ceiling().narrow(["fs:write:/w/**"]).allows("fs:write", "/w/../etc/passwd")
 
 
+@pytest.mark.slow
 @given(ceilings, groups)
 def test_narrowing_again_changes_nothing(ceiling, group):
     narrowed = ceiling.narrow(group)

@@ -56,6 +56,19 @@ PAGE = Files(reads=["page.txt"], writes=[Tree("site")])
 render = action(render_page, cache=True, files=PAGE)
 
 
+def test_a_hit_does_not_set_back_another_steps_file_under_the_same_pattern(builder, root):
+    @action(cache=True, files=lambda name: Files(reads=[f"{name}.txt"], writes=["site/*.html"]))
+    def publish(name: str) -> None:
+        step().fs.write_text(f"site/{name}.html", step().fs.read_text(f"{name}.txt"))
+
+    (root / "other.txt").write_text("other")
+    for text in ("first", "second"):
+        (root / "page.txt").write_text(text)
+        for name in ("page", "other"):
+            builder.run(publish(name), id=f"{name} {text}")
+        assert (root / "site/page.html").read_text() == text
+
+
 def test_a_cached_result_serves_later_runs_and_engines_with_the_same_input(open_engine):
     count = counter(cache=True)
     assert [open_engine().run(count(what)) for what in "aab"] == [1, 1, 2]

@@ -34,6 +34,7 @@ with Engine(sys.argv[1], flows=[post]) as engine:
 """
 
 
+@pytest.mark.slow
 def test_a_comment_a_log_line_and_a_moved_file_change_nothing(location, tmp_path):
     edited = SCRIPT.replace("    return f", '    step().log.debug("drafted")\n    return f').replace(
         "    text = ", '    """Post it."""\n    # Ask first.\n\n    text = '

@@ -217,11 +217,13 @@ async def then_parks(how: str) -> list[str]:
         (with_a_cancel_that_nothing_records, ["cancelled"]),
     ],
 )
-def test_a_replay_sees_what_the_first_run_saw_and_repeats_nothing(engine, how, expected):
+@pytest.mark.parametrize("warm_runs", [0, 1])
+@pytest.mark.slow
+def test_a_replay_sees_what_the_first_run_saw_and_repeats_nothing(engine, warm_runs, how, expected):
     handle = parked(engine.start(then_parks(how.__name__)))
     before = [each for each in calls if each != "looked"]
     engine.signal(handle.id, "go")
-    assert (handle.result(), seen) == (expected, [expected, expected])
+    assert (handle.result(), seen) == (expected, [expected] * (1 if warm_runs else 2))
     assert [each for each in calls if each != "looked"] == before
 
 

@@ -1,12 +1,14 @@
 """What a step, a run and a page cost, counted in statements and in SQLite's own instructions."""
 
 import asyncio
+import gc
 
 import pytest
 
 from flowkit import Engine, Node, Status, action, each, flow, wait_for
 from flowkit.testing import TestEngine
 from tests.support.counting import counted_sql
+from tools.harness.processes import eventually
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -78,6 +80,7 @@ def test_a_step_of_plain_code_costs_one_commit(location, monkeypatch):
     assert (long - short) / 200 == pytest.approx(6, abs=0.1)
 
 
+@pytest.mark.slow
 def test_looking_for_work_and_listing_read_the_same_among_few_runs_and_many(location):
     async def add_runs(count):
         async with Engine(location) as engine:
@@ -145,3 +148,64 @@ def test_a_wide_fan_out_of_quick_steps_never_holds_many_and_survives_any_crash()
         ran.clear()
         assert engine.run(crowd(400)) == list(range(400))
         assert len(ran) - 400 <= 400 // 2  # Only what was in flight ran twice.
+
+
+@pytest.mark.slow
+def test_an_ending_costs_the_same_however_many_runs_are_waited_for(location, monkeypatch):
+    monkeypatch.setattr("flowkit.engine.worker.waiters._SECONDS_BETWEEN_LOOKS_AT_ALL", 3600)
+
+    @flow(concurrency=1)
+    def in_turn(n: int) -> Node[int]:
+        return add_one(n)
+
+    async def statements_for_each(sql, count):
+        async with Engine(location) as engine:
+            with sql.counting() as counted:
+                await asyncio.gather(*(engine.arun(in_turn(n)) for n in range(count)))
+        return len(counted) / count
+
+    with counted_sql() as sql:
+        few, many = (asyncio.run(statements_for_each(sql, count)) for count in (30, 300))
+    assert many < 1.2 * few
+
+
+def test_a_worker_does_not_look_for_work_each_time_that_a_run_of_its_own_ends(location):
+    async def main():
+        with counted_sql() as sql:
+            async with Engine(location) as engine:
+                with sql.counting() as counted:
+                    for n in range(100):
+                        await engine.arun(add_one(n))
+        return sum(each[0] == "BEGIN" for each in counted.transactions())
+
+    assert asyncio.run(main()) < 20
+
+
+def test_the_steps_of_a_burst_of_starts_share_their_commits(location, monkeypatch):
+    monkeypatch.setattr("flowkit.engine.worker.bursts._GAP_SECONDS", 3600)  # However slow the machine is.
+    with Engine(location) as engine:
+        handles = [engine.start(chain(3)) for _ in range(100)]
+        assert [handle.result() for handle in handles] == [3] * 100
+        assert len({record.transaction for record in engine.journal.events()}) < 115
+
+
+def test_the_runs_of_a_burst_end_although_nobody_asks_for_their_results(engine):
+    engine.start_many(chain(3) for _ in range(5))
+    for _ in range(20):
+        engine.start(chain(3))
+    eventually(lambda: engine.select(status="completed").count() == 25)
+
+
+def test_a_finished_plan_leaves_nothing_to_the_garbage_collector(location):
+    async def main():
+        async with Engine(location) as engine:
+            await engine.arun(chain(3))
+            gc.collect()
+            gc.disable()
+            try:
+                await asyncio.gather(*(engine.arun(chain(3)) for _ in range(50)))
+                return gc.collect()
+            finally:
+                gc.enable()
+
+    assert asyncio.run(main()) < 50 * 10

@@ -127,7 +127,8 @@ def test_a_step_reports_only_the_moves_that_make_it_busy_or_idle():
 
 def test_only_the_transitions_append_an_event_that_changes_a_status():
     made = re.compile(
-        r"(?<!class )\b(RunClaimed|RunParked|RunUnwinding|CancelRequested|StepWoken|SlotGranted)\((?!\))"
+        r"(?<!class )(?<!case e\.)\b"
+        r"(RunClaimed|RunParked|RunUnwinding|CancelRequested|StepWoken|SlotGranted)\((?!\))"
     )
     appended = re.compile(
         r"\.(append|record)\([^\n]*\b(Run(Started|Resumed|Completed|Failed|Cancelled)|RoundStarted)\b"

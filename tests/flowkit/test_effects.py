@@ -186,6 +186,7 @@ def wire_beside(other: str) -> Node[object]:
 @pytest.mark.parametrize("other", ["winner", "failure", "deadline"])
 @pytest.mark.parametrize("grace", [0, 600])
 @pytest.mark.parametrize("took_effect", [True, False])
+@pytest.mark.slow
 def test_a_run_does_not_end_while_a_step_is_in_doubt(open_engine, clock, other, grace, took_effect):
     handle = open_engine(clock=clock, grace=grace).start(wire_beside(other), deadline=100)
     eventually(lambda: calls)

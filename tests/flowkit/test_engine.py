@@ -145,6 +145,7 @@ def test_concurrent_runs_share_their_commits(location):
     assert asyncio.run(main()) < 20
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_not_depth(engine):
     assert engine.run(chain(1500)) == 1500
 
@@ -289,3 +290,15 @@ def test_after_sigkill_the_same_script_resumes_with_no_lease_to_wait_out(tmp_pat
         assert first.stdout.read().split() == ["0", "1", "2"]
         assert first.wait() == -signal.SIGKILL
     assert output_of(KILLED_HALFWAY, location, "live", a_day) == "2 3 = 4"
+
+
+def test_an_error_whose_attribute_leads_back_to_it_is_recorded():
+    @action
+    def wrap() -> None:
+        inner, outer = OSError("inner"), ValueError("outer")
+        outer.orig, inner.__context__ = inner, outer
+        raise outer from inner
+
+    with Engine(":memory:") as engine, pytest.raises(ValueError, match="outer") as raised:
+        engine.run(wrap())
+    assert str(raised.value.__cause__) == "inner"

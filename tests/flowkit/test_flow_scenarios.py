@@ -11,6 +11,7 @@ from tools.harness.processes import PATIENCE, ROOT, started
     ("scenario", "last_row"),
     [("parked", "repeating no step"), ("rounds", "losing no message"), ("fan_out", "those 3 and the sum")],
 )
+@pytest.mark.slow
 def test_a_scenario_gives_the_right_results(scenario, last_row):
     script = ROOT / "tools" / "bench" / "flow_scenarios.py"
     with started(sys.executable, script, "--scale", 0.004, scenario) as process:

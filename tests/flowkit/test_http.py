@@ -268,6 +268,7 @@ def test_redirects_can_be_left_unfollowed_and_do_not_go_on_for_ever(serve, fetch
         {"files": {"key": KEY.encode()}},
     ],
 )
+@pytest.mark.slow
 def test_a_body_with_a_secret_stays_with_its_origin(serve, post_in_a_step, status, body):
     first, other = serve(), serve()
     assert post_in_a_step(redirect(first, "/here", status), **body) == 200
@@ -411,6 +412,7 @@ def dripping(start, drop):
         (b"HTTP/1.1 200 OK\r\n\r\n", b"x"),
     ],
 )
+@pytest.mark.slow
 def test_the_timeout_ends_a_response_that_drips(serve, fetch, start, drop, tls):
     site = serve(dripping(start, drop), tls=tls)
     with pytest.raises(httpx.TimeoutException, match=r"within 0\.3 s"):
@@ -449,6 +451,7 @@ def test_the_timeout_ends_slow_unpacking(serve, fetch):
         fetch(serve(lambda handler: handler.reply(packed, Content_Encoding="gzip, gzip")).url, timeout=0.3)
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_a_read_timeout(serve, fetch):
     with pytest.raises(httpx.ReadTimeout):
         fetch(serve(lambda handler: handler.server.ended.wait()).url, timeout=1)
@@ -475,6 +478,7 @@ def test_a_body_is_counted_after_decompression(serve, fetch, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "deflate, GZIP"])
+@pytest.mark.slow
 def test_a_body_that_unpacks_to_far_more_is_refused_in_little_memory(serve, fetch, encoding):
     packed = ENCODINGS[encoding](bytes(80 * MIB))
     site = serve(lambda handler: handler.reply(packed, Content_Encoding=encoding))

@@ -6,9 +6,34 @@ import threading
 
 import pytest
 
-from flowkit import Node, Refused, Stuck, action, done, flow, step
-from tests.support.running import calls, events_of, lines_of, note, parked, worker_process, write_line
-from tools.harness.processes import eventually
+from flowkit import (
+    Cancelled,
+    Engine,
+    Node,
+    Refused,
+    Stuck,
+    action,
+    done,
+    fail,
+    flow,
+    gather,
+    race,
+    step,
+    wait_for,
+)
+from flowkit.errors import InDoubt
+from tests.support.running import (
+    appears,
+    calls,
+    events_of,
+    lines_of,
+    note,
+    parked,
+    statuses,
+    worker_process,
+    write_line,
+)
+from tools.harness.processes import PATIENCE, eventually
 
 
 @action(tier="irreversible")
@@ -134,3 +159,153 @@ def test_closing_waits_for_an_irreversible_step_so_that_it_is_not_in_doubt(open_
     calls.append("go")
     closing.join()
     assert handle.result() == 1
+
+
+@action(tier="irreversible")
+async def charge() -> str:
+    calls.append("charge")
+    if calls == ["charge"]:
+        raise InDoubt("the bank did not answer")
+    return "r-2"
+
+
+@action
+async def refund(receipt: str) -> None:
+    calls.append(f"refund {receipt}")
+
+
+@flow
+def out_of_stock() -> Node[None]:
+    return wait_for("stock", int).then(fail(LookupError()))
+
+
+@flow
+def failing_plan() -> Node[object]:
+    return gather(charge().undo(refund), out_of_stock())
+
+
+@action
+async def failing_code() -> None:
+    await failing_plan()
+
+
+@action
+def failing_thread() -> None:
+    failing_plan().run()
+
+
+@action
+async def failing_tasks() -> None:
+    await asyncio.gather(charge().undo(refund), out_of_stock())
+
+
+@action
+async def loses_a_race() -> None:
+    await race(charge().undo(refund), wait_for("stock", int))
+
+
+@action
+async def fails_later() -> None:
+    await loses_a_race()
+    raise LookupError
+
+
+@action
+async def fails_around() -> None:
+    await failing_tasks()
+
+
+@action
+async def pays() -> None:
+    await charge().undo(refund)
+
+
+@flow
+def drops_code() -> Node[None]:
+    return race(pays(), wait_for("stock", int)).then(fail(LookupError()))
+
+
+@action
+async def drops_code_in_code() -> None:
+    await drops_code()
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        *(failing_plan, failing_code, failing_thread, failing_tasks, fails_later, fails_around),
+        *(drops_code, drops_code_in_code),
+    ],
+)
+@pytest.mark.parametrize("verdict", [{"value": "r-1"}, {"error": OSError()}, {"rerun": True}])
+@pytest.mark.parametrize("warm_runs", [0, 1])
+def test_a_step_that_was_given_up_in_doubt_is_undone_if_it_succeeded(open_engine, order, verdict):
+    engine = open_engine()
+    handle = parked(engine.start(order()), "in_doubt")
+    engine.signal(handle.id, "stock", 0)
+    eventually(lambda: "completed" in statuses(handle).values())
+    parked(handle, "in_doubt")
+    handle.settle(next(each.name for each in handle.steps() if each.action == "charge"), **verdict)
+    with pytest.raises(LookupError):
+        handle.result(PATIENCE)
+    if "value" in verdict:
+        assert calls == ["charge", "refund r-1"]
+    else:  # The code may come to it again before it fails.
+        assert calls in (["charge"], ["charge", "charge", "refund r-2"])
+
+
+@pytest.mark.parametrize("order", [pays, drops_code])
+def test_a_cancel_just_after_a_verdict_of_success_undoes_the_step(open_engine, order):
+    first = open_engine()
+    id = parked(first.start(order()), "in_doubt").id
+    first.close()
+    handle = open_engine(worker=False).handle(id)
+    handle.settle(next(each.name for each in handle.steps() if each.action == "charge"), "r-1")
+    handle.cancel()
+    with pytest.raises(Cancelled):
+        open_engine(flows=[order]).handle(id).result(PATIENCE)
+    assert calls == ["charge", "refund r-1"]
+
+
+@action(tier="irreversible")
+def slow_charge(trace: str, location: str) -> str:
+    write_line(trace, "charged")
+    with Engine(location, worker=False) as client:
+        eventually(lambda: events_of(client, "join.decided"))
+    signal.raise_signal(signal.SIGKILL)
+    return "r-1"
+
+
+@action
+async def once_charged(trace: str) -> None:
+    await appears(trace)
+
+
+@action
+async def pays_slowly(trace: str, location: str) -> None:
+    await slow_charge(trace, location).undo(refund)
+
+
+@flow
+def loses_a_step(trace: str, location: str) -> Node[None]:
+    return race(slow_charge(trace, location).undo(refund), once_charged(trace)).then(fail(LookupError()))
+
+
+@flow
+def loses_code(trace: str, location: str) -> Node[None]:
+    return race(pays_slowly(trace, location), once_charged(trace)).then(fail(LookupError()))
+
+
+@pytest.mark.parametrize("order", [loses_a_step, loses_code])
+@pytest.mark.slow
+def test_a_step_that_was_killed_after_it_lost_a_race_is_in_doubt(location, tmp_path, open_engine, order):
+    open_engine(worker=False).start(order(str(tmp_path / "trace"), str(location)), id="pay")
+    with worker_process(location, wire) as worker:
+        assert worker.wait(PATIENCE) == -signal.SIGKILL
+    handle = open_engine(flows=[order]).handle("pay")
+    with pytest.raises(Stuck, match="in doubt"):
+        handle.result(PATIENCE)
+    handle.settle(next(each.name for each in handle.steps() if each.action == "slow_charge"), "r-1")
+    with pytest.raises(LookupError):
+        handle.result(PATIENCE)
+    assert calls == ["refund r-1"]

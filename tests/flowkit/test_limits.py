@@ -118,22 +118,15 @@ def test_a_rate_holds_across_runs_and_workers_and_is_used_in_full(open_engine, c
     engines = [open_engine(clock=clock, lease=3600) for _ in range(2)]
     handles = [engine.start(batch(run)) for run, engine in enumerate(engines)]
 
-    def all_wait():
-        steps = [step for handle in handles for step in handle.steps()]
-        return len(steps) == 8 and all(
-            step.status == "completed" or (step.wait and (step.wait.until or 0) > clock.now())
-            for step in steps
-        )
-
-    for _ in range(8):
-        eventually(all_wait)
-        clock.advance(20)
+    for started in (3, 6):
+        eventually(lambda: len(calls) >= started)  # noqa: B023
+        clock.advance(60)
     assert [len(handle.result()) for handle in handles] == [4, 4]
     assert Counter(second // 60 for second in calls) == {0: 3, 1: 3, 2: 2}
     assert all(later - earlier >= 60 for earlier, later in zip(calls, calls[3:], strict=False))
 
 
-def test_each_attempt_counts_against_a_rate_and_waiting_for_it_holds_no_slot(virtual):
+def test_each_attempt_counts_against_a_rate_and_beside_a_concurrency_it_is_used_in_full(virtual):
     @action(rate=(1, 600), concurrency=1, retry=RetryPolicy(max_attempts=3))
     async def flaky(name: str) -> None:
         calls.append((virtual.clock.now() - START) // 1000)

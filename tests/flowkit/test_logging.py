@@ -29,11 +29,9 @@ def test_a_program_that_sets_nothing_up_sees_failures_on_standard_error():
     with python(source, stderr=subprocess.PIPE) as program:
         output, errors = program.communicate()
     loud, step_failed, run_failed = errors.splitlines()
-    assert (output, loud) == ("", "loud execution='job' step='boom' attempt=1 count=3")
-    assert step_failed.startswith(
-        "step failed execution='job' step='boom' attempt=1 error='ValueError: kaput"
-    )
-    assert run_failed.startswith("run failed execution='job'")
+    assert (output, loud) == ("", "loud run='job' step='boom' attempt=1 count=3")
+    assert step_failed.startswith("step failed run='job' step='boom' attempt=1 error='ValueError: kaput")
+    assert run_failed.startswith("run failed run='job'")
     assert "\x1b" not in errors
 
 

@@ -152,7 +152,7 @@ MISTAKES = [
     ("invalid_undo", "@flow", lambda: note("x").undo(race(note("y")))),
     ("invalid_payload", "missing a required argument", lambda: note()),
     ("invalid_payload", "the argument what of note", lambda: note(1)),
-    ("invalid_payload", "cannot be stored", lambda: anything(float("nan"))),
+    ("invalid_payload", "cannot be stored", lambda: anything((1, 2))),
     ("invalid_payload", "cannot be stored", lambda: anything(open)),
     ("cyclic_payload", "contains itself", lambda: anything(cyclic())),
     ("payload_too_deep", "flatten", lambda: anything(nested(201))),
@@ -175,6 +175,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("code", "fix", "body"), MISTAKES)
+@pytest.mark.slow
 def test_a_mistake_in_a_flow_is_refused_with_its_line_and_its_fix(virtual, code, fix, body):
     with pytest.raises(PlanError) as raised:
         virtual.run(flow(body, name="mistaken", effects=Effects())())

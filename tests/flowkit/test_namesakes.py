@@ -422,6 +422,64 @@ def test_the_cache_misses_after_an_edit_of_the_code_or_its_helper_and_not_of_a_c
     assert (results, calls) == (["billed 1", "billed 1", "charged 1"], ["billed", "charged"])
 
 
+PROMPT, RATES, RUNS = "Be brief.", {"eu": 2}, []
+
+
+class Models:
+    SMALL = "s-1"
+
+
+def rate():
+    return RATES["eu"]
+
+
+@action(cache=True)
+def quote() -> str:
+    RUNS.append("quote")
+    return f"{PROMPT} {Models.SMALL} {rate()}"
+
+
+def test_the_cache_misses_after_a_constant_has_changed_and_not_for_what_the_code_changes(
+    virtual, monkeypatch
+):
+    RUNS.clear()
+    assert [virtual.run(quote()), virtual.run(quote()), len(RUNS)] == ["Be brief. s-1 2"] * 2 + [1]
+    monkeypatch.setitem(globals(), "PROMPT", "Be kind.")
+    assert virtual.run(quote()) == "Be kind. s-1 2"
+    monkeypatch.setattr(Models, "SMALL", "s-2")
+    assert virtual.run(quote()) == "Be kind. s-2 2"
+    monkeypatch.setitem(RATES, "eu", 3)
+    assert virtual.run(quote()) == "Be kind. s-2 3"
+
+
+LARGE = {"text": "x" * (2 << 20), "rate": 1}
+
+
+@action(cache=True)
+def large_rate() -> int:
+    return LARGE["rate"]
+
+
+def test_the_cache_misses_after_a_large_constant_has_changed(virtual, monkeypatch):
+    assert virtual.run(large_rate()) == 1
+    monkeypatch.setitem(globals(), "LARGE", LARGE | {"rate": 2})
+    assert virtual.run(large_rate()) == 2
+
+
+@pytest.mark.parametrize("key", ["text", 0])
+def test_products_that_captured_large_tables_share_no_cached_result(open_engine, key):
+    def make(table):
+        @action(cache=True)
+        def look_up() -> int:
+            return table["rate"]
+
+        return look_up
+
+    for rate in (1, 2):
+        with open_engine() as engine:
+            assert engine.run(make({key: LARGE["text"], "rate": rate})()) == rate
+
+
 CELL = """
 import threading
 from flowkit import action, wait_for

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from flowkit import Cancelled, Checked, ExternalJob, Graph, Node, Poll, action, flow
+from flowkit import Cancelled, Checked, ExternalJob, Fault, Graph, Node, Poll, action, flow
 from flowkit.errors import ExternalJobLost, ExternalJobTimedOut, PollExhausted
 from flowkit.testing import START, TestEngine
 from flowkit.waits.external_job import Again, Exited, Lost, Running
@@ -112,6 +112,19 @@ def test_a_job_is_probed_ever_less_often_and_collected_whatever_its_exit_code():
     assert provider.calls == [
         *("start g1 0", "status g1 0", "status g1 10", "status g1 30", "status g1 55", "collect g1 55")
     ]
+
+
+def test_a_job_declares_the_errors_of_its_provider():
+    times = {"probe_every": 1, "probe_max": 1, "timeout": 9}
+    job = ExternalJob("encode", payload=str, handle=int, success=str, raises=PermissionError, **times)
+
+    def refuse(*_):
+        raise PermissionError("quota")
+
+    code = job.implement(start=refuse, status=refuse, collect=refuse, cancel=refuse)
+    with TestEngine(implementations=code) as engine, pytest.raises(PermissionError) as raised:
+        engine.run(job("film"))
+    assert Fault.of(raised.value).kind == "expected"
 
 
 def test_a_new_worker_takes_up_the_job_of_a_flow_that_it_was_given(open_engine, clock):

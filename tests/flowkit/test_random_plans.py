@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
+import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
@@ -185,6 +186,7 @@ def run(plan, **options):
 
 @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
 @given(observed_plans(), st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_the_engine_does_what_a_naive_evaluator_does_with_and_without_a_crash(plan, random):
     ways = list(islice(oracle.possibilities(plan, "in"), MOST_POSSIBILITIES))
     assume(len(ways) < MOST_POSSIBILITIES)

@@ -352,6 +352,7 @@ def repository(request, root, monkeypatch):
 
 
 @pytest.mark.parametrize("tracked_by_hand", [False, True])
+@pytest.mark.slow
 def test_jj_neither_tracks_nor_rolls_back_a_journal(repository, root, tracked_by_hand):
     (root / "sub").mkdir()
     with Engine('the "state"', workspace="sub") as engine:

@@ -1,6 +1,5 @@
 """Retry in the engine, and what becomes of a step that a crash cut short."""
 
-import asyncio
 import threading
 from datetime import timedelta
 from itertools import pairwise
@@ -21,7 +20,7 @@ from flowkit import (
     wait_for,
 )
 from flowkit.errors import InfraInterruptRetriesExhausted, IrreversibleRetryRequiresIdempotencyKey
-from flowkit.testing import TestEngine
+from flowkit.testing import TestEngine, hang
 from tests.support.running import calls, events_of, note, parked
 from tools.harness.processes import eventually
 
@@ -155,7 +154,7 @@ def test_a_timeout_is_a_failure_that_a_policy_may_retry(virtual):
     @action(timeout=30, retry=RetryPolicy(max_attempts=2))
     async def hangs() -> None:
         calls.append(step().attempt)
-        await asyncio.Future()
+        await hang()
 
     with pytest.raises(StepTimeout, match="30 s"):
         virtual.run(hangs())

@@ -11,6 +11,7 @@ from flowkit import (
     RetryPolicy,
     action,
     confirm,
+    done,
     each,
     first_success,
     flow,
@@ -158,6 +159,70 @@ def test_an_irreversible_step_is_repeated_only_if_it_is_named(virtual):
     assert (handle.result(), calls) == ("paid", ["pay"])
     handle.retry(from_step="checkout", repeat=["pay"])
     assert (handle.result(), calls) == ("paid", ["pay", "quote", "pay"])
+
+
+@flow
+def instalments(left: int) -> Node[str]:
+    return pay().then(instalments.to(left - 1)) if left else work("paid up")
+
+
+@pytest.mark.parametrize("consent", ["pay", "instalments", "instalments/round[*]/pay"])
+def test_a_childs_earlier_rounds_need_consent_too(virtual, consent):
+    @flow
+    def loan() -> Node[str]:
+        return instalments.child(2)
+
+    handle = ended(virtual, loan())
+    with pytest.raises(Refused, match=r"instalments/round\[0\]/pay, instalments/round\[1\]/pay:"):
+        handle.retry(from_step="instalments")
+    handle.retry(from_step="instalments", repeat=[consent])
+    assert (handle.result(), calls) == ("paid up", ["pay", "pay", "paid up"])
+
+
+def test_consent_for_what_a_failed_descendant_would_repeat_is_asked_at_once_and_reaches_it():
+    @action
+    async def alarmed() -> str:
+        try:
+            return await work("a")
+        except LookupError:
+            await pay()
+            raise
+
+    @flow
+    def inner() -> Node[str]:
+        return alarmed()
+
+    @flow
+    def middle() -> Node[str]:
+        return inner.child()
+
+    @flow
+    def outer() -> Node[str]:
+        return middle.child()
+
+    with TestEngine(fakes={pay: lambda given: "paid"}) as engine:
+        handle = ended(engine, outer(), "a")
+        with pytest.raises(Refused, match="irreversible middle/inner/alarmed/pay:"):
+            handle.retry()
+        handle.retry(repeat=["pay"])
+        assert handle.result() == "a"
+
+
+def test_an_item_that_got_past_its_failure_has_not_failed_and_is_not_retried(virtual):
+    @flow
+    def rescued() -> Node[None]:
+        def item(name):
+            return work(name).catch(LookupError, done("spare")).then(work("check", name))
+
+        return gather(
+            each(["a", "b"], item, errors="collect"), each(["c", "d"], work, errors="collect")
+        ).then(done(None))
+
+    handle = ended(virtual, rescued(), "a", "c")
+    assert handle.info().failed_items == 1
+    handle.retry()
+    handle.result()
+    assert (calls, handle.info().failed_items) == (["c"], 0)
 
 
 def test_a_failed_step_keeps_its_idempotency_key_and_one_that_is_run_anew_gets_another(virtual):

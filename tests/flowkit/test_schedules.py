@@ -59,7 +59,7 @@ def test_times_missed_during_downtime_follow_the_stated_rule(location, missed, c
         assert days_of(engine, "early") == ["06-01", *caught_up, "06-05"]
 
 
-@pytest.mark.parametrize(("hours", "days"), [(2, ["06-01"]), (48, ["06-01", "05-31"])])
+@pytest.mark.parametrize(("hours", "days"), [(2, ["06-01"]), (48, ["05-31", "06-01"])])
 def test_a_clock_set_back_repeats_no_run(location, hours, days):
     clock = clock_at(2026, 6, 1)
     with worker(location, clock) as engine:

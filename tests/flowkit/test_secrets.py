@@ -17,6 +17,7 @@ from flowkit import Deferred, Engine, Secret, action, ask, done, flow, step, wai
 from flowkit.errors import InvalidValue, Refused
 from flowkit.extending import Suspend
 from flowkit.testing import TestEngine
+from flowkit.values import masking
 from tests.support.running import parked
 from tools.harness.bank import Noted
 from tools.harness.processes import output_of
@@ -330,6 +331,7 @@ def test_a_run_goes_on_the_same_once_another_has_revealed_what_it_recorded(engin
     assert handle.result() == ["yes", value, value]
 
 
+@pytest.mark.slow
 def test_masking_takes_time_in_proportion_to_the_text():
     source = """
         import os, resource, structlog
@@ -348,3 +350,99 @@ def test_masking_takes_time_in_proportion_to_the_text():
         print(sum("attempt" in entry for entry in logs))
     """
     assert int(output_of(source)) == 7
+
+
+@pytest.fixture
+def pin(monkeypatch):
+    """The value of KEY, which this process then forgets, since other tests may hold it by chance."""
+    for record in ("_revealed", "_short"):
+        monkeypatch.setattr(masking, record, dict(getattr(masking, record, {})), raising=False)
+    monkeypatch.setenv("KEY", "73x9")
+    return "73x9"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        KeyError,
+        lambda pin: ValueError(f"the PIN {pin} was declined"),
+        lambda pin: ValueError(f"wrong:\n{pin}.", {"tried": [pin]}),
+        lambda pin: ValueError(pin.encode()),
+        lambda pin: ConnectionError(f"https://bank.invalid/?q=pin%20{pin}&card=1"),
+        lambda pin: rejected(api_key=pin),
+    ],
+)
+def test_a_short_secret_is_masked_where_it_is_a_word_of_an_error(virtual, pin, make):
+    failure_of(virtual, lambda: make(KEY.reveal()))
+    assert "<secret KEY>" in written(virtual)
+    assert pin not in written(virtual)
+    assert base64.b64encode(pin.encode()).decode() not in written(virtual)
+
+
+def test_a_short_secret_is_masked_in_logs_progress_and_previews(virtual, pin):
+    @action
+    def check(given: str) -> None:
+        step().log.info(f"trying {given}", pin=given)
+        step().emit({"pin": given})
+
+    @action
+    async def pay() -> None:
+        await check(KEY.reveal())
+
+    with structlog.testing.capture_logs() as logs:
+        virtual.run(pay())
+    assert "trying <secret KEY>" in repr(logs)
+    assert pin not in repr(logs) + written(virtual)
+
+
+@pytest.mark.parametrize(
+    "wrap", [str, str.encode, lambda pin: {"card": {"pin": pin}}, lambda pin: ["a", pin.upper().lower()]]
+)
+def test_a_value_that_has_a_short_secret_as_a_string_is_refused(virtual, pin, wrap):
+    @action
+    def leak() -> bytes | str | dict | list:
+        return wrap(KEY.reveal())
+
+    with pytest.raises(InvalidValue, match="would record the secret KEY"):
+        virtual.run(leak())
+    handle = virtual.start(flow(lambda: wait_for("go"), name="waits")())
+    with pytest.raises(Refused, match="would record the secret KEY"):
+        virtual.signal(handle.id, "go", wrap(pin))
+    with pytest.raises(InvalidValue, match="would record the secret KEY"):
+        virtual.start(echo("a"), labels={"pin": pin})
+    assert pin not in written(virtual)
+
+
+class Declined(Exception):
+    def __init__(self, message, status):
+        super().__init__(message)
+        self.status = status
+
+
+def test_what_holds_a_short_secret_by_chance_is_kept(virtual, pin, monkeypatch):
+    monkeypatch.setenv("KEY", "404")
+    innocent = ["room 404", 'a "404" page', "14045", 404, {"404": 1}]
+
+    @action
+    def report() -> list:
+        KEY.reveal()
+        step().emit({"done": 404})
+        return innocent
+
+    assert virtual.run(report()) == innocent
+    assert '"done":404' in written(virtual)
+    error = failure_of(virtual, lambda: Declined("order 14045 of a404", 404))
+    assert (str(error), error.status) == ("order 14045 of a404", 404)
+
+
+def test_a_stream_refuses_a_short_secret_and_not_a_token_that_equals_it(virtual, pin):
+    @action
+    def talk() -> None:
+        revealed = KEY.reveal()
+        step().stream("out").write(json.loads(f'"{pin}"'))
+        for item in (revealed, {"pins": [revealed]}):
+            with pytest.raises(InvalidValue, match="would record the secret KEY"):
+                step().stream("out").write(item)
+
+    (handle := virtual.start(talk())).result()
+    assert [item.value for item in handle.stream("out")] == [pin]

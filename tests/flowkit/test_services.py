@@ -313,3 +313,29 @@ def test_jj_operations_are_granted_one_by_one_and_arguments_stay_values(granted,
     with pytest.raises(CapabilityDenied, match="fs:write"):
         call(jj, "workspace_add", "lane", "lane")
     assert jj_calls()[1:] == [["restore", "--from=--help"]]
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "grant", "words"),
+    [
+        ("root", [], "root", ["root"]),
+        ("status", [], "status", ["status"]),
+        ("operation", [], "status", ["operation", "log", "--limit=1", "--no-graph", "--template=id"]),
+        ("diff", ["a", "b"], "diff", ["diff", "--git", "--from=a", "--to=b"]),
+        ("op_restore", ["7"], "op-restore", ["operation", "restore", "--", "7"]),
+        ("revert", ["a"], "revert", ["revert", "--revisions=a", "--insert-before=@"]),
+        ("workspace_forget", ["lane"], "workspace-forget", ["workspace", "forget", "--", "lane"]),
+    ],
+)
+def test_each_jj_method_needs_its_grant_and_runs_its_command(
+    granted, jj_calls, call, method, arguments, grant, words
+):
+    with pytest.raises(CapabilityDenied, match=f"jj:{grant}"):
+        call(granted("jj:snapshot:**").jj, method, *arguments)
+    call(granted(f"jj:{grant}:**").jj, method, *arguments)
+    assert jj_calls() == [words]
+
+
+def test_jj_adds_a_working_copy_where_the_step_may_write(granted, root, jj_calls, call):
+    call(granted("jj:workspace-add:**", "fs:write:lane/**").jj, "workspace_add", "second", "lane")
+    assert jj_calls() == [["workspace", "add", "--name=second", "--", str(root / "lane")]]

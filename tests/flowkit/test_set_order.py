@@ -67,6 +67,7 @@ async def in_plain_code(trace: str) -> list[str]:
 
 
 @pytest.mark.parametrize("name", ["over_the_set", "over_a_list_of_it", "in_plain_code"])
+@pytest.mark.slow
 def test_a_run_that_is_killed_halfway_through_a_set_does_each_member_once(location, tmp_path, name):
     source = f"""
         import sys
@@ -193,6 +194,7 @@ def print_stored():
         print(ValueCodec(annotation).round_trip(value, "it")[0])
 
 
+@pytest.mark.slow
 def test_the_json_is_the_same_in_every_process():
     source = f"import {__name__} as tests; tests.print_stored()"
     assert output_of(source, env=with_seed(1)) == output_of(source, env=with_seed(2))
@@ -288,6 +290,7 @@ def programs(members):
 
 
 @given(st.sets(WORDS, min_size=20), programs(WORDS))
+@pytest.mark.slow
 def test_it_does_what_a_plain_set_does_and_stays_in_order(plain, program):
     ordered = read_back(plain)
     for operation, other in program:

@@ -105,6 +105,20 @@ def right(body):
     return body
 
 
+def look_up():
+    return find().output
+
+
+def look_up_both():
+    return "a", look_up()
+
+
+def look_up_if(is_wanted, step=find):
+    if is_wanted:
+        return step().output
+    return None
+
+
 WRONG_EXPRESSIONS = [
     lambda: done(find().output is None),
     lambda: done(None is not find().output),
@@ -120,6 +134,13 @@ WRONG_EXPRESSIONS = [
     lambda: done([x is None for _, x in enumerate([find().output])]),
     lambda: done([x is None for _, x in zip("a", [find().output], strict=True)]),
     lambda: done([find().output for _ in "ab"][0] is None),  # noqa: RUF015
+    lambda: done({"a": find().output, "b": 1}["a"] is None),
+    lambda: done({name: find().output for name in "ab"}["a"] is None),
+    lambda: done(User("a", find().output).email is None),
+    lambda: done(SimpleNamespace(user=find().output).user is None),
+    lambda: done(look_up() is None),
+    lambda: done(look_up_both()[1] is None),
+    lambda: done(look_up_if(True) is None),
     lambda: done(type(find().output) is str),
     lambda: done(type(find().output) == str),  # noqa: E721
     lambda: done(type(find().output) in (str, NoneType)),
@@ -232,6 +253,19 @@ def after_a_try():
 
 
 @wrong
+def after_it_is_put_in_a_dict():
+    found = {}
+    found["user"] = look_up()
+    return done(found["user"] is None)  # refused
+
+
+@wrong
+def among_the_values_of_a_dict():
+    found = {name: find().output for name in "ab"}
+    return done([name for name, user in found.items() if user is None])  # refused
+
+
+@wrong
 def by_way_of_its_class():
     kind = type(find().output)
     return done(kind is str)  # refused
@@ -298,6 +332,10 @@ RIGHT_EXPRESSIONS = [
     lambda: find().then(lambda user: done([user, [user is None for user in (1, None)]])),
     lambda: compute(is_missing, find().output),
     lambda: planned_is_missing(find().output),
+    lambda: done(look_up_if(True, load) is None),
+    lambda: done(look_up_both()[0] is None),
+    lambda: done(list(map(look_up_if, [True])) is None),
+    lambda: done([key is None for key in {name: find().output for name in "ab"}]),
     lambda: done([find().output] is None),  # noqa: F632
     lambda: done([find().output, None][1] is None),
     lambda: done({"a": find().output, "b": None}["b"] is None),
@@ -545,6 +583,7 @@ def source_of(body):
 
 
 @pytest.mark.parametrize("body", WRONG_EXPRESSIONS, ids=source_of)
+@pytest.mark.slow
 def test_a_test_of_a_reference_is_refused(virtual, body):
     assert_refused(virtual, body, body.__code__.co_firstlineno)
 
@@ -560,6 +599,7 @@ def test_a_reference_is_followed_into_a_helper(virtual, body):
 
 
 @pytest.mark.parametrize("body", [*(pytest.param(b, id=source_of(b)) for b in RIGHT_EXPRESSIONS), *RIGHT])
+@pytest.mark.slow
 def test_a_right_program_is_planned(body):
     for _ in range(2):
         Graph.build(flow(body, name="right")())
@@ -616,6 +656,7 @@ def nothing_refused():
 @pytest.mark.parametrize(
     "body", [*(pytest.param(b, id=source_of(b)) for b in WRONG_EXPRESSIONS + WRONG_IN_A_HELPER), *WRONG]
 )
+@pytest.mark.slow
 def test_nothing_is_refused_while_the_switch_is_off(body):
     for _ in range(2):  # Neither setting leaves a verdict behind for the other.
         with nothing_refused():

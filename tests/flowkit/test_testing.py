@@ -4,7 +4,10 @@ from datetime import timedelta
 import pytest
 
 from flowkit import Node, PlanError, RetryPolicy, StepTimeout, Stuck, action, confirm, flow, sleep, step
+from flowkit.engine.runtime.loop import EngineLoop
 from flowkit.testing import START, TestEngine
+from journal import Journal, ManualClock
+from tools.harness.processes import PATIENCE, eventually
 
 
 @action
@@ -57,7 +60,7 @@ def test_a_hung_step_meets_its_timeout_in_virtual_time():
     async def hang() -> None:
         await asyncio.Event().wait()
 
-    with TestEngine() as engine, pytest.raises(StepTimeout):
+    with TestEngine(hang_after=0.01) as engine, pytest.raises(StepTimeout):
         engine.run(hang())
 
 
@@ -78,6 +81,23 @@ def test_a_crash_after_a_named_step_does_not_repeat_it():
         handle = engine.start(release("1"))
         assert (handle.result(), engine.crashed, builds) == ("1", True, ["1"])
         assert len({r.event.worker for r in engine.journal.events(types=["flow.claimed"])}) == 2
+
+
+def test_a_worker_that_crashes_before_its_opener_has_woken_is_replaced(monkeypatch):
+    real_call = EngineLoop.call
+
+    def wakes_late(loop, work):
+        result = real_call(loop, work)
+        eventually(lambda: engine.crashed)
+        return result
+
+    with Journal(":memory:", clock=ManualClock(START)) as journal:
+        with TestEngine(journal, worker=False) as web:
+            web.start(build("1"), id="r")
+        engine = TestEngine(journal, flows=[build], crash_at=2)
+        monkeypatch.setattr(EngineLoop, "call", wakes_late)
+        with engine:
+            assert engine.handle("r").result(PATIENCE) == "build 1"
 
 
 def test_crashing_at_every_commit_reaches_the_same_result():

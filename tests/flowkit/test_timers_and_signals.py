@@ -12,18 +12,22 @@ from flowkit import (
     WaitTimeout,
     action,
     done,
+    each,
     flow,
     gather,
     park,
     race,
     receive,
     sleep,
+    step,
     wait_for,
 )
 from flowkit.runs import inbox
 from flowkit.testing import START, TestEngine
+from journal import ManualClock
 from projections.flows.events import MessageSent, Signalled
-from tests.support.running import calls, events_of, note, parked, statuses
+from tests.support.running import appears, calls, events_of, note, parked, statuses
+from tools.harness.processes import PATIENCE, eventually
 
 
 @flow
@@ -253,3 +257,73 @@ def test_only_a_resume_lifts_a_park_and_each_park_needs_its_own(virtual):
         assert (handle.poll().reason, calls) == (reason, [])
         assert handle.resume()
     assert (handle.result(), handle.resume()) == ("done", False)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_message_costs_the_same_events_however_many_steps_wait_for_one(at_once):
+    @flow
+    def collect(count: int) -> Node[list[int]]:
+        return each(list(range(count)), lambda _: receive("m", int))
+
+    def events_for_each(count):
+        with TestEngine() as engine:
+            handle = engine.start(collect(count))
+            for number in range(count):
+                if not (at_once and number):
+                    engine.settle()
+                engine.send(handle.id, "m", number)
+            assert handle.result() == list(range(count))
+            return len(list(engine.journal.events())) / count
+
+    assert events_for_each(40) <= events_for_each(4)
+
+
+@pytest.mark.parametrize("gives_up", ["by its timeout", "in a race"])
+def test_a_message_goes_on_to_the_next_step_while_its_run_is_busy(open_engine, clock, tmp_path, gives_up):
+    @action
+    async def stay() -> None:
+        await appears(tmp_path / "received")
+
+    @action
+    async def leave(_: int) -> None:
+        (tmp_path / "received").touch()
+
+    @flow
+    def two() -> Node[object]:
+        if gives_up == "in a race":
+            first = race(receive("m", int).key("first"), wait_for("stop", None))
+        else:
+            first = receive("m", int, timeout=60).catch(WaitTimeout, done(None))
+        return gather(first, note("later").then(leave(receive("m", int).output)), stay())
+
+    engine = open_engine(clock=clock)
+    handle = engine.start(two())
+    eventually(lambda: [each.name for each in handle.steps() if each.wait][-1:] == ["receive#2"])
+    with engine.journal.write() as tx:  # In one commit, so that the first is woken for the message.
+        if gives_up == "in a race":
+            inbox.signal(tx, handle.id, Signalled("stop", inbox.stored(None, "")))
+        else:
+            clock.advance(61)
+            tx.now = clock.now()
+        inbox.send(tx, handle.id, MessageSent("m", inbox.stored(1, "")))
+    assert handle.result(timeout=PATIENCE) == [None] * 3
+
+
+def test_a_receive_that_is_woken_while_others_are_held_does_not_take_their_messages(open_engine):
+    @action(transactional=True)
+    def send_third(_: None) -> None:
+        inbox.send(step().tx, step().run_id, MessageSent("m", inbox.stored(2, "")))
+
+    @flow
+    def collect() -> Node[object]:
+        return gather(send_third(sleep(60).output), each([0, 1, 2], lambda _: receive("m", int)))
+
+    clock = ManualClock(START)
+    first = open_engine(clock=clock)
+    id = parked(first.start(collect())).id
+    first.close()
+    client = open_engine(clock=clock, worker=False)
+    client.send(id, "m", 0)  # The timer is not yet overdue, so this wakes only one.
+    clock.set(START + 61_000)
+    client.send(id, "m", 1)
+    assert open_engine(clock=clock, flows=[collect]).handle(id).result() == [None, [0, 1, 2]]

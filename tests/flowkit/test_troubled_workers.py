@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import structlog
 from structlog.testing import capture_logs
 
 from flowkit import Engine, action
@@ -28,6 +27,7 @@ async def block_the_loop(trace: str) -> str:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can a process be seen to be at work")
+@pytest.mark.slow
 def test_a_busy_worker_keeps_its_run(location, tmp_path):
     with Engine(location, worker=False) as client, ExitStack() as workers:
         for _ in range(2):
@@ -38,6 +38,7 @@ def test_a_busy_worker_keeps_its_run(location, tmp_path):
         assert lines_of(tmp_path / "trace") == ["began"]
 
 
+@pytest.mark.slow
 def test_a_step_that_blocks_unseen_workers_gets_a_longer_lease_until_it_is_done(postgres_location, tmp_path):
     source = f"""
         import sys
@@ -69,6 +70,7 @@ async def neighbour(number: int, deadly: int) -> int:
 
 
 @pytest.mark.parametrize("deadly", [0, 5])
+@pytest.mark.slow
 def test_the_run_that_kills_its_worker_is_parked_alone(location, deadly):
     until_quiet = """from tools.harness.processes import eventually
         with engine:
@@ -91,6 +93,7 @@ def encode(folder: str) -> str:
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_to_the_process_group_is_no_failure_of_a_step(location, tmp_path, number):
     source = f"""
         import sys
@@ -148,7 +151,6 @@ def test_an_error_in_a_scan_loses_no_cancel(engine, tmp_path, monkeypatch):
 def logged():
     with capture_logs() as entries:
         yield entries
-    structlog.reset_defaults()
 
 
 class BrokenTrigger:

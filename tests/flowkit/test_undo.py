@@ -235,6 +235,7 @@ def family() -> Node[list[None]]:
     return each(list("abcde"), breeder.child)
 
 
+@pytest.mark.slow
 def test_a_cancelled_tree_leaves_no_survivor_and_no_undo_unrun_wherever_the_worker_dies():
     for engine in TestEngine.crashing_at_every_commit():
         calls.clear()

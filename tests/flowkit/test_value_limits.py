@@ -120,6 +120,7 @@ def nested(depth):
     return reduce(lambda inner, _: [inner], range(depth), 0)
 
 
+@pytest.mark.slow
 def test_every_way_in_refuses_in_little_memory_and_names_the_limit():
     said = json.loads(output_of(EVERY_WAY_IN))
     assert len(said) == 11 * 15

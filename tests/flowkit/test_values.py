@@ -119,7 +119,6 @@ def test_a_value_comes_back_equal_and_of_its_type(kind, value):
     ("kind", "value", "said"),
     [
         (dict[str, list[float]], {"a": [1.0, "2"]}, r"\$\['a'\]\[1\]"),
-        (Any, float("nan"), "nan"),
         (list[Said], [Said("a"), Said("\ud800")], r"\$\[1\]\.text"),
         (list[Said], [Heard("a")], r"\$\[0\]"),
         (list[Line], [{"sku": "x"}], r"Expected `Line`, got `dict` - at `\$\[0\]`"),
@@ -298,6 +297,7 @@ def test_an_attribute_that_could_not_be_recorded_says_why():
             _ = error.response
 
 
+@pytest.mark.slow
 def test_fifty_megabytes_pass_and_a_value_over_the_limit_fails_once(engine):
     @action(retry=RetryPolicy())
     def produce(size: int) -> str:

@@ -126,6 +126,7 @@ def park_them_all(location, folder, where):
 
 
 @pytest.mark.parametrize("where", [in_a_plan, in_async_code, in_sync_code], ids=lambda where: where.name)
+@pytest.mark.slow
 def test_every_wait_outlives_the_process_that_began_it(where, location, tmp_path, open_engine):
     source = f"import sys, {__name__} as tests; tests.park_them_all(*sys.argv[1:])"
     with python(source, location, tmp_path, where.name) as first:

@@ -108,6 +108,7 @@ def test_a_worker_stopped_past_its_lease_writes_nothing_more_for_the_runs_it_los
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.slow
 def test_a_worker_that_was_given_up_stops_its_step_and_still_gives_the_result(open_engine, clock):
     @action
     async def slow() -> str:

@@ -329,11 +329,43 @@ def test_an_attempt_whose_files_another_step_touched_is_not_cached(workspace):
         assert "also have written o" in writer.finish().uncacheable
 
 
+def test_a_read_that_a_neighbour_has_rewritten_as_it_was_is_not_cached(workspace, root):
+    with (
+        workspace.boundary(Files(reads=["src/a.c"], writes=["a.o"])) as reader,
+        workspace.boundary(Files(writes=["src/a.c"])) as generator,
+    ):
+        with (root / "src/a.c").open("w") as source:
+            write(root, {"a.o": (root / "src/a.c").read_text()})  # It is empty for now.
+            source.write("a")
+        generator.finish()
+        assert "src/a.c changed" in reader.finish().uncacheable
+
+
+@pytest.mark.parametrize("ours", [Tree("dist"), "dist/*.js"])
+@pytest.mark.parametrize("theirs", [Files(removes=["dist/a.js"]), Files(writes=["dist/a*"])])
+def test_outputs_from_which_a_neighbour_may_have_removed_one_are_not_cached(workspace, root, ours, theirs):
+    with workspace.boundary(Files(writes=[ours])) as builder, workspace.boundary(theirs) as cleaner:
+        write(root, {"dist/a.js": "a", "dist/b.js": "b"})
+        (root / "dist/a.js").unlink()
+        cleaner.finish()
+        assert "also have removed" in builder.finish().uncacheable
+
+
+def test_neighbours_that_share_a_folder_by_an_exclusion_are_both_cached(workspace, root):
+    with (
+        workspace.boundary(Files(writes=[Glob(["dist/**"], exclude=["dist/css/**"])])) as scripts,
+        workspace.boundary(Files(writes=[Tree("dist/css")])) as styles,
+    ):
+        write(root, {"dist/a.js": "a", "dist/css/a.css": "a"})
+        assert scripts.finish().uncacheable is styles.finish().uncacheable is None
+
+
 names = st.text("ab*", min_size=1, max_size=3)
 patterns = st.lists(names | st.just("**"), min_size=1, max_size=3).map("/".join)
 PATHS = ["/".join(parts) for depth in (1, 2, 3) for parts in product(["a", "b", "ab", "ba"], repeat=depth)]
 
 
+@pytest.mark.slow
 @given(patterns, patterns)
 def test_sets_that_share_a_path_are_said_to_overlap(one, other):
     ones, others = (Files(writes=[pattern]).write_set for pattern in (one, other))

@@ -131,7 +131,7 @@ class RunState(Struct, frozen=True):
     phase: RunPhase
     end: WalkEnd
     has_undos: bool = False
-    """Whether any undo is armed."""
+    """Whether any undo is armed, or will be if a child turns out to have succeeded."""
     may_arm_undos: bool = False
     """Whether the plan has undos, and the walk began before the run was halted."""
     suspends_on_failure: bool = False
@@ -141,6 +141,8 @@ class RunState(Struct, frozen=True):
     """Whether a step may have been woken since the walk looked."""
     doubts: tuple[StepWaiting, ...] = ()
     """The irreversible steps that may or may not have taken effect."""
+    has_unknown_commit: bool = False
+    """Whether one of them could not be looked up in its database. That holds up even a cancel."""
 
 
 _RELEASE = Park(Status.PENDING, "released")
@@ -152,7 +154,7 @@ def decide(state: RunState) -> Decision:
         return _while_undoing(state)
     decision = _while_going_on(state)
     is_ending = isinstance(decision, Complete | Fail | NextRound | Unwind)
-    if state.doubts and is_ending and state.phase is not RunPhase.CANCELLING:
+    if state.has_unknown_commit or (state.doubts and is_ending and state.phase is not RunPhase.CANCELLING):
         doubt = Park(Status.IN_DOUBT, "in_doubt", detail=state.doubts[0].detail)
         return Rewalk() if state.has_news else doubt
     return decision

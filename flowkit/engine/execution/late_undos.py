@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from flowkit.definition.nodes import Call
-from flowkit.engine.execution.recalled import RecalledChoices
+from flowkit.engine.execution.recorded_choices import RecordedChoices
 from flowkit.engine.steps.call import result_codec
 from flowkit.errors import InvalidValue
 from flowkit.plan.cells import Cell
@@ -17,8 +17,8 @@ from flowkit.plan.walk import UndoCalls, Walk
 from projections.flows import History
 
 
-class LateUndos(RecalledChoices):
-    """The memory of those side walks. `live` holds the addresses of the steps under way."""
+class LateUndos(RecordedChoices):
+    """The choices of those side walks. `live` holds the addresses of the steps under way."""
 
     def __init__(
         self, history: History, live: Container[str], arm: Callable[[Cell, UndoCalls], None]
@@ -38,8 +38,11 @@ class LateUndos(RecalledChoices):
                 if record and record.status == "completed" and record.completion and isinstance(call, Call):
                     with suppress(InvalidValue):
                         walk.settle(step, result_codec(call).recall(record.completion.value, call.name))
-                elif step.address in self._live:
+                elif step.address in self._live or step.address in self._history.doubts:
                     self._waiting[step.address].add(undo)
+
+    def waits_for(self, address: str) -> bool:
+        return address in self._waiting
 
     def step_ended(self, address: str) -> None:
         for undo in self._waiting.pop(address, ()):

@@ -1,9 +1,10 @@
 """Waits that ended while no worker had the run. They must go on in the order in which they ended."""
 
 from collections import deque
+from collections.abc import Iterable
 from itertools import groupby
 
-from projections.flows import History
+from projections.flows import StepRecord
 
 LONGEST_HOLD_SECONDS = 0.5
 """What follows one wait may be a long step, which must not keep the next wait's timer from cutting it."""
@@ -16,9 +17,9 @@ class OverdueWaits:
     a timer, however deep in an action's code it is awaited.
     """
 
-    def __init__(self, history: History, now: int) -> None:
+    def __init__(self, steps: Iterable[StepRecord], now: int) -> None:
         ended: list[tuple[int, bool, str]] = []
-        for step in history.steps.values():
+        for step in steps:
             if step.wait is not None:
                 times = [(step.woken_at, False)] if step.woken else []
                 if step.wait.until is not None and step.wait.until <= now:
@@ -34,3 +35,9 @@ class OverdueWaits:
         group = self._groups.popleft()
         self.held.difference_update(group)
         return group
+
+    def keep_behind(self, address: str) -> None:
+        """Have a wait that has ended just now go on after those that are still held."""
+        if self._groups and address not in self.held:
+            self.held.add(address)
+            self._groups[-1].append(address)

@@ -1,4 +1,4 @@
-"""When an idle run should stay in memory. Parking costs a replay, and runs plain code again from the top."""
+"""When an idle run should keep its worker. Parking may cost a replay, which runs plain code from the top."""
 
 from typing import NamedTuple
 
@@ -27,35 +27,47 @@ class RecordTimers(NamedTuple):
     codes: list[NestedRuntime]
 
 
-class Leave:
+class ParkNow:
     """Park now."""
 
 
 def when_idle(
     run: ActiveRun, waiting: list[StepTask], codes: list[NestedRuntime], *, has_lingered: bool
-) -> LookAgain | RecordTimers | Leave | None:
+) -> LookAgain | RecordTimers | ParkNow | None:
     """Say what to do when no step can get on by itself. Nothing means to wait in memory."""
     # What a task does after waiting for a thread or a socket may be what the others are waiting for.
     if any(
-        code.gate.is_concurrent and code.is_at_work(run.services.settings.park_after / 1000) for code in codes
+        code.gate.is_concurrent and code.is_busy(run.services.settings.park_after / 1000) for code in codes
     ):
         return LookAgain(_OWN_WORK_POLL_SECONDS, counts_as_lingering=False)
-    caught_up = [] if run.only_replays else [code for code in codes if not code.gate.unclaimed]
+    caught_up = [] if run.dry_replay else [code for code in codes if not code.gate.unclaimed]
     timed = [code for code in caught_up if code.timers.in_memory()]
     if not timed and any(_is_short_pause(step.call) for step in waiting):
         return None
-    if not has_lingered and (seconds := _seconds_to_linger(codes, len(run.history.steps))):
+    # A run that this worker has kept warm is likely to be again, and then a wake looks only at its waits.
+    steps = len(waiting if run.has_woken_warm else run.history.steps)
+    if not has_lingered and (seconds := _seconds_to_linger(codes, steps)):
         return LookAgain(seconds, counts_as_lingering=True)
-    return RecordTimers(timed) if timed else Leave()
+    return RecordTimers(timed) if timed else ParkNow()
 
 
 def _is_short_pause(call: StepCall) -> bool:
     """Return whether a step waits only for a backoff, or a sleep in plain code, that is soon over."""
     wait, services = call.record.wait if call.record else None, call.run.services
+    if wait and wait.reason == "rate" and wait.until is None:
+        return _is_worth_staying_for_rate(call)
     if wait is None or wait.until is None or wait.topic is not None:
         return False
     is_soon = wait.until - services.clock.now() <= services.settings.park_after
     return is_soon and (wait.reason != "timer" or call.cell.frame.owner is not None)
+
+
+def _is_worth_staying_for_rate(call: StepCall) -> bool:
+    """A run with steps to replay stays for a rate of a short period, while its place is not needed."""
+    run, settings = call.run, call.run.services.settings
+    is_short = any(0 < quota.period <= settings.park_after for quota in call.quotas)
+    has_room = len(run.services.tasks) <= settings.max_runs // 2 and run.pool not in settings.pool_limits
+    return is_short and has_room and len(run.history.steps) > 1
 
 
 def _seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:
@@ -74,5 +86,5 @@ def _seconds_to_linger(codes: list[NestedRuntime], steps: int) -> float:
 
 def _seconds_to_catch_up(code: NestedRuntime) -> float:
     """A timer or a task of the code's own may take as long as it did before."""
-    took = min(code.gate.milliseconds_it_took() / 1000, _LONGEST_TIMER_SECONDS)
+    took = min(code.gate.recorded_pause_ms() / 1000, _LONGEST_TIMER_SECONDS)
     return took + _UNCLAIMED_SECONDS if took or code.gate.is_concurrent else 0

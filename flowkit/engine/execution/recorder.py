@@ -5,12 +5,14 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from flowkit.engine.derived_values import stored_input, stored_variables
 from flowkit.engine.execution.earlier_undos import EarlierUndos
-from flowkit.engine.execution.items import digest_of_item, numbers_for, recorded_items
+from flowkit.engine.execution.item_numbers import digest_of_item, numbers_for, recorded_items
 from flowkit.engine.execution.late_undos import LateUndos
-from flowkit.engine.execution.recalled import RecalledChoices
+from flowkit.engine.execution.recorded_choices import RecordedChoices
 from flowkit.engine.execution.unreached import ReachedSteps
-from flowkit.engine.recorded import stored_input
+from flowkit.engine.steps.doubts import doubt_if_unverified, verdict_on_given_up
+from flowkit.engine.steps.failures import FAILED_STEP
 from flowkit.engine.steps.phases import StopReason
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.engine.steps.task import StepTask
@@ -18,7 +20,7 @@ from flowkit.plan.cells import Cell
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import UndoCalls
 from flowkit.runs import transitions
-from flowkit.runs.topics import message_topic
+from flowkit.values.failures import record_error
 from projections.flows import Labels, StepRecord
 from projections.flows import events as e
 from projections.flows.history import owner_of
@@ -26,8 +28,8 @@ from projections.flows.history import owner_of
 _FIRST_ORDER = attrgetter("first_order")
 
 
-class WalkRecorder(RecalledChoices):
-    """The walk's `Memory`: who decided a join, the items of a fan-out, the undos, and what it gave up."""
+class WalkRecorder(RecordedChoices):
+    """Records who decided a join, the items of a fan-out, the undos, and what the walk gave up."""
 
     def __init__(
         self, run: ActiveRun, live: Mapping[str, StepTask], diverge: Callable[[str, tuple[str, ...]], None]
@@ -35,7 +37,8 @@ class WalkRecorder(RecalledChoices):
         super().__init__(run.history)
         self.reached: ReachedSteps | None = None
         """Set while a replay is being checked."""
-        self._run_id = run.id
+        self._run = run
+        self._dry_replay = run.dry_replay
         self._earlier_undos = EarlierUndos(run.history)
         self._diverge = diverge
         self._writer = run.writer
@@ -43,10 +46,14 @@ class WalkRecorder(RecalledChoices):
         self._registry = run.services.registry
         self._late_undos: LateUndos | None = None
 
+    def close(self) -> None:
+        """Cut the cycle with the scheduler, so that a finished run is freed at once."""
+        del self._diverge
+
     def decide(self, address: str, name: str, members: tuple[int, ...]) -> None:
         self._writer.record(e.JoinDecided(address, name, members))
 
-    def pass_over(self, losers: list[Vertex]) -> None:
+    def note_losers(self, losers: list[Vertex]) -> None:
         if self.reached is not None:
             self.reached.losers += losers
 
@@ -65,11 +72,26 @@ class WalkRecorder(RecalledChoices):
                 return None
         by_number = dict(zip(numbers, digests, strict=True))
         listed = tuple(by_number.get(number, "") for number in range(max(numbers, default=-1) + 1))
-        if listing is None or listing.items != listed:
-            self._writer.record(e.ItemsListed(address, listed, each.vertex.parts[0].cause))
+        item, body = each.vertex.parts
+        last = body.key if body.is_step else ""
+        if listing is None or (listing.items, listing.last) != (listed, last):
+            self._writer.record(e.ItemsListed(address, listed, item.cause, last))
         return numbers
 
+    def end_item(self, member: Cell) -> None:
+        item, error = member.frame.prefix[:-1], member.error
+        if error is None:
+            if not self._history.has_succeeded(item):
+                self._writer.record(e.ItemEnded(item))
+        elif not member.was_interrupted:
+            step, known = vars(error).get(FAILED_STEP, ""), self._history.item_ends.get(item)
+            if not (known and known.has_failed and known.failed_step == step):
+                self._writer.record(e.ItemEnded(item, step, None if step else record_error(error)))
+
     def arm(self, cell: Cell, calls: UndoCalls) -> None:
+        covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
+        if self._dry_replay:
+            self._dry_replay.undos |= {(address, *(call.name for call, _ in calls)) for address in covers}
         if cell.address not in self._history.undos:
             stored = tuple(
                 e.StoredCall(
@@ -80,8 +102,8 @@ class WalkRecorder(RecalledChoices):
                 )
                 for call, arguments in calls
             )
-            covers = tuple(cell.frame.prefix + key for key in cell.vertex.covered_keys())
-            armed = e.UndoArmed(cell.address, stored, covers)
+            variables = stored_variables(self._registry.variables, cell.new_context(), self._history)
+            armed = e.UndoArmed(cell.address, stored, covers, variables)
             if not self._earlier_undos.has(armed):
                 self._writer.record(armed)
 
@@ -100,6 +122,18 @@ class WalkRecorder(RecalledChoices):
     def drop_undo(self, cell: Cell) -> None:
         self._late_undos = self._late_undos or LateUndos(self._history, self._live, self.arm)
         self._late_undos.watch(cell)
+
+    def doubts_with_undos(self, prefix: str) -> tuple[e.StepWaiting, ...]:
+        """Arm the undos of the given-up steps within some code that have a verdict. Return the others."""
+        if (late := self._late_undos) is None:
+            return ()
+        doubts = self._history.doubts
+        addresses = [each for each in doubts if each.startswith(prefix) and late.waits_for(each)]
+        for address in addresses:
+            if verdict := verdict_on_given_up(self._run, address):
+                self._writer.record(verdict)
+                late.step_ended(address)
+        return tuple(doubts[each] for each in addresses if each in doubts)
 
     def was_returned(self, address: str) -> bool:
         record = self._history.steps.get(address)
@@ -123,11 +157,15 @@ class WalkRecorder(RecalledChoices):
         if not record.settled:
             # A child is let go on each replay too, in case a crash came between the two writes.
             holds_something = record.registered or record.child is not None
+            was_receiving = record.wait is not None and record.wait.reason == "message"
+            doubt_if_unverified(self._run, record.address)
             if record.status != "abandoned":
                 self._writer.record(e.StepAbandoned(record.address))
+            if was_receiving:
+                self._writer.post(partial(transitions.offer_messages, run=self._run.id))
             if holds_something:
                 self._writer.post(
-                    partial(transitions.let_go, children=[record.child] if record.child else [])
+                    partial(transitions.release_abandoned, children=[record.child] if record.child else [])
                 )
 
     def _return_messages(self, address: str) -> bool:
@@ -145,7 +183,7 @@ class WalkRecorder(RecalledChoices):
             is_used = any(latest.get(each, 0) > record.settled_order for each in around[1:])
             if (message := record.message) and not is_used:
                 self._writer.record(e.MessageReturned(message.name, message.sent, record.address))
-                self._writer.post(partial(transitions.wake, topic=message_topic(self._run_id, message.name)))
+                self._writer.post(partial(transitions.wake_receiver, run=self._run.id, name=message.name))
                 has_returned = True
             elif not self.was_returned(record.address):
                 continue

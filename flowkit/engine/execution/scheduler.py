@@ -8,6 +8,7 @@ import asyncio
 import heapq
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from contextvars import Context
 from enum import StrEnum
 from operator import attrgetter
 
@@ -16,10 +17,11 @@ from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call
 from flowkit.engine.execution.decision import Blocked, Diverged, Stopped
 from flowkit.engine.execution.overdue import LONGEST_HOLD_SECONDS, OverdueWaits
-from flowkit.engine.execution.parking import Leave, LookAgain, RecordTimers, when_idle
+from flowkit.engine.execution.parking import LookAgain, ParkNow, RecordTimers, when_idle
 from flowkit.engine.execution.recorder import WalkRecorder
 from flowkit.engine.execution.unreached import ReachedSteps
 from flowkit.engine.logs import log
+from flowkit.engine.new_fields import RecordedValueReader
 from flowkit.engine.previews import describe_inputs
 from flowkit.engine.steps.attempts import AttemptedStep
 from flowkit.engine.steps.call import StepCall, result_codec
@@ -34,9 +36,10 @@ from flowkit.errors import InvalidValue
 from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
 from flowkit.plan.walk import Walk
+from flowkit.values.error_classes import preferring
 from flowkit.values.failures import rebuild_error
 from projections.flows import Labels, StepRecord
-from projections.flows.events import Groups, StepWanted
+from projections.flows.events import UNDO_PREFIX, Groups, StepWaiting, StepWanted
 from projections.flows.history import owner_of
 
 _STARTS_PER_TURN = 32
@@ -59,19 +62,30 @@ class StepScheduler:
     """Gives each step that the walk wants a task, and the walk each step's outcome, in the log's order.
 
     It is over when the root has settled, when it is told to stop, or when no step can get on by itself.
+    In that last case it first offers `park_warm` the waits, and only pauses if that returns true.
     """
 
     def __init__(
-        self, run: ActiveRun, break_down: Callable[[Exception], None], *, starts_steps: bool
+        self,
+        run: ActiveRun,
+        break_down: Callable[[Exception], None],
+        *,
+        starts_steps: bool,
+        park_warm: Callable[[Blocked], bool] | None = None,
     ) -> None:
         self.live: dict[str, StepTask] = {}
         self.break_down = break_down
         self._run = run
         self._loop = run.services.loop
         self._recorder = WalkRecorder(run, self.live, self.diverge)
+        self._values = RecordedValueReader(run.history, run.writer.record)
         self._walk = Walk(self._recorder)
         self._mode = _Mode.STARTING if starts_steps else _Mode.DRAINING
-        self._overdue = OverdueWaits(run.history, run.services.clock.now())
+        self._park_warm = park_warm
+        self._on_activity: Callable[[], None] | None = None
+        self._overdue: OverdueWaits
+        self._overdue_timer: asyncio.TimerHandle | None = None
+        self._hold_overdue(run.history.steps.values())
         self._busy: set[StepState] = set()
         self._backlog: deque[Cell] = deque()
         self._end: Blocked | Diverged | Stopped = Stopped()
@@ -85,22 +99,25 @@ class StepScheduler:
         is_active = self._busy or self._backlog or self._idle_check or self._mode is _Mode.STOPPED
         return not is_active and self._run.writer.is_clean
 
-    async def run(self, root: Vertex, prefix: str, ceiling: Groups) -> Cell | Blocked | Diverged | Stopped:
+    async def run(
+        self, root: Vertex, prefix: str, ceiling: Groups, context: Context
+    ) -> Cell | Blocked | Diverged | Stopped:
         """Walk until it is over and every step has ended. Return the root's cell, or why it is unsettled."""
         frame = Frame(prefix, Ceiling(ceiling).intersect(self._run.services.settings.ceiling))
+        frame.context = context
         history = self._run.history
-        outermost = (
-            () if prefix else {address.partition("/")[0].partition(":")[0] for address in history.steps}
-        )
+        planned = () if prefix else (each for each in history.steps if not each.startswith(UNDO_PREFIX))
+        outermost = {address.partition("/")[0].partition(":")[0] for address in planned}
         cell = self.demand(root, frame, lambda _: self.stop(), outermost)
         self._watch_for_idleness()
-        timer = self._loop.call_later(LONGEST_HOLD_SECONDS, self._release_all) if self._overdue.held else None
         await self._over
-        if timer is not None:
-            timer.cancel()
+        self._park_warm = self._on_activity = None
+        if self._overdue_timer is not None:
+            self._overdue_timer.cancel()
         if self.live:
             await self._steps_ended("")
         self._walk.close(frame)
+        self._recorder.close()
         return cell if cell.settled and not isinstance(self._end, Diverged) else self._end
 
     def stop(self) -> None:
@@ -122,12 +139,45 @@ class StepScheduler:
                 step.stop(StopReason.RUN_STOPPING)
         self._watch_for_idleness()
 
+    def on_step_woken(self, address: str) -> None:
+        """Wake a step. A `receive` waits behind those woken earlier, or it would take their messages."""
+        record = self._run.history.steps.get(address)
+        if record and record.wait and record.wait.reason == "message":
+            self._overdue.keep_behind(address)
+        self.wake(address)
+
     def wake(self, address: str) -> None:
         """Have a step look again, or else the action around it whose code has not been resumed."""
         while address and address not in self.live:
             address = owner_of(address)
         if address:
             self.live[address].wake()
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it has paused, and no step has changed phase since."""
+        return self._on_activity is not None and self._mode is _Mode.STARTING
+
+    def pause(self, on_activity: Callable[[], None]) -> None:
+        """Leave every step as it stands. `on_activity` is called if a step's phase changes anyway."""
+        self._on_activity = on_activity
+        for step in self.live.values():
+            step.pause()
+
+    def resume(self) -> None:
+        """Go on after `pause`, with what the history has taken in since."""
+        self._on_activity = None
+        if self._mode is _Mode.STARTING:
+            records = filter(None, (step.call.record for step in self.live.values()))
+            self._hold_overdue(sorted(records, key=attrgetter("first_order")))  # As the history has them.
+        for step in self.live.values():
+            step.resume()
+        self._watch_for_idleness()
+
+    def codes(self) -> list[NestedRuntime]:
+        """Return the runs of actions' code that are under way."""
+        attempts = (step for step in self.live.values() if isinstance(step, AttemptedStep))
+        return [step.code_run.nested for step in attempts if step.code_run]
 
     # For an action's code
 
@@ -154,12 +204,12 @@ class StepScheduler:
         self._start(held)
 
     def give_up_replay(self, frame: Frame, error: BaseException | None = None) -> None:
-        """The code has not asked for all of its past. Perhaps only the order was too much to ask."""
+        """Stop a replay that missed recorded steps. Concurrent code gets another try, in any order."""
         gate: ReplayGate = frame.owner
         if gate.is_concurrent and gate.is_in_order:
             self._run.out_of_order.add(gate.address)
             name = self._run.history.steps[gate.address].name
-            log("warning", _OUT_OF_ORDER, execution=self._run.id, step=name)
+            log("warning", _OUT_OF_ORDER, run=self._run.id, step=name)
         detail, unclaimed, at_risk = gate.divergence(error)
         self.diverge(detail, (), unclaimed, at_risk)
 
@@ -169,18 +219,21 @@ class StepScheduler:
             self._recorder.note_unwanted(cell)
         self._advance()
 
-    def go_past(self, failed: Cell) -> None:
+    def continue_after_failure(self, failed: Cell) -> None:
         if self._mode is _Mode.STARTING:
-            self._walk.go_past(failed)
+            self._walk.continue_after_failure(failed)
             self._advance()
 
     async def end_frame(self, frame: Frame, unread: Iterable[Cell]) -> None:
         owner = self.live[frame.prefix.removesuffix("/")]
         if self._mode is _Mode.STARTING or owner.state.stop_reason is StopReason.ABANDONED:
-            cells = [cell for each in self._frames_at_work(frame) for cell in each.cells.values()]
+            cells = [cell for each in self._live_frames(frame) for cell in each.cells.values()]
             self.drop(*unread, *(cell for cell in cells if not cell.settled))
         if frame.owner.live_steps:  # Looking for them costs as much as the whole run has in flight.
             await self._steps_ended(frame.prefix)
+
+    def doubts_with_undos(self, address: str) -> tuple[StepWaiting, ...]:
+        return self._recorder.doubts_with_undos(f"{address}/")
 
     def diverge(
         self,
@@ -207,7 +260,13 @@ class StepScheduler:
         return all(other == address or address.startswith(f"{other}/") for other in self.live)
 
     def busy_changed(self, state: StepState) -> None:
-        self._busy ^= {state}
+        if state in self._busy:
+            self._busy.remove(state)
+        else:
+            self._busy.add(state)
+        if self._on_activity is not None:
+            self._loop.call_soon(self._on_activity)
+            self._on_activity = None
         if len(self._busy) <= 1:
             self._watch_for_idleness()
 
@@ -240,7 +299,7 @@ class StepScheduler:
             new: list[Cell] = []
             while True:
                 for cell in self._walk.take_steps():
-                    if (record := self._come_to(cell)) is None:
+                    if (record := self._reach(cell)) is None:
                         new.append(cell)
                     elif not self._is_same_call(cell, record):
                         continue
@@ -256,7 +315,7 @@ class StepScheduler:
         if new:
             self._start(new)
 
-    def _come_to(self, cell: Cell) -> StepRecord | None:
+    def _reach(self, cell: Cell) -> StepRecord | None:
         """Note that the walk wants a step, and return its record."""
         if self._recorder.reached is not None:
             self._recorder.reached.addresses.add(cell.address)
@@ -273,11 +332,17 @@ class StepScheduler:
         return describe is None
 
     def _settle(self, cell: Cell, record: StepRecord, call: StepCall | None) -> None:
+        if replay := self._run.dry_replay:
+            replay.steps.add(record.address)
+            if record.address in replay.goals and replay.goals <= replay.steps:
+                self._loop.call_soon(self.stop)
         if cell.settled:
             return
         cell.order, cell.last_step = record.settled_order, record.address
         if record.status == "failed" and record.failure:
-            error = rebuild_error(record.failure.error, like=call.error if call else None)
+            assert isinstance(cell.vertex.node, Call)
+            classes, like = cell.vertex.node.target.error_classes, call.error if call else None
+            error = preferring(classes, rebuild_error, record.failure.error, like=like)
             vars(error)[FAILED_STEP] = record.address
             self._walk.settle(cell, error=error)
         elif call is not None and call.result:
@@ -287,7 +352,8 @@ class StepScheduler:
             assert record.completion is not None
             try:
                 what = f"the recorded result of {record.name}"
-                self._walk.settle(cell, result_codec(cell.vertex.node).recall(record.completion.value, what))
+                codec, data = result_codec(cell.vertex.node), record.completion.value
+                self._walk.settle(cell, self._values.result(codec, data, record.address, what))
             except InvalidValue as error:
                 self.diverge(f"the code has changed: {error}", (record.address,))
 
@@ -310,13 +376,17 @@ class StepScheduler:
             self._loop.call_soon(self._start_backlog)
         self._watch_for_idleness()
 
+    def _may_arm_undo(self, record: StepRecord | None) -> bool:
+        """Return whether even a run that is ending starts a step: that of a child which has ended."""
+        return (
+            self._mode is _Mode.DRAINING and record is not None and record.child is not None and record.woken
+        )
+
     def _start_one(self, cell: Cell) -> None:
         record, gate = self._run.history.steps.get(cell.address), cell.frame.owner
-        # A child that has ended is heard even by a run that is ending, since it may have an undo.
-        is_heard = self._mode is _Mode.DRAINING and record and record.child is not None and record.woken
-        if cell.settled or not (self._mode is _Mode.STARTING or is_heard):
+        if cell.settled or not (self._mode is _Mode.STARTING or self._may_arm_undo(record)):
             return
-        if gate is not None and gate.holds(cell.address, record):
+        if gate is not None and gate.holds(cell, record):
             gate.held.append(cell)
             return
         if record is not None and record.settled:
@@ -328,7 +398,10 @@ class StepScheduler:
         call = StepCall(self._run, cell)
         if gate is not None and record is None and self._stops_for_consent(call):
             return
-        if self._run.only_replays and not (record and self._run.history.is_midway(record)):
+        replay = self._run.dry_replay
+        if replay and not (
+            record and self._run.history.is_midway(record) and replay.runs_code_at(cell.address)
+        ):
             return
         if call.is_child:
             self.live[cell.address] = ChildStep(call, self)
@@ -341,6 +414,11 @@ class StepScheduler:
 
     def _stops_for_consent(self, new: StepCall) -> bool:
         """Adopted code must not do again, in another shape, the irreversible work that it has left over."""
+        gate: ReplayGate = new.cell.frame.owner
+        if gate.kept and (doubt := gate.kept.doubt(new.name)):
+            detail, kept = doubt
+            self.diverge(detail, (), kept, kept)
+            return True
         address = new.address if new.is_irreversible or new.is_child else ""
         while address := owner_of(address):
             around = self.live.get(address)
@@ -352,7 +430,7 @@ class StepScheduler:
                 return True
         return False
 
-    def _frames_at_work(self, frame: Frame) -> Iterable[Frame]:
+    def _live_frames(self, frame: Frame) -> Iterable[Frame]:
         """Return an action's frame, and its items' that have steps left, though their `each` has ended."""
         frames = {frame: None}
         if not any(cell.items is not None for cell in frame.cells.values()):
@@ -396,6 +474,13 @@ class StepScheduler:
         else:
             self._park_if_worthwhile(has_lingered)
 
+    def _hold_overdue(self, steps: Iterable[StepRecord]) -> None:
+        self._overdue = OverdueWaits(steps, self._run.services.clock.now())
+        if self._overdue_timer is not None:
+            self._overdue_timer.cancel()
+        if self._overdue.held:
+            self._overdue_timer = self._loop.call_later(LONGEST_HOLD_SECONDS, self._release_all)
+
     def _release_next(self) -> None:
         for address in self._overdue.release_next():
             self.wake(address)
@@ -406,20 +491,28 @@ class StepScheduler:
 
     def _park_if_worthwhile(self, has_lingered: bool) -> None:
         waiting = [step for step in self.live.values() if step.state.phase is StepPhase.WAITING]
-        attempts = (step for step in self.live.values() if isinstance(step, AttemptedStep))
-        codes = [step.code_run.nested for step in attempts if step.code_run]
+        codes = self.codes()
         match when_idle(self._run, waiting, codes, has_lingered=has_lingered):
             case LookAgain(seconds, counts_as_lingering):
                 self._idle_check = self._loop.call_later(seconds, self._consider_parking, counts_as_lingering)
             case RecordTimers(timed):
                 for code in timed:
                     code.timers.make_durable()
-            case Leave():
+            case ParkNow():
                 self._park(waiting, codes)
 
     def _park(self, waiting: list[StepTask], codes: list[NestedRuntime]) -> None:
+        blocked = Blocked(tuple(wait for step in waiting for wait in step.waits))
+        if self._park_warm and blocked.waits and all(step.may_stay_warm() for step in self.live.values()):
+            for code in codes:
+                code.flush()
+            if not self._run.writer.is_clean:
+                self._watch_for_idleness()
+                return
+            if self._park_warm(blocked):
+                return
         if not isinstance(self._end, Diverged):
-            self._end = Blocked(tuple(wait for step in waiting for wait in step.waits))
+            self._end = blocked
         for code in codes:
             gate = code.gate
             # Out of order, a step that is waiting may yet lead to the ones that are unclaimed.

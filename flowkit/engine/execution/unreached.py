@@ -7,13 +7,13 @@ it had led to are left unreached, and going on would do a second thing in place 
 from collections.abc import Iterable
 
 from flowkit.plan.vertex import Vertex
-from flowkit.runs.changes import some
+from flowkit.runs.changes import join_names
 from projections.flows import History, Labels, StepRecord
 from projections.flows.labels import without_items
 
 
 class ReachedSteps:
-    """What one piece of a replay has come to."""
+    """The steps that one part of a replay has reached."""
 
     def __init__(self, history: History) -> None:
         self.addresses: set[str] = set()
@@ -44,8 +44,8 @@ class ReachedSteps:
         labels = Labels(self._history)
         why = "gives another result, or raises" if error is None else f"raises {error!r}"
         return (
-            f"the run no longer comes to {some([labels[step.address] for step in missed])}: a test or a "
-            f"callback on the way now {why}. "
+            f"the run no longer comes to {join_names([labels[step.address] for step in missed])}: "
+            f"a test or a callback on the way now {why}. "
             "Bring back whatever it depends on, or adopt the run to go the new way"
         )
 

@@ -10,7 +10,7 @@ cannot commit either tries again or is thrown away with its history.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
@@ -96,11 +96,21 @@ class RunWriter:
         self._writing = False
         self._wants_flush = False
         self._has_written = False
+        self._is_holding = False
 
     @property
     def is_clean(self) -> bool:
         """Whether nothing is left to write: all that has been recorded is durable, unless it has failed."""
-        return not (self._queue or self._writing)
+        return not (self._queue or self._writing or self._is_holding)
+
+    @property
+    def has_held_writes(self) -> bool:
+        return any(not isinstance(item, _Work) or item.function for item in self._queue)
+
+    @property
+    def version(self) -> int:
+        """The stream's version, as far as the history has taken it in."""
+        return self._version
 
     def record(self, *events: Event) -> None:
         """Queue events for the next commit, which comes within a few milliseconds at the latest."""
@@ -129,7 +139,25 @@ class RunWriter:
         """Like `transact`, for a caller who does not wait. A failure goes to `on_write_error`."""
         self.transact(function).add_done_callback(asyncio.Future.exception)
 
+    def transact_and_hold(self, function: Callable[[WriteTransaction], T]) -> "asyncio.Future[T]":
+        """Like `transact` on a clean writer, for a park. Later writes wait for `stop_holding`."""
+        assert self.is_clean
+        future: asyncio.Future[T] = self._timer.loop.create_future()
+        self._batch, self._is_holding = [_Work(function, future)], True
+        self._submit()
+        return future
+
+    def stop_holding(self, news: Iterable[Record] = ()) -> None:
+        """Write again, after taking in what others have appended while the run was parked."""
+        for record in news:
+            self._history.apply(record.event, record.at)
+            self._version = record.version
+        self._is_holding = False
+        self.flush()
+
     def flush(self) -> None:
+        if self._is_holding:
+            return
         if self._writing:
             self._wants_flush = True
         elif self._queue:
@@ -174,7 +202,7 @@ class RunWriter:
         if self.failure or version < self._version:
             raise Fenced(self._run)
         # The queue is taken as late as this, so that a step's start can still join the last one's settlement.
-        taken = self._queue[:]
+        taken = [] if self._is_holding else self._queue[:]
         del self._queue[: len(taken)]  # In a thread, more may have come since.
         self._batch += taken
         events: list[Event] = []
@@ -215,7 +243,7 @@ class RunWriter:
             and self.retries_storage_errors
             and self.failure is None
         ):
-            log("warning", "a commit failed and will be tried again", execution=self._run, error=str(error))
+            log("warning", "a commit failed and will be tried again", run=self._run, error=str(error))
             self._timer.loop.call_later(_RETRY_SECONDS, self._submit)
         else:
             self._writing = False

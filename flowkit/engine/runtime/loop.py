@@ -35,9 +35,7 @@ class EngineLoop:
         self._refuse_fork(work)
         if self._is_current():
             work.close()
-            raise Refused(
-                "would_block", "this would block the engine's own loop: await its twin, such as `arun`"
-            )
+            self.refuse_to_block()
         future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
             return future.result()
@@ -50,6 +48,17 @@ class EngineLoop:
         if self._is_current():
             return work
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+
+    def may_block(self) -> bool:
+        """Return whether `call` would take this caller's work."""
+        return os.getpid() == self._pid and not self._is_current()
+
+    def refuse_to_block(self) -> None:
+        """Raise if the caller is on the loop."""
+        if self._is_current():
+            raise Refused(
+                "would_block", "this would block the engine's own loop: await its twin, such as `arun`"
+            )
 
     def close(self) -> None:
         if self._thread is not None:

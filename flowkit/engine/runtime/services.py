@@ -1,19 +1,24 @@
 """What a worker lends to each of its runs and steps."""
 
 import asyncio
-import contextvars
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from contextvars import Context
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from flowkit.engine.logs import log
 from flowkit.engine.registry import Registry
 from flowkit.engine.runtime.alarms import Alarms
+from flowkit.engine.runtime.semaphore import PrioritySemaphore
 from flowkit.engine.runtime.threads import Threads
 from flowkit.engine.settings import Settings
 from journal import Journal
+
+if TYPE_CHECKING:
+    from flowkit.engine.runtime.processes import Processes
 
 T = TypeVar("T")
 
@@ -27,11 +32,12 @@ class Services:
         self.clock = journal.clock
         self.registry = registry
         self.settings = settings
+        self.observers = settings.observers
         self.loop = asyncio.get_running_loop()
         self.loop_thread = threading.get_ident()
         self.alarms = Alarms(self.loop, self.clock)
         self.threads = Threads(self.loop, settings.threads)
-        self.workspace_lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self.workspace_queues: WeakValueDictionary[object, PrioritySemaphore] = WeakValueDictionary()
         """Of the steps that wait for the same kind of turn in the workspace, only the first keeps asking."""
         self.tasks: set[asyncio.Task[None]] = set()
         """The work that closing waits for."""
@@ -43,21 +49,30 @@ class Services:
         self.serving: asyncio.Task[None]
         """The worker's own task. Only the end of the loop, or of the worker, cancels it."""
 
+    @cached_property
+    def processes(self) -> "Processes":
+        from flowkit.engine.runtime.processes import Processes  # Most programs never pay for them.
+
+        return Processes(self.settings.processes)
+
     @property
     def is_loop_ending(self) -> bool:
         return self.serving.cancelling() > 0
 
-    def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Make a task that inherits no context variables, and starts later even if the loop's are eager."""
-        return asyncio.Task(work, loop=self.loop, context=contextvars.Context())
+    def start_task(self, work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
+        """Make a task in a context, or in an empty one. It starts later even if the loop's are eager."""
+        return asyncio.Task(work, loop=self.loop, context=Context() if context is None else context)
 
-    def spawn(self, work: Coroutine[None, None, None]) -> None:
+    def spawn(self, work: Coroutine[None, None, None], context: Context | None = None) -> asyncio.Task[None]:
         """Do some work that closing waits for."""
-        task = self.start_task(work)
+        task = self.start_task(work, context)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+        return task
 
-    def after_commit(self, functions: Iterable[Callable[[Journal], object]], **where: str) -> None:
+    def after_commit(
+        self, functions: Iterable[Callable[[Journal], object]], context: Context | None = None, **where: str
+    ) -> None:
         """Call what a commit has left to do, one by one, in a thread. A failure is only logged."""
 
         async def call_each() -> None:
@@ -67,13 +82,21 @@ class Services:
                 except Exception as error:
                     log("error", "after_commit failed", **where, error=repr(error))
 
-        self.spawn(call_each())
+        self.spawn(call_each(), context)
 
     async def join(self) -> None:
         """Wait until all that was spawned has ended."""
         while self.tasks:
             await asyncio.wait(self.tasks)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.alarms.close()
+        if "processes" in vars(self):
+            await self.processes.close()
+        self.threads.close()
+
+    def abandon(self) -> None:
+        """Like `close`, once the loop has ended."""
+        if "processes" in vars(self):
+            self.processes.abandon()
         self.threads.close()

@@ -6,12 +6,12 @@ there may be more threads than slots, and nested steps can never starve for one.
 
 import asyncio
 import contextvars
-import heapq
-import itertools
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeAlias
+
+from flowkit.engine.runtime.semaphore import PrioritySemaphore
 
 _Returned: TypeAlias = tuple[Any, BaseException | None]
 _Job: TypeAlias = tuple[contextvars.Context, Callable[[], Any], "asyncio.Future[_Returned]"]
@@ -23,31 +23,8 @@ class Threads:
     def __init__(self, loop: asyncio.AbstractEventLoop, slots: int) -> None:
         self._loop = loop
         self._slots = slots
-        self._free = slots
-        self._line: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._tickets = itertools.count()
+        self.semaphore = PrioritySemaphore(slots)
         self._idle: list[SimpleQueue[_Job | None]] = []
-
-    async def acquire(self, priority: int) -> None:
-        if self._free:
-            self._free -= 1
-            return
-        turn = self._loop.create_future()
-        heapq.heappush(self._line, (-priority, next(self._tickets), turn))
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.release()
-            raise
-
-    def release(self) -> None:
-        while self._line:
-            turn = heapq.heappop(self._line)[2]
-            if not turn.cancelled():
-                turn.set_result(None)
-                return
-        self._free += 1
 
     def start(self, function: Callable[[], Any]) -> "asyncio.Future[_Returned]":
         """Call a function in a thread, in the current context. The future gives its result or its error."""
@@ -107,11 +84,11 @@ class ThreadSlot:
 
     async def take(self) -> None:
         if not self._is_held:
-            await self._threads.acquire(self._priority)
+            await self._threads.semaphore.acquire((-self._priority,))
             self.give_up()  # Another of the step's threads may have taken one meanwhile.
             self._is_held = True
 
     def give_up(self) -> None:
         if self._is_held:
             self._is_held = False
-            self._threads.release()
+            self._threads.semaphore.release()

@@ -3,7 +3,8 @@
 import asyncio
 from enum import Enum, auto
 
-from flowkit.engine.steps.callers import Place
+from flowkit.engine.steps.callers import CallerPosition
+from flowkit.engine.steps.inherited_context import context_to_inherit
 from flowkit.plan.cells import Cell
 from flowkit.plan.vertex import Vertex
 
@@ -19,8 +20,8 @@ class Awaiter(Enum):
     """A timeout's callback. Nothing is blocked on it meanwhile."""
 
 
-class Ending:
-    """When an await ended, counted in awaits. It is kept for long, so it holds nothing else."""
+class AwaitEnd:
+    """The order in which an await ended. It outlives the `Await`, and so must not refer to it."""
 
     __slots__ = ("number",)
 
@@ -29,16 +30,17 @@ class Ending:
 
 
 class Await:
-    """Its `root`, `vertices` and `cell` exist once the node has been planned and asked for."""
+    """Made by the task or thread that awaits. It has `root`, `vertices` and `cell` once it has asked."""
 
     __slots__ = (
         "awaiter",
         "cell",
+        "context",
         "ending",
         "future",
         "has_outcome",
         "has_resumed",
-        "place",
+        "position",
         "root",
         "vertices",
     )
@@ -47,9 +49,10 @@ class Await:
     vertices: list[Vertex]
     cell: Cell
 
-    def __init__(self, place: Place, awaiter: Awaiter) -> None:
-        self.place = place
+    def __init__(self, position: CallerPosition, awaiter: Awaiter) -> None:
+        self.position = position
         self.awaiter = awaiter
-        self.ending = Ending()
+        self.context = context_to_inherit()
+        self.ending = AwaitEnd()
         self.has_outcome = False
         self.has_resumed = False

@@ -14,11 +14,13 @@ from msgspec.structs import replace
 
 from flowkit.definition.action import Action
 from flowkit.definition.callbacks import closure_of
+from flowkit.definition.constants import Constants
 from flowkit.definition.declaration import own_functions
 from flowkit.definition.identity import (
     class_name,
     complete_material,
     digest,
+    key_orders_in,
     material_of,
     material_of_arguments,
 )
@@ -49,9 +51,10 @@ class StepCache:
         self._workspace = call.run.services.settings.workspace
         self._reads = ""
         """The fingerprint of the files that the step reads."""
-        self._stream = ""
+        self.stream = ""
         self._seen_version = 0
-        self._code = _code_of(call, action)
+        code = _code_of(call, action)
+        self._is_usable, self._code = code is not None, code or ""
 
     @staticmethod
     def applies_to(call: StepCall, action: Action[..., Any]) -> bool:
@@ -59,27 +62,30 @@ class StepCache:
 
     async def reuse(self) -> msgspec.Raw | None:
         """Make the cached result the step's own, with its outputs, if there is one that can be."""
+        if not self._is_usable:
+            return None
         if self._files and self._workspace:
             self._reads = await self._services.threads.call(self._workspace.fingerprint, self._files)
-        self._stream = self._stream_name()
+        self.stream = self._stream_name()
         with self._services.journal.read() as tx:
-            self._seen_version = tx.version(self._stream)
+            self._seen_version = tx.version(self.stream)
             cached = self._fresh(tx)
-        if (
-            cached is None or self._call.address in self._call.run.history.generations
-        ):  # Or it is to be rerun.
+        must_rerun = self._call.address in self._call.run.history.generations
+        if cached is None or must_rerun:
             return None
         if cached.code != self._code:  # The first release did not say, so it counts as this code's from now.
-            self._call.run.writer.post(lambda tx: self._offer(replace(cached, code=self._code), tx))
+            self._call.run.writer.post(
+                lambda tx: self._offer(replace(cached, code=self._code, run=self._call.run.id), tx)
+            )
         return await self._adopt(cached)
 
     async def share(self, completed: StepCompleted, evidence: Evidence | None) -> StepCompleted:
         """Offer a result to the cache, and return the one that stands: another step may have been first."""
-        if evidence and (evidence.uncacheable or evidence.reads != self._reads):
+        if not self._is_usable or (evidence and (evidence.uncacheable or evidence.reads != self._reads)):
             return completed
-        call = self._call
+        call, completed = self._call, replace(completed, entry=self.stream)
         proof = msgspec.Raw(msgspec.json.encode(evidence)) if evidence else NULL
-        ours = ResultCached(call.name, completed.value, proof, self._code)
+        ours = ResultCached(call.name, completed.value, proof, self._code, run=call.run.id)
         first = await call.run.writer.transact(partial(self._offer, ours))
         if first == ours:
             return completed
@@ -92,15 +98,15 @@ class StepCache:
         return completed
 
     def _offer(self, ours: ResultCached, tx: WriteTransaction) -> ResultCached:
-        theirs = self._fresh(tx) if tx.version(self._stream) > self._seen_version else None
+        theirs = self._fresh(tx) if tx.version(self.stream) > self._seen_version else None
         if theirs is None:
-            tx.append(self._stream, ours)
+            tx.append(self.stream, ours)
         return theirs or ours
 
     def _fresh(self, tx: Transaction) -> ResultCached | None:
-        last = tx.version(self._stream)
+        last = tx.version(self.stream)
         for version in range(last, max(0, last - _MOST_NAMESAKES), -1):
-            record = tx.event(self._stream, version)
+            record = tx.event(self.stream, version)
             if not (record and isinstance(cached := record.event, ResultCached)):
                 continue
             if cached.code == self._code or (not cached.code and version == last):
@@ -127,7 +133,7 @@ class StepCache:
         is_fully_declared = environment is not None and files is not None and files.mode == "hard"
         scope = policy.scope if self._action.cache or is_fully_declared else "round"
         within = {"flow": history.flow, "round": history.round}.get(scope)
-        facts = [
+        facts: list[object] = [
             files,
             self._reads,
             call.ceiling.groups,
@@ -135,6 +141,8 @@ class StepCache:
             policy.nondeterministic,
             within,
         ]
+        if variables := self._services.registry.variables.significant_in(call.cell.new_context()):
+            facts.append(variables)
         key = digest(["list", self._identity(), *(material_of(fact, class_name) for fact in facts)], size=16)
         return cache_stream(key, call.run.id if scope in ("run", "round") else None)
 
@@ -149,8 +157,11 @@ class StepCache:
         return material_of(["text", call.declared_key, action.name, action.version, signature], class_name)
 
 
-def _code_of(call: StepCall, action: Action[..., Any]) -> str:
-    """Return a digest of whose code this is, and for `cache=`, of what it says."""
+def _code_of(call: StepCall, action: Action[..., Any]) -> str | None:
+    """Return a digest of the code's origin, its input's key order and, for `cache=`, its source.
+
+    Return `None` if it reads a constant that no digest can stand for.
+    """
     if call.key_is_object:  # The key belongs to the caller, who may give it to any action.
         return ""
     whose = (origin := action.origin) and [
@@ -159,13 +170,28 @@ def _code_of(call: StepCall, action: Action[..., Any]) -> str:
         origin.captured,
     ]
     code = call.run.services.registry.code_of(action) if action.cache else None
-    return digest(whose, code and _digest_of(code, action.package))
+    source = None
+    if code is not None:
+        text, constants = _read(code, action.package)
+        if (digests := constants.digests(partial(_warn_of_constant, call.name))) is None:
+            return None
+        source = "".join([text, *digests])
+    # The stream's name leaves out the order of a dict's keys, which the function can see.
+    given = call.arguments.items() if call.declared_key is None else ()
+    orders = [(name, order) for name, known in sorted(given) if (order := key_orders_in(known.value))]
+    return digest(whose, source, *orders)
+
+
+def _warn_of_constant(step: str, fault: str) -> None:
+    fix = "give the action a dict as its `idempotency_key`, with the constant's version in it"
+    log("warning", "a step is not cached", step=step, reason=f"{fault}: {fix}")
 
 
 @lru_cache(maxsize=256)
-def _digest_of(code: Callable[..., Any], home: str) -> str:
+def _read(code: Callable[..., Any], home: str) -> tuple[str, Constants]:
     functions = own_functions(code, home)
     # A decorator's arguments are part of the text around a function.
     given = (closure_of(each).values() for each in functions if hasattr(each, "__wrapped__"))
-    constants = sorted(ascii(value) for values in given for value in values if type(value) in IMMUTABLE)
-    return digest(digest_of_code(functions), constants)
+    arguments = sorted(ascii(value) for values in given for value in values if type(value) in IMMUTABLE)
+    owner = type(getattr(code, "__self__", code))
+    return digest(digest_of_code(functions), arguments), Constants(functions, owner, home)

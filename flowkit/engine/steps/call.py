@@ -9,21 +9,22 @@ from typing import Any
 import msgspec
 
 from flowkit.definition.action import Action
-from flowkit.definition.contract import given_digest
+from flowkit.definition.fingerprints import FILLED, Note, unrecorded
 from flowkit.definition.identity import class_name, digest, material_of
 from flowkit.definition.nodes import Call, Node
 from flowkit.definition.origins import describe_difference, is_same_code
 from flowkit.definition.references import Known
+from flowkit.engine.derived_values import recorded_values, store_derived
 from flowkit.engine.previews import describe_inputs, preview_of
-from flowkit.engine.recorded import recorded_values, store_derived
 from flowkit.engine.steps.run import ActiveRun
 from flowkit.errors import InvalidValue, PlanError, UncanonicalIdempotencyKey
 from flowkit.plan.cells import Cell
+from flowkit.plan.first_defaults import with_first_defaults
 from flowkit.values.canonical import Uncanonical, canonical_json
 from flowkit.values.codec import RECORDED_DEPTH, ValueCodec
 from flowkit.values.masking import any_revealed, refuse_secret
 from projections.flows import StepRecord
-from projections.flows.events import StepStarted
+from projections.flows.events import Quota, StepStarted
 
 _ID: ValueCodec[str] = ValueCodec(str)
 
@@ -50,6 +51,7 @@ class StepCall:
         self.arguments: Mapping[str, Known] = {}
         self.declared_key: str | None = None
         self.key_is_object = False
+        self.quotas: tuple[Quota, ...] = ()
         self.result: tuple[Any, ...] = ()
         """Its result as a replay would see it, once that is at hand."""
         self.error: BaseException | None = None
@@ -71,6 +73,10 @@ class StepCall:
         )
 
     @property
+    def priority(self) -> int:
+        return self.run.priority + self.cell.vertex.priority
+
+    @property
     def is_irreversible(self) -> bool:
         return isinstance(self.target, Action) and self.target.tier == "irreversible" and not self.is_child
 
@@ -82,15 +88,16 @@ class StepCall:
             self.declared_key = self._key_text(self.target.idempotency_key)
         if record is not None and record.idempotency_key is not None:
             self.declared_key = record.idempotency_key  # The other side has seen it, whatever the code says.
+        if self.target.limits and isinstance(self.target, Action):
+            self.quotas = self.target.limits.quotas(self.arguments, partial(recorded_values, history))
         if record is None and any_revealed():
             # A key is recorded whole, and so is the input of a child or a question.
             whole = self._input if self.is_child or self.target.built_in else b""
-            refuse_secret(
-                whole + (self.declared_key or "").encode(), self.name, recorded=recorded_values(history)
-            )
+            for part in (whole, self.declared_key or ""):
+                refuse_secret(part, self.name, recorded=recorded_values(history))
 
     def difference_from(self, record: StepRecord) -> Callable[[str], str] | None:
-        """If a step was started for another call than this, return what says so, given its label."""
+        """If the record is of another call, return a function from the step's label to an explanation."""
         if record.status in ("abandoned", "reopened") or record.is_kept:
             return None
         theirs, ours = record.origin, self.target.origin
@@ -120,7 +127,11 @@ class StepCall:
 
     def started(self, attempt: int, snapshot: str | None = None, began_at: int | None = None) -> StepStarted:
         """Return the event that starts an attempt."""
-        origin = self.target.origin
+        origin, vertex, recorded = self.target.origin, self.cell.vertex, self.run.history.notes
+        input_digest, notes = vertex.input_digest, vertex.notes
+        if not input_digest:
+            input = self.target.contract.fingerprint(self.arguments, recorded)
+            input_digest, notes = input.digest, (*notes, *input.notes)
         return StepStarted(
             step=self.address,
             name=self.name,
@@ -130,12 +141,13 @@ class StepCall:
             idempotency_key=self.declared_key,
             snapshot=snapshot,
             began_at=began_at,
-            input_digest=self.target.contract.digest(self.arguments),
-            given_digest=given_digest(self.target.contract, self.arguments),
+            input_digest=input_digest,
+            notes=unrecorded(notes, recorded) if notes else (),
             cause=self.cell.vertex.cause,
             seen=self.cell.vertex.seen,
             built_in=self.target.built_in,
             origin=None if self.run.history.origins.get(self.name) == [origin] else origin,
+            commits_outside=self.declared_key is not None and self._has_commit_records(),
         )
 
     def store(self, value: object) -> msgspec.Raw:
@@ -152,9 +164,18 @@ class StepCall:
         self.result = (copy,)
         return msgspec.Raw(data)
 
+    def note_defaults(self, noted: dict[Note, None]) -> Mapping[str, Any]:
+        """Return the arguments with the defaults that the step's code first had, or else note today's."""
+        notes = self.run.history.notes
+        return with_first_defaults(self.target.contract, self._given, self.invocation_key, notes, noted)
+
+    def _has_commit_records(self) -> bool:
+        return self.is_irreversible and self.run.services.registry.commit_records_of(self.target) is not None
+
     def _store_input(self) -> None:
-        contract = self.target.contract
-        self.arguments = store_derived(partial(contract.store, self._given), self.run.history)
+        contract, history = self.target.contract, self.run.history
+        given = self.note_defaults({}) if history.notes and history.enclosed_by(self.address) else self._given
+        self.arguments = store_derived(partial(contract.store, given), history)
         self._input = contract.encode(self.arguments)
 
     def _changed_input(self, record: StepRecord) -> str | None:
@@ -162,15 +183,16 @@ class StepCall:
         is_root = not (self.cell.vertex.readers or self.cell.frame.owner)  # Its input is the recorded one.
         if self.node.own_key or is_root or not is_comparable:
             return None
+        if record.input_digest and record.input_digest == self.cell.vertex.input_digest:
+            return None
         try:
             self._store_input()
         except InvalidValue as error:
             return f"one that does not fit ({error})"
         contract = self.target.contract
         if record.input_digest:
-            whole = contract.digest(self.arguments)
-            is_same = whole == record.input_digest or record.given_digest == (
-                given_digest(contract, self.arguments) or whole
+            is_same = contract.fingerprint(self.arguments, self.run.history.notes).matches(
+                record.input_digest
             )
         else:
             is_same = self._input == record.preview.encode() or not self._differs_from(record.preview)
@@ -179,12 +201,18 @@ class StepCall:
     def _differs_from(self, preview: str) -> bool:
         """A step of the first release has no digest, but its preview may hold all of its input.
 
-        A list may have been made of a set, which had no order then.
+        A list may have been made of a set, which had no order then. And each reading of the preview
+        gives a new field another value, if its factory varies.
         """
-        contract = self.target.contract
+        contract, notes = self.target.contract, self.run.history.notes
+        filled = {each.removesuffix(FILLED).rpartition(".")[2] for each in notes if each.endswith(FILLED)}
+        new = {name for name in filled if f'"{name}"' not in preview}
         with suppress(InvalidValue):
             inputs = contract.decode(preview.encode()), self.arguments
-            before, now = (_in_any_order(material_of(contract.fresh(each), class_name)) for each in inputs)
+            before, now = (
+                _comparable(material_of({name: known.keyed for name, known in each.items()}, class_name), new)
+                for each in inputs
+            )
             return "<secret" not in preview and before != now
         return False
 
@@ -205,8 +233,10 @@ class StepCall:
         return key if isinstance(key, str) else text
 
 
-def _in_any_order(material: object) -> object:
+def _comparable(material: object, new_fields: set[str]) -> object:
     if not isinstance(material, list):
         return material
-    parts = [_in_any_order(part) for part in material]
+    if len(material) == 2 and isinstance(material[0], str) and material[0] in new_fields:
+        return None
+    parts = [_comparable(part, new_fields) for part in material]
     return sorted(parts, key=repr) if material[:1] == ["list"] else parts

@@ -21,13 +21,15 @@ from flowkit.values.forms import stored_fields
 class Caller:
     """One task or thread. The code's own has no `lineage`."""
 
-    __slots__ = ("awaits", "born", "lineage", "on_behalf_of", "owner", "sleeps")
+    __slots__ = ("awaits", "awaits_before_start", "lineage", "on_behalf_of", "owner", "sleeps")
 
-    def __init__(self, owner: object, lineage: str, born: int, on_behalf_of: "Caller | None" = None) -> None:
+    def __init__(
+        self, owner: object, lineage: str, awaits_before_start: int, on_behalf_of: "Caller | None" = None
+    ) -> None:
         self.owner = owner
         """A thread's id, a weak reference to a task, or nothing for a task that has yet to ask."""
         self.lineage = lineage
-        self.born = born
+        self.awaits_before_start = awaits_before_start
         """How many of the code's awaits had ended before it began, at the least."""
         self.on_behalf_of = on_behalf_of
         """Its parent, if it is a task made of one node, as `asyncio.wait_for` makes before Python 3.12."""
@@ -36,7 +38,7 @@ class Caller:
         """How often it has called `asyncio.sleep` since it last awaited a node."""
 
 
-class Place(NamedTuple):
+class CallerPosition(NamedTuple):
     """Where in the code a call is made."""
 
     callers: "Callers"
@@ -49,10 +51,10 @@ class Place(NamedTuple):
     """The timeouts that were set on the way here, outermost first."""
 
     def enter(self) -> None:
-        _place.set(self)
+        current_position.set(self)
 
 
-_place: ContextVar[Place | None] = ContextVar("flowkit_place", default=None)
+current_position: ContextVar[CallerPosition | None] = ContextVar("flowkit_position", default=None)
 
 
 class Callers:
@@ -60,43 +62,43 @@ class Callers:
 
     def __init__(self, task: object, thread: int | None) -> None:
         self.ended_awaits = 0
-        self.start = Place(self, Caller(None, "", 0))
-        self.of_timers = Place(self, Caller(None, "timers", 0))
-        self._main_owners = weakref.ref(task), thread
+        self.start = CallerPosition(self, Caller(None, "", 0))
+        self.of_timers = CallerPosition(self, Caller(None, "timers", 0))
+        self._main_owners = task and weakref.ref(task), thread
 
-    def here(self, task: object | None) -> Place:
-        """Return the place of a task, or with none, of the current thread."""
+    def here(self, task: object | None) -> CallerPosition:
+        """Return the position of a task, or with none, of the current thread."""
         owner = threading.get_ident() if task is None else weakref.ref(task)
-        if (place := _place.get()) is None or place.callers is not self:
-            place = self.start
-        caller = place.caller
+        if (position := current_position.get()) is None or position.callers is not self:
+            position = self.start
+        caller = position.caller
         if owner == caller.owner or (not caller.lineage and owner in self._main_owners):
-            return place
+            return position
         if task is not None and caller.lineage and caller.owner is None:
             caller.owner = owner
-            return place
-        place = place._replace(caller=Caller(owner, digest(caller.lineage), caller.born))
-        place.enter()
-        return place
+            return position
+        position = position._replace(caller=Caller(owner, digest(caller.lineage), caller.awaits_before_start))
+        position.enter()
+        return position
 
     @contextmanager
-    def starting_task(self, parent: object | None, coroutine: object) -> Iterator[Place]:
-        """Give a task that is made in the block a place of its own."""
-        place = self.here(parent)
-        lineage = digest(place.caller.lineage, getattr(coroutine, "__qualname__", ""))
-        arguments = digest(place.arguments, describe_coroutine(coroutine))
+    def starting_task(self, parent: object | None, coroutine: object) -> Iterator[CallerPosition]:
+        """Give a task that is made in the block a position of its own."""
+        position = self.here(parent)
+        lineage = digest(position.caller.lineage, getattr(coroutine, "__qualname__", ""))
+        arguments = digest(position.arguments, describe_coroutine(coroutine))
         caller = Caller(
-            None, lineage, self.ended_awaits, place.caller if isinstance(coroutine, Node) else None
+            None, lineage, self.ended_awaits, position.caller if isinstance(coroutine, Node) else None
         )
-        token = _place.set(place := place._replace(caller=caller, arguments=arguments))
+        token = current_position.set(position := position._replace(caller=caller, arguments=arguments))
         try:
-            yield place
+            yield position
         finally:
-            _place.reset(token)
+            current_position.reset(token)
 
 
 def describe_coroutine(coroutine: object) -> str:
-    """Describe what a coroutine or a node was called with, by the names and numbers near the surface."""
+    """Describe a coroutine's or a node's arguments, by the strings and integers in their top level."""
     if isinstance(coroutine, Call):
         return repr(
             [

@@ -22,7 +22,7 @@ from flowkit.engine.steps.loop_hooks import watched_code
 from flowkit.engine.steps.nested import Interrupt, NestedRuntime
 from flowkit.engine.steps.phases import StepPhase, StepState
 from flowkit.engine.steps.run import Scheduler
-from flowkit.errors import StepTimeout
+from flowkit.errors import InDoubt, StepTimeout
 from flowkit.values.failures import is_ctrl_c
 
 _SHORTEST_EXTRA_MS = 1000
@@ -72,9 +72,19 @@ class CodeRun:
         self._task = self.nested.task
         self._timed_out_at: int | None = None
 
+    @property
+    def hangs(self) -> bool:
+        """Whether a test has said that the code will not end until it is interrupted."""
+        return self._context.hangs and not self._context.interrupted
+
+    @property
+    def seconds_allowed(self) -> float:
+        """How long after `timed_since` the engine next acts."""
+        return max(self._timeout_ms or 0, 0 if self._timed_out_at is None else _SHORTEST_EXTRA_MS) / 1000
+
     async def run(self, code: Callable[..., Any]) -> object:
         """Return what the code returns, or raise what counts as its failure, or `Discarded`."""
-        nested, services, timeout = self.nested, self._call.run.services, self._timeout_ms
+        nested = self.nested
         step_in_progress.set(self._context)
         runtime_in_use.set(nested)
         watched_code.set(nested)
@@ -82,9 +92,7 @@ class CodeRun:
             refuses_tests.set(False)
         current_scope.set(nested.scope)
         value = error = None
-        if timeout is not None:
-            self._alarm = services.alarms.set(services.clock.now() + timeout, self._time_out)
-            self.timed_since = time.monotonic()
+        self.start_timeout()
         self._state.move(StepPhase.RUNNING)
         try:
             value = await (
@@ -95,9 +103,7 @@ class CodeRun:
                 raise
             error = raised
         self._state.move(StepPhase.WORKING)
-        if self._alarm is not None:
-            self._alarm.cancel()
-            self.timed_since = None
+        self.stop_timeout()
         if self._task and self._task.cancelling():
             await self._forget_cancellations(self._task)
         current_scope.set(None)
@@ -106,6 +112,17 @@ class CodeRun:
             await nested.end_steps()
         self._raise_unless_returned(error)
         return value
+
+    def start_timeout(self) -> None:
+        if self._timeout_ms is not None:
+            services = self._call.run.services
+            self._alarm = services.alarms.set(services.clock.now() + self._timeout_ms, self._time_out)
+            self.timed_since = time.monotonic()
+
+    def stop_timeout(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self.timed_since = None
 
     def interrupt(self) -> None:
         """Ask the code to end. A thread cannot be made to, so it only hears of it at its next node."""
@@ -139,7 +156,7 @@ class CodeRun:
         self.nested.close()
 
     def _is_worth_waiting(self, now: int) -> bool:
-        """What a thread does to the world should be recorded, above all if its run may end meanwhile."""
+        """Return whether to wait on for a timed-out thread, so that its effects are still recorded."""
         if self._timed_out_at is None:
             return True
         may_end = self._state.stop_reason is not None or not self._scheduler.is_alone(self._call.address)
@@ -166,6 +183,9 @@ class CodeRun:
         is_running = self.thread is not None and not self.thread.done()
         if is_running and self._timed_out_at is not None and self._tier == "irreversible":
             raise StillRunning
+        is_handed_over = self._state.stop_reason and self._call.run.services.is_closing
+        if isinstance(error, InDoubt) and self._tier == "irreversible" and not is_handed_over:
+            raise error
         if was_cut_short and self._state.stop_reason:
             raise Discarded
         if nested.exit is not None:

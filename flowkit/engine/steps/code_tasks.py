@@ -1,4 +1,4 @@
-"""The tasks that an action's code starts. asyncio leaves two things about them to memory addresses.
+"""The tasks that an action's code starts. asyncio orders them by memory address in two places.
 
 `asyncio.wait` returns sets of tasks, and `as_completed` starts its coroutines from a set. A replay must
 find the first in the same order, and must start the second in the same order, in case they share a lock.
@@ -14,8 +14,9 @@ from typing import Any
 
 from flowkit.definition.identity import digest
 from flowkit.engine.steps.callers import Callers, describe_coroutine
+from flowkit.engine.steps.suspended import frames_awaiting
 
-_AT_WORK_MODULES = (
+_IO_MODULES = (
     *("asyncio.base_events", "asyncio.base_subprocess", "asyncio.selector_events", "asyncio.streams"),
     *("asyncio.subprocess", "asyncio.threads", "anyio.to_thread", "aiohttp.client", "httpcore."),
 )
@@ -44,13 +45,13 @@ class CodeTasks:
         self._callers = callers
         self._tasks = weakref.WeakSet([main])
         self._counts: Counter[str] = Counter()
-        self._in_line: list[tuple[str, asyncio.Future[None]]] = []
+        self._unstarted: list[tuple[str, asyncio.Future[None]]] = []
 
     def start(self, create: Callable[..., Any], coroutine: Any, options: dict[str, Any]) -> object:
-        with self._callers.starting_task(asyncio.current_task(self._loop), coroutine) as place:
-            self._counts[name := digest(place.caller.lineage, place.arguments, place.after)] += 1
+        with self._callers.starting_task(asyncio.current_task(self._loop), coroutine) as position:
+            self._counts[name := digest(position.caller.lineage, position.arguments, position.after)] += 1
             if _is_called_by_as_completed():
-                coroutine = self._in_turn(coroutine, self._join_line(describe_coroutine(coroutine)))
+                coroutine = self._run_after(coroutine, self._defer_start(describe_coroutine(coroutine)))
             if self._loop.get_task_factory() is None:
                 hash = int(digest(name, self._counts[name], size=7), 16)
                 task = _Task(
@@ -61,36 +62,44 @@ class CodeTasks:
         self._tasks.add(task)
         return task
 
-    def count_at_work(self) -> int:
+    def count_waiting_for_io(self) -> int:
         """Return how many tasks wait for something that is neither a step nor another task."""
         return sum(
-            any(module.startswith(_AT_WORK_MODULES) for module in _modules_awaiting(task.get_coro()))
-            for task in self._tasks
-            if not task.done()
+            any(module.startswith(_IO_MODULES) for module in _modules_awaiting(coroutine))
+            for coroutine in self.coroutines()
         )
 
-    def _join_line(self, name: str) -> "asyncio.Future[None]":
-        if not self._in_line:
-            self._loop.call_soon(self._let_go)
-        self._in_line.append((name, turn := self._loop.create_future()))
-        return turn
+    def count_asleep(self) -> int:
+        return sum(
+            any(frame.f_code is asyncio.sleep.__code__ for frame, _ in frames_awaiting(coroutine))
+            for coroutine in self.coroutines()
+        )
 
-    def _let_go(self) -> None:
-        line, self._in_line = sorted(self._in_line, key=lambda each: each[0]), []
-        for _, turn in line:
-            self._loop.call_soon(_begin, turn)  # By then every one of them is waiting.
+    def coroutines(self) -> list[object]:
+        return [task.get_coro() for task in self._tasks if not task.done()]
 
-    async def _in_turn(self, coroutine: Any, turn: "asyncio.Future[None]") -> object:
+    def _defer_start(self, name: str) -> "asyncio.Future[None]":
+        if not self._unstarted:
+            self._loop.call_soon(self._start_in_order)
+        self._unstarted.append((name, may_start := self._loop.create_future()))
+        return may_start
+
+    def _start_in_order(self) -> None:
+        unstarted, self._unstarted = sorted(self._unstarted, key=lambda each: each[0]), []
+        for _, may_start in unstarted:
+            self._loop.call_soon(_allow_start, may_start)  # By then every one of them is waiting.
+
+    async def _run_after(self, coroutine: Any, may_start: "asyncio.Future[None]") -> object:
         try:
-            await turn
+            await may_start
             return await coroutine
         finally:
             coroutine.close()
 
 
-def _begin(turn: "asyncio.Future[None]") -> None:
-    if not turn.done():
-        turn.set_result(None)
+def _allow_start(may_start: "asyncio.Future[None]") -> None:
+    if not may_start.done():
+        may_start.set_result(None)
 
 
 def _is_called_by_as_completed() -> bool:
@@ -105,6 +114,4 @@ def _is_called_by_as_completed() -> bool:
 
 
 def _modules_awaiting(coroutine: Any) -> Iterator[str]:
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame.f_globals.get("__name__", "")
-        coroutine = coroutine.cr_await
+    return (frame.f_globals.get("__name__", "") for frame, _ in frames_awaiting(coroutine))

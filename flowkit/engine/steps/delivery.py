@@ -34,7 +34,7 @@ class Deliveries:
         self._tickets = itertools.count()
         self._durable_through = 0
         self._task: asyncio.Task[None] | None = None
-        self._thread_at_work: tuple[object, asyncio.Future[None]] | None = None
+        self._running_thread: tuple[object, asyncio.Future[None]] | None = None
 
     def add(self, awaited: Await, order: int) -> None:
         heapq.heappush(self._waiting, (order, next(self._tickets), awaited))
@@ -46,9 +46,9 @@ class Deliveries:
             self._task = self._run.services.start_task(self._deliver())
 
     def note_asking(self, awaited: Await) -> None:
-        """A thread that asks for another node has done all that it does about the last."""
-        if self._thread_at_work and self._thread_at_work[0] == awaited.place.caller.owner:
-            self._thread_at_work[1].cancel()
+        """Stop waiting for a thread that asks for another node, since it has handled the last outcome."""
+        if self._running_thread and self._running_thread[0] == awaited.position.caller.owner:
+            self._running_thread[1].cancel()
 
     def _is_next_due(self) -> bool:
         waiting = self._waiting
@@ -88,8 +88,9 @@ class Deliveries:
     async def _thread_has_blocked(self, awaited: Await) -> None:
         """Nothing tells when a thread has ended or gone on to other work, so it gets a moment."""
         asked = self._run.services.loop.create_future()
-        self._thread_at_work, polls = (awaited.place.caller.owner, asked), 0
+        self._running_thread, polls = (awaited.position.caller.owner, asked), 0
         while polls < _THREAD_POLLS and not asked.done():
-            polls += awaited.has_resumed
+            if awaited.has_resumed:
+                polls += 1
             await asyncio.wait([asked], timeout=_THREAD_POLL_SECONDS)
-        self._thread_at_work = None
+        self._running_thread = None

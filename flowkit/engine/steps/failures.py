@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from random import random
 
 from flowkit.definition.action import Action
+from flowkit.definition.entry_forms import result_type
 from flowkit.engine.logs import log
-from flowkit.engine.steps.call import StepCall
+from flowkit.engine.steps.call import StepCall, result_codec
 from flowkit.errors import Defect, IrreversibleRetryRequiresIdempotencyKey
 from flowkit.retry import GiveUp, RetryAfter, RetryPolicy
 from flowkit.values.failures import record_error
@@ -19,7 +20,7 @@ FAILED_STEP = "__flowkit_step__"
 """The key, in a rebuilt exception's `__dict__`, of the address of the step that failed with it."""
 
 _SIGNALLED_CODES = (-1, -2, -15, 129, 130, 143, 255)
-"""As the system, a shell, and tools such as ffmpeg and ssh report it."""
+"""The exit codes of a command that was signalled, as the system, a shell, ffmpeg and ssh give them."""
 
 
 def failure_events(
@@ -39,11 +40,13 @@ def failure_events(
         refusal.__cause__ = refusal.__cause__ or error
         error, delay = refusal, None
     call.error = error
-    recorded = record_error(error, faults=call.run.services.settings.faults)
-    log("warning", "step failed", execution=call.run.id, step=call.name, attempt=attempt, error=str(recorded))
+    recorded = record_error(error, faults=call.run.services.settings.faults, raises=call.target.raises)
+    log("warning", "step failed", run=call.run.id, step=call.name, attempt=attempt, error=str(recorded))
     if delay is None:
         collected = call.cell.frame.collects and not isinstance(error, Defect)
-        return [e.StepFailed(call.address, recorded, collected=collected, causes=causes)]
+        is_undo = call.address.startswith(e.UNDO_PREFIX)
+        returns = result_type(result_codec(call.node).annotation) if is_undo else None
+        return [e.StepFailed(call.address, recorded, collected=collected, causes=causes, returns=returns)]
     return [
         e.StepFailed(call.address, recorded, final=False, causes=causes),
         e.StepWaiting(
@@ -80,18 +83,18 @@ def nested_causes(history: History, address: str, error: BaseException) -> tuple
     }
     within = {cause: None for step in failed.values() if step.failure for cause in step.failure.causes}
     joins = [step.address for step in steps if failed and step.members and step.first_order > last_start]
-    rung = [step for step in steps if step.is_timer and step.settled and owner_of(step.address) == address]
-    rung.sort(key=lambda step: step.settled_order)
+    fired = [step for step in steps if step.is_timer and step.settled and owner_of(step.address) == address]
+    fired.sort(key=lambda step: step.settled_order)
     timed_out = any(
         isinstance(link, TimeoutError) and FAILED_STEP not in vars(link) for link in _chain_of(error)
     )
     timers = [
-        step.address for step in rung if step.settled_order > last_start or (timed_out and step is rung[-1])
+        step.address for step in fired if step.settled_order > last_start or (timed_out and step is fired[-1])
     ]
     return (*failed, *within, *joins, *timers)
 
 
-def comes_of_a_step(error: BaseException) -> bool:
+def is_caused_by_step(error: BaseException) -> bool:
     return any(FAILED_STEP in vars(link) for link in _chain_of(error))
 
 

@@ -5,24 +5,23 @@ another order in a replay. So each step also records its cause: who made the cal
 for the how-manyth time. A replay finds a call's address by its cause.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from flowkit.definition import nodes as n
 from flowkit.definition.action import Action
-from flowkit.definition.contract import given_digest
-from flowkit.definition.defaults import given_arguments, without_defaults
-from flowkit.definition.identity import class_name, digest, material_of
+from flowkit.definition.fingerprints import Fingerprint, ValueDescriber
+from flowkit.definition.identity import class_name, digest
 from flowkit.definition.references import Known
-from flowkit.engine.steps.awaits import Await, Ending
+from flowkit.engine.steps.awaits import Await, AwaitEnd
 from flowkit.engine.steps.callers import Caller
-from flowkit.engine.steps.past import OTHER_TASK, key_of
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.errors import ConcurrentKeylessDispatch
-from flowkit.plan.graph import Numbering
+from flowkit.plan.causes import KeysByCause
+from flowkit.plan.past import OTHER_TASK, key_of
 from flowkit.plan.vertex import Vertex
-from flowkit.values.copies import IMMUTABLE
+from projections.flows import History
 
 
 class _Latest(NamedTuple):
@@ -30,76 +29,78 @@ class _Latest(NamedTuple):
 
     number: int
     caller: Caller
-    ending: Ending
+    ending: AwaitEnd
 
 
-class CallMatcher(Numbering):
+class CallMatcher(KeysByCause):
     """Numbers the nodes of one run of the code. Set `asking` before each is planned."""
 
-    def __init__(self, gate: ReplayGate, *, refuses_ambiguity: bool) -> None:
-        super().__init__()
+    def __init__(self, history: History, gate: ReplayGate) -> None:
+        super().__init__(history, gate.past)
         self.asking: Await
         self._gate = gate
-        self._refuses_ambiguity = refuses_ambiguity
-        self._keys_by_cause = gate.past.keys_by_cause if gate.past else {}
+        self._refuses_ambiguity = not history.is_of_first_release
         # An inserted await changes the causes that follow it, so what it has left over goes by number.
         self._reserved = set(self._keys_by_cause.values()) - set(map(key_of, gate.left_over))
-        self._kept = [step for step in gate.past.steps if step.is_kept] if gate.past else []
-        self._in_items: Counter[tuple[str, str]] = Counter()
         self._was_concurrent = gate.past is not None and gate.past.was_concurrent
         self._goes_by_cause = self._was_concurrent and gate.is_in_order
         self._taken: set[str] = set()
         self._latest: dict[tuple[str, ...], _Latest] = {}
 
-    def key_for(self, vertex: Vertex, node: n.Node[Any]) -> str:
+    def key_for(self, vertex: Vertex, node: n.Node[Any], earlier: Iterable[str]) -> str:
         if vertex.kind in ("join", "undo"):  # What they hold tells these apart.
-            return super().key_for(vertex, node)
+            return self.next_key(vertex)
         gate = self._gate
         if vertex.item is not None:
-            self._in_items[vertex.item.key, vertex.match] += 1
-            vertex.cause = digest(
-                vertex.item.key, vertex.match, self._in_items[vertex.item.key, vertex.match]
-            )
-            own = super().key_for(vertex, node)
-            return self._keys_by_cause.get(vertex.cause) or self._kept_key(vertex) or own
-        vertex.cause = self._cause_of(vertex, node)
+            own = self.next_key(vertex)
+            recorded = self._counted_key(vertex, vertex.item.key, earlier)
+            return recorded or self._kept_key(vertex, own) or own
+        is_as_recorded = self._give_cause(vertex, node, earlier)
         # In code with one task, the same call at the same count needs no cause.
-        own = "" if self._was_concurrent else super().key_for(vertex, node)
-        key = own if own in self._reserved else self._keys_by_cause.get(vertex.cause)
+        own = "" if self._was_concurrent else self.next_key(vertex)
+        key = own if own in self._reserved and is_as_recorded else self._keys_by_cause.get(vertex.cause)
         if key is not None and key in self._taken:  # Another call was given it by mistake.
             gate.owe_again(f"{gate.address}/{key}")
-        key = key or self._kept_key(vertex)
+        key = key or self._kept_key(vertex, own)
         while key is None or key in self._taken:
-            key, own = own or super().key_for(vertex, node), ""
+            key, own = own or self.next_key(vertex), ""
             key = None if key in self._reserved and self._goes_by_cause else key
         if gate.past:
             self._taken.add(key)
         return key
 
-    def _kept_key(self, vertex: Vertex) -> str | None:
-        keys = (key_of(step.address) for step in self._kept if step.name == vertex.name)
-        return next((key for key in keys if key not in self._taken), None)
+    def _kept_key(self, vertex: Vertex, own: str) -> str | None:
+        kept = self._gate.kept
+        return kept.key_for(vertex, own or vertex.base, self._taken) if kept and vertex.is_step else None
 
-    def _cause_of(self, vertex: Vertex, node: n.Node[Any]) -> str:
-        place = self.asking.place
-        caller = place.caller
+    def _give_cause(self, vertex: Vertex, node: n.Node[Any], earlier: Iterable[str]) -> bool:
+        """Give a vertex its cause. Return false if that is the one it had before an edit."""
+        position = self.asking.position
+        caller = position.caller
         # A call that can be cancelled may be made in one pass and not in the next, and must shift no count.
-        may_be_cancelled = caller.lineage or any(not timer.cancelled() for timer in place.timers)
-        who: tuple[str, ...] = (
-            (vertex.match, caller.lineage, place.after) if may_be_cancelled else (vertex.match,)
-        )
+        may_be_cancelled = caller.lineage or any(not timer.cancelled() for timer in position.timers)
+        where = (caller.lineage, position.after) if may_be_cancelled else ()
+        match = vertex.match
         if isinstance(node, n.Each):  # Its key says only what the items are.
-            who += (digest(*_calls_within(node.body)),)
-        elif isinstance(node, n.Call) and not node.own_key:
-            who += _left_out_of_key(node)
-        latest = self._latest.get(who)
+            calls = self.fingerprint(partial(_calls_within, node.body))
+            match, earlier = digest(match, calls.digest), _earlier_fan_outs(match, earlier, calls)
+
+        def cause_of(match: str) -> str:
+            latest = self._latest.get((match, *where))
+            return (OTHER_TASK if caller.lineage else "") + digest(
+                match, *where, latest.number + 1 if latest else 1
+            )
+
+        chosen, vertex.cause = self._first_recorded(match, earlier, cause_of)
+        latest = self._latest.get(who := (chosen, *where))
         if latest and latest.caller is not caller and self._refuses_ambiguity:
-            began_after = latest.ending.number is not None and latest.ending.number <= caller.born
+            began_after = (
+                latest.ending.number is not None and latest.ending.number <= caller.awaits_before_start
+            )
             if not (began_after or is_interchangeable(node)):
                 raise _ambiguous(node)
-        number = latest.number + 1 if latest else 1
-        self._latest[who] = _Latest(number, caller, self.asking.ending)
-        return (OTHER_TASK if caller.lineage else "") + digest(*who, number)
+        self._latest[who] = _Latest(latest.number + 1 if latest else 1, caller, self.asking.ending)
+        return chosen == match
 
 
 def is_interchangeable(node: n.Node[Any]) -> bool:
@@ -111,25 +112,24 @@ def is_interchangeable(node: n.Node[Any]) -> bool:
     return target.tier == "sealed" and target.idempotency_key is not None and not node.own_key
 
 
-def _left_out_of_key(call: n.Call[Any]) -> tuple[str, ...]:
-    """A key shows only a part of some values, such as a URL, so a digest of the whole is added for those."""
-    contract = call.target.contract
-    given = given_arguments(contract.signature, call.arguments).items()
-    known = {name: each for name, each in given if type(each) is Known and type(each.value) not in IMMUTABLE}
-    return (given_digest(contract, known) or contract.digest(known),) if known else ()
+def _earlier_fan_outs(items: str, earlier_items: Iterable[str], calls: Fingerprint) -> Iterator[str]:
+    bodies = [calls.digest, *calls.earlier()]
+    yield from (digest(each, body) for each in (items, *earlier_items) for body in bodies)
 
 
-def _calls_within(body: n.Node[Any]) -> Iterator[object]:
+def _calls_within(body: n.Node[Any], describer: ValueDescriber) -> list[object]:
     """Describe the calls that a fan-out makes for each item."""
-    pending, seen = [body], {body}
+    pending, seen, calls = [body], {body}, list[object]()
     while pending:
         if isinstance(node := pending.pop(), n.Call):
-            given = given_arguments(node.target.contract.signature, node.arguments).values()
-            literal = [without_defaults(each) for each in given if type(each) is Known]
-            yield node.name, node.own_key or material_of(literal, class_name)
+            literal = {name: each for name, each in node.arguments.items() if type(each) is Known}
+            calls.append(
+                (node.name, node.own_key or node.target.contract.describe(literal, class_name, describer))
+            )
         unseen = [each for each in dict.fromkeys(node.inner_nodes()) if each not in seen]
         seen.update(unseen)
         pending += unseen
+    return calls
 
 
 def _ambiguous(node: n.Node[Any]) -> ConcurrentKeylessDispatch:

@@ -1,8 +1,8 @@
 """Nodes that an action's own code runs.
 
-The code cannot be paused, so to park it is interrupted, and to resume it is run again from the top
-while its steps replay. `matching` finds each call's record, `replay` holds new steps back meanwhile,
-and `delivery` keeps the order in which concurrent code gets its outcomes.
+The code cannot be stored, so unless its run stays warm it is interrupted to park, and to resume it is run
+again from the top while its steps replay. `matching` finds each call's record, `replay` holds new steps back
+meanwhile, and `delivery` keeps the order in which concurrent code gets its outcomes.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from flowkit.definition.action import Action
+from flowkit.definition.closures import ClosureCall
 from flowkit.definition.nodes import Node
 from flowkit.definition.scope import Scope
 from flowkit.engine.runtime.threads import ThreadSlot
@@ -26,8 +27,10 @@ from flowkit.engine.steps.delivery import Deliveries
 from flowkit.engine.steps.matching import is_interchangeable
 from flowkit.engine.steps.phases import StepPhase, StepState
 from flowkit.engine.steps.planning import NestedPlanner
+from flowkit.engine.steps.remarks import StepRemarks
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import Scheduler
+from flowkit.engine.steps.suspended import may_task_hold_something, may_thread_hold_something
 from flowkit.engine.steps.timers import CodeTimer, CodeTimers
 from flowkit.errors import Defect, PlanError
 from flowkit.plan.cells import Cell, Frame
@@ -89,6 +92,10 @@ class NestedRuntime:
         self.is_closed = False
 
     @property
+    def runs_nodes(self) -> bool:
+        return self._action.tier == "sealed" and not self._context.is_over
+
+    @property
     def has_run_nodes(self) -> bool:
         return self._awaits > 0
 
@@ -106,15 +113,20 @@ class NestedRuntime:
 
     async def arun(self, node: Node[T]) -> T:
         loop = asyncio.get_running_loop()
-        place = self._callers.here(asyncio.current_task(loop))
-        awaited = Await(place, Awaiter.TASK if loop is self.loop else Awaiter.THREAD)
+        position = self._callers.here(asyncio.current_task(loop))
+        awaited = Await(position, Awaiter.TASK if loop is self.loop else Awaiter.THREAD)
         try:
             if loop is self.loop:
                 return await self._evaluate(node, awaited)
             on_our_loop = asyncio.run_coroutine_threadsafe(self._evaluate_elsewhere(node, awaited), self.loop)
-            return await asyncio.wrap_future(on_our_loop)
+            try:
+                return await asyncio.wrap_future(on_our_loop)
+            except TimeoutError:  # Between threads, asyncio replaces one with a bare copy.
+                if not (awaited.has_outcome and awaited.cell.error):
+                    raise
+            raise awaited.cell.error
         finally:
-            _go_on_after(node, awaited)
+            _note_resumed(node, awaited)
 
     def run(self, node: Node[T]) -> T:
         if threading.get_ident() == self._services.loop_thread:
@@ -135,7 +147,7 @@ class NestedRuntime:
 
         self.loop.call_soon_threadsafe(start, context=copy_context())
         task = ended.get()
-        _go_on_after(node, awaited)
+        _note_resumed(node, awaited)
         if task.cancelled():
             raise Interrupt
         return task.result()
@@ -162,39 +174,63 @@ class NestedRuntime:
                     self.loop.call_soon_threadsafe(decided)
         return self._patches[name]
 
-    def has_steps_at_work(self) -> bool:
+    def has_busy_steps(self) -> bool:
         return self._scheduler.has_busy_steps()
 
-    def is_at_work(self, for_seconds: float) -> bool:
+    def is_busy(self, for_seconds: float) -> bool:
         """Return whether a task is busy with work of its own, unless that has lasted for too long."""
         threads = sum(each.awaiter is Awaiter.THREAD for each in self._pending)
-        return self.loop.time() < self._last_asked_at + for_seconds and self._tasks.count_at_work() > threads
+        return (
+            self.loop.time() < self._last_asked_at + for_seconds
+            and self._tasks.count_waiting_for_io() > threads
+        )
 
-    def set_timer(self, when: float, ring: "partial[object]", context: Context | None) -> CodeTimer | None:
+    def only_awaits_nodes(self) -> bool:
+        """Return whether the code has caught up, holds nothing, and will not go on until a node settles."""
+        gate, home, awaiters = self.gate, self._action.package, [each.awaiter for each in self._pending]
+        if self.is_closed or gate.unclaimed or gate.held or gate.has_outcomes_waiting:
+            return False
+        if Awaiter.THREAD in awaiters:  # Any other than its own is taken from some pool.
+            return not (
+                gate.is_concurrent or self.thread is None or may_thread_hold_something(self.thread, home)
+            )
+        if gate.is_concurrent and (
+            self._tasks.count_waiting_for_io() or self._tasks.count_asleep() > awaiters.count(Awaiter.SLEEP)
+        ):
+            return False
+        is_holding = any(may_task_hold_something(each, home) for each in self._tasks.coroutines())
+        return not is_holding and self.timers.are_all_steps()
+
+    def flush(self) -> None:
+        self._context.flush()
+
+    def set_timer(self, when: float, fire: "partial[object]", context: Context | None) -> CodeTimer | None:
         if (
             self.is_closed
             or self._action.tier != "sealed"
             or (task := asyncio.current_task(self.loop)) is None
         ):
             return None
-        return self.timers.set(when, ring, context, self._callers.here(task))
+        return self.timers.set(when, fire, context, self._callers.here(task))
 
-    def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await:
-        """Have a timer's step ring it, unless the await's future is cancelled first."""
+    def await_timer(self, node: Node[None], awaiter: Awaiter, fire: Callable[[], None]) -> Await:
+        """Have a timer's step fire it, unless the await's future is cancelled first."""
         self.gate.is_concurrent = True
         self._ask(node, awaited := Await(self._callers.of_timers, awaiter))
 
-        def go_on(future: "asyncio.Future[None]") -> None:
+        def on_done(future: "asyncio.Future[None]") -> None:
             self._end(awaited, is_wanted=not future.cancelled())
             if not future.cancelled():
-                ring()
+                fire()
 
-        awaited.future.add_done_callback(go_on)
+        awaited.future.add_done_callback(on_done)
         return awaited
 
     def close(self) -> None:
         """Interrupt every `await` of a node, now and from now on."""
         self.is_closed = True
+        if self._blocked and self._state.stop_reason:
+            self._context.discard_output()
         for awaited in self._pending:
             self.was_cut_short |= awaited.awaiter in (Awaiter.TASK, Awaiter.THREAD)
             awaited.future.cancel()
@@ -241,6 +277,7 @@ class NestedRuntime:
         return Deliveries(self._call.run, self.gate, self, self._go_on_if_caught_up)
 
     async def _evaluate_elsewhere(self, node: Node[T], awaited: Await) -> T:
+        """`_evaluate` as a coroutine, so that none of it runs until it is on the engine's loop."""
         return await self._evaluate(node, awaited)
 
     async def _evaluate_for_thread(self, node: Node[T], awaited: Await) -> T:
@@ -266,7 +303,7 @@ class NestedRuntime:
             await asyncio.sleep(0)  # Code that catches this and asks again must not block the loop.
             raise asyncio.CancelledError
         gate, writer, is_wanted = self.gate, self._call.run.writer, True
-        gate.is_concurrent |= bool(awaited.place.caller.lineage)
+        gate.is_concurrent |= bool(awaited.position.caller.lineage)
         self._ask(node, awaited)
         try:
             if not awaited.future.done():
@@ -283,13 +320,16 @@ class NestedRuntime:
         cell, awaited.has_outcome = awaited.cell, True
         awaited.root.readers += 1  # The code has read it, so it keeps its messages whoever else gives it up.
         if cell.error is not None:
-            self._scheduler.go_past(cell)
+            self._scheduler.continue_after_failure(cell)
             self.defect = cell.error if isinstance(cell.error, Defect) else self.defect
             raise cell.error
         value: T = copy_of(cell.value)
         return value
 
     def _ask(self, node: Node[Any], awaited: Await) -> None:
+        self.gate.may_be_replayed = True
+        if self._context.streams is not None:
+            self._context.streams.before_node()
         try:
             self._planner.plan(node, awaited)
         except Defect as defect:
@@ -297,9 +337,10 @@ class NestedRuntime:
             raise
         awaited.future = self.loop.create_future()
         self._pending[awaited] = None
-        self._blocked += awaited.awaiter is not Awaiter.TIMEOUT
+        if awaited.awaiter is not Awaiter.TIMEOUT:
+            self._blocked += 1
         self._awaits += 1
-        if awaited.place.timers:
+        if awaited.position.timers:
             self.timers.note_await(awaited)
         has_parts = self.gate.past and len(awaited.vertices) > 1
         expected = (
@@ -310,6 +351,8 @@ class NestedRuntime:
         awaited.cell = self._scheduler.demand(
             awaited.root, self.frame, partial(self._answer, awaited), expected
         )
+        if type(node) is ClosureCall:
+            node.remarks = StepRemarks(self._call.run, awaited.cell.address, lambda: self.is_closed)
         if self.gate.is_concurrent:
             self._last_asked_at = self.loop.time()
             self._deliveries.note_asking(awaited)
@@ -317,15 +360,16 @@ class NestedRuntime:
 
     def _end(self, awaited: Await, *, is_wanted: bool) -> None:
         if not is_wanted:
-            self._lose_interest(awaited.cell)
+            self._abandon_await(awaited.cell)
         del self._pending[awaited]
-        self._blocked -= awaited.awaiter is not Awaiter.TIMEOUT
+        if awaited.awaiter is not Awaiter.TIMEOUT:
+            self._blocked -= 1
         self._answered.discard(awaited)
         self._callers.ended_awaits = awaited.ending.number = self._callers.ended_awaits + 1
         self._planner.forget(awaited.vertices)
         self._go_on_if_caught_up()
 
-    def _lose_interest(self, cell: Cell) -> None:
+    def _abandon_await(self, cell: Cell) -> None:
         is_awaited = any(each.root is cell.vertex and not each.future.done() for each in self._pending)
         # An outcome that is being replayed may have reached the code, the first time.
         if is_awaited or (cell.settled and (cell.vertex.readers or self.gate.unclaimed)):
@@ -354,15 +398,15 @@ class NestedRuntime:
         self._update_phase()
 
     def _update_phase(self) -> None:
-        # A task that the code has left behind may outlive the attempt, and then has no say.
+        # A task that the code has left behind may outlive the attempt, and must not change the phase then.
         if self._state.phase in (StepPhase.RUNNING, StepPhase.AWAITING_NODES) and not self._context.is_over:
             only_waits = self.awaits_nodes and not self._answered and not self.gate.is_delivering
             self._state.move(StepPhase.AWAITING_NODES if only_waits else StepPhase.RUNNING)
 
 
-def _go_on_after(node: Node[Any], awaited: Await) -> None:
+def _note_resumed(node: Node[Any], awaited: Await) -> None:
     """In the task or thread that awaited: note the step as the cause of the calls that follow."""
-    place, awaited.has_resumed = awaited.place, True
-    place.caller.awaits, place.caller.sleeps = place.caller.awaits + 1, 0
+    position, awaited.has_resumed = awaited.position, True
+    position.caller.awaits, position.caller.sleeps = position.caller.awaits + 1, 0
     if awaited.has_outcome and awaited.cell.order and not is_interchangeable(node):
-        place._replace(after=awaited.root.key).enter()
+        position._replace(after=awaited.root.key).enter()

@@ -1,4 +1,4 @@
-"""A thread that has outlived its timeout keeps its shared slot, and its step is not tried beside it."""
+"""A thread that has outlived its timeout keeps its shared slot, and its step's next attempt waits."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from flowkit.engine.logs import log
 from flowkit.engine.steps.call import StepCall
 from flowkit.runs import limits
 from journal import JournalError
+from projections.flows.slots import Line
 
 _LONGEST_WAIT_MS = 600_000
 _RETRY_SECONDS = 0.5
@@ -21,15 +22,16 @@ def overrun_of(call: StepCall) -> "asyncio.Future[Any] | None":
     return overruns.get(call.invocation_key) if overruns else None
 
 
-def leave_behind(call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
+def track_overrun(call: StepCall, thread: "asyncio.Future[Any]") -> None:
     """Keep track of a thread until it ends, which may be after its run has."""
     services, name, worker = call.run.services, call.invocation_key, call.run.services.worker_id
-    log("warning", "a thread has outlived its timeout", execution=call.run.id, step=call.name)
+    log("warning", "a thread has outlived its timeout", run=call.run.id, step=call.name)
     services.overruns[name] = thread
     thread.add_done_callback(lambda _: services.overruns.pop(name, None))
-    if not action.concurrency:
+    line = next((Line.of(quota) for quota in call.quotas if not quota.period), None)
+    if line is None:
         return
-    held = call.run.writer.transact(lambda tx: limits.keep_slot(tx, name, action.name, worker))
+    held = call.run.writer.transact(lambda tx: limits.keep_slot(tx, name, line, worker))
     held.add_done_callback(asyncio.Future.exception)
 
     async def free_slot() -> None:
@@ -44,8 +46,8 @@ def leave_behind(call: StepCall, action: Action[..., Any], thread: "asyncio.Futu
     thread.add_done_callback(lambda _: services.spawn(free_slot()))
 
 
-class Outlasting:
-    """A wait for such a thread to end, which does not go on for ever."""
+class OverrunWait:
+    """A bounded wait for such a thread to end."""
 
     def __init__(self, call: StepCall, action: Action[..., Any], thread: "asyncio.Future[Any]") -> None:
         self._services = call.run.services
@@ -56,7 +58,7 @@ class Outlasting:
 
     @property
     def since(self) -> float | None:
-        """While it goes on: since when, in real time."""
+        """When the wait began, in real time, or nothing once it is over."""
         return None if self._thread.done() or self._too_long.done() else self._began
 
     async def wait(self) -> None:

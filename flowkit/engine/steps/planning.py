@@ -5,7 +5,8 @@ from typing import Any
 from flowkit.definition.action import Action
 from flowkit.definition.nodes import Call, Done, Node
 from flowkit.definition.scope import Scope
-from flowkit.engine.plans import build
+from flowkit.engine.derived_values import stored_variables
+from flowkit.engine.plans import replan_for_keys
 from flowkit.engine.steps.awaits import Await
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.matching import CallMatcher
@@ -28,8 +29,9 @@ class NestedPlanner:
         self._run = call.run
         self._action = action
         self._gate = gate
-        self._matcher = CallMatcher(gate, refuses_ambiguity=not call.run.history.is_of_first_release)
-        self._builder = Builder(scope, self._matcher, forgetful=True)
+        self._matcher = CallMatcher(call.run.history, gate)
+        call.note_defaults(self._matcher.new_notes)
+        self._builder = Builder(scope, self._matcher, forgetful=True, priority=call.cell.vertex.priority)
         self._checked_actions: set[object] = set()
 
     def plan(self, node: Node[Any], awaited: Await) -> None:
@@ -47,6 +49,10 @@ class NestedPlanner:
         for diagnostic in diagnostics:
             diagnostic.raise_if_fatal()
         self._check(node, vertices)
+        for vertex in vertices:
+            vertex.context = awaited.context
+            if vertex.kind == "undo":  # Once the work is done, it is too late to refuse a variable.
+                stored_variables(self._run.services.registry.variables, awaited.context, self._run.history)
         awaited.root = vertices[-1] if vertices else self._builder.vertex_of(node)
         for vertex in vertices if self._gate.past or self._gate.is_concurrent else ():
             self._gate.claim(self.frame.prefix + vertex.key)
@@ -55,8 +61,9 @@ class NestedPlanner:
     def forget(self, vertices: list[Vertex]) -> None:
         """Drop finished steps' arguments, or a loop over a growing list would hold all its versions."""
         for vertex in vertices:
-            if vertex.is_step and (cell := self.frame.cells.get(vertex)) and cell.settled:
-                vertex.node = vertex.node if cell.was_interrupted else _SPENT  # It may yet complete.
+            cell = self.frame.cells.get(vertex) if vertex.is_step else None
+            if cell and cell.settled and not cell.was_interrupted:  # One that was may yet complete.
+                vertex.node, vertex.context = _SPENT, None
 
     def refuse_unused(self) -> None:
         for diagnostic in self._builder.unused():
@@ -78,4 +85,4 @@ class NestedPlanner:
         for call in (vertex.node for vertex in vertices if vertex.kind == "inline" and not vertex.reads):
             if isinstance(call, Call) and call.target not in self._checked_actions:
                 self._checked_actions.add(call.target)
-                refuse_impure(*(build(call.target, call.arguments).nodes for _ in range(2)))
+                refuse_impure(replan_for_keys(call), replan_for_keys(call))

@@ -10,6 +10,7 @@ from flowkit.plan.cells import Cell, Frame
 from flowkit.plan.vertex import Vertex
 from journal import Event, WriteTransaction
 from projections.flows import History
+from projections.flows.events import StepWaiting
 
 T = TypeVar("T")
 
@@ -31,6 +32,20 @@ class Writer(Protocol):
 
 
 @dataclass(slots=True)
+class DryReplay:
+    """The steps and undos reached by a replay that starts no step and writes nothing."""
+
+    steps: set[str] = field(default_factory=set)
+    undos: set[tuple[str, ...]] = field(default_factory=set)
+    """The address of each step that an undo covers, and then the names of its calls."""
+    goals: frozenset[str] = frozenset()
+    """If there are any, only the code around these steps runs, and only until it has reached them."""
+
+    def runs_code_at(self, address: str) -> bool:
+        return not self.goals or any(goal.startswith(f"{address}/") for goal in self.goals)
+
+
+@dataclass(slots=True)
 class ActiveRun:
     """A run that this worker owns."""
 
@@ -41,12 +56,16 @@ class ActiveRun:
     services: Services
     is_rerun: bool
     """Whether no step has settled since the last worker left the run in the middle of its work."""
-    only_replays: bool = False
-    """Whether it is being checked: plain code runs as far as its record goes, and no step starts."""
+    priority: int = 0
+    dry_replay: DryReplay | None = None
+    """Set if it is being checked: plain code runs as far as its record goes, and no step starts."""
     out_of_order: set[str] = field(default_factory=set)
     """The actions whose code has shown that it cannot ask for its steps in the order of the log."""
+    has_woken_warm: bool = False
     outcomes_in_flight: int = 0
     """How many steps wait for a commit that appends their outcome itself."""
+    unverified: dict[str, Event] = field(default_factory=dict)
+    """For each step that may have committed elsewhere, what puts it in doubt if it is given up."""
 
     @property
     def forbids_new_work(self) -> bool:
@@ -61,8 +80,9 @@ class Scheduler(Protocol):
         self, vertex: Vertex, frame: Frame, reader: Callable[[Cell], None], expected: Collection[str] = ()
     ) -> Cell: ...
     def drop(self, *cells: Cell) -> None: ...
-    def go_past(self, failed: Cell) -> None: ...
+    def continue_after_failure(self, failed: Cell) -> None: ...
     async def end_frame(self, frame: Frame, unread: Iterable[Cell]) -> None: ...
+    def doubts_with_undos(self, address: str) -> tuple[StepWaiting, ...]: ...
     def is_alone(self, address: str) -> bool: ...
     def drain(self, *, keeping_irreversible_only: bool) -> None: ...
     def release_held(self, frame: Frame) -> None: ...

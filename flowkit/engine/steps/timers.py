@@ -1,8 +1,8 @@
 """asyncio's timers in an action's code: `timeout`, `wait_for`, `wait`, `as_completed` and `sleep`.
 
 What such code does may depend on whether a timer or a step came first, and a timer in memory would be lost
-when its run parks. So a timer becomes a step when it rings among the code's nodes, and when the run
-has nothing left to do but wait. It then rings in the order of the log, at once in a replay.
+when its run parks. So a timer becomes a step when it fires among the code's nodes, and when the run
+has nothing left to do but wait. It then fires in the order of the log, at once in a replay.
 
 A task that keeps sleeping and awaits no node is ticking. It must neither keep its run awake nor fill the log.
 """
@@ -22,7 +22,7 @@ from flowkit.definition.nodes import Node
 from flowkit.definition.runtime import Suspend, step
 from flowkit.definition.scope import current_scope
 from flowkit.engine.steps.awaits import Await, Awaiter
-from flowkit.engine.steps.callers import Caller, Place
+from flowkit.engine.steps.callers import Caller, CallerPosition
 from flowkit.engine.steps.loop_hooks import SLEEP_MODULE
 from flowkit.engine.steps.replay import ReplayGate
 from flowkit.engine.steps.run import ActiveRun
@@ -32,11 +32,11 @@ from projections.flows.events import SLEEP, TIMEOUT
 
 _DURABLE_SLEEPS = 10
 _RECORDED_SLEEPS = 1000
-_RING_AGAIN_SECONDS = 0.05
+_RECHECK_SECONDS = 0.05
 _OVERSLEEP_SECONDS = 0.25
 _PATIENCE_SECONDS = 4.0
 """Less than the time after which a replay that has stalled is given up."""
-_PLUMBING = ("asyncio", "anyio", "async_timeout", "contextlib")
+_ASYNC_LIBRARIES = ("asyncio", "anyio", "async_timeout", "contextlib")
 
 
 class TimedCode(Protocol):
@@ -49,8 +49,8 @@ class TimedCode(Protocol):
     def awaits_nodes(self) -> bool: ...
     @property
     def has_run_nodes(self) -> bool: ...
-    def has_steps_at_work(self) -> bool: ...
-    def await_timer(self, node: Node[None], awaiter: Awaiter, ring: Callable[[], None]) -> Await: ...
+    def has_busy_steps(self) -> bool: ...
+    def await_timer(self, node: Node[None], awaiter: Awaiter, fire: Callable[[], None]) -> Await: ...
 
 
 class CodeTimer:
@@ -60,21 +60,21 @@ class CodeTimer:
     caller: Caller
 
     def __init__(
-        self, when: float, ring: "partial[object]", context: Context, live: "dict[CodeTimer, None]"
+        self, when: float, fire: "partial[object]", context: Context, live: "dict[CodeTimer, None]"
     ) -> None:
-        self.is_sleep = ring.func.__module__ == SLEEP_MODULE
+        self.is_sleep = fire.func.__module__ == SLEEP_MODULE
         self.name = ""
         """The key of its step. A library's timer has none, unless a node is awaited under it."""
         self.is_ticking = False
         """Whether it is a sleep that is recorded only while steps are at work, and that parking ends."""
         self.is_named_after_node = False
         self.is_among_nodes = False
-        """Whether it is a timeout in code that has run nodes. Those are recorded whenever they ring."""
+        """Whether it is a timeout in code that has run nodes. Those are recorded whenever they fire."""
         self.awaited: Await | None = None
         """Its step, if it has become one."""
         self.context = context
         self._when = when
-        self._ring = ring
+        self._callback = fire
         self._live = live
         self._is_cancelled = False
 
@@ -91,13 +91,14 @@ class CodeTimer:
         if self.awaited is not None:
             self.awaited.future.cancel()
 
-    def ring(self) -> None:
-        if self._live.pop(self, True) is None:
-            scope: Any = getattr(self._ring.func, "__self__", None)
+    def fire(self) -> None:
+        if self in self._live:
+            del self._live[self]
+            scope: Any = getattr(self._callback.func, "__self__", None)
             if type(scope).__name__ == "CancelScope":  # anyio looks at the clock, and would wait on.
                 scope.deadline = min(scope.deadline, asyncio.get_running_loop().time())
             else:
-                self._ring()
+                self._callback()
 
 
 class CodeTimers:
@@ -117,34 +118,39 @@ class CodeTimers:
             timer for timer in self._live if timer.name and timer.awaited is None and not timer.is_ticking
         ]
 
+    def are_all_steps(self) -> bool:
+        return all(timer.awaited is not None for timer in self._live)
+
     def set(
-        self, when: float, ring: "partial[object]", context: Context | None, place: Place
+        self, when: float, fire: "partial[object]", context: Context | None, position: CallerPosition
     ) -> CodeTimer | None:
         """Return a timer, or nothing if an ordinary one will do."""
         if when - self._loop.time() >= LONGEST_SECONDS / 2:  # It stands for "never".
             return None
-        timer = CodeTimer(when, ring, context or copy_context(), self._live)
-        is_authors, caller = _is_set_by_author(self._home), place.caller
+        timer = CodeTimer(when, fire, context or copy_context(), self._live)
+        is_authors, caller = _is_set_by_author(self._home), position.caller
         if not timer.is_sleep:
-            place._replace(timers=(*(each for each in place.timers if each in self._live), timer)).enter()
+            position._replace(
+                timers=(*(each for each in position.timers if each in self._live), timer)
+            ).enter()
         elif is_authors and caller.sleeps < _RECORDED_SLEEPS:
             caller.sleeps += 1
             timer.is_ticking = caller.sleeps > _DURABLE_SLEEPS
         else:
             return None
         self._live[timer], timer.caller = None, caller
-        timer.handle = self._loop.call_at(when, self._time_has_come, timer, context=timer.context)
+        timer.handle = self._loop.call_at(when, self._on_due, timer, context=timer.context)
         if is_authors:
             kind = f"sleep {caller.awaits} {caller.sleeps}" if timer.is_sleep else "timeout"
-            timer.name = self._new_name(f"{kind} {caller.lineage} {place.arguments} {place.after}")
+            timer.name = self._new_name(f"{kind} {caller.lineage} {position.arguments} {position.after}")
             timer.is_among_nodes = self._code.has_run_nodes and not timer.is_sleep
             self._resume(timer, timer.name)
         return timer
 
     def note_await(self, awaited: Await) -> None:
         """A timeout is known best by the first node that its own task awaits under it."""
-        caller = awaited.place.caller
-        for depth, timer in enumerate(awaited.place.timers):
+        caller = awaited.position.caller
+        for depth, timer in enumerate(awaited.position.timers):
             if timer not in self._live or timer.awaited is not None:
                 continue
             timer.is_among_nodes = True
@@ -154,7 +160,7 @@ class CodeTimers:
                     timer.name, timer.is_named_after_node = name, True
                 self._resume(timer, name)
             elif not timer.name:
-                timer.name = self._new_name(f"{timer.caller.lineage} {awaited.place.after}")
+                timer.name = self._new_name(f"{timer.caller.lineage} {awaited.position.after}")
                 self._resume(timer, timer.name)
 
     def make_durable(self) -> None:
@@ -167,7 +173,7 @@ class CodeTimers:
         return f"{kind} {self._names[kind]}"
 
     def _resume(self, timer: CodeTimer, name: str) -> None:
-        """If the timer became a step before, that step rings it."""
+        """If the timer became a step before, that step fires it."""
         if (gate := self._code.gate).past:
             key = keyed_base(_timer_action(timer), "step", name)
             record = self._run.history.steps.get(f"{gate.address}/{key}")
@@ -180,24 +186,24 @@ class CodeTimers:
     def _end_sleep_if_stalled(self, timer: CodeTimer) -> None:
         """Code may sleep in one pass and not in the next, so the record may be later than what follows it."""
         if self._code.gate.is_delivering:
-            timer.handle = self._loop.call_later(_RING_AGAIN_SECONDS, self._end_sleep_if_stalled, timer)
+            timer.handle = self._loop.call_later(_RECHECK_SECONDS, self._end_sleep_if_stalled, timer)
         elif timer.awaited is not None and timer.awaited.future.cancel():
-            timer.ring()
+            timer.fire()
 
-    def _time_has_come(self, timer: CodeTimer) -> None:
+    def _on_due(self, timer: CodeTimer) -> None:
         code, gate = self._code, self._code.gate
-        is_racing = code.awaits_nodes and (not timer.is_ticking or code.has_steps_at_work())
+        is_racing = code.awaits_nodes and (not timer.is_ticking or code.has_busy_steps())
         if code.is_closed or not (timer.name and (timer.is_among_nodes or is_racing)):
-            timer.ring()
+            timer.fire()
         elif not gate.unclaimed:
             self._become_step(timer, timer.name, 0)
-        elif self._rang_only_for_a_slow_replay(timer):
-            timer.handle = self._loop.call_later(_RING_AGAIN_SECONDS, self._time_has_come, timer)
+        elif self._fired_only_for_a_slow_replay(timer):
+            timer.handle = self._loop.call_later(_RECHECK_SECONDS, self._on_due, timer)
         else:
-            timer.ring()
+            timer.fire()
 
-    def _rang_only_for_a_slow_replay(self, timer: CodeTimer) -> bool:
-        """A timeout that had rung the first time would be a step, except in a run of the first release."""
+    def _fired_only_for_a_slow_replay(self, timer: CodeTimer) -> bool:
+        """A timeout that had fired the first time would be a step, except in a run of the first release."""
         if timer.is_sleep or not self._code.gate.is_in_order or self._run.history.is_of_first_release:
             return False
         is_recent = self._loop.time() < timer.when() + _PATIENCE_SECONDS
@@ -209,13 +215,13 @@ class CodeTimers:
         context.run(current_scope.set, None)
         node = context.run(lambda: _timer_action(timer)(due).key(name))
         awaiter = Awaiter.SLEEP if timer.is_sleep else Awaiter.TIMEOUT
-        timer.awaited = context.run(self._code.await_timer, node, awaiter, timer.ring)
+        timer.awaited = context.run(self._code.await_timer, node, awaiter, timer.fire)
         timer.awaited.future.add_done_callback(lambda _: self._outlive_code(timer))
 
     def _outlive_code(self, timer: CodeTimer) -> None:
         """A task that interrupted code has left behind must not wait for ever."""
         if timer in self._live:
-            timer.handle = self._loop.call_at(timer.when(), timer.ring, context=timer.context)
+            timer.handle = self._loop.call_at(timer.when(), timer.fire, context=timer.context)
 
 
 def _timer_action(timer: CodeTimer) -> Action[..., Any]:
@@ -231,7 +237,7 @@ def _is_set_by_author(home: str) -> bool:
     frame: Any = sys._getframe(1)
     while frame.f_globals["__name__"].startswith("flowkit."):
         frame = frame.f_back
-    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _PLUMBING:
+    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _ASYNC_LIBRARIES:
         if module == "asyncio.events":  # A task was made of the sleep or the wait itself.
             return True
         frame = frame.f_back

@@ -1,13 +1,14 @@
 """Steps whose turn is one transaction: waits, transactional actions, and children."""
 
-import contextvars
+from contextvars import copy_context
 from typing import Any
 
 import msgspec
 
 from flowkit.definition.action import Action
+from flowkit.definition.flow import Flow
 from flowkit.definition.runtime import FailAfterAppending, Suspend, step_in_progress
-from flowkit.engine.recorded import recorded_values
+from flowkit.engine.derived_values import recorded_values, stored_variables
 from flowkit.engine.steps.call import result_codec
 from flowkit.engine.steps.context import StepContext
 from flowkit.engine.steps.failures import failure_events
@@ -16,8 +17,10 @@ from flowkit.engine.steps.task import StepTask
 from flowkit.errors import Cancelled
 from flowkit.runs import repair
 from flowkit.runs.admission import Request, admit, declared_id, link
+from flowkit.runs.deadlocks import refuse_deadlock
 from flowkit.runs.lookup import existing
 from flowkit.runs.topics import ending_topic
+from flowkit.values.error_classes import preferring
 from flowkit.values.failures import as_failure, rebuild_error
 from flowkit.values.masking import any_revealed, masked, refuse_secret
 from journal import Event, WriteTransaction
@@ -30,14 +33,20 @@ class TransactionalStep(StepTask):
     """Its code, its events and its settlement share a commit, so they happen exactly once."""
 
     async def take_turn(self) -> None:
-        context = await self.outcome_of(self._run.writer.transact(self._turn_in))
+        call, record = self.call, self.call.record
+        if self._reporter and not (call.is_child or call.target.built_in):
+            self.enter_code(record.attempt if record else 1, resumed=bool(record and record.unsettled))
+        variables = copy_context()  # A commit has the context of whichever run asked for it first.
+        turn = self._run.writer.transact(lambda tx: variables.run(self._turn_in, tx))
+        context = await self.outcome_of(turn)
         if context is None:
             self.state.stop_reason = self.state.stop_reason or StopReason.RUN_STOPPING
             return
         context.close()
-        if context.afterwards:
+        if context.after_commits:
             # The walk must hear of outcomes in the log's order, so the step does not wait for these.
-            self._services.after_commit(context.afterwards, execution=self._run.id, step=self.call.name)
+            where = {"run": self._run.id, "step": self.call.name}
+            self._services.after_commit(context.after_commits, self.call.cell.new_context(), **where)
 
     def perform(self, context: StepContext) -> object:
         """Do the step's work in the context's transaction, and return its result or raise."""
@@ -57,11 +66,12 @@ class TransactionalStep(StepTask):
         context = StepContext(call, attempt, started_at, tx=tx)
         context.waited, context.woken = waited, bool(waited and record and record.woken)
         try:
-            outcome = tx.isolated(lambda _: contextvars.Context().run(self._outcome_in, context))
+            outcome = tx.isolated(lambda _: copy_context().run(self._outcome_in, context))
         except StorageFailed:
             raise
         except Exception as error:
-            outcome, context.afterwards = error, ()
+            outcome, context.after_commits = error, ()
+            context.streams = None  # Its items are rolled back with the rest.
         events: list[Event]
         if isinstance(outcome, Suspend):
             detail = masked(outcome.detail, url_passwords=False)
@@ -89,6 +99,8 @@ class TransactionalStep(StepTask):
             outcome = failure.error
         except (SystemExit, KeyboardInterrupt) as error:
             raise as_failure(error) from error
+        if context.streams is not None:
+            context.streams.close()
         # What a wait or a child appends comes from its input, which has been checked.
         if any_revealed() and not (call.is_child or call.target.built_in):
             for envelope in context.tx.envelopes(after=position):
@@ -105,18 +117,40 @@ class ChildStep(TransactionalStep):
         is_awaited = call.node.via != "detached"
         child = (record and record.child) or declared_id(call.target, call.arguments) or call.invocation_key
         if not context.waited:
-            known = admit(tx, Request(child, call.target, call.arguments, call.ceiling, parent=self._run.id))
-            link(tx, self._run.id, child, awaited=is_awaited, step=call.address)
+            known = admit(tx, self._request(child, is_known=bool(record and record.child)))
+            # A child with a key may go on for others, and its parent's end must not wait for that.
+            is_own = is_awaited and not (isinstance(call.target, Flow) and call.target.idempotency_key)
+            has_undo = is_own and call.cell.is_wanted_by_undo()
+            link(tx, self._run.id, child, awaited=is_awaited, step=call.address, has_undo=has_undo)
             # The parent is being retried, and this is the child that had failed or was stopped with it.
             if record and record.child and known and known.status in (Status.FAILED, Status.CANCELLED):
-                repair.retry(tx, child)
+                repair.retry(tx, child, repeat=record.consent or (), strict=record.consent is not None)
+            if is_awaited and (known or call.target.limits):
+                refuse_deadlock(tx, self._run.id, child)
         if not is_awaited:
             return child
         match runs.outcome(tx, existing(tx, child)):
             case e.RunCompleted(value):
                 return result_codec(call.node).recall(value, f"the result of {call.name}")
             case e.RunFailed(error):
-                raise FailAfterAppending(rebuild_error(error))
+                raise FailAfterAppending(preferring(call.target.error_classes, rebuild_error, error))
             case e.RunCancelled():
                 raise FailAfterAppending(Cancelled(f"run {child!r} of {call.name} was cancelled"))
         raise Suspend("child", topic=ending_topic(child), detail=child)
+
+    def _request(self, child: str, *, is_known: bool) -> Request:
+        """A child that this step has had before is its own, whatever the variables are now."""
+        call, propagation = self.call, self._services.registry.variables
+        variables = stored_variables(propagation, context := call.cell.new_context(), self._run.history)
+        return Request(
+            child,
+            call.target,
+            call.arguments,
+            call.ceiling,
+            parent=self._run.id,
+            priority=call.priority,
+            variables=variables,
+            context=propagation.restore(variables) if variables else None,
+            make_headers=self._services.observers.header_maker(context),
+            significant={} if is_known else propagation.significant(variables),
+        )

@@ -1,4 +1,4 @@
-"""What is done in the workspace around an attempt: its turn, its snapshot and its file boundary."""
+"""What is done in the workspace around an attempt: its lock, its snapshot and its file boundary."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,7 +8,7 @@ from flowkit.definition.action import Action
 from flowkit.definition.identity import digest
 from flowkit.engine.steps.call import StepCall
 from flowkit.engine.steps.phases import StepState
-from flowkit.engine.steps.turn import WorkspaceTurn
+from flowkit.engine.steps.workspace_lock import WorkspaceLock
 from flowkit.errors import DeclarationError, Defect
 from flowkit.workspace import Files, SnapshotBoundaryRequired, WorkspaceFailed
 from flowkit.workspace.boundary import Evidence
@@ -22,7 +22,7 @@ class WorkspaceScope:
 
     def __init__(self, call: StepCall, action: Action[..., Any], state: StepState) -> None:
         self.files: Files | None = None
-        self.turn: WorkspaceTurn | None = None
+        self.lock: WorkspaceLock | None = None
         self._call = call
         self._action = action
         self._state = state
@@ -31,27 +31,27 @@ class WorkspaceScope:
         self._is_compensable = action.tier == "compensable"
 
     async def enter(self) -> None:
-        """Work out which files the step declares, and wait for its turn."""
+        """Work out which files the step declares, and wait for the lock."""
         call, declared = self._call, self._action.files
         files = call.invoke(declared) if callable(declared) else declared
         if not isinstance(files, Files | None):
             raise DeclarationError(f"the files of {call.name} must be a Files(...), not {files!r}")
         self.files = files
         if self._workspace is not None:
-            self.turn = WorkspaceTurn(self._workspace, files, call, undoable=self._is_compensable)
+            self.lock = WorkspaceLock(self._workspace, files, call, undoable=self._is_compensable)
             with _as_defect("take a turn in"):
-                await self.turn.take(lambda: self._state.stop_reason is not None)
+                await self.lock.take(lambda: self._state.stop_reason is not None)
         elif files is not None or self._is_compensable:
             raise SnapshotBoundaryRequired(call.name)
 
     async def take_snapshot(self) -> str | None:
         """Undo what a compensable step's earlier attempts changed, and return its first snapshot."""
-        if self.turn is None or not self._is_compensable:
+        if self.lock is None or not self._is_compensable:
             return None
         run, record = self._call.run, self._call.record
         key = digest(run.id, run.history.round, self._call.address, size=16)
         with _as_defect("snapshot or restore"):
-            return await self.turn.begin_attempt(key, record.snapshot if record else None)
+            return await self.lock.begin_attempt(key, record.snapshot if record else None)
 
     async def watch(self, run: Callable[[], Awaitable[object]]) -> tuple[StepCompleted, Evidence | None]:
         """Run the attempt inside its boundary. Return its completion, and what the boundary saw."""
@@ -66,7 +66,7 @@ class WorkspaceScope:
                 value = self._call.store(await run())
             finally:
                 with _as_defect("compare"):
-                    changed = await self.turn.end_attempt() if self.turn else []
+                    changed = await self.lock.end_attempt() if self.lock else []
             evidence: Evidence | None = boundary and await self._in_thread(boundary.finish)
         deviations = (
             tuple(f"{each.code}: {', '.join(each.paths)}" for each in evidence.deviations) if evidence else ()
@@ -77,13 +77,13 @@ class WorkspaceScope:
 
     async def leave(self) -> None:
         """Let other steps have the workspace."""
-        if self.turn is not None:
+        if self.lock is not None:
             record = self._call.record
             try:
                 with suppress(OSError):  # Whoever comes next clears up.
-                    await self.turn.finish(will_retry=record is not None and not record.settled)
+                    await self.lock.finish(will_retry=record is not None and not record.settled)
             finally:
-                self.turn.abandon()
+                self.lock.abandon()
 
 
 @contextmanager

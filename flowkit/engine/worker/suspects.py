@@ -9,14 +9,14 @@ _SUSPECT_FROM_CRASHES = 2
 
 
 class Suspects:
-    """Lets a worker take the runs that keep losing their workers in batches, and other runs freely.
+    """Finds the run that kills workers by bisection, and lets other runs be claimed freely.
 
-    It takes half of those with the most crashes, and the other half once the first has got on. So each
-    death halves the leaders, until one run is alone in the lead.
+    Of the runs with the most crashes it claims half, and the rest once those have made progress. So each
+    crash halves the runs that have the most, until one is left.
     """
 
     def __init__(self, executions: Mapping[str, RunExecution], lease_ms: int) -> None:
-        self.has_found_culprit = False
+        self.has_blamed_a_run = False
         """Whether the latest death was blamed on one run, which clears the rest."""
         self._executions = executions
         self._lease_seconds = lease_ms / 1000
@@ -26,7 +26,7 @@ class Suspects:
         self._hold_until = 0.0
 
     def held(self) -> set[str]:
-        """Return the runs that must wait for the batch in hand."""
+        """Return the runs that must wait for the batch that is being tried."""
         if not self._is_trying_batch():
             self._held.clear()
         return self._held
@@ -34,7 +34,7 @@ class Suspects:
     def choose(self, crashes: Mapping[str, int]) -> list[str]:
         """Return which runs to claim now, given how many workers in a row each has lost."""
         suspects = [id for id, count in crashes.items() if count >= _SUSPECT_FROM_CRASHES]
-        if suspects and not self.has_found_culprit:
+        if suspects and not self.has_blamed_a_run:
             if not self._is_trying_batch():
                 most = max(crashes.values())
                 leaders = [id for id in suspects if crashes[id] == most]
@@ -49,5 +49,5 @@ class Suspects:
         return list(crashes)
 
     def _is_trying_batch(self) -> bool:
-        in_hand = filter(None, map(self._executions.get, self._batch))
-        return time.monotonic() < self._hold_until and any(each.crashes for each in in_hand)
+        owned = filter(None, map(self._executions.get, self._batch))
+        return time.monotonic() < self._hold_until and any(each.crashes for each in owned)

@@ -1,14 +1,15 @@
 """Triggers: things other than a caller that start runs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import Context
 from typing import Any, Protocol
 
-from flowkit.authority.capabilities import Ceiling
 from flowkit.definition.declaration import Declaration
 from flowkit.definition.nodes import Node
 from flowkit.engine.plans import root_call
+from flowkit.engine.settings import Settings
 from flowkit.errors import RunPruned
-from flowkit.runs.admission import Request, admit
+from flowkit.runs.admission import Request, admit, checked_priority
 from flowkit.values.failures import as_failure
 from journal import Journal, Transaction, WriteTransaction
 
@@ -16,7 +17,9 @@ from journal import Journal, Transaction, WriteTransaction
 class Starter(Protocol):
     """What a trigger starts runs with."""
 
-    def __call__(self, node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
+    def __call__(
+        self, node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None, priority: int = 0
+    ) -> bool:
         """Admit a run in the trigger's transaction, and return false if it existed."""
 
 
@@ -47,17 +50,29 @@ class Trigger(Protocol):
         """
 
 
-def fire(trigger: Trigger, ceiling: Ceiling, tx: WriteTransaction) -> Callable[[Journal], object] | None:
-    """Let a trigger start runs under a ceiling, and return what it wants called after the commit."""
+def fire(trigger: Trigger, settings: Settings, tx: WriteTransaction) -> Callable[[Journal], object] | None:
+    """Let a trigger start runs and return what it wants called after the commit."""
 
-    def start(node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None) -> bool:
+    def start(
+        node: Node[Any], *, id: str, labels: Mapping[str, str] | None = None, priority: int = 0
+    ) -> bool:
         call = root_call(node)
+        make_headers = settings.observers.header_maker(Context())
+        request = Request(
+            id,
+            call.target,
+            call.arguments,
+            settings.ceiling,
+            labels=labels,
+            priority=checked_priority(priority),
+            make_headers=make_headers,
+        )
         try:
-            return admit(tx, Request(id, call.target, call.arguments, ceiling, labels=labels)) is None
+            return admit(tx, request) is None
         except RunPruned:
             return False
 
     try:
-        return trigger.fire(tx, start)
+        return Context().run(trigger.fire, tx, start)  # A commit has the context of whoever asked first.
     except (SystemExit, KeyboardInterrupt) as error:
         raise as_failure(error) from error

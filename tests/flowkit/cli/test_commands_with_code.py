@@ -208,6 +208,38 @@ def test_a_worker_takes_its_engine_from_the_users_function_and_stops_on_sigterm(
     assert flowkit.json(f"show {id}")["value"] == "hello"
 
 
+@pytest.mark.parametrize("target", ["app.py", "app.py:make"])
+def test_a_pool_with_a_limit_takes_its_runs_one_at_a_time_by_priority(flowkit, target):
+    edit("@action\ndef greet() -> str:\n", "@action(pool='cpu')\ndef greet() -> str:\n    return 'hi'\n")
+    for id, priority in (("low", -5), ("plain", 0), ("urgent", 100)):
+        flowkit(f"run app.py:greet --detach --id {id} --priority {priority}")
+    with started(PROGRAM, "worker", target, "--pool", "cpu=1", "--pool", "other"):
+        eventually(lambda: flowkit.json("show low")["status"] == "completed")
+    seen = [
+        (each.type, each.stream)
+        for each in flowkit.events()
+        if each.type in ("flow.claimed", "flow.completed")
+    ]
+    assert seen == [
+        (kind, f"run/{id}")
+        for id in ("urgent", "plain", "low")
+        for kind in ("flow.claimed", "flow.completed")
+    ]
+    assert flowkit("run app.py:greet --pool cpu=1").stdout == "hi\n"
+
+
+def test_a_bad_pool_priority_or_key_is_refused_and_a_run_in_line_says_why(flowkit):
+    edit("@flow\ndef digest", "@flow(concurrency=Limit(1, key=lambda url: url[0]))\ndef digest")
+    flowkit(f"run {DIGEST} --id first --no-wait", 3)
+    waiting = flowkit(f"run {DIGEST} --id second --no-wait", 3).stderr
+    assert "concurrency limit of digest for 'x', whose holders include 'first'" in waiting
+    assert "limit of digest for 'x'" in flowkit("show second").stdout
+    for pool in ("cpu=0", "cpu=", "=1", "cpu=many", "cpu=1.5"):
+        assert "as in cpu=2" in flowkit.refusal(f"worker app.py --pool {pool}")
+    assert "-1,000 to 1,000" in flowkit.refusal(f"run {DIGEST} --priority 5000")
+    assert "raised IndexError" in flowkit.refusal("""run app.py:digest --input '{"url": ""}'""")
+
+
 def test_a_worker_for_a_whole_file_logs_how_to_unstick_a_run(flowkit):
     flowkit("run app.py:careful --id c --detach")
     with started(PROGRAM, "worker", "app.py", "--lease", "10s", stderr=subprocess.PIPE) as worker:
@@ -223,3 +255,56 @@ def test_options_that_the_users_engine_cannot_take_are_refused(flowkit):
     edit("**options)", "worker=False)")
     assert "drop worker=False" in flowkit("worker app.py:make", 2).stderr
     assert "not a duration" in flowkit.refusal("worker app.py --grace 30")
+
+
+OBSERVED = """
+from contextvars import ContextVar
+
+tenant = ContextVar("tenant")
+
+
+class Notes(Observer):
+    def run_ended(self, run):
+        note(f"{run.flow} {run.status} for {tenant.get()}")
+
+
+@action
+def whose() -> str:
+    return tenant.get()
+
+
+def observed(journal, **options):
+    if "TENANT" in os.environ:
+        tenant.set(os.environ["TENANT"])
+    return Engine(journal, flows=[whose], propagate=[tenant], observers=[Notes()], **options)
+"""
+
+
+def test_an_engine_s_function_gives_the_command_variables_and_observers(flowkit, monkeypatch):
+    edit("def make(", f"{OBSERVED}\n\ndef make(")
+    with monkeypatch.context() as caller:
+        caller.setenv("TENANT", "acme")
+        flowkit("run app.py:whose --engine app.py:observed --id one --detach")
+    assert "context variable 'tenant'" in flowkit("check app.py:whose", 1).output
+    flowkit("check app.py:observed")
+    assert flowkit("run app.py:whose --engine app.py:observed --id one").stdout == "acme\n"
+    assert calls() == ["whose completed for acme"]
+
+
+def test_stats_as_text_and_as_json(flowkit):
+    flowkit("""run app.py:fetch --input '{"url": "a"}'""")
+    flowkit("run app.py:rests --id resting --no-wait", 3)
+    flowkit("run app.py:listens --id waiting --detach")
+    before = flowkit.events()
+    stats = flowkit.json("stats")
+    assert {status for status, count in stats["runs"].items() if count} == {
+        "completed",
+        "suspended",
+        "pending",
+    }
+    assert (stats["oldest_pending"]["id"], stats["lines"], stats["workers"]) == ("waiting", [], [])
+    text = flowkit("stats").stdout
+    assert ["completed", "1"] in map(str.split, text.splitlines())
+    assert "the oldest pending run is 'waiting' of listens, which has waited" in text
+    assert text.endswith("no worker is alive\n")
+    assert flowkit.events() == before

@@ -38,6 +38,7 @@ def files():
         ("json", "@data", {"city": "Oslo", "floor": 3}),
     ],
 )
+@pytest.mark.slow
 def test_an_answer_is_read_as_its_question_needs(flowkit, kind, given, value):
     Path("text").write_bytes("één\r\ntwo\r\n".encode("utf-8-sig"))
     Path("data").write_bytes('{"city": "Oslo",\r\n"floor": 3}\r\n'.encode("utf-8-sig"))
@@ -60,6 +61,7 @@ def test_an_answer_is_read_as_its_question_needs(flowkit, kind, given, value):
     ],
     ids=lambda value: value[:20],
 )
+@pytest.mark.slow
 def test_a_bad_answer_changes_nothing(flowkit, kind, given, expected):
     token, _ = asked(flowkit, kind)
     assert expected in flowkit.refusal(f"answer {token} {shlex.quote(given)}")
@@ -156,13 +158,30 @@ def test_show_has_each_attempt_with_its_error(flowkit):
     assert "\x1b" not in shown
 
 
+@pytest.mark.slow
+def test_show_has_one_row_for_an_attempt_that_crashed_twice(flowkit):
+    run = ["run", "app.py:publish", "--id", "p", "--input", '{"text": "t"}']
+    Path("crash").touch()
+    for _ in range(2):
+        assert command("flowkit", *run).returncode == 9
+        flowkit(shlex.join(run), 3)
+        flowkit("settle p publish --rerun")
+    Path("crash").unlink()
+    flowkit(shlex.join(run))
+    [row] = [line for line in flowkit("show p").stdout.splitlines() if "interrupted" in line]
+    assert row.split()[:2] + row.split()[-2:] == ["attempt", "1", "2", "times"]
+
+
 def test_retrying_from_a_step_asks_before_it_repeats_what_is_irreversible(flowkit):
     run = """run app.py:digest --input '{"url": "x"}' --id post"""
     flowkit.follow(flowkit(f"{run} --no-wait", 3).stderr, ANSWER="yes")
     flowkit(run)
     assert "publish: to allow that, name each with --repeat" in flowkit.refusal("retry post --from summarize")
-    flowkit("retry post --from summarize --repeat publish")
+    flowkit("retry post --from summarize --repeat publish --by Rei")
     assert flowkit.json("show post")["status"] == "pending"
+    assert (
+        "Rei  ran it again from summarize, repeating the irreversible publish" in flowkit("show post").stdout
+    )
 
 
 def test_list_filters_and_pages(flowkit):
@@ -175,6 +194,7 @@ def test_list_filters_and_pages(flowkit):
     assert [line.split()[0] for line in older.splitlines()] == ["RUN", "a"]
 
 
+@pytest.mark.slow
 def test_check_names_the_runs_that_an_edit_would_strand_and_touches_nothing(flowkit):
     def run(size):
         return f"""run app.py:staged --id r{size} --input '{{"size": {size}}}' --no-wait"""
@@ -237,6 +257,7 @@ def test_a_settlement_of_the_wrong_type_leaves_the_step_in_doubt(flowkit):
     assert flowkit("run app.py:publish --id p").stdout == "by hand\n"
 
 
+@pytest.mark.slow
 def test_commands_that_read_leave_every_file_as_it_was(flowkit):
     flowkit("run app.py:rests --id r --no-wait --journal file", 3)
     before = files()

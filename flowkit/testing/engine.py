@@ -1,16 +1,19 @@
-"""Testing flows: virtual time, fakes for actions, and crashes wherever they could happen."""
+"""`TestEngine`: the real engine, with virtual time, fakes and crashes."""
 
+import asyncio
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import copy_context
 from typing import Any, Self
 
 from flowkit.definition.action import Action, Implementation
+from flowkit.definition.flow import flow_fakes
 from flowkit.engine.engine import Engine
-from flowkit.engine.simulation import CautiousRegistry, Crash, SimulatedWorker
-from flowkit.plan.interpret import Interpretation, interpret
+from flowkit.engine.fakes import Fakes
+from flowkit.engine.simulation import HANG_AFTER_SECONDS, Crash, FakeRequiringRegistry, SimulatedWorker
+from flowkit.runs.admission import Request
 from journal import Duration, Journal, Location, ManualClock
-
-__all__ = ["START", "Interpretation", "TestEngine", "interpret"]
+from journal.common.durations import checked_seconds
 
 START = 1_767_225_600_000
 """Where virtual time begins: the start of 2026, UTC."""
@@ -20,10 +23,13 @@ class TestEngine(Engine):
     """The real engine, on a journal in memory and a clock that moves only when it must.
 
     Waiting for a result skips to the next timer whenever nothing else can happen, and raises `Stuck`
-    if the run then waits for something that only the test can give. It serves every pool.
+    if the run then waits for something that only the test can give. It serves every pool, and replays
+    a run at each wake unless it is given `warm_runs`.
 
     Args:
-        fakes: Code to use in place of actions' own. An irreversible action must have one.
+        fakes: Code to use in place of an action's or a flow's own, or to answer a kind of question, such
+            as `confirm`. An irreversible action must have one.
+        hang_after: In real time, how long a step with a longer timeout may run before it is taken to hang.
         crash_after: The worker is killed once a step with this name has settled.
         crash_at: The worker is killed just before it makes its commit of this number, from 1.
 
@@ -31,15 +37,17 @@ class TestEngine(Engine):
     """
 
     __test__ = False
-    registry_class = CautiousRegistry
+    registry_class = FakeRequiringRegistry
     worker_class = SimulatedWorker
+    says_what_runs_wait_for = False
     embedded: SimulatedWorker
 
     def __init__(
         self,
         journal: Location | Journal = ":memory:",
         *,
-        fakes: Mapping[Action[..., Any], Callable[..., Any]] | None = None,
+        fakes: Mapping[Callable[..., Any], Callable[..., Any]] | None = None,
+        hang_after: Duration = HANG_AFTER_SECONDS,
         crash_after: str | Action[..., Any] | None = None,
         crash_at: int | None = None,
         implementations: Iterable[Implementation] = (),
@@ -47,8 +55,11 @@ class TestEngine(Engine):
     ) -> None:
         if not isinstance(journal, Journal):
             options.setdefault("clock", ManualClock(START))
-        faked = [action.implement(fake, override=True) for action, fake in (fakes or {}).items()]
-        super().__init__(journal, implementations=[*implementations, *faked], **options)
+        options.setdefault("warm_runs", 0)  # Or a test would not see what only a replay shows.
+        faked, hang_seconds = Fakes(fakes or {}), checked_seconds(hang_after, "hang_after")
+        super().__init__(journal, implementations=[*implementations, *faked.actions], **options)
+        self.registry.flow_fakes = faked.flows
+        self.embedded.people, self.embedded.hang_after = faked.people, hang_seconds
         if not isinstance(self.journal.clock, ManualClock):
             raise ValueError("a TestEngine needs a ManualClock: give the journal one")
         self.clock = self.journal.clock
@@ -74,12 +85,18 @@ class TestEngine(Engine):
                 return
 
     def settle(self) -> None:
-        """Return once nothing more can happen until the clock moves, or word comes from outside."""
+        """Return once nothing more can happen until the clock moves, or word comes from outside.
+
+        By then the observers have heard of all that has happened.
+        """
         self.embedded.call(self.embedded.settle)
+        self.embedded.settings.observers.wait()
 
     async def asettle(self) -> None:
         """Like `settle`, without blocking the event loop."""
         await self.embedded.acall(self.embedded.settle)
+        if observers := self.embedded.settings.observers:
+            await asyncio.to_thread(observers.wait)
 
     def advance(self, duration: Duration) -> None:
         """Move the clock forward, stopping at each timer on the way to let it take effect."""
@@ -88,3 +105,8 @@ class TestEngine(Engine):
     async def aadvance(self, duration: Duration) -> None:
         """Like `advance`, without blocking the event loop."""
         await self.embedded.acall(self.embedded.advance, duration)
+
+    def _request(self, *arguments: Any, **options: Any) -> Request:
+        context = copy_context()  # A run is first planned by its caller.
+        context.run(flow_fakes.set, self.registry.flow_fakes)
+        return context.run(super()._request, *arguments, **options)

@@ -1,16 +1,18 @@
 """Checking the values that a replay works out again, such as a flow's result or a child's input.
 
-What a run has already recorded is never held against it. An earlier version may have accepted deeper
+A value that a run has already recorded is never refused. An earlier version may have accepted deeper
 values, and an earlier process may not have known that a value was a secret.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from flowkit.definition.declaration import Declaration
+from flowkit.definition.variables import Propagation
 from flowkit.errors import InvalidValue
 from flowkit.values.codec import RECORDED_DEPTH, is_too_deep
 from flowkit.values.masking import refuse_secret
@@ -21,9 +23,10 @@ T = TypeVar("T")
 
 
 def recorded_values(history: History) -> Iterator[msgspec.Raw]:
-    """Yield the JSON of each value that a run's round has been given: its input and its steps' results."""
+    """Yield the JSON of each value that a run's round has been given: its input, variables and results."""
     yield history.input
-    for step in history.steps.values():
+    yield from history.variables.values()
+    for step in list(history.steps.values()):  # An action's thread may ask while the loop adds one.
         if step.completion is not None:
             yield step.completion.value
 
@@ -45,3 +48,8 @@ def stored_input(
     data = target.contract.encode(store_derived(partial(target.contract.store, arguments), history))
     refuse_secret(data, what, recorded=recorded_values(history))
     return msgspec.Raw(data)
+
+
+def stored_variables(variables: Propagation, context: Context, history: History) -> dict[str, msgspec.Raw]:
+    """Return the propagated variables at a place in a run, for a child or an undo."""
+    return variables.store(context, recorded=partial(recorded_values, history))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from flowkit.engine.execution.items import digest_of_item, numbers_for, recorded_items
+from flowkit.engine.execution.item_numbers import digest_of_item, numbers_for, recorded_items
 from flowkit.plan.cells import Cell
-from flowkit.plan.walk import Memory
+from flowkit.plan.walk import WalkChoices
 from projections.flows import History
 
 
-class RecalledChoices(Memory):
+class RecordedChoices(WalkChoices):
     """A walk's memory that reads, and records nothing."""
 
     def __init__(self, history: History) -> None:

@@ -1,4 +1,4 @@
-"""Waiting for a step's turn in the workspace, without holding a thread or the loop."""
+"""A step's lock on the workspace: it waits for a `Workspace.turn` without holding a thread or the loop."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from flowkit.engine.logs import log
+from flowkit.engine.runtime.semaphore import PrioritySemaphore
 from flowkit.engine.steps.call import StepCall
 from flowkit.workspace import Files, Workspace
 from flowkit.workspace.changes import record_name
@@ -22,20 +23,20 @@ _STEP_ASIDE_SECONDS = 0.1
 _SILENT_SECONDS = 8
 
 
-class WorkspaceTurn:
+class WorkspaceLock:
     """Held while one attempt's own code runs, and lent out while that code waits for other steps."""
 
     def __init__(self, workspace: Workspace, files: Files | None, call: StepCall, *, undoable: bool) -> None:
         self._workspace = workspace
         self._files = files
-        self._turn = workspace.turn(files, undoable=undoable)
+        self._turn = workspace.turn(files, undoable=undoable, priority=call.priority)
         self._threads = call.run.services.threads
-        self._lines = call.run.services.workspace_lines
-        self._where = {"execution": call.run.id, "step": call.name}
+        self._queues = call.run.services.workspace_queues
+        self._where = {"run": call.run.id, "step": call.name}
         self._record: str | None = None
         self._first_snapshot = ""
         self._loop = asyncio.get_running_loop()
-        self._changing_hands = asyncio.Lock()
+        self._transition_lock = asyncio.Lock()
         self._loans = 0
         self._is_over = False
 
@@ -44,20 +45,32 @@ class WorkspaceTurn:
         turn = self._turn
         if turn.try_take_at_once():
             return
-        async with self._lines.setdefault(turn.kind, asyncio.Lock()):
-            began, step_aside_after, tries = time.monotonic(), _FIRST_STEP_ASIDE_SECONDS, 0
-            while not (turn.try_take_at_once() or await self._in_thread(turn.try_take)):
-                if self._is_over or is_interrupted():
+        queue, rank = self._queues.setdefault(turn.kind, PrioritySemaphore()), turn.rank
+        while True:
+            async with queue.hold(rank):
+                await self._keep_asking(
+                    lambda: self._is_over or is_interrupted() or queue.has_waiter_before(rank)
+                )
+                if turn.is_held or self._is_over or is_interrupted():
                     return
-                if time.monotonic() - began > step_aside_after:
-                    if step_aside_after >= _SILENT_SECONDS:
-                        log("warning", "a step waits for others to leave the workspace", **self._where)
-                    # The step in its way may be waiting for one of those behind it.
-                    await self._in_thread(turn.give_up)
-                    await asyncio.sleep(_STEP_ASIDE_SECONDS)
-                    step_aside_after *= 2
-                tries += 1
-                await asyncio.sleep(backoff(_FIRST_PAUSE_SECONDS, tries, longest=_LONGEST_PAUSE_SECONDS))
+                await self._in_thread(turn.pause)
+
+    async def _keep_asking(self, should_stop: Callable[[], bool]) -> None:
+        turn, began = self._turn, time.monotonic()
+        step_aside_after, aside_until, tries = _FIRST_STEP_ASIDE_SECONDS, began, 0
+        while not turn.try_take_at_once():
+            ask = partial(turn.try_take, stands_aside=time.monotonic() < aside_until)
+            if await self._in_thread(ask):
+                return
+            tries += 1
+            await asyncio.sleep(backoff(_FIRST_PAUSE_SECONDS, tries, longest=_LONGEST_PAUSE_SECONDS))
+            if should_stop():
+                return
+            if time.monotonic() - began > step_aside_after:
+                if step_aside_after >= _SILENT_SECONDS:
+                    log("warning", "a step waits for others to leave the workspace", **self._where)
+                # The step in its way may be waiting for one of those behind it.
+                aside_until, step_aside_after = time.monotonic() + _STEP_ASIDE_SECONDS, 2 * step_aside_after
 
     async def begin_attempt(self, step: str, first_snapshot: str | None) -> str:
         """Undo a compensable step's changes so far, track its next ones, and return its first snapshot.
@@ -70,13 +83,13 @@ class WorkspaceTurn:
         """Record what a compensable step has changed, and return the files."""
         if self._record is None:
             return []
-        async with self._changing_hands:
+        async with self._transition_lock:
             return await self._in_thread(self._turn.stop_tracking) or []
 
     async def finish(self, *, will_retry: bool) -> None:
         """Give up the turn for good. Work that must be done again is undone first, so nobody builds on it."""
         if will_retry and self._record is not None:
-            async with self._changing_hands:
+            async with self._transition_lock:
                 with suppress(Exception):  # The next attempt tries again, and reports it.
                     if self._turn.is_held:
                         await self._in_thread(partial(self._undo, self._record, self._first_snapshot))
@@ -84,9 +97,9 @@ class WorkspaceTurn:
         await self._hold_if_wanted(lambda: True)
 
     def abandon(self) -> None:
-        """Let go of whatever `finish` has not, without waiting."""
+        """Release whatever `finish` has not, without waiting."""
         self._is_over = True
-        if not self._changing_hands.locked():  # Or else whoever has that lock does so next.
+        if not self._transition_lock.locked():  # Or else whoever has that lock does so next.
             self._turn.abandon()
 
     async def lend_while(self, wait: Callable[[], Awaitable[T]], is_interrupted: Callable[[], bool]) -> T:
@@ -109,7 +122,7 @@ class WorkspaceTurn:
 
     async def _hold_if_wanted(self, is_interrupted: Callable[[], bool]) -> None:
         try:
-            async with self._changing_hands:
+            async with self._transition_lock:
                 if self._loans or self._is_over:
                     await self._give_up()
                 elif not (self._turn.is_held or is_interrupted()):

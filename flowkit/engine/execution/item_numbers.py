@@ -16,7 +16,7 @@ from flowkit.definition.nodes import Call
 from flowkit.engine.previews import PREVIEW_BYTES
 from flowkit.errors import InvalidValue
 from flowkit.plan.cells import Cell
-from flowkit.plan.walk import Memory, Walk
+from flowkit.plan.walk import Walk, WalkChoices
 from projections.flows import History
 
 
@@ -59,7 +59,7 @@ def recorded_items(history: History, address: str, each: Cell, items: list[Any])
 
 def _first_inputs(each: Cell, items: list[Any]) -> dict[tuple[str, str], list[int]]:
     """Return the items by the key and the preview of each step whose input follows from the item alone."""
-    (item, body), walk = each.vertex.parts, Walk(Memory())
+    (item, body), walk = each.vertex.parts, Walk(WalkChoices())
     steps = [vertex for vertex in body.upstream(lambda _: True) if vertex.is_step and vertex.item is item]
     outer = each.frame.copy_for(body)
     inputs: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -1,0 +1,1 @@
+"""Telling observers what has become of runs and attempts, without ever waiting for them."""
