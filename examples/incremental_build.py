@@ -29,10 +29,8 @@ def list_pages() -> list[str]:
     return [name.removesuffix(".txt") for name in step().fs.listdir("pages") if name.endswith(".txt")]
 
 
-# An action's source is no part of its key: raise `version` when the HTML should change.
 @action(
     cache=True,
-    version=1,
     files=lambda page: Files(reads=[f"pages/{page}.txt"], writes=[f"site/pages/{page}.html"]),
 )
 def render(page: str) -> str:
@@ -44,7 +42,7 @@ def render(page: str) -> str:
 
 
 # It is given titles and not pages, so an edit to a page's body stops short of it.
-@action(cache=True, version=1, files=Files(writes=["site/index.html"]))
+@action(cache=True, files=Files(writes=["site/index.html"]))
 def write_index(pages: list[str], titles: list[str]) -> None:
     links = (
         f'<li><a href="pages/{quote(page)}.html">{html.escape(title)}</a></li>'

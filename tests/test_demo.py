@@ -1,8 +1,11 @@
 import sys
 
+import pytest
+
 from tools.harness.processes import ROOT, started
 
 
+@pytest.mark.slow
 def test_the_demo_tells_its_story_and_leaves_other_folders_alone(tmp_path):
     def demo(folder):
         with started(sys.executable, ROOT / "examples" / "demo.py", folder) as process:
