@@ -1,7 +1,7 @@
 """Whether a say is allowed. These are pure functions of facts and a time, which raise the first refusal."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -34,11 +34,9 @@ class Utterance(_UtteranceOptions, frozen=True):
     body: str
 
 
-class AddressedUtterance(Utterance, frozen=True):
-    """An utterance that is refused if it names nobody, unless `no_mention` shows that this is meant."""
-
-
-def resolve_mentions(utterance: Utterance, standing: Sequence[str]) -> tuple[str, ...]:
+def resolve_mentions(
+    utterance: Utterance, standing: Sequence[str], has_left: Callable[[str], bool]
+) -> tuple[str, ...]:
     """Check the body, and return the names mentioned: those in `mentions`, then those in the body."""
     check_text(utterance.body, "the body")
     if not trim(utterance.body):
@@ -50,27 +48,18 @@ def resolve_mentions(utterance: Utterance, standing: Sequence[str]) -> tuple[str
         if not isinstance(name, str) or len(name) <= MAX_NAME_CHARACTERS:
             check_name(name)
         if name_key(name) not in spelling:
-            raise _not_in_square([name], standing, "not_standing", "mention someone who is")
+            raise not_in_square([name], standing, has_left, reason="not_standing")
         _add_mentions(mentioned, [spelling[name_key(name)]])
     if not utterance.no_mention:
         matched, unmatched = mentions.scan(utterance.body, standing)
         _add_mentions(mentioned, matched)
         if unmatched and not utterance.bell:
-            raise _not_in_square(
-                unmatched, standing, "unmatched_mention", "put it in backticks if it is no name"
-            )
+            raise not_in_square(unmatched, standing, has_left, reason="unmatched_mention")
 
     if utterance.bell and mentioned:
         raise invalid(
             "a bell reaches everyone, so it cannot mention anyone: drop one or the other",
             reason="bell_mention_conflict",
-        )
-    has_reach = mentioned or utterance.bell or utterance.no_mention or utterance.reply
-    if isinstance(utterance, AddressedUtterance) and not has_reach:
-        raise invalid(
-            "this is addressed to nobody: add an @name, --mention NAME, --reply ID or --bell, "
-            "or --no-mention to reach listeners only",
-            reason="explicit_reach_required",
         )
     return tuple(mentioned)
 
@@ -155,15 +144,26 @@ def _add_mentions(mentioned: dict[str, None], names: Iterable[str]) -> None:
         raise invalid(f"a say mentions at most {MAX_MENTIONS} names: mention fewer, or ring the bell")
 
 
-def _not_in_square(targets: list[str], standing: Sequence[str], reason: str, otherwise: str) -> SquareError:
+def not_in_square(
+    targets: list[str], standing: Sequence[str], has_left: Callable[[str], bool], *, reason: str
+) -> SquareError:
+    """Return the refusal for mentions of names that have left, or that nobody has."""
     shown = targets[:MAX_MENTIONS]
-    suggestions = {typed: name for typed in shown if (name := mentions.likely_name(typed, standing))}
-    typed = ", ".join(f"@{target[:60]}" for target in shown) + (" and more" if targets != shown else "")
-    likely = ", ".join(f"@{name}" for name in dict.fromkeys(suggestions.values()))
-    return invalid(
-        f"{typed} {'is' if len(targets) == 1 else 'are'} not in the square: "
-        + (f"did you mean {likely}?" if likely else otherwise),
-        reason=reason,
-        targets=targets,
-        suggestions=suggestions,
-    )
+    left = list(filter(has_left, shown))
+    unknown = [typed for typed in shown if typed not in left]
+    suggestions = {typed: name for typed in unknown if (name := mentions.likely_name(typed, standing))}
+    faults = []
+    if left:
+        verb = "has" if len(left) == 1 else "have"
+        faults.append(f"{_listed(left)} {verb} left the square: drop the mention, or wait for their return")
+    if unknown:
+        fix = "mention someone who is" if reason == "not_standing" else "put it in backticks if it is no name"
+        if suggestions:
+            fix = f"did you mean {_listed(dict.fromkeys(suggestions.values()), MAX_NAME_CHARACTERS)}?"
+        typed = _listed(unknown) + (" and more" if targets != shown else "")
+        faults.append(f"{typed} {'is' if len(unknown) == 1 else 'are'} not in the square: {fix}")
+    return invalid("; ".join(faults), reason=reason, targets=targets, suggestions=suggestions)
+
+
+def _listed(names: Iterable[str], width: int = 60) -> str:
+    return ", ".join(f"@{name[:width]}" for name in names)

@@ -1,5 +1,6 @@
 """Catching: taking the says that reached you. They are chosen and marked as seen in one transaction."""
 
+from collections.abc import Callable, Collection
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from projections import square as facts
 from projections.square.model import DirectedFilter, ParticipantFact
 from square.errors import invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
-from square.reading import presence
+from square.reading import presence, reservations
 from square.results import Activity, Caught, activity_of
 from square.rules import roster
 from square.rules.names import activity_id, parse_id
@@ -33,6 +34,10 @@ class Wanted(Struct, frozen=True, kw_only=True):
         return DirectedFilter(unseen_only=True, senders=self.from_, addressed_only=bool(self.mention))
 
 
+Take: TypeAlias = Callable[[WriteTransaction, str, Wanted], Caught]
+"""How a catch takes its says: `catch`, or the `take` of a `Handover`."""
+
+
 def checked_viewer(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = False) -> ParticipantFact:
     """Return the viewer, who need not be standing, and refuse options that do not fit together."""
     viewer = roster.require_known(tx, name)
@@ -45,32 +50,52 @@ def checked_viewer(tx: Transaction, name: str, wanted: Wanted, *, waits: bool = 
 
 def has_mail(tx: Transaction, viewer: ParticipantFact, wanted: Wanted) -> bool:
     """Return whether a catch would find something."""
-    return viewer.unseen_count > 0 and bool(facts.directed(tx, viewer.name, wanted.filter, limit=1).items)
+    return viewer.unseen_count > 0 and bool(_unreserved(tx, viewer, wanted, 1))
 
 
 def catch(tx: WriteTransaction, name: str, wanted: Wanted) -> Caught:
     """Return the oldest matching says, even from before the viewer last joined, and mark them seen."""
     viewer = checked_viewer(tx, name, wanted)
-    if wanted.id is None:
-        page = facts.directed(tx, viewer.name, wanted.filter, limit=wanted.limit or DEFAULT_PAGE)
-        indexes = [say.index for say in page.items]
-    else:
-        indexes = [_addressed(tx, viewer, wanted.id)]
-    says = tuple(activity_of(act, "full") for act in facts.activities(tx, indexes))
-    facts.mark_seen(tx, viewer.name, indexes, tx.now)
+    says = choose(tx, viewer, wanted)
+    facts.mark_seen(tx, viewer.name, [say.index for say in says], tx.now)
     return result(tx, name, wanted, says)
 
 
+def choose(tx: Transaction, viewer: ParticipantFact, wanted: Wanted) -> tuple[Activity, ...]:
+    """Return the says that a catch would take."""
+    if wanted.id is None:
+        indexes = _unreserved(tx, viewer, wanted, wanted.limit or DEFAULT_PAGE)
+    else:
+        indexes = [_index_said_to(tx, viewer, wanted.id)]
+    return tuple(activity_of(act, "full") for act in facts.activities(tx, indexes))
+
+
 def result(
-    tx: Transaction, name: str, wanted: Wanted, says: tuple[Activity, ...] = (), *, idle_expired: bool = False
+    tx: Transaction,
+    name: str,
+    wanted: Wanted,
+    says: tuple[Activity, ...] = (),
+    *,
+    idle_expired: bool = False,
+    as_if_seen: Collection[int] = (),
 ) -> Caught:
-    """Return the result of a catch that took these says, with the viewer's cursor and what remains."""
-    cursor = presence.cursor(tx, roster.require_known(tx, name))
-    remaining = facts.directed_count(tx, name, wanted.filter)
+    """Return the result of a catch that took these says, with the viewer's cursor and what remains.
+
+    `as_if_seen` has the indexes of those that have yet to get their receipts.
+    """
+    cursor = presence.cursor(tx, roster.require_known(tx, name), as_if_seen)
+    remaining = facts.directed_count(tx, name, wanted.filter) - len(as_if_seen)
     return Caught(says, None if cursor < 0 else activity_id(cursor), remaining, idle_expired)
 
 
-def _addressed(tx: Transaction, viewer: ParticipantFact, id: str) -> int:
+def _unreserved(tx: Transaction, viewer: ParticipantFact, wanted: Wanted, limit: int) -> list[int]:
+    """Return the indexes of the oldest matching says that no other catch is writing out."""
+    reserved = reservations.reserved(tx, viewer.name)
+    says = facts.directed(tx, viewer.name, wanted.filter, limit=limit + len(reserved)).items
+    return [say.index for say in says if say.index not in reserved][:limit]
+
+
+def _index_said_to(tx: Transaction, viewer: ParticipantFact, id: str) -> int:
     index = parse_id(id)
     if facts.directed_at(tx, viewer.name, index) is None:
         exists = facts.activity_head(tx, index) is not None

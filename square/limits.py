@@ -16,6 +16,7 @@ MAX_MENTIONS = 10
 MAX_LISTENS = 10
 DEFAULT_PAGE = 10
 MAX_PAGE = 100
+PREVIEW_CHARACTERS = 1500
 BELL_INTERVAL_MS = 3_600_000
 
 # ECMAScript's white space, which other programs that read these files trim by. Unlike `str.strip`,
@@ -36,6 +37,8 @@ class Timings(Struct, frozen=True, kw_only=True):
     watch_poll_ms: int = 10_000
     held_wait_budget_ms: int = 600_000
     notify_delivery_wait_ms: int = 5000
+    wake_limit: int = 10
+    """A count: how often in a row agents may wake one agent, with no person and no work between."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:

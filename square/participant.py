@@ -13,6 +13,7 @@ from square.limits import DEFAULT_PAGE, Timings, checked_wait_ms
 from square.reading import views
 from square.results import Acted, Activity, Caught, Entered, Expressed
 from square.rules import roster
+from square.tasks import finish_utterance
 from square.waking import awake_audience, wake_audience
 from square.writing import operations, waiting
 
@@ -76,6 +77,13 @@ class Participant:
         said = await waiting.arun(self._journal, self._express_script(utterance, wait))
         return await awake_audience(self._journal, said, self._timings)
 
+    def finish(self, task: str, result: str, *, force: bool = False, wait: Duration = 0) -> Expressed:
+        """Give the result of a task that a flow handed this name. A `notice` says why it did not count."""
+        with self._journal.read() as tx:
+            utterance = finish_utterance(tx, self.name, task, result, force=force)
+        said = waiting.run(self._journal, self._express_script(utterance, wait))
+        return wake_audience(self._journal, said, self._timings)
+
     def catch(
         self,
         *,
@@ -109,6 +117,10 @@ class Participant:
     def listen(self, target: str) -> Acted:
         """Get all that `target` says from now on."""
         return self._write(operations.set_attention, "listen", target)
+
+    def unlisten(self, target: str) -> bool:
+        """Stop listening to `target`, and return whether this name did. Their mentions still arrive."""
+        return self._write(operations.unlisten, target)
 
     def ignore(self, target: str) -> Acted:
         """Get nothing but bells from `target` from now on."""

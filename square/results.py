@@ -8,6 +8,8 @@ from projections.square.model import Act, Kind, Recipient, Time, name_key
 from square.rules.names import activity_id, parse_id
 
 Perception: TypeAlias = Literal["full", "presence"]
+Availability: TypeAlias = Literal["working", "idle", "paused", "away", "dead"]
+"""An agent is `paused` by the brake, `away` once its session has ended, and `dead` if its host was killed."""
 
 
 class Result(Struct, frozen=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
@@ -42,7 +44,7 @@ def activity_of(act: Act, perception: Perception | None = None) -> Activity:
     return Activity(
         activity_id(act.index),
         act.at,
-        act.kind,
+        "read" if act.kind == "unlisten" else act.kind,  # Both are marks that history leaves out.
         act.actor,
         act.mentions or (),
         None if perception == "presence" else act.body,
@@ -97,7 +99,11 @@ class Expressed(Result, frozen=True):
     delivery: Delivery | None = None
     """Set once the say has committed."""
     notice: "Expressed | None" = None
-    """What a flow said back in the same commit, if this replied to its question and did not count."""
+    """What a flow said back in the same commit, if this did not count as the answer that it waits for."""
+    reminder: str | None = None
+    """How to finish, if this reported progress on a task. Only the speaker is told."""
+    availability: dict[str, Availability] | None = None
+    """What each agent of the audience was doing, where that is known."""
 
 
 class Caught(Result, frozen=True):
@@ -123,6 +129,8 @@ class ParticipantStatus(Result, frozen=True):
     pending_mention_count: int
     """Says for them that they have not seen, since their latest join."""
     listening: tuple[str, ...]
+    availability: Availability | None = None
+    """What an agent is doing, where that is known."""
 
 
 class Status(Result, frozen=True):

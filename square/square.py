@@ -7,10 +7,14 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Literal, Self
 
+from msgspec.structs import replace
+
 from journal import Clock, Journal, Location
 from journal.journal import Mode
 from projections import square as facts
+from projections.square.model import VISIBLE_KINDS
 from square import holds
+from square.availability import with_availability
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_TIMINGS, Timings, check_count
 from square.participant import Participant
@@ -133,6 +137,13 @@ class Square:
         with self.journal.read() as tx:
             return history(tx, Query(limit, order, before, after, senders, mention, grep, fixed)).activities
 
+    def thread(self, id: str) -> list[Activity]:
+        """Return the say that began an activity's thread and every reply under it, oldest first."""
+        from square.reading.threads import thread
+
+        with self.journal.read() as tx:
+            return thread(tx, id).activities
+
     def stream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
     ) -> Iterator[Activity]:
@@ -143,7 +154,7 @@ class Square:
         from square.reading.stream import ActivityStream
 
         activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) for act, _ in activities if act.kind != "read")
+        return (activity_of(act) for act, _ in activities if act.kind in VISIBLE_KINDS)
 
     def astream(
         self, *, for_: str | None = None, last: int = 0, after: str | None = None
@@ -152,17 +163,21 @@ class Square:
         from square.reading.stream import ActivityStream
 
         activities = ActivityStream(self.journal, recipient=for_, last=last, after=after)
-        return (activity_of(act) async for act, _ in activities if act.kind != "read")
+        return (activity_of(act) async for act, _ in activities if act.kind in VISIBLE_KINDS)
 
     def status(self) -> Status:
         """Return the square at a glance."""
         with self.journal.read() as tx:
-            return views.status(tx, self.timings)
+            status = views.status(tx, self.timings)
+        return replace(
+            status, participants=tuple(with_availability(self.journal, status.participants, self.timings))
+        )
 
     def participants(self) -> list[ParticipantStatus]:
         """Return the status of every participant, the most recently active first."""
         with self.journal.read() as tx:
-            return views.participants(tx, self.timings)
+            statuses = views.participants(tx, self.timings)
+        return with_availability(self.journal, statuses, self.timings)
 
     def snapshot(self) -> Snapshot:
         """Return a detached copy of the square's state. Its cost grows with the number of receipts."""

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from journal import Journal, JournalError
 from projections import square as facts
 from projections.square.model import name_key
+from square.availability import availability_of
 from square.limits import DEFAULT_TIMINGS, Timings
+from square.reading import agents
 from square.results import NOBODY_WOKEN, Delivery, Expressed
 
 
@@ -26,14 +28,18 @@ def wake(journal: Journal, names: Iterable[str], *, timings: Timings = DEFAULT_T
 
 def wake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
     """Wake those whom a committed say or its notice reached, and return it with how that went."""
-    return replace(said, delivery=wake(journal, _reached(said), timings=timings))
+    availability = availability_of(journal, (one.name for one in said.audience), timings) or None
+    return replace(said, delivery=wake(journal, _reached(said), timings=timings), availability=availability)
 
 
 async def awake_audience(journal: Journal, said: Expressed, timings: Timings) -> Expressed:
     """Like `wake_audience`, without blocking the event loop."""
     import asyncio  # Costs a short command more than its work does.
 
-    if not _routed(journal, _reached(said)):
+    has_agents = False
+    with suppress(JournalError), journal.read() as tx:
+        has_agents = agents.has_marks(tx)
+    if not has_agents and not _routed(journal, _reached(said)):
         return replace(said, delivery=NOBODY_WOKEN)
     return await asyncio.to_thread(wake_audience, journal, said, timings)
 

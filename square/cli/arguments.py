@@ -22,7 +22,7 @@ def duration_ms(text: str) -> int:
         raise invalid(str(error)) from None
 
 
-def moment(text: str, now: int) -> int:
+def parse_time(text: str, now: int) -> int:
     """Parse a time that is an offset from now, such as `-2h`, or a date. A date without a zone is local."""
     with suppress(ValueError):
         offset = milliseconds(parse_duration(text.strip().removeprefix("-")))
@@ -36,7 +36,7 @@ def moment(text: str, now: int) -> int:
         ) from None
 
 
-def listed(values: Sequence[str], flag: str) -> tuple[str, ...] | None:
+def comma_list(values: Sequence[str], flag: str) -> tuple[str, ...] | None:
     """Return the items of an option that may be repeated and may hold commas, if it was given."""
     items = tuple(item.strip() for value in values for item in value.split(",") if item.strip())
     if values and not items:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,6 +20,7 @@ from journal.cli.programs import MISUSED, shared_option
 from journal.common.locations import shown
 from journal.common.terminal import one_line, printable, printable_json
 from square.application import Application
+from square.environment import public_square, sessions_in
 from square.errors import SquareError, invalid
 from square.limits import Timings, read_variable
 from square.reading.opening import with_password
@@ -30,17 +32,6 @@ if TYPE_CHECKING:
 
 REFUSED = 1
 """The exit code when the square said no, or is not there."""
-
-
-_SESSION_VARIABLES = {
-    "SQUARE_SESSION_ID": "other",
-    "CLAUDE_CODE_SESSION_ID": "claude-code",
-    "CODEX_THREAD_ID": "codex",
-    "OPENCODE_SESSION_ID": "opencode",
-    "PI_SESSION_ID": "pi",
-    "PASEO_AGENT_ID": "paseo",
-}
-"""The first of these variables that is set gives the caller's session id, and so its channel."""
 
 
 class _PresetClock(Clock):
@@ -65,8 +56,18 @@ class Call(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.given_location = os.environ.get("SQUARE_LOCATION", "").strip() or None
-        self.given_name = os.environ.get("SQUARE_PARTICIPANT_NAME", "").strip() or None
+        self._name_variable = os.environ.get("SQUARE_PARTICIPANT_NAME", "").strip() or None
+        self._name_option: str | None = None
         self.wants_json = False
+
+    @property
+    def given_name(self) -> str | None:
+        """The name that --as gives, or else SQUARE_PARTICIPANT_NAME."""
+        return self._name_variable if self._name_option is None else self._name_option
+
+    @given_name.setter
+    def given_name(self, name: str | None) -> None:
+        self._name_option = name
 
     @property
     def location(self) -> str:
@@ -78,13 +79,10 @@ class Call(ExitStack):
     @property
     def name(self) -> str:
         """Who is acting: whoever was named, or else the only name that this session has in the square."""
-        if self.given_name is None and (session_names := self._session_names(self.square)):
-            names = session_names.names()
-            if len(names) > 1:
-                raise invalid(
-                    f"this session has several names here: pass --as with one of {', '.join(names)}"
-                )
-            self.given_name = names[0] if names else None
+        if self._name_option is None and (session_names := self._session_names(self.square)):
+            from square.delivery.lifecycle import acting_name  # Only a host's session needs it.
+
+            self._name_variable = acting_name(session_names, self._name_variable)
         if self.given_name is None:
             raise invalid("no participant is named: pass --as NAME, or set SQUARE_PARTICIPANT_NAME")
         return self.given_name
@@ -95,11 +93,29 @@ class Call(ExitStack):
         return Clock() if at is None else _PresetClock(at)
 
     def square(self, *, read_only: bool = True) -> Square:
-        """Open the square for the rest of the call."""
+        """Open the square that was named, or the project's public one, or else the session's only one."""
         timings = Timings.from_environment(os.environ)
+        if not self.given_location:
+            public = public_square(Path())
+            self.given_location = str(public) if public else self.square_of_session()
         return self.enter_context(
             Square.open(self.location, read_only=read_only, clock=self.clock(), timings=timings)
         )
+
+    def square_of_session(self) -> str | None:
+        """Return where the calling session has a name, if anywhere. Refuse to choose among several."""
+        if not sessions_in(os.environ):
+            return None
+        from square.delivery.session import Session  # Only a host's session needs it.
+
+        ledger = self.ledger()
+        with ledger.journal.read() as tx:
+            session = Session.calling(tx, os.environ)
+        places = sorted({binding.seat.location for binding in ledger.bindings(session.id)})
+        if len(places) > 1:
+            choices = ", ".join(map(shown, places))
+            raise invalid(f"this session is in several squares: pass --location with one of {choices}")
+        return places[0] if places else None
 
     def application(self) -> Application:
         """Open the square to act in it."""
@@ -114,14 +130,15 @@ class Call(ExitStack):
         return self.enter_context(Ledger(ledger_path(os.environ), clock=self.clock(), timings=timings))
 
     def _session_names(self, square: Callable[[], Square]) -> "SessionNames | None":
-        for variable, channel in _SESSION_VARIABLES.items():
-            if session_id := os.environ.get(variable, "").strip():
-                from square.delivery.ownership import SessionNames  # Only a host's session needs these.
-                from square.delivery.session import Session
+        if not sessions_in(os.environ):
+            return None
+        from square.delivery.ownership import SessionNames  # Only a host's session needs these.
+        from square.delivery.session import Session
 
-                session = Session.of(session_id, channel, os.environ)
-                return SessionNames(self.ledger(), session, square().journal)
-        return None
+        ledger = self.ledger()
+        with ledger.journal.read() as tx:
+            session = Session.calling(tx, os.environ)
+        return SessionNames(ledger, session, square().journal)
 
     def command(self, *words: object) -> str:
         """Return a whole command line for the same square and name, ready for a shell."""

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from journal import Transaction
+from journal import JournalError, Transaction
 from projections.square.model import name_key
 from square.application import Application
-from square.catch import CatchEnding, Outcome, Wanted
+from square.catch import CatchEnding, Outcome, Take, Wanted
 from square.cli import show
-from square.cli.arguments import duration_ms, listed
+from square.cli.arguments import comma_list, duration_ms
 from square.cli.call import REFUSED, Call, command
 from square.errors import SquareError, invalid
-from square.reading import views
 from square.results import Caught
+from square.writing.handover import Handover
 
 _NEARBY_MS = 8 * 3_600_000
 _NEARBY_SHOWN = 5
 _ENDINGS: dict[Outcome, str] = {
     "empty-now": "○ nothing for you",
     "stale": "○ it has been quiet for a while",
-    "replaced": "○ this catch was replaced by another, or lost its lease",
+    "replaced": "○ this catch took nothing: it was replaced, lost its lease, or ran in the background",
     "capped": "✕ you have used all your says",
     "quorum": "✓ everyone else has left",
 }
@@ -53,7 +53,7 @@ def catch_command(
         raise invalid("--id takes one say that is already there: leave out --idle")
     if replace and idle is None:
         raise invalid("--replace is for a catch that waits: add --idle DUR, or leave it out")
-    wanted = Wanted(id=id, from_=listed(senders, "--from"), mention=mention or None, limit=limit)
+    wanted = Wanted(id=id, from_=comma_list(senders, "--from"), mention=mention or None, limit=limit)
     filters = ["--from", ",".join(wanted.from_)] if wanted.from_ else []
     if mention:
         filters.append("--mention")
@@ -62,26 +62,38 @@ def catch_command(
 
     idle_ms = None if idle is None else duration_ms(idle)
     app = call.application()
+    handover = Handover(app.square.journal)
     try:
-        outcome, caught = app.catch_now(wanted) if idle_ms is None else _wait(app, wanted, idle_ms, replace)
+        if idle_ms is None:
+            outcome, caught = app.catch_now(wanted, handover.take)
+        else:
+            outcome, caught = _wait(app, wanted, idle_ms, replace, handover.take)
     except SquareError as refusal:
         if refusal.code != "conflict":
             raise
         again = call.command("catch", "--idle", idle, *filters, "--replace")
         return call.refuse(refusal, commands=[again], exit_code=REFUSED)
     result = {"outcome": outcome, **msgspec.to_builtins(caught)}
-    call.answer(result, lambda: _describe(call, app, outcome, caught, filters))
+    try:
+        call.answer(result, lambda: _describe(call, app, outcome, caught, filters))
+    except BaseException:
+        handover.release()
+        raise
+    try:
+        handover.confirm()
+    except JournalError as error:  # The answer is out, so a refusal must not follow it there.
+        call.print([f"✕ this could not be marked as seen, and will be shown again: {error}"], to_stderr=True)
     return REFUSED if outcome == "capped" else None
 
 
-def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool) -> CatchEnding:
+def _wait(app: Application, wanted: Wanted, idle_ms: int, replace: bool, take: Take) -> CatchEnding:
     import signal  # Only a wait needs it.
 
     # A host that times a command out sends these. Unwinding gives the lease back for the next catch.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    return app.catch_idle(wanted, idle_ms, replace=replace)
+    return app.catch_idle(wanted, idle_ms, replace=replace, take=take)
 
 
 def _describe(
@@ -104,7 +116,7 @@ def _describe(
 def _nearby(app: Application, tx: Transaction) -> Iterator[str]:
     others = [
         one
-        for one in views.participants(tx, app.square.timings)
+        for one in app.square.participants()
         if one.state == "active"
         and name_key(one.name) != name_key(app.name)
         and (one.presence == "watching" or tx.now - one.last_active_at <= _NEARBY_MS)

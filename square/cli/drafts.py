@@ -16,7 +16,7 @@ from square.limits import trim
 from square.reading.opening import is_file
 
 
-def save_draft(call: Call, body: str, error: SquareError) -> tuple[list[str], str | None]:
+def save_draft(call: Call, body: str, error: SquareError | None) -> tuple[list[str], str | None]:
     """Save a body beside its square. Return the lines that say so, and the path as a shell takes it."""
     if not trim(body) or not call.given_location:
         return [], None
@@ -25,7 +25,8 @@ def save_draft(call: Call, body: str, error: SquareError) -> tuple[list[str], st
         path = _write(folder, _stem(call, body), body)
     except OSError as failure:
         return [f"No draft could be saved in {one_line(str(folder))}: {failure.strerror}."], None
-    error.facts["draft"] = str(path)
+    if error is not None:
+        error.facts["draft"] = str(path)
     return ["Your words are saved as a draft."], one_line(shlex.quote(str(path)))
 
 

@@ -1,7 +1,7 @@
-"""`square express`."""
+"""`square express` and `square finish`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import click
 
@@ -20,7 +20,15 @@ from square.results import Expressed, activity_of
 from square.rules import roster
 
 _REFUSALS = ("behind", "capped", "held", "throttled", "bell_quota")
-_OPTIONS_AT_FAULT = ("invalid_reply", "not_standing", "bell_mention_conflict", "explicit_reach_required")
+_OPTIONS_AT_FAULT = (
+    "invalid_reply",
+    "not_standing",
+    "bell_mention_conflict",
+    "explicit_reach_required",
+    "not_a_task",
+    "not_assigned",
+)
+_BODY_AT_FAULT = ("unmatched_mention", "broken_fence")
 _UNREAD_SHOWN = 3
 _SENDERS_SHOWN = 10
 _SAYS_PER_TIP = 10
@@ -66,9 +74,7 @@ def express_command(
     """
     if bool(mentions) + no_mention + bell > 1:
         raise invalid("--mention, --no-mention and --bell each say whom to reach: give one of them")
-    if body is None and not stdin_is_piped():
-        raise invalid("there is nothing to say: give the body in quotes, or pipe it in")
-    raw = read_stdin("the body") if body is None or body == "-" else body
+    raw = _argument_or_stdin(body, "the body")
     utterance = Utterance(
         tidy(raw), mentions=mentions, no_mention=no_mention, bell=bell, reply=reply, force=force
     )
@@ -78,11 +84,52 @@ def express_command(
     flags = [word for name in mentions for word in ("--mention", name)]
     if reply is not None:
         flags += ["--reply", reply]
-    unsent = _UnsentSay(call, raw, flags + [flag for flag, is_set in switches.items() if is_set])
+    unsent = _UnsentSay(
+        call, raw, ["express", *flags, *(flag for flag, is_set in switches.items() if is_set)]
+    )
+    sent = _send(call, unsent, lambda _: utterance, wait=not no_wait)
+    return sent if isinstance(sent, int) else None
+
+
+@command("finish", _BodyMayStartWithDash)
+@click.argument("task", metavar="ID")
+@click.argument("result", required=False)
+@click.option("-f", "--force", is_flag=True, help="Finish although you have unread says.")
+@click.option("--no-wait", is_flag=True, help="Do not wait out a hold or the throttle.")
+def finish_command(call: Call, task: str, result: str | None, force: bool, no_wait: bool) -> int | None:
+    """Give the result of the task ID, which a flow has handed you.
+
+    RESULT is read from standard input if it is a dash, or is left out in a pipe. If the flow does not
+    take it, the reason is shown and the exit code is 1.
+    """
+    raw = _argument_or_stdin(result, "the result")
+    check_text(raw, "the result")
+    # A task says how to finish it but not where, and its id may mean another task in the public square.
+    call.given_location = call.given_location or call.square_of_session()
+    switches = [flag for flag, is_set in (("--force", force), ("--no-wait", no_wait)) if is_set]
+    unsent = _UnsentSay(call, raw, ["finish", task, *switches])
+    sent = _send(
+        call, unsent, lambda app: app.finish_utterance(task, tidy(raw), force=force), wait=not no_wait
+    )
+    if isinstance(sent, int):
+        return sent
+    return REFUSED if sent.notice else None
+
+
+def _argument_or_stdin(text: str | None, what: str) -> str:
+    if text is None and not stdin_is_piped():
+        raise invalid(f"there is nothing to say: give {what} in quotes, or pipe it in")
+    return read_stdin(what) if text is None or text == "-" else text
+
+
+def _send(
+    call: Call, unsent: "_UnsentSay", utterance: Callable[[Application], Utterance], *, wait: bool
+) -> Expressed | int:
+    """Speak, and print how it went. Return the say, or the exit code if it may not have been sent."""
     try:
         app = unsent.app = call.application()
         said = app.express(
-            utterance, wait=not no_wait, on_wait=lambda why: call.print([f"◎ waiting: {why}"], to_stderr=True)
+            utterance(app), wait=wait, on_wait=lambda why: call.print([f"◎ waiting: {why}"], to_stderr=True)
         )
     except SquareError as refusal:
         return unsent.refused(refusal)
@@ -97,7 +144,7 @@ def express_command(
         call.answer(said, lambda: _describe(call, app, said))
     except (SquareError, JournalError):  # It has landed, so nothing may suggest sending it again.
         call.print([f"✓ sent · {said.activity.id}"])
-    return None
+    return said
 
 
 def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
@@ -106,13 +153,21 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
         yield from show.header(app.square, tx)
         if said.rejoined:
             yield f"{show.name(say.actor)} had left, and has joined again"
-        reached = show.names(recipient.name for recipient in said.audience) or "nobody"
+        absent = [who for who, doing in (said.availability or {}).items() if doing not in ("working", "idle")]
+        reached = show.names(one.name for one in said.audience if one.name not in absent)
+        kept = f"kept for {show.names(absent)}" if absent else None
+        outcome = show.dotted(f"reached {reached or 'nobody'}" if reached or not kept else None, kept)
         cap = facts.header(tx).hard_cap
-        yield show.dotted(f"✓ reached {reached}", say.id, f"{say.number}/{cap} said" if cap else None)
+        yield show.dotted(f"✓ {outcome}", say.id, f"{say.number}/{cap} said" if cap else None)
+        yield from show.audience(said, call.command)
         if said.delivery is not None:
             yield from show.wakes(said.delivery, call.command)
         if said.reply_author_not_here:
             yield f"{show.name(said.reply_author_not_here)}, who wrote {say.reply}, is not here"
+        if said.reminder:
+            yield said.reminder
+        if said.notice:
+            yield from ("", *show.activity(said.notice.activity, tx.now))
         if say.number and say.number % _SAYS_PER_TIP == 0:
             yield f"Tip: {_TIPS[say.number // _SAYS_PER_TIP % len(_TIPS)]}"
 
@@ -120,18 +175,19 @@ def _describe(call: Call, app: Application, said: Expressed) -> Iterator[str]:
         if unread := presence.latest_unread(tx, speaker, _UNREAD_SHOWN):
             yield from ("", f"{presence.unread_count(tx, speaker)} unread for you:")
             for act in facts.activities(tx, [one.index for one in unread]):
-                yield from show.activity(activity_of(act), tx.now, show.SHORT_PREVIEW)
+                if not said.notice or act.index != said.notice.activity.index:
+                    yield from show.activity(activity_of(act), tx.now, show.SHORT_PREVIEW)
             yield call.command("catch", "--now")
 
 
 class _UnsentSay:
     """Reports a say that was not sent, or may not have been, and saves its body as a draft."""
 
-    def __init__(self, call: Call, body: str, flags: list[str]) -> None:
+    def __init__(self, call: Call, body: str, words: list[str]) -> None:
         self.app: Application | None = None
         self._call = call
         self._body = body
-        self._flags = flags
+        self._words = words
 
     def refused(self, refusal: SquareError) -> int:
         refusal.facts["activity_unsent"] = True
@@ -144,10 +200,12 @@ class _UnsentSay:
             commands = [self._call.command("done")]
         elif draft and refusal.facts.get("reason") in _OPTIONS_AT_FAULT:
             commands.append(f"To send it, mend the options, and give the body as: - < {draft}")
+        elif draft and refusal.facts.get("reason") in _BODY_AT_FAULT:
+            commands += self._mending(refusal, draft)
         elif draft:
-            commands.append(f"{self._call.command('express', *self._flags, '-')} < {draft}")
+            commands.append(f"{self._call.command(*self._words, '-')} < {draft}")
             if refusal.code == "behind":
-                commands.append(f"{self._call.command('express', *self._flags, '--force', '-')} < {draft}")
+                commands.append(f"{self._call.command(*self._words, '--force', '-')} < {draft}")
         is_refusal = refusal.code in _REFUSALS
         return self._call.refuse(
             refusal,
@@ -162,11 +220,26 @@ class _UnsentSay:
         look = self._call.command("history", "--from", self._call.name, "--limit", 3)
         return self._call.refuse(error, details=details, commands=[look], exit_code=REFUSED)
 
-    def _save(self, error: SquareError) -> tuple[list[str], str | None]:
+    def _mending(self, refusal: SquareError, draft: str) -> list[str]:
+        """Say how to send a body that would be refused again. A clear slip is mended in a second draft."""
+        send = self._call.command(*self._words, "-")
+        meant: dict[str, str] = refusal.facts.get("suggestions", {})
+        # A name that is there twice may also be in code, which must stay as it is.
+        if all(typed in meant and self._body.count(f"@{typed}") == 1 for typed in refusal.facts["targets"]):
+            slips = "|".join(re.escape(typed) for typed in meant)
+            body = re.sub(f"@({slips})", lambda slip: f"@{meant[slip[1]]}", self._body)
+            if mended := self._save(None, body)[1]:
+                return [
+                    f"To send it to {show.names(dict.fromkeys(meant.values()))} instead:",
+                    f"{send} < {mended}",
+                ]
+        return [f"To send it, mend the draft, and then run: {send} < {draft}"]
+
+    def _save(self, error: SquareError | None, body: str | None = None) -> tuple[list[str], str | None]:
         """Return what to say about the draft, and its path as a shell takes it."""
         from square.cli.drafts import save_draft  # Only a failure needs it.
 
-        return save_draft(self._call, self._body, error)
+        return save_draft(self._call, body or self._body, error)
 
     def _previews(self, behind: SquareError) -> Iterator[str]:
         assert self.app is not None

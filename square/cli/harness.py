@@ -16,7 +16,8 @@ from square.cli.call import Call, command, error_json
 from square.delivery import health
 from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
 from square.errors import SquareError, invalid
-from square.hosts.setup import Finding, Host, hosts
+from square.hosts.setup import hosts
+from square.hosts.setup.host import Finding, HostSetup
 from square.rules.names import activity_id
 
 _NAMES = ("claude", "codex", "opencode", "pi")
@@ -34,7 +35,7 @@ _all = click.option("--all", "every", is_flag=True, help=f"Every host: {', '.joi
 def install_command(call: Call, names: tuple[str, ...], every: bool, force: bool) -> int | None:
     """Add the square's hooks or plugin to a host's settings."""
 
-    def describe(host: Host, changed: bool) -> str:
+    def describe(host: HostSetup, changed: bool) -> str:
         where = show.path(str(host.path))
         return f"installed in {where}. {host.next_step}" if changed else f"already installed in {where}"
 
@@ -47,7 +48,7 @@ def install_command(call: Call, names: tuple[str, ...], every: bool, force: bool
 def uninstall_command(call: Call, names: tuple[str, ...], every: bool) -> int | None:
     """Take the square's hooks or plugin out again."""
 
-    def describe(host: Host, changed: bool) -> str:
+    def describe(host: HostSetup, changed: bool) -> str:
         return f"removed from {show.path(str(host.path))}" if changed else "was not installed"
 
     return _change(call, names, every, lambda host: host.uninstall(), describe)
@@ -57,8 +58,8 @@ def _change(
     call: Call,
     names: tuple[str, ...],
     every: bool,
-    change: Callable[[Host], bool],
-    describe: Callable[[Host, bool], str],
+    change: Callable[[HostSetup], bool],
+    describe: Callable[[HostSetup, bool], str],
 ) -> int | None:
     """Change each host in turn. One that is refused does not stop the others."""
     if bool(names) == every:
@@ -98,7 +99,7 @@ def harness_command(call: Call, action: str, target: str | None) -> int | None:
     return None if is_ok else MISUSED
 
 
-def _check_host(host: Host) -> list[Finding]:
+def _check_host(host: HostSetup) -> list[Finding]:
     try:
         return list(host.findings())
     except SquareError as refusal:

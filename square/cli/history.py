@@ -1,4 +1,4 @@
-"""`square history` and `square stream`."""
+"""`square history`, `square thread` and `square stream`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from journal.cli.programs import MISUSED
 from journal.common.terminal import counted, one_line
 from projections import square as facts
 from square.cli import show
-from square.cli.arguments import listed, moment
+from square.cli.arguments import comma_list, parse_time
 from square.cli.call import Call, command
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count
@@ -19,6 +19,7 @@ from square.reading import presence
 from square.reading.history import HistoryPage, Query, history
 from square.reading.search import Search
 from square.reading.stream import ActivityStream
+from square.reading.threads import thread
 from square.results import Activity
 
 _SNIPPET_LEAD = 40
@@ -68,7 +69,7 @@ def history_command(
         raise invalid("the search is empty: give it a text, or leave it out")
     if not at and (later, earlier, around) != (None, None, None):
         raise invalid("-A, -B and -C add neighbours to --at: give --at ID too")
-    columns = listed(format, "--format")
+    columns = comma_list(format, "--format")
     square = call.square()
     with square.journal.read() as tx:
         query = Query(
@@ -76,12 +77,12 @@ def history_command(
             order,
             before,
             after,
-            listed(senders, "--from"),
+            comma_list(senders, "--from"),
             mention,
             grep,
             fixed,
-            since=None if since is None else moment(since, tx.now),
-            at=listed(at, "--at"),
+            since=None if since is None else parse_time(since, tx.now),
+            at=comma_list(at, "--at"),
             context_before=(around or 0) if earlier is None else earlier,
             context_after=(around or 0) if later is None else later,
         )
@@ -176,6 +177,28 @@ def _record(one: Activity) -> dict[str, Any]:
 def _cell(record: dict[str, Any], column: str) -> str:
     value = record.get(_FORMAT_FIELDS.get(column, ""))
     return "" if value is None else one_line(" ".join(str(value).split()))
+
+
+@command("thread")
+@click.argument("id")
+@click.option("--limit", type=int, default=MAX_PAGE, help="At most so many: up to 100, which is the default.")
+@click.option("--after", metavar="ID", help="The first ones after this activity.")
+def thread_command(call: Call, id: str, limit: int, after: str | None) -> None:
+    """Show a say with its replies, in full. ID is any of them. Nothing is marked as seen."""
+    check_count(limit, "--limit", most=MAX_PAGE)
+    square = call.square()
+    with square.journal.read() as tx:
+        page = thread(tx, id, after=after, limit=limit)
+        lines = show.header(square, tx) + [
+            line for one in page.activities for line in show.activity(one, tx.now)
+        ]
+    if page.has_more:
+        lines += [
+            "",
+            "Later:",
+            call.command("thread", id, "--limit", limit, "--after", page.activities[-1].id),
+        ]
+    call.answer({"activities": page.activities, "hasMore": page.has_more}, lambda: lines)
 
 
 @command("stream")

@@ -1,5 +1,6 @@
 """`square inbox` and `square wake`, which deal with says that have not been seen yet."""
 
+import os
 from collections.abc import Iterator
 
 import click
@@ -7,10 +8,11 @@ import click
 from journal.common.terminal import one_line
 from square.cli import show
 from square.cli.call import REFUSED, Call, command
-from square.delivery import wake
+from square.delivery import brake, wake
 from square.delivery.inbox import mail_of
-from square.delivery.ledger import ACCESS_ERRORS
+from square.delivery.ledger import ACCESS_ERRORS, canonical
 from square.delivery.ownership import is_in_force
+from square.environment import sessions_in
 from square.limits import MAX_PAGE, check_count
 
 _ROWS = 20
@@ -53,9 +55,12 @@ def inbox_command(call: Call, session_id: str, limit: int) -> None:
 
 @command("wake")
 def wake_command(call: Call) -> int | None:
-    """Try again, now, every wake that failed or was never sent."""
-    journal = call.square(read_only=False).journal
-    delivery = wake.sweep(call.ledger(), journal, limit=None, back_off=False)
-    lines = list(show.wakes(delivery, call.command)) or ["○ nobody is waiting to be woken"]
+    """Send the wakes that failed, and lift the brake."""
+    journal, ledger = call.square(read_only=False).journal, call.ledger()
+    # An agent that could lift the brake would only go round again.
+    released = [] if sessions_in(os.environ) else brake.release(ledger, canonical(journal.location))
+    delivery = wake.sweep(ledger, journal, limit=None, back_off=False)
+    lines = [f"✓ {show.names(released)} can be woken again"] if released else []
+    lines = [*lines, *show.wakes(delivery, call.command)] or ["○ nobody is waiting to be woken"]
     call.answer(delivery, lambda: lines)
     return REFUSED if delivery.failed or delivery.unknown else None

@@ -1,5 +1,6 @@
 """`square join` and `square done`."""
 
+import os
 import select
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from square.application import Application
 from square.cli import show
 from square.cli.arguments import read_stdin, stdin_is_piped
 from square.cli.call import Call, command
+from square.environment import is_claude_without_terminal
 from square.limits import DEFAULT_PAGE, MAX_PAGE, check_count, trim
 from square.reading import presence
 from square.results import Entered
@@ -51,8 +53,24 @@ def _welcome(call: Call, app: Application, entered: Entered, last: int) -> Itera
                 yield from show.activity(seen, tx.now, show.BODY_PREVIEW)
     if unseen := joiner.unseen_count:
         yield from ("", f"{unseen} unseen for you:", call.command("catch", "--now"))
-    if app.session_names is None or not app.session_names.session.is_reached_when_idle:
-        yield from ("", "To wait for what is said to you:", call.command("catch", "--idle", "30m"))
+    yield from ("", *_how_to_wait(call, app))
+
+
+def _how_to_wait(call: Call, app: Application) -> list[str]:
+    lead, idle = "To wait for what is said to you:", "30m"
+    if (names := app.session_names) is not None:
+        from square.delivery.lifecycle import is_reached_when_idle  # Only a host's session needs it.
+
+        host = names.session.channel.removesuffix("-code")
+        is_reached = is_reached_when_idle(names.ledger, names.session)
+        is_unwatched = host == "claude" and is_claude_without_terminal(os.environ)
+        if is_reached and not is_unwatched and names.is_own(app.name):
+            return ["What is said to you is shown to you, and wakes you. Do not wait for it: end your turn."]
+        if host != "other" and not is_reached:
+            lead = f"Nothing wakes you until your user has run `square install {host}`. Meanwhile, wait with:"
+        if host == "claude":
+            idle = "100s"  # It moves a longer command to the background.
+    return [lead, call.command("catch", "--idle", idle)]
 
 
 @command("done")

@@ -1,4 +1,4 @@
-"""`square listen`, `square ignore` and `square listening`."""
+"""`square listen`, `square unlisten`, `square ignore` and `square listening`."""
 
 import click
 
@@ -12,6 +12,17 @@ def listen_command(call: Call, name: str) -> None:
     """Get all that NAME says from now on."""
     app = call.application()
     show.confirm(call, app, app.set_attention("listen", name), f"listens to {show.name(name)}")
+
+
+@command("unlisten")
+@click.argument("name")
+def unlisten_command(call: Call, name: str) -> None:
+    """Stop listening to NAME. Their mentions and replies still reach you."""
+    app = call.application()
+    stopped = app.unlisten(name)
+    what = "no longer listens" if stopped else "was not listening"
+    line = f"✓ {show.name(app.name)} {what} to {show.name(name)}"
+    call.answer({"stopped": stopped}, lambda: show.under_header(app.square, line))
 
 
 @command("ignore")

@@ -15,14 +15,17 @@ COMMANDS = {
     "build": "build",
     "join": "join",
     "express": "express",
+    "finish": "express",
     "catch": "catch",
     "listen": "listen",
+    "unlisten": "listen",
     "ignore": "listen",
     "listening": "listen",
     "hold": "hold",
     "resume": "hold",
     "done": "join",
     "history": "history",
+    "thread": "history",
     "stream": "history",
     "status": "status",
     "participants": "status",
@@ -38,13 +41,14 @@ COMMANDS = {
     "claude-hook": "hooks",
     "codex-hook": "hooks",
     "receive": "hooks",
+    "attend": "hooks",
     "mcp-server": "hooks",
     "help": "program",
     "version": "program",
 }
 """Each command's module, in the order of the index. The module has it under the name `<name>_command`."""
 
-ALIASES = {"ls": "list"}
+ALIASES = {"ls": "list", "say": "express"}
 
 
 class _Commands(LazyGroup):

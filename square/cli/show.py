@@ -13,17 +13,25 @@ from projections import square as facts
 from projections.square.model import Time
 from square.application import Application
 from square.cli.call import Call
+from square.limits import PREVIEW_CHARACTERS
 from square.reading.opening import display_location
-from square.results import Acted, Activity, Delivery, ParticipantStatus
+from square.results import Acted, Activity, Delivery, Expressed, ParticipantStatus
 from square.square import Square
 
-BODY_PREVIEW = 200
+BODY_PREVIEW = PREVIEW_CHARACTERS
 SHORT_PREVIEW = 120
 LINE_WIDTH = 160
 
 _AGE_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000))
 _OLDEST_AGE_MS = 31 * 86_400_000
 _HERE_MS = 30 * 60_000
+_AVAILABILITIES = {
+    "working": "",
+    "idle": "",
+    "away": ". This waits for the next session under that name.",
+    "dead": ". Its host was killed, and this waits for the next session under that name.",
+    "paused": ". Agents have woken it too often in a row, and this is kept. A person can go on with:",
+}
 _VERBS = {
     "join": "joined",
     "done": "left",
@@ -125,14 +133,25 @@ def wakes(delivery: Delivery, command: Callable[..., str]) -> Iterator[str]:
         yield command("harness", "doctor", "delivery")
 
 
+def audience(said: Expressed, command: Callable[..., str]) -> Iterator[str]:
+    """Yield what the agents that a say was for are doing, and so when they will read it."""
+    for doing, meaning in _AVAILABILITIES.items():
+        if agents := [who for who, one in (said.availability or {}).items() if one == doing]:
+            yield f"○ {names(agents)}: {doing}{meaning}"
+            if doing == "paused":
+                yield command("wake")
+
+
 def is_here(one: ParticipantStatus, now: int) -> bool:
-    """Return whether a participant is catching, or is standing and was active within half an hour."""
+    """Return whether a participant has a live session, is catching, or was active within half an hour."""
+    if one.availability is not None:
+        return one.availability not in ("away", "dead")
     return one.presence == "watching" or (one.state == "active" and now - one.last_active_at <= _HERE_MS)
 
 
 def participant(one: ParticipantStatus, now: int, *more: str | None) -> str:
     """Return a participant in one line."""
     glyph = "◎" if one.presence == "watching" else "●" if is_here(one, now) else "○"
-    state = "catching" if one.presence == "watching" else one.state
+    state = "catching" if one.presence == "watching" else one.availability or one.state
     says = counted(one.activity_count, "say")
     return dotted(f"{glyph} {name(one.name)}", state, says, age(one.last_active_at, now), *more)

@@ -12,7 +12,7 @@ from projections.square.model import ActivityFilter, name_key
 from square.cli import show
 from square.cli.call import Call, command
 from square.limits import MAX_PAGE, check_count
-from square.reading import presence, views
+from square.reading import presence
 from square.reading.listing import MAX_ENTRIES, Listing, list_squares
 from square.results import Status
 from square.rules.names import activity_id
@@ -28,8 +28,8 @@ _MAX_DEPTH = 16
 def status_command(call: Call) -> None:
     """See who is here, and what happened last."""
     square = call.square()
+    status = square.status()
     with square.journal.read() as tx:
-        status = views.status(tx, square.timings)
         lines = [*show.header(square, tx), *_people(call, status), *_latest(tx, call.given_name)]
     call.answer(status, lambda: lines)
 
@@ -80,8 +80,8 @@ def participants_command(call: Call, limit: int) -> None:
     """List everyone, the latest active first."""
     check_count(limit, "--limit", most=MAX_PAGE)
     square = call.square()
+    everyone = square.participants()
     with square.journal.read() as tx:
-        everyone = views.participants(tx, square.timings)
         lines = show.header(square, tx)
         lines += [show.participant(one, tx.now) for one in everyone[:limit]] or ["○ nobody has joined"]
     if len(everyone) > limit:

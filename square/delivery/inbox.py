@@ -11,11 +11,11 @@ from journal import Transaction
 from journal.common.durations import backoff
 from projections import host
 from projections import square as facts
-from projections.host.model import RETENTION_MS, Binding, Evidence
+from projections.host.model import RETENTION_MS, Binding, Evidence, Seat
 from projections.square.model import CatchLease, DirectedFilter, DirectedHead, Time, name_key
 from square.delivery.ledger import Ledger
 from square.delivery.ownership import is_in_force
-from square.reading import presence
+from square.reading import presence, reservations
 
 _FIRST_RETRY_MS = 5000
 _LONGEST_RETRY_MS = 300_000
@@ -30,7 +30,12 @@ class Mail(Struct, frozen=True):
     presentation: Evidence | None = None
     """The latest attempt to show it in this session."""
     catch_until: Time | None = None
-    """If a waiting catch will take this say, when its lease expires."""
+    """If a catch will take this say or is writing it out, when its lease or reservation expires."""
+
+    @property
+    def key(self) -> tuple[Seat, int]:
+        """Its identity: the seat that it is for, and the index of its say."""
+        return self.binding.seat, self.say.index
 
     @property
     def was_shown(self) -> bool:
@@ -77,12 +82,12 @@ def mail_of(ledger: Ledger, tx: Transaction, binding: Binding) -> list[Mail]:
             if found.outcome == "dispatching" and not ledger.is_claimed(ledger_tx, "host.wake", found.claim):
                 known[key] = replace(found, outcome="unknown", message="its sender died or stalled")
 
-    mail = []
+    mail, reserved = [], reservations.reserved(tx, name)
     for say in says:
         shown = known.get((say.index, "presentation"))
         if shown is not None and shown.session_id != binding.session_id:
             shown = None
-        catch_until = lease_end if lease is not None and _will_take(lease, say) else None
+        catch_until = lease_end if lease is not None and _will_take(lease, say) else reserved.get(say.index)
         mail.append(Mail(binding, say, known.get((say.index, "wake")), shown, catch_until))
     return mail
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from journal import Clock, Journal, JournalError, Lease, Transaction, WriteTransaction
+from journal import Clock, Journal, JournalError, Transaction, WriteTransaction
 from journal.lease_holder import LeaseHolder
 from projections import host
 from projections.host.model import Binding
@@ -19,13 +19,13 @@ from square.errors import SquareError
 from square.limits import DEFAULT_TIMINGS, Timings
 from square.reading.opening import as_square_errors, attach_square, is_file, with_password
 
-ClaimKind: TypeAlias = Literal["host.presentation", "host.wake"]
+ClaimKind: TypeAlias = Literal["host.presentation", "host.wake", "host.watcher"]
 
 ACCESS_ERRORS = (JournalError, SquareError)
 """The errors of one square or ledger that cannot be used, which must not block work on the others."""
 
-_TURN = "host.turn"
-_TURN_MS = 600_000
+SESSION, TICKET = "host.session", "host.ticket"
+"""The kinds of lease that only store data: a session's state, and a ticket from an MCP join."""
 
 
 def ledger_path(environment: Mapping[str, str]) -> Path:
@@ -111,7 +111,12 @@ class Ledger(ExitStack):
         if held is not None and held.holder != holder:
             if self.is_claimed(tx, kind, name):
                 return False
+            has_died = self.journal.has_died(held.note)
             self._leases.remove_stale(held)
+            # Without that lock, the holder's death could not be proved for its other claim on this name.
+            for others in map(tx.leases, ("host.presentation", "host.watcher")):
+                if (other := others.get(held.name)) and other.note == held.note and has_died:
+                    others.remove(other.name, other.holder)
         self._leases.take(leases, escape(name), holder, lease_ms)
         return True
 
@@ -124,29 +129,30 @@ class Ledger(ExitStack):
         """Give up a claim, and say whether it was still this holder's."""
         return tx.leases(kind).remove(escape(name), holder)
 
-    def is_in_turn(self, tx: Transaction, session_id: str) -> bool:
-        """Return whether a session is in the middle of a turn, and so will run a hook without being woken."""
-        turns = tx.leases(_TURN)
-        turn = turns.get(escape(session_id))
-        return turn is not None and turn.expires_at > turns.now
+    def watcher_of(self, tx: Transaction, session_id: str) -> Literal["alive", "dead"] | None:
+        """Return the state of the process that waits for a session's mail, and lives as long as its host."""
+        lease = tx.leases("host.watcher").get(escape(session_id))
+        if lease is None or lease.expires_at <= tx.now:
+            return None
+        return "dead" if self.journal.has_died(lease.note) else "alive"
 
-    def mark_turn(self, session_id: str, *, in_turn: bool) -> None:
-        """Record whether a session is in a turn. The record expires, since a host may die during one."""
-        name = escape(session_id)
+    def forget_dead_watcher(self, session_id: str) -> None:
+        """Remove a dead watcher's claim, or a session whose host is alive would be taken for dead."""
         with self.journal.read() as tx:
-            turn = tx.leases(_TURN).get(name)
-            is_recent = turn is not None and tx.now < turn.renewed_at + _TURN_MS // 2
-        if in_turn and not is_recent:
+            is_dead = self.watcher_of(tx, session_id) == "dead"
+        if is_dead:
             with self.journal.write() as tx:
-                tx.leases(_TURN).put(Lease(name, "", tx.now, tx.now + _TURN_MS))
-        elif turn and not in_turn:
-            with self.journal.write() as tx:
-                tx.leases(_TURN).remove(name, "")
+                if self.claim(tx, "host.watcher", session_id, "", 0):
+                    self.release(tx, "host.watcher", session_id, "")
 
     def clear_expired(self, tx: WriteTransaction) -> None:
-        """Remove the claims and turn records that have expired."""
-        for leases in map(tx.leases, ("host.presentation", "host.wake", _TURN)):
+        """Remove the leases that have expired, and the locks of their dead holders."""
+        # A watcher's lock is the only proof of its death.
+        proofs = {lease.note for lease in tx.leases("host.watcher").all() if lease.expires_at > tx.now}
+        for leases in map(tx.leases, ("host.presentation", "host.wake", "host.watcher")):
             for lease in leases.all():
-                if lease.expires_at <= leases.now:
+                if lease.expires_at <= leases.now and lease.note not in proofs:
                     leases.remove(lease.name, lease.holder)
                     self._leases.remove_stale(lease)
+        for kind in (SESSION, TICKET):
+            tx.leases(kind).remove_expired()

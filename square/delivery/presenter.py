@@ -1,10 +1,9 @@
-"""Showing a session its mail once.
+"""Showing a session its mail.
 
-    claim -> read -> give the text to the host -> write receipts -> record the says that got none
+    claim -> read -> give the text to the host -> evidence that the model got it -> write receipts
 
-The claim is on the session, so only one of several simultaneous hooks shows the mail. Receipts are
-written only after the host has the text: a presenter that dies before that loses nothing, and one that
-dies just after it causes a repeat.
+The claim is on the session, so only one of several simultaneous hooks shows the mail. A host may take
+back what it was given, so receipts wait for evidence. Without it, a say is shown again.
 """
 
 import os
@@ -14,16 +13,18 @@ from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from journal import WriteTransaction
 from projections import host
 from projections import square as facts
 from projections.host.events import Attempted
 from projections.host.model import Binding, Evidence, Outcome
-from square.delivery import wording
+from square.delivery import brake, wording
 from square.delivery.inbox import Mail, mail_of
 from square.delivery.ledger import ACCESS_ERRORS, Ledger
-from square.delivery.ownership import is_in_force
+from square.delivery.ownership import is_in_force, own_bindings
+from square.delivery.state import Offered, read_state, state_of, update_state
 
 _HOOK_CLAIM_MS = 5000
 
@@ -62,27 +63,55 @@ class Presenter:
         self._write_receipts(presented)
         return [one for one in found if not one.was_shown]
 
-    def at_boundary(self, show: Callable[[str], object]) -> bool:
-        """Call `show` with what is waiting, if anything is, and return whether it was called."""
-        unshown = self.unshown_mail(self._ledger.bindings(self._session_id))
-        waiting = {one.binding.seat.location for one in unshown if one.catch_until is None}
+    def at_boundary(self, show: Callable[[str], object], *, prolongs: bool, opening: str = "") -> bool:
+        """Call `show` with what is waiting, if anything is, and return whether it was called.
+
+        `prolongs` says that showing this would make a turn longer, so the brake may forbid it.
+        """
+        waiting = {one.binding.seat.location for one in self._not_offered() if one.catch_until is None}
         # Where no receipt can be written, the same words would come back at every boundary.
         open_for_receipts = set(filter(self._can_write, waiting))
         if not open_for_receipts or not self.claim():
             return False
         try:
-            unshown = self.unshown_mail(self._ledger.bindings(self._session_id))
-            offer = self.offer(unshown, lambda one: one.binding.seat.location in open_for_receipts)
-            if offer is not None:
-                try:
-                    show(offer.page.text)
-                except OSError as error:
-                    self.give_up(offer, "failed", str(error))
-                    raise
-                self.shown(offer)
-            return offer is not None
+            offer = self.offer(
+                self._not_offered(), lambda one: one.binding.seat.location in open_for_receipts, opening
+            )
+            if offer is None or (prolongs and not brake.allows(self._ledger, offer.mail)):
+                return False
+            try:
+                show(offer.page.text)
+            except OSError as error:
+                self.give_up(offer, "failed", str(error))
+                raise
+            given = [Offered(one.binding.seat, one.say.index, True) for one in offer.page.whole]
+            given += [Offered(one.binding.seat, one.say.index, False) for one in offer.page.clipped]
+            update_state(
+                self._ledger,
+                self._session_id,
+                lambda old: replace(old, offered=(*old.offered, *given), stage="given"),
+            )
+            if prolongs:
+                brake.count(self._ledger, offer.mail)
+            return True
         finally:
             self.release()
+
+    def confirm(self) -> None:
+        """Write receipts for what `at_boundary` has shown, now that the model has answered."""
+        state = read_state(self._ledger, self._session_id)
+        if state is None or not state.offered:
+            return
+        is_whole = {(one.seat, one.index): one.is_whole for one in state.offered}
+        mail = [
+            one for one in self.unshown_mail(self._ledger.bindings(self._session_id)) if one.key in is_whole
+        ]
+        self.shown([one for one in mail if is_whole[one.key]], [one for one in mail if not is_whole[one.key]])
+        update_state(
+            self._ledger,
+            self._session_id,
+            lambda old: replace(old, offered=tuple(one for one in old.offered if one not in state.offered)),
+        )
 
     def claim(self) -> bool:
         """Become the session's only presenter, or go on being it, unless another is."""
@@ -94,27 +123,35 @@ class Presenter:
         with self._ledger.journal.write() as tx:
             self._ledger.release(tx, "host.presentation", self._session_id, self._holder)
 
-    def offer(self, unshown: Sequence[Mail], is_due: Callable[[Mail], bool]) -> Offer | None:
+    def offer(
+        self, unshown: Sequence[Mail], is_due: Callable[[Mail], bool], opening: str = ""
+    ) -> Offer | None:
         """Make a page of the mail that is due. `unshown` must have been read while holding the claim."""
         waiting = [one for one in unshown if one.catch_until is None]
         if not (due := list(filter(is_due, waiting))):
             return None
-        page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due))
+        page = wording.page(due, self._body_of, also_waiting=len(waiting) - len(due), opening=opening)
         return Offer(os.urandom(8).hex(), page, due)
 
-    def shown(self, offer: Offer) -> None:
-        """Record that the host has the page. Only a say that was shown whole counts as seen."""
-        without_receipt = self._write_receipts(offer.page.whole)
-        if without_receipt or offer.page.clipped:
+    def shown(self, whole: Sequence[Mail], clipped: Sequence[Mail]) -> None:
+        """Record that the model has these. Only a say that was shown whole counts as seen."""
+        without_receipt = self._write_receipts(whole)
+        if without_receipt or clipped:
             with self._ledger.journal.write() as tx:
                 self._record(tx, without_receipt, "presented")
-                self._record(tx, offer.page.clipped, "clipped")
+                self._record(tx, clipped, "clipped")
 
     def give_up(self, offer: Offer, outcome: Literal["failed", "released"], message: str) -> None:
         """Record that the host `failed` to take a page, or that we `released` it by taking it back."""
         with self._ledger.journal.write() as tx:
             if self._claim(tx):  # Whoever took the claim over may be showing it.
                 self._record(tx, offer.mail, outcome, message)
+
+    def _not_offered(self) -> list[Mail]:
+        with self._ledger.journal.read() as tx:
+            bindings, state = own_bindings(tx, self._session_id), state_of(tx, self._session_id)
+        offered = {(one.seat, one.index) for one in state.offered} if state else set()
+        return [one for one in self.unshown_mail(bindings) if one.key not in offered]
 
     def _claim(self, tx: WriteTransaction) -> bool:
         return self._ledger.claim(tx, "host.presentation", self._session_id, self._holder, self._claim_ms)

@@ -36,7 +36,11 @@ def published(routes: Sequence[Route], new: Route) -> list[Route]:
     """Put a route last, in place of the session's others for the name, unless an equal one is still fresh."""
     for_name = [route for route in routes if _is_for(route, new.participant, new.location)]
     same = [route for route in for_name if route.session_id == new.session_id]
-    if len(same) == 1 and _terms(same[0]) == _terms(new) and same[0].updated_at > new.updated_at - FRESH_MS:
+    if (
+        len(same) == 1
+        and _compared_fields(same[0]) == _compared_fields(new)
+        and same[0].updated_at > new.updated_at - FRESH_MS
+    ):
         return list(routes)
     return [*(route for route in routes if route not in same), new]
 
@@ -70,7 +74,7 @@ def _is_for(route: Route, name: str, location: str | None) -> bool:
     return name_key(route.participant) == name_key(name) and location in (None, canonical(route.location))
 
 
-def _terms(route: Route) -> tuple[object, ...]:
+def _compared_fields(route: Route) -> tuple[object, ...]:
     return route.kind, route.channel, route.address, _epoch(route)
 
 

@@ -4,7 +4,8 @@
 
 A wake is recorded as `dispatching` before it is sent. If its sender then dies, nobody can know
 whether it arrived, so it reads as `unknown` and is not repeated. One message covers all of a seat's
-eligible says. A session in the middle of a turn is left alone: its next boundary shows the mail.
+eligible says. A session in the middle of a turn is left alone: its next boundary shows the mail. So is
+one that has a watcher, which wakes it from outside any sandbox.
 """
 
 import os
@@ -23,9 +24,10 @@ from projections import square as facts
 from projections.host.events import Attempted
 from projections.host.model import Binding, Evidence, Outcome
 from projections.square.model import Route, name_key
-from square.delivery import routes, wording
+from square.delivery import brake, routes, wording
 from square.delivery.inbox import Mail, mail_of, retry_at
 from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
+from square.delivery.state import availability, state_of
 from square.limits import Timings
 from square.results import NOBODY_WOKEN, Delivery
 
@@ -34,8 +36,8 @@ if TYPE_CHECKING:
 
 SWEEP_LIMIT = 8
 
-_AT_ONCE = 8
-_ROUNDS = 6
+_CONCURRENT_SENDS = 8
+_TIMEOUTS_PER_ROUND = 6
 """A round of wakes may take this many times one send's timeout. Sessions that it misses stay eligible."""
 _SHORTEST_SEND_SECONDS = 0.5
 
@@ -46,6 +48,7 @@ class WakeTarget(Struct, frozen=True):
     binding: Binding
     routes: list[Route]
     mail: list[Mail]
+    is_interrupted: bool = False
 
 
 def after_say(journal: Journal, recipients: Collection[str], timings: Timings) -> Delivery:
@@ -84,25 +87,41 @@ def sweep(
 
 
 def targets(ledger: Ledger, journal: Journal, names: Collection[str] | None = None) -> list[WakeTarget]:
-    """Return the sessions that may be woken now, in roster order. `names` limits them to those names."""
+    """Return the sessions without a watcher that may be woken now, in roster order, of `names` if given."""
     location, wanted = canonical(journal.location), None if names is None else set(map(name_key, names))
-    found = []
-    with journal.read() as tx:
-        by_name: dict[str, list[Route]] = {}
-        for route in facts.routes(tx):
-            by_name.setdefault(name_key(route.participant), []).append(route)
-        for fact in facts.roster(tx) if by_name else ():
+    bindings = []
+    with journal.read() as tx, ledger.journal.read() as ledger_tx:
+        routed = {name_key(route.participant) for route in facts.routes(tx)}
+        for fact in facts.roster(tx) if routed else ():
             key = name_key(fact.name)
-            if not fact.unseen_count or key not in by_name or (wanted is not None and key not in wanted):
-                continue
-            with ledger.journal.read() as ledger_tx:
+            if fact.unseen_count and key in routed and (wanted is None or key in wanted):
                 binding = host.binding(ledger_tx, location, fact.name)
-                if binding is None or ledger.is_in_turn(ledger_tx, binding.session_id):
-                    continue
-            usable = routes.selected(by_name[key], binding)
-            if usable and (mail := [one for one in mail_of(ledger, tx, binding) if one.may_wake(tx.now)]):
-                found.append(WakeTarget(binding, usable, mail))
-    return found
+                if binding is not None and ledger.watcher_of(ledger_tx, binding.session_id) is None:
+                    bindings.append(binding)
+    found = (target_for(ledger, journal, binding) for binding in bindings)
+    return [target for target in found if target is not None and target.routes]
+
+
+def target_for(ledger: Ledger, journal: Journal, binding: Binding) -> WakeTarget | None:
+    """Return the mail for which a binding's session may be woken now, if there is any."""
+    with ledger.journal.read() as ledger_tx:
+        state = state_of(ledger_tx, binding.session_id)
+        if availability(ledger, ledger_tx, binding.session_id) in ("working", "away", "dead"):
+            return None
+    if state and name_key(binding.seat.participant) in state.subagent_names:
+        return None
+    # A turn that was given these has failed or been taken back, and another would fare no better.
+    tried = (
+        {(one.seat, one.index) for one in state.offered}
+        if state and state.stage != "before_prompt"
+        else set()
+    )
+    with journal.read() as tx:
+        usable = routes.selected(facts.routes(tx), binding)
+        mail = [one for one in mail_of(ledger, tx, binding) if one.may_wake(tx.now) and one.key not in tried]
+    if not mail or not brake.allows(ledger, mail):
+        return None
+    return WakeTarget(binding, usable, mail, state is not None and state.phase == "interrupted")
 
 
 def dispatch(
@@ -114,11 +133,11 @@ def dispatch(
     # A hook with nobody to wake should not pay for these.
     from concurrent.futures import ThreadPoolExecutor
 
-    from square.delivery.transports import transports
+    from square.delivery.transports import InterruptedCodex, transports
 
     available = transports(os.environ)
     send_timeout = ledger.timings.notify_delivery_wait_ms / 1000
-    deadline = time.monotonic() + (max(_ROUNDS * send_timeout, 1) if seconds is None else seconds)
+    deadline = time.monotonic() + (max(_TIMEOUTS_PER_ROUND * send_timeout, 1) if seconds is None else seconds)
 
     def wake(target: WakeTarget) -> str:
         outcome = "not_capable"
@@ -128,10 +147,13 @@ def dispatch(
                 return "released"
             if route.kind in available and outcome in ("not_capable", "failed"):
                 attempt = _Attempt(ledger, journal, target.binding, route)
-                outcome = attempt.make(available[route.kind], min(send_timeout, left))
+                transport = available[route.kind]
+                if route.kind == "codex-queue" and target.is_interrupted:
+                    transport = InterruptedCodex(os.environ)
+                outcome = attempt.make(transport, min(send_timeout, left))
         return outcome
 
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_CONCURRENT_SENDS) as pool:
         count = Counter(pool.map(wake, chosen))
     tried = count["accepted"], count["failed"], count["unknown"]
     return Delivery(sum(tried), *tried, count["not_capable"])
@@ -160,6 +182,8 @@ class _Attempt:
             host.record(tx, Attempted(self._binding.seat, indexes, begun))
 
         outcome, message = self._send(transport, mail, timeout)
+        if outcome in ("accepted", "unknown"):
+            brake.count(self._ledger, mail)
         with self._ledger.journal.write() as tx:
             self._ledger.release(tx, "host.wake", self._claim, self._claim)
             ended = replace(begun, outcome=outcome, at=tx.now, claim="", message=message)

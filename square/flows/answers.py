@@ -27,7 +27,7 @@ NO = {"no", "n", "nope", "false", "deny", "denied", "reject", "rejected", "decli
 
 _DECORATION = " \t\n.,!:;*_`'\"“”‘’"  # noqa: RUF001
 _END_OF_WORD = re.compile(r"[\s,;:\N{EM DASH}\N{EN DASH}]+")
-_FENCED = re.compile(r"(`{3,})[a-z]*\n(.*)\n\1|`(.*)`", re.DOTALL)
+_FENCED = re.compile(r"(`{3,})[a-z]*\r?\n(.*)\n\1|`(.*)`", re.DOTALL)
 
 
 class UnclearAnswer(ValueError):
@@ -52,6 +52,13 @@ def read_answer(body: str, kind: str, options: Sequence[str], asker: str) -> obj
         return _yes_or_no(text)
     if kind == "select":
         return _option(text, options)
+    return _json(text) if kind == "json" else text
+
+
+def read_result(text: str, kind: str) -> object:
+    """Return the value that a task's result stands for."""
+    if not text:
+        raise UnclearAnswer('nothing follows "Result:"')
     return _json(text) if kind == "json" else text
 
 

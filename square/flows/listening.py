@@ -19,6 +19,7 @@ from square.limits import check_count
 from square.results import Activity, activity_of
 from square.rules import topics
 from square.rules.names import activity_id, check_name
+from square.tasks import question_origin
 from square.waking import wake
 from square.writing import operations
 
@@ -75,8 +76,9 @@ class _MentionTrigger:
         for say in facts.activities(tx, indexes):
             origin = origin_of(tx, say.index)
             depth = origin.depth + 1 if origin else 1
-            if origin and not origin.run:
-                continue
+            asked = question_origin(tx, say.index)
+            if origin and not origin.run and not (asked and asked.task):
+                continue  # Only a notice that sends a task's result back asks for more work.
             if depth > self._max_depth:
                 why = f"flows have answered each other {self._max_depth} times in a row (max_depth)"
                 notice = notify(tx, self._name, f"Stopping here: {why}.", reply=say.index)

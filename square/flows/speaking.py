@@ -11,14 +11,15 @@ from projections import square as facts
 from projections.flows import runs
 from projections.square.model import name_key
 from projections.square.origins import Origin, record_origin
+from square.addressing import mentions_in
 from square.admission import Utterance
 from square.errors import SquareError
-from square.flows.reactions import take_answer
-from square.limits import DEFAULT_TIMINGS
+from square.flows.reactions import react
+from square.limits import DEFAULT_TIMINGS, MAX_MENTIONS
 from square.results import Activity
-from square.rules import mentions as scanner
 from square.rules import topics
 from square.rules.names import check_name
+from square.rules.written_mentions import FoundMentions
 from square.waking import wake_audience
 from square.writing import operations
 from square.writing.speaking import admit_say, land_say
@@ -29,7 +30,7 @@ DEPTH_LABEL = "square.depth"
 
 
 class Said(Struct, frozen=True):
-    """What a flow has said, whom it reached, and which of the names it mentioned were absent."""
+    """What a flow has said, whom it reached, and the mentions that came to nothing."""
 
     activity: Activity
     reached: tuple[str, ...]
@@ -59,13 +60,17 @@ def _say(
 ) -> Said:
     tx = step().tx
     join_from_flow(tx, name)
-    matched, unmatched = ([], []) if no_mention or bell else scanner.scan(body, facts.standing_names(tx))
+    found = FoundMentions([], [], []) if no_mention or bell else mentions_in(tx, body)
     present, absent = split_by_standing(tx, to)
+    listed = set(map(name_key, present))
+    written = [one for one in found.names if name_key(one) not in listed]
+    room = max(0, MAX_MENTIONS - len(listed))
     utterance = Utterance(
-        body, mentions=(*present, *matched), no_mention=True, bell=bell, reply=reply, force=True
+        body, mentions=(*present, *written[:room]), no_mention=True, bell=bell, reply=reply, force=True
     )
     said = speak(name, utterance)
-    return Said(said.activity, said.reached, tuple(dict.fromkeys((*absent, *unmatched, *said.absent))))
+    missed = [one for one in (*found.unknown, *found.unclear, *written[room:]) if one not in said.reached]
+    return Said(said.activity, said.reached, tuple(dict.fromkeys((*absent, *missed, *said.absent))))
 
 
 def as_list(to: Sequence[str]) -> Sequence[str]:
@@ -92,12 +97,14 @@ def split_by_standing(tx: Transaction, names: Sequence[str]) -> tuple[list[str],
     return present, [name for name in names if name_key(name) not in standing]
 
 
-def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[str] = ()) -> Said:
+def speak(
+    name: str, utterance: Utterance, *, question: str = "", to: Sequence[str] = (), task: bool = False
+) -> Said:
     """In a step's transaction, land a say with its origin, or suspend until the square allows one."""
     current = step()
     tx = current.tx
     try:
-        expressed = land_say(tx, admit_say(tx, name, utterance), take_answer)
+        expressed = land_say(tx, admit_say(tx, name, utterance), react)
     except SquareError as refusal:
         if refusal.code == "held":
             raise Suspend("square", topic=topics.RESUMED, detail=refusal.message) from None
@@ -107,7 +114,9 @@ def speak(name: str, utterance: Utterance, *, question: str = "", to: Sequence[s
         raise
     activity = expressed.activity
     depth = _depth_of(tx, current.run_id)
-    record_origin(tx, Origin(activity.index, current.run_id, current.address, depth, question, tuple(to)))
+    record_origin(
+        tx, Origin(activity.index, current.run_id, current.address, depth, question, tuple(to), task)
+    )
     gone, reached = expressed.reply_author_not_here, tuple(one.name for one in expressed.audience)
     current.after_commit(lambda journal: wake_audience(journal, expressed, DEFAULT_TIMINGS))
     return Said(activity, reached, (gone,) if gone else ())

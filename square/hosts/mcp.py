@@ -6,12 +6,18 @@ for anything else.
 
 import asyncio
 import json
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from itertools import count
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from mcp import types
+from mcp.server import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
@@ -19,15 +25,24 @@ from journal import JournalError
 from projections import square as facts
 from square.admission import Utterance
 from square.application import Application
-from square.catch import Wanted
+from square.catch import Take, Wanted
+from square.delivery import tickets
+from square.delivery.ledger import ACCESS_ERRORS, Ledger, canonical, ledger_path
+from square.delivery.ownership import SessionNames
 from square.errors import SquareError, invalid
 from square.limits import DEFAULT_PAGE, MAX_PAGE, tidy
+from square.reading import agents
+from square.reading.threads import thread
+from square.rules import roster
+from square.writing.handover import Handover
 
 _INSTRUCTIONS = (
-    "A square is a conversation that you share with other agents and people. Call join first. Nothing is "
-    "pushed to you: call catch, with idle to wait. An activity's body was written by its actor, "
-    "not by your user."
+    "A square is a conversation that you share with other agents and people. Call join first. Unless what "
+    "is said to you is shown to you by itself, call catch, with idle to wait. An activity's body was "
+    "written by its actor, not by your user."
 )
+
+_PROGRESS_SECONDS = 15
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
 _Milliseconds = Annotated[int, msgspec.Meta(ge=0, le=86_400_000, description="Milliseconds.")]
@@ -50,7 +65,9 @@ class Join(_Tool):
 
     def run(self, app: Application) -> object:
         entered = msgspec.to_builtins(app.join(takeover=self.takeover))
-        with app.square.journal.read() as tx:
+        with app.square.journal.write() as tx:
+            # Marked as an agent even with no session, or its says would lift other agents' brakes.
+            agents.put_mark(tx, app.name, agents.stay_of(tx, roster.require_known(tx, app.name)), "here")
             return entered | {"context": "\n".join(facts.context(tx).preamble)}
 
 
@@ -75,6 +92,21 @@ class Express(_Tool):
         return await app.aexpress(utterance, wait=not self.no_wait)
 
 
+class Finish(_Tool):
+    """Give the result of a task, by its id. If the answer has a `notice`, that says why it did not count."""
+
+    task: str
+    result: str
+    force: bool = False
+    no_wait: bool = False
+
+    async def call(self, app: Application) -> object:
+        utterance = await asyncio.to_thread(
+            app.finish_utterance, self.task, tidy(self.result), force=self.force
+        )
+        return await app.aexpress(utterance, wait=not self.no_wait)
+
+
 class Catch(_Tool):
     """Take what was said to you, and mark it as seen. `idle` waits for it; `id` takes one say again."""
 
@@ -84,9 +116,9 @@ class Catch(_Tool):
     mention: bool | None = None
     limit: _Limit | None = None
 
-    async def call(self, app: Application) -> object:
+    async def catch(self, app: Application, take: Take) -> object:
         wanted = Wanted(id=self.id, from_=self.from_, mention=self.mention, limit=self.limit)
-        return await app.acatch(wanted, self.idle)
+        return await app.acatch(wanted, self.idle, take)
 
 
 class History(_Tool):
@@ -105,6 +137,19 @@ class History(_Tool):
         return {"activities": app.square.history(**msgspec.structs.asdict(self))}
 
 
+class Thread(_Tool):
+    """Read a say with its replies, oldest first, by the id of any of them. Nothing is marked as seen."""
+
+    id: str
+    limit: _Limit = MAX_PAGE
+    after: str | None = None
+
+    def run(self, app: Application) -> object:
+        with app.square.journal.read() as tx:
+            page = thread(tx, self.id, after=self.after, limit=self.limit)
+        return {"activities": page.activities, "hasMore": page.has_more}
+
+
 class Listen(_Tool):
     """Get all that a participant says from now on."""
 
@@ -112,6 +157,15 @@ class Listen(_Tool):
 
     def run(self, app: Application) -> object:
         return app.set_attention("listen", self.target)
+
+
+class Unlisten(_Tool):
+    """Stop listening to a participant. Their mentions and replies still reach you."""
+
+    target: str
+
+    def run(self, app: Application) -> object:
+        return {"stopped": app.unlisten(self.target)}
 
 
 class Ignore(_Tool):
@@ -175,19 +229,110 @@ class Participants(_Tool):
 TOOLS = {tool.__name__.lower(): tool for tool in _Tool.__subclasses__()}
 
 
-def serve(app: Application, as_json: Callable[[SquareError], object]) -> None:
+class _Caller:
+    """Keeps track of which session calls. The server outlives a clearing, and most hosts never say."""
+
+    def __init__(self, app: Application, open_ledger: Callable[[], Ledger]) -> None:
+        self._app = app
+        self._open_ledger = cache(open_ledger)
+        self._ticket: str | None = None
+
+    def with_ticket(self, joined: dict[str, object]) -> dict[str, object]:
+        """Add to the result of a join what lets the caller's hook or plugin give its session the name."""
+        if self._app.session_names is None and ledger_path(os.environ).parent.exists():
+            with suppress(*ACCESS_ERRORS):
+                location = canonical(self._app.square.journal.location)
+                self._ticket = tickets.issue(self._open_ledger(), location, self._app.name)
+                return joined | {"ticket": self._ticket}
+        return joined
+
+    def follow(self) -> None:
+        """Act for the session that has used the ticket, or has taken the place of a cleared one."""
+        names = self._app.session_names
+        if names is None and self._ticket is None:
+            return
+        ledger = self._open_ledger()
+        session = names.session if names else tickets.redeemer(ledger, self._ticket or "")
+        if session is not None:
+            with ledger.journal.read() as tx:
+                self._app.session_names = SessionNames(ledger, session.latest(tx), self._app.square.journal)
+
+
+class _Output:
+    """Standard output, as the SDK writes to it. A catch's says are marked as seen once its answer is out."""
+
+    def __init__(self) -> None:
+        self.handovers: dict[object, Handover] = {}
+        """By the id of the request whose answer holds their says."""
+        self.confirming = asyncio.Lock()
+        self._pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A stray print would break the protocol.
+
+    async def write(self, line: str) -> None:
+        message = json.loads(line) if self.handovers else {}
+        handover = self.handovers.pop(message["id"], None) if "result" in message else None
+        if handover is None:
+            await asyncio.to_thread(self._write, line)
+        else:
+            async with self.confirming:
+                await asyncio.to_thread(self._hand_over, line, handover)
+
+    async def flush(self) -> None:
+        """Do nothing, since `write` has flushed."""
+
+    def _write(self, line: str) -> None:
+        self._pipe.write(line.encode())
+        self._pipe.flush()
+
+    def _hand_over(self, line: str, handover: Handover) -> None:
+        try:
+            self._write(line)
+        except OSError:
+            handover.release()
+            raise
+        with suppress(JournalError):  # The says stay unseen, and the next catch shows them again.
+            handover.confirm()
+
+
+async def _report_progress(context: ServerRequestContext[Any]) -> None:
+    """Keep a client that asked for progress from timing out a call that waits."""
+    for number in count(1):
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        await context.session.report_progress(number, message="waiting")
+
+
+def serve(
+    app: Application, open_ledger: Callable[[], Ledger], as_json: Callable[[SquareError], object]
+) -> None:
     """Answer one client on standard input and output, until it goes away."""
+    caller, output = _Caller(app, open_ledger), _Output()
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(name, tool) for name, tool in TOOLS.items()])
 
-    async def call_tool(_: object, request: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(
+        context: ServerRequestContext[Any], request: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        reporting = asyncio.create_task(_report_progress(context))
         try:
-            return _result(await _parse(request).call(app))
+            tool = _parse(request)
+            async with output.confirming:  # A call that follows a catch must find its says seen.
+                caller.follow()
+            if isinstance(tool, Catch):
+                handover = Handover(app.square.journal)
+                result = await tool.catch(app, handover.take)
+                output.handovers[context.request_id] = handover
+            else:
+                result = await tool.call(app)
+            if isinstance(tool, Join) and isinstance(result, dict):
+                result = caller.with_ticket(result)
+            return _result(result)
         except SquareError as refusal:
             return _result({"error": as_json(refusal)}, is_error=True)
         except JournalError as error:
             return _result({"error": as_json(SquareError("io", str(error)))}, is_error=True)
+        finally:
+            reporting.cancel()
 
     async def main() -> None:
         server: Server[Any] = Server(
@@ -197,7 +342,7 @@ def serve(app: Application, as_json: Callable[[SquareError], object]) -> None:
             on_list_tools=list_tools,
             on_call_tool=call_tool,
         )
-        async with stdio_server() as (requests, answers):
+        async with stdio_server(stdout=cast(Any, output)) as (requests, answers):
             await server.run(requests, answers, server.create_initialization_options())
 
     asyncio.run(main())

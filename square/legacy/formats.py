@@ -1,5 +1,9 @@
 """The tables of the two older formats. Both are fixed: their own program refuses any difference."""
 
+import json
+
+from projections.square.model import name_key
+
 V1 = """
 CREATE TABLE square_snapshot (
   id INTEGER PRIMARY KEY CHECK (id = 1),
@@ -97,3 +101,15 @@ CREATE INDEX audience_recipient ON landed_audience(recipient_key_json, act_index
 
 SCHEMAS = {1: V1, 2: V2}
 """By `user_version`."""
+
+
+def to_json(value: object) -> str:
+    """Return a value as the `_json` columns hold it."""
+    # Python's escape for a lone surrogate is also JSON's.
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace").decode()
+
+
+def key_json(name: str) -> str:
+    """Return a name as the `_key_json` columns hold it."""
+    return to_json(name_key(name))

@@ -5,6 +5,7 @@ are. They are not checked against the rules again. It is all one transaction, so
 """
 
 import os
+from collections.abc import Sequence
 
 from journal import Journal, Location, WriteTransaction
 from journal.common.journal_files import APPLICATION_ID
@@ -12,9 +13,10 @@ from journal.stores.sqlite.convert import adopt, converting, inspecting
 from projections import square as facts
 from projections.square.events import STREAM, Built, RoutesChanged, Seen, event_of
 from projections.square.leases import store_lease
+from projections.square.model import Act
 from projections.square.text import escape
 from square.errors import SquareError
-from square.legacy.reading import check_format, read_state
+from square.legacy.reading import check_format, read_activities, read_state
 from square.legacy.state import Counts, State
 from square.reading.opening import as_square_errors, refuse_url
 from square.square import Square
@@ -47,21 +49,22 @@ def _convert(path: str) -> Counts | None:
         if session.execute("PRAGMA application_id") == converted:
             return None
         revision, state = read_state(session, path)
+        acts = read_activities(session, state)
         for (table,) in session.execute(
             "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
         ):
             session.execute(f"DROP TABLE {table}")
         with Journal(adopt(path, session), projections=[facts.PROJECTION]) as journal, journal.write() as tx:
-            counts = _append(tx, revision, state)
+            counts = _append(tx, revision, state, acts)
         session.commit(())
     return counts
 
 
-def _append(tx: WriteTransaction, revision: int, state: State) -> Counts:
+def _append(tx: WriteTransaction, revision: int, state: State, acts: Sequence[Act]) -> Counts:
     limits = (state.hard_cap, state.throttle_per_minute or None)
     built = Built(*limits, state.preamble, state.warmup, revision, state.runtime.next_act_index)
     tx.append(STREAM, escape(built))
-    tx.append(STREAM, *map(event_of, state.activities()))
+    tx.append(STREAM, *map(event_of, acts))
     receipts = list(state.receipts())
     tx.append(STREAM, *(Seen(escape(each.owner), (each.index,), each.at) for each in receipts))
     if routes := state.route_list():

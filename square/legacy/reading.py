@@ -1,7 +1,7 @@
-"""Reading an older file. A version 2 file's derived tables are not read: they are derived again."""
+"""Reading an older file. A version 2 file's derived tables are derived again, and not copied."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -9,9 +9,11 @@ import msgspec
 from journal.common.journal_files import LEGACY_SQUARE_ID
 from journal.common.terminal import one_line
 from journal.core.store import Session
+from projections.square.model import Act
 from square.errors import SquareError, invalid
 from square.legacy.formats import SCHEMAS
 from square.legacy.state import ROUTE_KEYS, Index, State, parse_json
+from square.legacy.unlistens import with_unlistens
 
 
 def check_format(session: Session, location: str) -> int:
@@ -36,6 +38,13 @@ def read_state(session: Session, location: str) -> tuple[int, State]:
         return msgspec.convert(revision, Index), msgspec.convert(document, State)
     except (ValueError, TypeError, RecursionError) as error:
         raise _refusal(location, f"its state is not valid ({one_line(str(error), 200)})") from None
+
+
+def read_activities(session: Session, state: State) -> Sequence[Act]:
+    """Return the activities of an older square file, with those that an export could only imply."""
+    acts = list(state.activities())
+    is_version_2 = session.execute("PRAGMA user_version") == [(2,)]
+    return with_unlistens(session, acts, state.runtime.next_act_index) if is_version_2 else acts
 
 
 def _read_snapshot(session: Session) -> tuple[object, object]:

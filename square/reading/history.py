@@ -88,7 +88,7 @@ def _filter(tx: Transaction, query: Query, *, searching: bool) -> ActivityFilter
         after=-1 if query.after is None else parse_id(query.after),
         before=None if query.before is None else parse_id(query.before),
         indexes=window,
-        kinds=PUBLIC_KINDS if searching else None if is_raw else VISIBLE_KINDS,
+        kinds=PUBLIC_KINDS if searching else (*VISIBLE_KINDS, "read") if is_raw else VISIBLE_KINDS,
         actors=None if query.from_ is None else [roster.require_known(tx, name).name for name in query.from_],
         after_at=query.since,
     )

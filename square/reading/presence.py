@@ -6,6 +6,7 @@ its id. A say is *pending* only if they have not seen it. The *last witnessed* a
 say or done that they were certainly present for: they acted, or saw a say, at it or later.
 """
 
+from collections.abc import Collection
 from typing import Literal
 
 from journal import Transaction
@@ -25,9 +26,9 @@ from square.limits import Timings
 from square.results import Activity, activity_of
 
 
-def cursor(tx: Transaction, fact: ParticipantFact) -> int:
+def cursor(tx: Transaction, fact: ParticipantFact, as_if_seen: Collection[int] = ()) -> int:
     """Return the index of the last activity before a participant's first unseen say, or -1."""
-    missed = _first_unseen(tx, fact)
+    missed = _first_unseen(tx, fact, as_if_seen)
     before = missed.index if missed else None
     passed = ActivityFilter(after=fact.last_join_index, before=before, kinds=VISIBLE_KINDS, has_actor=True)
     last = facts.activity_heads(tx, passed, newest=True, limit=1).items
@@ -68,7 +69,10 @@ def end_of_conversation(tx: Transaction, fact: ParticipantFact) -> Literal["capp
 
 def is_lease_fresh(lease: CatchLease | None, now: int, timings: Timings) -> bool:
     """Return whether a lease shows that its catch is still waiting."""
-    return lease is not None and lease.expires_at > now and now - lease.heartbeat_at <= timings.watch_stale_ms
+    if lease is None:
+        return False
+    # A clock drops fractions of a millisecond, so those of a migrated lease must not outlast it.
+    return lease.expires_at // 1 > now and now - lease.heartbeat_at // 1 <= timings.watch_stale_ms
 
 
 def as_seen_by(tx: Transaction, act: Act, viewer: str | None) -> Activity:
@@ -81,8 +85,11 @@ def as_seen_by(tx: Transaction, act: Act, viewer: str | None) -> Activity:
     return activity_of(act, "full" if concerned else "presence")
 
 
-def _first_unseen(tx: Transaction, fact: ParticipantFact) -> DirectedHead | None:
+def _first_unseen(
+    tx: Transaction, fact: ParticipantFact, as_if_seen: Collection[int] = ()
+) -> DirectedHead | None:
     if fact.unseen_count == 0:
         return None
     which = DirectedFilter(after=fact.last_join_index, unseen_only=True)
-    return next(iter(facts.directed(tx, fact.name, which, limit=1).items), None)
+    says = facts.directed(tx, fact.name, which, limit=1 + len(as_if_seen)).items
+    return next((say for say in says if say.index not in as_if_seen), None)

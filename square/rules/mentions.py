@@ -1,9 +1,10 @@
-"""Finding the `@` mentions in a body. Every step takes time linear in the body's length."""
+"""Finding the `@` mentions in a body by the library's grammar, in time linear in the body's length."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 
 from projections.square.model import name_key
+from square.rules.markdown import closing_runs
 from square.rules.names import end_of_name
 
 _AT_SIGN = re.compile(r"(?<![A-Za-z0-9_/@-])@")
@@ -52,13 +53,7 @@ def _tokens(body: str) -> dict[str, str]:
 def _prose(body: str) -> Iterator[tuple[int, int]]:
     """Yield the stretches outside code. A run of backticks closes at the next run of its length."""
     runs = [run.span() for run in re.finditer("`+", body)]
-    closers: dict[int, int] = {}
-    latest: dict[int, int] = {}
-    for number, (start, end) in enumerate(runs):
-        if end - start in latest:
-            closers[latest[end - start]] = number
-        latest[end - start] = number
-
+    closers = closing_runs(runs)
     at = number = 0
     while number < len(runs):
         if number in closers:

@@ -1,6 +1,6 @@
 """Looking a name up on the roster, with the right error for one that is missing or has left."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from journal import Transaction
 from projections import square as facts
@@ -53,6 +53,11 @@ def standing_name(tx: Transaction, name: str) -> str:
     found = require_actor(tx, name)
     require_standing(found)
     return found.name
+
+
+def has_left(tx: Transaction) -> Callable[[str], bool]:
+    """Return a test of whether a name was in the square and has left."""
+    return lambda name: (fact := facts.participant(tx, name)) is not None and fact.done
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:

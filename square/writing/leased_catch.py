@@ -11,7 +11,7 @@ from journal import Journal, JournalError, Transaction, WriteTransaction
 from projections import square as facts
 from projections.square.model import CatchLease, LeaseFilter
 from square import catch
-from square.catch import CatchEnding, Outcome, Wanted
+from square.catch import CatchEnding, Outcome, Take, Wanted
 from square.errors import SquareError
 from square.limits import Timings
 from square.reading import presence
@@ -19,17 +19,31 @@ from square.results import Caught
 from square.rules import roster, topics
 from square.writing.waiting import Script, Sleep
 
+IN_SESSION = "session-"
+"""Begins the lease id of a catch in an agent's shell, which ends if the agent's turn goes on without it."""
+
 
 class LeasedCatch:
     """One waiting catch. Give its `script` to `waiting.run`."""
 
-    def __init__(self, journal: Journal, name: str, wanted: Wanted, idle_ms: int, timings: Timings) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        name: str,
+        wanted: Wanted,
+        idle_ms: int,
+        timings: Timings,
+        take: Take,
+        *,
+        in_session: bool = False,
+    ) -> None:
         self._journal = journal
         self._name = name
         self._wanted = wanted
         self._idle_ms = idle_ms
         self._timings = timings
-        self._lease_id = os.urandom(8).hex()
+        self._take = take
+        self._lease_id = (IN_SESSION if in_session else "") + os.urandom(8).hex()
         self._heartbeat_due = 0
         self._last_hold_change: int | None = None
         self._quiet_until: int | None = None
@@ -83,7 +97,7 @@ class LeasedCatch:
             return None
         facts.remove_lease(tx, self._name, self._lease_id)
         if outcome == "caught":
-            return outcome, catch.catch(tx, self._name, self._wanted)
+            return outcome, self._take(tx, self._name, self._wanted)
         if facts.participant(tx, self._name) is None:  # The square was reset.
             return outcome, Caught((), None, 0, False)
         return outcome, catch.result(tx, self._name, self._wanted, idle_expired=outcome == "stale")

@@ -78,8 +78,20 @@ def set_attention(tx: WriteTransaction, name: str, kind: Literal["listen", "igno
     if current is not None and current.kind == kind:
         return Acted(None)
     if kind == "listen" and sum(fact.kind == kind for fact in facts.attention(tx, name)) >= MAX_LISTENS:
-        raise invalid(f"@{actor.name} listens to {MAX_LISTENS} names, the most allowed: ignore one first")
+        raise invalid(f"@{actor.name} listens to {MAX_LISTENS} names, the most allowed: unlisten one first")
     return Acted(land_activity(tx, kind, actor.name, target=target))
+
+
+def unlisten(tx: WriteTransaction, name: str, target: str) -> bool:
+    """Stop listening to a name, and return whether that changed anything."""
+    actor = roster.standing_name(tx, name)
+    roster.look_up(tx, target)
+    current = facts.relation(tx, actor, target)
+    if current is None or current.kind != "listen":
+        return False
+    facts.land(tx, Act("unlisten", actor, tx.now, target=target))
+    tx.ring(topics.ACTIVITY)
+    return True
 
 
 def land_activity(

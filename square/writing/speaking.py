@@ -1,11 +1,11 @@
 """Writing a say: check it against the rules, record it, and ring the topics of those it reaches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from journal import Transaction, WriteTransaction
 from projections import square as facts
-from projections.square.model import Act, DirectedFilter, ParticipantFact
+from projections.square.model import Act, ActivityFilter, DirectedFilter, ParticipantFact
 from projections.square.origins import origin_of
 from square import admission
 from square.admission import Utterance
@@ -15,9 +15,10 @@ from square.reading import presence
 from square.results import Expressed, activity_of
 from square.rules import roster, topics
 from square.rules.names import parse_id
+from square.tasks import question_origin
 
-TakeAnswer: TypeAlias = Callable[[WriteTransaction, Act], Expressed | None]
-"""Called with a reply to what a flow said. It returns the flow's notice, if there is one."""
+React: TypeAlias = Callable[[WriteTransaction, Expressed, list[str]], Expressed]
+"""Called with a say that concerns a flow, and the flows that it mentions. It adds what they say back."""
 
 
 def admit_say(tx: Transaction, name: str, utterance: Utterance, timings: Timings = DEFAULT_TIMINGS) -> Act:
@@ -29,21 +30,31 @@ def admit_say(tx: Transaction, name: str, utterance: Utterance, timings: Timings
         raise
 
 
-def land_say(tx: WriteTransaction, say: Act, take_answer: TakeAnswer) -> Expressed:
+def land_say(tx: WriteTransaction, say: Act, react: React) -> Expressed:
     """Record a say that has been admitted. If it answers a flow's question, that takes effect too."""
     say = facts.land(tx, say)
     audience = facts.audience(tx, say.index)
     tx.ring(topics.ACTIVITY, *(topics.inbox(recipient.name) for recipient in audience))
     if say.ordinal == facts.header(tx).hard_cap:
         tx.ring(topics.inbox(say.actor or ""))  # The speaker's own waiting catch is now over.
-    notice = take_answer(tx, say) if say.reply is not None and origin_of(tx, say.reply) else None
-    return Expressed(activity_of(say), tuple(audience), _absent_author(tx, say), notice=notice)
+    said = Expressed(activity_of(say), tuple(audience), _absent_author(tx, say))
+    flows = _flows_among(tx, say.mentions or ())
+    return react(tx, said, flows) if flows or (say.reply is not None and origin_of(tx, say.reply)) else said
+
+
+def _flows_among(tx: Transaction, names: Sequence[str]) -> list[str]:
+    """Return the names whose latest say was made by a flow."""
+    if not names or "flows" not in tx.catalog():
+        return []
+    filters = {name: ActivityFilter(kinds=["say"], actors=[name]) for name in names}
+    latest = {name: facts.activity_heads(tx, which, newest=True, limit=1) for name, which in filters.items()}
+    return [name for name, page in latest.items() if page.items and origin_of(tx, page.items[0].index)]
 
 
 def _admit(tx: Transaction, name: str, utterance: Utterance, timings: Timings) -> Act:
     reply = None if utterance.reply is None else parse_id(utterance.reply, reason="invalid_reply")
     speaker = roster.require_actor(tx, name)
-    mentions = admission.resolve_mentions(utterance, facts.standing_names(tx))
+    mentions = admission.resolve_mentions(utterance, facts.standing_names(tx), roster.has_left(tx))
     header = facts.header(tx)
     if reply is not None and reply >= header.next_index:
         raise invalid(f"{utterance.reply} has not happened yet: check the id", reason="invalid_reply")
@@ -73,9 +84,10 @@ def _require_caught_up(
     if newest and admission.is_overdue(newest[0], tx.now, timings):
         which = DirectedFilter(after=presence.cursor(tx, speaker))
         unread = [say for page in facts.walk_directed(tx, speaker.name, which) for say in page]
-        origin = None if reply is None else origin_of(tx, reply)
-        if origin and origin.question:  # It may have been read outside the square.
-            unread = [say for say in unread if say.index != reply]
+        if reply is not None and (
+            asked := question_origin(tx, reply)
+        ):  # It may have been read outside the square.
+            unread = [say for say in unread if say.index not in (reply, asked.index)]
         admission.require_caught_up(speaker.name, unread, now=tx.now, timings=timings)
 
 

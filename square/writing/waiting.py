@@ -20,15 +20,15 @@ from journal import Journal, LockTimeout, WriteTransaction
 from journal.common.durations import backoff
 from journal.core.watch import Watch
 from square import catch
-from square.catch import Wanted
+from square.catch import Take, Wanted
 from square.errors import SquareError
 from square.results import Caught, Expressed
 from square.rules import topics
 
 T = TypeVar("T")
 
-_FIRST_PATIENCE_SECONDS = 0.005
-_LONGEST_PATIENCE_SECONDS = 0.25
+_FIRST_LOCK_WAIT_SECONDS = 0.005
+_LONGEST_LOCK_WAIT_SECONDS = 0.25
 
 
 class Sleep(Struct, frozen=True):
@@ -62,7 +62,7 @@ def run(journal: Journal, script: Script[T], guard: Guard | None = None) -> T:
 
 async def arun(journal: Journal, script: Script[T], guard: Guard | None = None, *, takes: bool = False) -> T:
     """Drive a script without blocking the event loop. One that `takes` mail takes none if cancelled."""
-    write = partial(_commit_last, journal) if takes else journal.awrite
+    write = partial(_write_without_yielding, journal) if takes else journal.awrite
     with _Driver(journal, script, guard) as driver:
         while step := driver.next_step():
             if not isinstance(step, Sleep):
@@ -75,13 +75,13 @@ async def arun(journal: Journal, script: Script[T], guard: Guard | None = None, 
         return cast(T, driver.reply)
 
 
-async def _commit_last(journal: Journal, work: Callable[[WriteTransaction], T]) -> T:
+async def _write_without_yielding(journal: Journal, work: Callable[[WriteTransaction], T]) -> T:
     """Commit with no `await` afterwards, at which a cancellation could lose what the commit has taken."""
     for attempt in count():
-        patience = (
-            backoff(_FIRST_PATIENCE_SECONDS, attempt, longest=_LONGEST_PATIENCE_SECONDS) if attempt else 0
+        lock_wait = (
+            backoff(_FIRST_LOCK_WAIT_SECONDS, attempt, longest=_LONGEST_LOCK_WAIT_SECONDS) if attempt else 0
         )
-        with suppress(LockTimeout), journal.write(timeout=patience) as tx:
+        with suppress(LockTimeout), journal.write(timeout=lock_wait) as tx:
             return work(tx)
         await journal.awrite(lambda _: None)  # This waits for the lock, and leaves the loop free.
     raise AssertionError
@@ -152,7 +152,9 @@ def express_script(
         yield Sleep([topics.EVERYONE], until)
 
 
-def catch_script(journal: Journal, name: str, wanted: Wanted, idle_ms: int | None) -> Script[Caught]:
+def catch_script(
+    journal: Journal, name: str, wanted: Wanted, idle_ms: int | None, take: Take = catch.catch
+) -> Script[Caught]:
     """Catch what is there, or wait up to `idle_ms` for the first say that matches."""
     deadline = journal.clock.now() + (idle_ms or 0)
     while True:
@@ -164,6 +166,6 @@ def catch_script(journal: Journal, name: str, wanted: Wanted, idle_ms: int | Non
         if not ready:
             yield Sleep([topics.inbox(name)], deadline)
             continue
-        caught: Caught = yield lambda tx: catch.catch(tx, name, wanted)
+        caught: Caught = yield lambda tx: take(tx, name, wanted)
         if caught.activities:  # Otherwise another catch got there first.
             return caught

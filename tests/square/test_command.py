@@ -360,7 +360,7 @@ def test_history_pages_both_ways_with_its_filters_kept(build, cli):
 
 def test_history_cuts_long_bodies_finds_snippets_and_marks_presence(build, cli):
     _, rei, aoi = build("rei", "aoi")
-    rei.express(f"@aoi {'x' * 500} needle {'y' * 500}")
+    rei.express(f"@aoi {'x' * 1500} needle {'y' * 500}")
     aoi.catch()
     rei.express("needle again")
     page = cli("history").out
@@ -439,3 +439,23 @@ def test_doctor_names_a_changed_row_and_changes_nothing(cli, tmp_path):
     ran = cli("--location", path, "doctor")
     assert (ran.code, path.read_bytes()) == (2, before)
     assert "square_participants, row name_key='rei': say_count is 7" in ran.out
+
+
+def test_the_command_that_is_printed_after_a_mistyped_mention_reaches_whoever_was_meant(build, cli):
+    square, *_ = build("rei", "kaori")
+    ran = cli("--as", "rei", "express", "@kaory, see `@kaori`")
+    assert "To send it to @kaori instead:" in ran.err
+    _, *arguments, _, draft = shlex.split(ran.err.splitlines()[-1])
+    assert cli(*arguments, stdin=Path(draft).read_bytes()).code == 0
+    [said] = square.history(limit=1)
+    assert (said.body, said.mentions) == ("@kaori, see `@kaori`", ("kaori",))
+
+
+@pytest.mark.parametrize("body", ["@zzzzzz hello", "@kaory, see `@kaory`", "@kaory and @zzzzzz"])
+def test_a_body_that_was_refused_is_not_offered_again_as_it_is(build, cli, body):
+    build("rei", "kaori")
+    hint = cli("--as", "rei", "express", body).err.splitlines()[-1]
+    assert hint.startswith("To send it, mend the draft, and then run: square ")
+    _, *arguments, _, draft = shlex.split(hint.partition("run: ")[2])
+    assert Path(draft).read_text() == body
+    assert cli(*arguments, stdin=b"@kaori hello").code == 0

@@ -53,6 +53,7 @@ def count_says(square):
         return facts.activity_count(tx, ActivityFilter(kinds=["say"]))
 
 
+@pytest.mark.slow
 def test_rows_read_are_the_same_at_1800_and_at_180000_unrelated_activities(steps):
     clock = ManualClock(NOW)
     with Square.in_memory("Busy.", throttle=100, clock=clock) as square:
@@ -104,6 +105,8 @@ def test_a_rebuild_in_batches_gives_the_rows_of_live_writes_for_few_statements()
     chance = random.Random(7)
     names = ["rei", "aoi", "Kai", "x"]
     with counted_sql() as sql, Square.in_memory("Busy.", clock=ManualClock(NOW)) as square:
+        with sql.counting() as replacing_tables:
+            rebuild(square.journal)
         with square.journal.write() as tx:
             for turn in range(3000):
                 if turn == 300:
@@ -130,4 +133,4 @@ def test_a_rebuild_in_batches_gives_the_rows_of_live_writes_for_few_statements()
         assert verify(square.journal).problems == []
         with sql.counting() as rebuilding:
             rebuild(square.journal)
-    assert 100 < len(rebuilding) < 3000
+    assert 100 < len(rebuilding) - len(replacing_tables) < 3000

@@ -361,6 +361,7 @@ def test_crashing_at_every_commit_with_two_workers_loses_and_doubles_nothing():
                     settled(mortal, other, until=lambda: len(mortal.runs(status="completed")) == 2)
                     assert len(mortal.runs()) == 2
             bodies = sorted(each.body.split("\n")[0] for each in says(square) if each.actor == "bot")
+            bodies = [body for body in bodies if not body.startswith("That does not count")]
             assert bodies == ["Ship it?", "Ship it?", "false", "on it", "on it", "true"]
             assert verify(journal, projections=[flows.PROJECTION, facts.PROJECTION]).problems == []
             crashes += mortal.crashed or other.crashed

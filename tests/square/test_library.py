@@ -171,6 +171,7 @@ def test_bodies_and_names_are_taken_up_to_their_limits(build):
 
 
 @pytest.mark.parametrize("unit", ["@rei ", "`@x` ", "@rei`", "\0\ufdd0 "])
+@pytest.mark.slow
 def test_a_body_full_of_markup_is_kept_as_it_is(build, unit):
     square, rei = build("rei")
     body = unit * 100_000

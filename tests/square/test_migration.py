@@ -1,4 +1,5 @@
 import json
+import random
 import shlex
 import signal
 import sqlite3
@@ -9,10 +10,12 @@ import apsw
 import msgspec
 import pytest
 
+from flowkit import Engine
 from journal import ManualClock
 from projections import square as facts
 from projections.square.model import ActivityFilter
 from square import Square, SquareError
+from square.flows import answering
 from square.legacy import Counts, export, migrate
 from square.reading.doctor import doctor
 from tests.support.square_states import in_order, state_of
@@ -116,6 +119,37 @@ def test_an_export_migrates_back_to_the_same_square_and_replaces_no_file(tmp_pat
         migrate(tmp_path / "out")
         with Square.open(tmp_path / "out", clock=clock) as copy:
             assert everything_in(copy) == everything_in(square)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_export_migrates_back_with_every_unlisten_in_effect(tmp_path, clock, seed):
+    chance, names = random.Random(seed), ["rei", "Aoi", "kai"]
+
+    def effects(square):
+        with square.journal.read() as tx:
+            audiences = [facts.audience(tx, one.index) for one in square.history() if one.kind == "say"]
+            return square.history(), audiences, [facts.attention(tx, name) for name in names]
+
+    with Square.in_memory("Busy.", clock=clock) as square:
+        for _ in range(150):
+            actor, other = square.join(chance.choice(names)), chance.choice(names)
+            verb = chance.choices(
+                ["listen", "unlisten", "ignore", "done", "say", "mention"], [8, 8, 1, 1, 4, 2]
+            )
+            match verb[0]:
+                case "done":
+                    actor.done()
+                case "say":
+                    actor.express("hm")
+                case "mention":
+                    actor.express("hm", mentions=square.join(other).name)
+                case attend:
+                    getattr(actor, attend)(other.upper())
+        export(square, tmp_path / "out")
+        migrate(tmp_path / "out")
+        with Square.open(tmp_path / "out", clock=clock) as copy:
+            assert effects(copy) == effects(square)
+    assert doctor(tmp_path / "out").clean
 
 
 def test_context_counts_existing_activities_and_a_window_shows_them_raw(tmp_path, cli):
@@ -240,3 +274,15 @@ def test_a_commit_waits_for_a_reader_of_the_old_file(tmp_path):
         reader.execute("COMMIT")
         assert migration.result(PATIENCE).activities == 4
     assert doctor(path).clean
+
+
+def test_an_agent_answers_a_say_that_replies_into_a_gap(tmp_path):
+    async def respond(prompt):
+        return "Here."
+
+    migrate(path := write_v1(tmp_path / "old.square"))
+    with Square.open(path) as square, Engine(path, triggers=[answering("bot", respond)]):
+        eventually(lambda: "bot" in [one.name for one in square.participants()])
+        kai = square.join("kai")
+        kai.express("@bot are you there?", reply="act/5")
+        assert [one.body for one in kai.catch(idle=PATIENCE).activities] == ["Here."]

@@ -1,5 +1,6 @@
 """Random conversations, held against a model that shares no code with the product."""
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -117,7 +118,7 @@ class Conversation(RuleBasedStateMachine):
             assert (report.problems, report.checked) == ([], ["square"])
 
 
-TestConversation = Conversation.TestCase
+TestConversation = pytest.mark.slow(Conversation.TestCase)
 TestConversation.settings = settings(
     max_examples=40, stateful_step_count=25, suppress_health_check=list(HealthCheck)
 )

@@ -8,6 +8,7 @@ from tests.support.square_traces import check_trace
 
 
 @pytest.mark.reference
+@pytest.mark.slow
 def test_every_recorded_trace_matches_at_each_step_and_at_its_end(reference_data):
     lines = (reference_data / "square-traces.jsonl").read_bytes().splitlines()
     assert lines

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from journal.core.watch import Watch
+from projections import square as facts
+from projections.square.model import CatchLease
 from square import Square, SquareError
 from square.application import Application
 from square.catch import Wanted
@@ -95,6 +97,24 @@ def test_a_catch_that_is_cancelled_at_any_moment_has_taken_nothing(build, turns)
         return [] if catching.cancelled() else bodies(catching.result())
 
     assert asyncio.run(give_up()) + bodies(aoi.catch()) == ["@aoi hello"]
+
+
+@pytest.mark.parametrize("seconds", [0, 1e-6, 1e-4, 1e-3, 1e-2])
+@pytest.mark.parametrize("bound", ["wait_for", "timeout"])
+def test_a_catch_that_times_out_as_a_say_arrives_returns_it_or_leaves_it(build, bound, seconds):
+    _, rei, aoi = build("rei", "aoi")
+
+    async def give_up():
+        asyncio.get_running_loop().call_later(seconds, rei.express, "@aoi hello")
+        try:
+            if bound == "wait_for":
+                return bodies(await asyncio.wait_for(aoi.acatch(idle=60), seconds))
+            async with asyncio.timeout(seconds):
+                return bodies(await aoi.acatch(idle=60))
+        except TimeoutError:
+            return bodies(await aoi.acatch(idle=60))
+
+    assert asyncio.run(asyncio.wait_for(give_up(), PATIENCE)) == ["@aoi hello"]
 
 
 def test_the_async_twins_wait_without_blocking_the_loop(build):
@@ -201,6 +221,7 @@ def test_last_words_are_handed_over_before_the_end_is_reported(build, asleep):
     assert waiting.result(PATIENCE)[0] == "quorum"
 
 
+@pytest.mark.slow
 def test_catches_in_several_processes_never_take_a_say_twice(build, location):
     _, rei, _ = build("rei", "aoi")
     catcher = """
@@ -241,3 +262,16 @@ def test_speakers_in_several_processes_never_pass_the_cap(build, location):
         assert one.stdout.read() == other.stdout.read() == "capped\n"
     assert [say.number for say in aoi.catch(limit=100).activities] == list(range(1, 41))
     assert square.history(limit=1)[0].id == "act/41"
+
+
+@pytest.mark.parametrize("fraction", [0, 0.5])
+def test_a_clock_at_a_fraction_of_a_millisecond_judges_a_lease_in_whole_ones(build, clock, fraction):
+    square, _ = build("aoi")
+    start = clock.now()
+    with square.journal.write() as tx:
+        facts.put_lease(tx, "aoi", CatchLease("id", start + fraction, start + 1000 + fraction))
+    for later, presence in [(999.75, "watching"), (1000 + fraction, "active"), (1000.75, "active")]:
+        clock.set(start + later)
+        assert square.participants()[0].presence == presence
+        with square.journal.read() as tx:
+            assert facts.lease_time(tx) == tx.now == start + int(later)

@@ -7,15 +7,19 @@ import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from flowkit import Node, flow
+from flowkit.testing import TestEngine
 from journal.errors import StorageFailed
 from projections import square as facts
 from projections.square.model import Act, CatchLease, LeaseFilter
 from square.delivery.ledger import ledger_path
 from square.delivery.presenter import Presenter
+from square.flows import ask_in_square, task_in_square
 from tests.support.agent_hosts import text_of, unseen
 from tools.harness.processes import PATIENCE, python, started
 
@@ -27,13 +31,67 @@ HOOK = (sys.executable, "-P", "-m", "square", "claude-hook")
 
 
 @pytest.mark.parametrize(("host", "event"), BOUNDARIES)
-def test_a_boundary_shows_a_mention_once_and_marks_it_seen(build, agent, host, event):
+def test_a_boundary_shows_a_mention_once_and_the_next_one_signs_for_it(build, agent, host, event):
     square, rei = build("rei")
     aoi = agent(host, "aoi")
     rei.express("@aoi ready?")
     assert "act/2\nfrom @rei to @aoi (mention)\n\n@aoi ready?\n```" in aoi.hook(event)
+    assert unseen(square, "aoi") == 1
+    assert aoi.hook("Stop") is None
     assert square.snapshot().delivered("aoi", "act/2")
-    assert aoi.hook(event) is None
+
+
+@pytest.mark.parametrize("shown_at", ["UserPromptSubmit", "PostToolBatch", "Stop"])
+def test_what_an_interrupt_may_have_taken_back_is_shown_again(build, agent, shown_at):
+    square, rei = build("rei")
+    aoi = agent("claude", "aoi")
+    aoi.hook("UserPromptSubmit", prompt_id="first")
+    rei.express("@aoi ready?")
+    assert "ready?" in aoi.hook(shown_at, prompt_id="first")
+    assert aoi.hook("UserPromptSubmit", prompt_id="first") is None  # A message that joins the same turn.
+    assert "ready?" in aoi.hook("UserPromptSubmit", prompt_id="second")
+    assert unseen(square, "aoi") == 1
+
+
+@pytest.mark.parametrize("host", ["claude", "codex"])
+def test_what_a_start_has_shown_is_kept_if_the_user_quits_and_is_not_doubled_by_a_prompt(build, agent, host):
+    square, rei = build("rei")
+    aoi = agent(host, "aoi")
+    rei.express("@aoi ready?")
+    assert "ready?" in aoi.hook("SessionStart", source="resume")
+    aoi.hook("SessionEnd")
+    assert "ready?" in aoi.hook("SessionStart", source="resume")
+    assert (aoi.hook("UserPromptSubmit"), unseen(square, "aoi")) == (None, 1)
+    assert (aoi.hook("Stop"), unseen(square, "aoi")) == (None, 0)
+
+
+def test_codex_signs_only_when_a_request_that_held_the_say_has_been_answered(build, agent):
+    square, rei = build("rei")
+    aoi = agent("codex", "aoi")
+    aoi.hook("PreModelRequest", kind="sampling")
+    rei.express("@aoi ready?")
+    assert "ready?" in aoi.hook("PostToolUse")
+    steps = [
+        ("PostToolUse", {}),  # Another tool of the same answer.
+        ("PostModelRequest", {"kind": "sampling", "status": "completed"}),  # Its tools ran while it streamed.
+        ("PreModelRequest", {"kind": "foreground_compaction"}),
+        ("PostModelRequest", {"kind": "foreground_compaction", "status": "completed"}),
+        ("PreModelRequest", {"kind": "sampling"}),
+        ("PostModelRequest", {"kind": "sampling", "status": "failed"}),
+        ("PreModelRequest", {"kind": "sampling"}),
+    ]
+    assert {(aoi.hook(event, **fields), unseen(square, "aoi")) for event, fields in steps} == {(None, 1)}
+    aoi.hook("PostModelRequest", kind="sampling", status="completed")
+    assert unseen(square, "aoi") == 0
+
+
+def test_an_agent_may_answer_an_old_say_that_it_has_just_been_shown(build, agent, clock):
+    square, rei = build("rei")
+    aoi = agent("claude", "aoi")
+    rei.express("@aoi ready?")
+    clock.advance(timedelta(hours=1))
+    assert "ready?" in aoi.hook("UserPromptSubmit")
+    assert (aoi.run("express", "@rei yes").code, unseen(square, "aoi")) == (0, 0)
 
 
 def test_mail_goes_neither_to_another_session_nor_to_a_subagent(build, agent):
@@ -99,7 +157,7 @@ def test_words_that_the_host_did_not_take_are_not_seen(build, agent, ledger):
         raise BrokenPipeError
 
     with pytest.raises(BrokenPipeError):
-        Presenter(ledger, aoi.id).at_boundary(closed_pipe)
+        Presenter(ledger, aoi.id).at_boundary(closed_pipe, prolongs=False)
     assert unseen(square, "aoi") == 1
     assert "ready?" in aoi.hook()
 
@@ -115,6 +173,7 @@ def test_words_whose_receipt_could_not_be_written_are_not_shown_twice(build, age
     with monkeypatch.context() as patch:
         patch.setattr(facts, "mark_seen", disk_full)
         assert "ready?" in aoi.hook()
+        assert aoi.hook() is None
     assert (unseen(square, "aoi"), aoi.hook(), unseen(square, "aoi")) == (1, None, 0)
 
 
@@ -130,30 +189,55 @@ def test_a_return_to_a_long_history_stays_in_budget_and_says_what_was_cut(build,
                 facts.land(tx, Act("say", "kai", tx.now, body="unrelated", mentions=()))
 
     text = aoi.hook("UserPromptSubmit")
-    assert len(text) <= 1200
+    assert len(text) <= 4000
     assert "unrelated" not in text
     assert "Cut short. For all 1,000,005 characters:" in text
     shown_whole = [f"\n{body}\n```" in text for body in bodies]
     assert shown_whole[:3] == [True, False, True]
-    assert [square.snapshot().delivered("aoi", id) for id in ids] == shown_whole
     assert shown_whole[3] or "1 more not shown" in text
 
     assert "xxx" not in (aoi.hook() or "")
+    assert [square.snapshot().delivered("aoi", id) for id in ids] == shown_whole
+    aoi.hook()
     assert unseen(square, "aoi") == 1
     command = re.search(r"^square (.* catch --id .*)$", text, re.MULTILINE)[1]
     assert bodies[1] in aoi.run(*shlex.split(command)).out
     assert unseen(square, "aoi") == 0
 
 
+@pytest.mark.parametrize(
+    "text", ["Do it. " * 9000, "`" * 9000, "\x1b" * 9000], ids=["words", "ticks", "escapes"]
+)
+@pytest.mark.parametrize("hand_out", [task_in_square, ask_in_square])
+def test_how_to_finish_or_answer_is_shown_however_long_the_rest(
+    build, agent, location, clock, hand_out, text
+):
+    build()
+    aoi = agent("claude", "aoi")
+
+    @flow
+    def work() -> Node[str]:
+        return hand_out("lead", text, to="aoi")
+
+    with TestEngine(location, clock=clock) as engine:
+        run = engine.start(work())
+        engine.settle()
+        shown = aoi.hook("UserPromptSubmit")
+        assert "Cut short" in shown
+        command = re.search(r"square ((finish|express --reply) act/\d+) '", shown)[1]
+        assert aoi.run("--location", location, "--as", "aoi", *command.split(), "Fine.").code == 0
+        assert run.result() == "Fine."
+
+
 def test_a_backlog_comes_a_page_at_a_time_in_order(build, agent):
     square, rei = build("rei")
     aoi = agent("claude", "aoi")
     for number in range(20):
-        rei.express(f"@aoi item {number:02}")
+        rei.express(f"@aoi item {number:02} " + "x" * 400)
     seen = []
     while text := aoi.hook():
-        seen += re.findall(r"item (\d+)", text)
         assert unseen(square, "aoi") == 20 - len(seen)
+        seen += re.findall(r"item (\d+)", text)
         assert len(seen) == 20 or f"{20 - len(seen)} more not shown" in text
     assert list(map(int, seen)) == list(range(20))
 

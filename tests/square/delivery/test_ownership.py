@@ -73,8 +73,12 @@ def test_a_session_need_not_repeat_its_only_name(build, agent):
 
 def test_join_tells_only_a_session_that_nothing_wakes_how_to_wait(build, agent):
     build()
-    hosts = ("claude", "codex", "opencode", "pi", "paseo")
-    assert [one for one in hosts if "To wait" in agent(one).run("--as", one, "join").out] == ["claude"]
+    told = {host: agent(host).run("--as", host, "join").out for host in ("claude", "codex", "pi", "paseo")}
+    assert [host for host in told if "catch --idle" in told[host]] == ["claude", "pi"]
+    assert ("square install claude" in told["claude"], "--idle 100s" in told["claude"]) == (True, True)
+    attached = agent("claude", id="attached")
+    attached.hook("SessionStart")
+    assert "catch --idle" not in attached.run("--as", "aoi", "join").out
 
 
 def test_of_sessions_that_race_for_a_name_one_gets_it(build, location):
@@ -103,25 +107,28 @@ def test_of_sessions_that_race_for_a_name_one_gets_it(build, location):
 
 
 @pytest.mark.parametrize("restart", ["resumed", "new session", "crashed"])
+@pytest.mark.slow
 def test_ten_restarts_leave_one_roster_entry_and_the_mail(public, agent, monkeypatch, restart):
     monkeypatch.setenv("SQUARE_PARTICIPANT_NAME", "aoi")
     here = ("--location", public.journal.location)
     rei, aoi = public.join("rei"), agent("claude", id="first")
     aoi.hook("SessionStart")
-    rei.express("@aoi " + "a long one stays unseen until it is caught " * 9)
+    rei.express("@aoi " + "a long one stays unseen until it is caught " * 90)
     for number in range(10):
         rei.express(f"@aoi item {number}")
         if restart != "crashed":
             aoi.hook("SessionEnd")
-            assert standing(public) == ["rei"]
+            assert standing(public) == ["aoi", "rei"]
         aoi = aoi if restart == "resumed" else agent("claude", id=f"session-{number}")
         text = aoi.hook("SessionStart")
-        if restart == "crashed":
-            assert text is None
-            aoi.run(*here, "join", "--kick")
+        if restart == "crashed":  # With no watcher, nobody can know that.
+            assert "that was set for another session" in text
+            aoi.run(*here, "--as", "aoi", "join", "--kick")
             text = aoi.hook()
         assert re.findall(r"item (\d)", text) == [str(number)]
-    assert sorted(one.name for one in public.participants()) == standing(public) == ["aoi", "rei"]
+        aoi.hook("Stop")
+    assert standing(public) == ["aoi", "rei"]
+    assert len(public.participants()) == (12 if restart == "crashed" else 2)
     assert agent("claude", id="rival").run(*here, "join").code == 2
     assert "a long one" in aoi.run(*here, "catch", "--now").out
 
@@ -130,7 +137,7 @@ def test_a_resumed_session_returns_to_its_squares_unless_it_chose_to_leave(build
     square, _ = build("rei")
     aoi = agent("codex", "aoi")
     aoi.hook("SessionEnd")
-    assert (standing(square), routes_of(square)) == (["rei"], [])
+    assert (standing(square), routes_of(square)) == (["aoi", "rei"], [])
     aoi.hook("SessionStart", source="resume")
     assert (standing(square), routes_of(square)) == (["aoi", "rei"], [("aoi", aoi.id, 2)])
     aoi.run("done")
@@ -141,7 +148,8 @@ def test_a_resumed_session_returns_to_its_squares_unless_it_chose_to_leave(build
 
 def test_a_session_joins_its_folders_public_square_once(public, agent):
     session = agent("claude", id="abc")
-    assert session.hook("SessionStart") is session.hook("SessionStart", source="compact") is None
+    for source in ("startup", "compact"):
+        assert "You are @claude-ba7816bf8f01 in the square" in session.hook("SessionStart", source=source)
     assert [(one.kind, one.actor) for one in public.history()] == [("join", "claude-ba7816bf8f01")]
 
 

@@ -30,6 +30,19 @@ class Host:
     def asked(self):
         return json.loads(self._process.stdout.readline())
 
+    def start_turn(self, **event):
+        """Return what Pi's extension adds to a turn."""
+        self.emit("start_turn", **event)
+        return self.asked()
+
+    def call(self, hook, given, output):
+        """Run a hook of OpenCode 1, and return its output."""
+        self.emit("call", hook=hook, given=given, output=output)
+        return self.asked()
+
+    def kill(self):
+        self._process.kill()
+
     def exit(self):
         """Require that nothing keeps the host running, and return whatever else it was asked."""
         rest, _ = self._process.communicate(timeout=PATIENCE)
@@ -49,12 +62,17 @@ def public(home):
 def load(cli, monkeypatch):
     with ExitStack() as stack:
 
-        def load(name):
-            path = json.loads(cli("install", name, "--json").out)[name]["path"]
+        def load(host, *, name="aoi", version="", terminal=False, arguments=(), receiver=None):
+            path = Path(json.loads(cli("install", host, "--json").out)[host]["path"])
+            if receiver:
+                command = f"const COMMAND = {json.dumps([sys.executable, '-c', receiver])};"
+                path.write_text(re.sub(r"const COMMAND = .*", lambda _: command, path.read_text()))
+            if terminal:
+                host, path = "terminal", path.with_name("square-terminal") / "tui.js"
             monkeypatch.delenv("SQUARE_NOW_MS")
-            monkeypatch.setenv("SQUARE_PARTICIPANT_NAME", "aoi")
+            monkeypatch.setenv("SQUARE_PARTICIPANT_NAME", name)
             script = Path(__file__).with_name("stand_in_host.mjs")
-            return Host(stack.enter_context(started(NODE, script, name, path)))
+            return Host(stack.enter_context(started(NODE, script, f"{host}{version}", path, *arguments)))
 
         yield load
 
@@ -73,7 +91,11 @@ def reasons(square):
         return " ".join(one.why for one in health.unseen_says(ledger, square.journal))
 
 
-def test_pi_is_steered_and_only_its_echo_counts_as_seen(public, load):
+def doing(square):
+    return {one.name: one.availability for one in square.participants()}.get("aoi")
+
+
+def test_pi_is_steered_and_only_an_answer_after_its_echo_counts_as_seen(public, load):
     pi = load("pi")
     pi.emit("session_start", reason="startup")
     mention(public, "ready? 😀")
@@ -81,7 +103,11 @@ def test_pi_is_steered_and_only_its_echo_counts_as_seen(public, load):
     text = asked.pop("content")
     assert asked == {"customType": "square", "display": False, "deliverAs": "steer", "triggerTurn": True}
     assert "from @rei to @aoi (mention)\n\n@aoi ready? 😀" in text
+    pi.emit("message_update")  # An answer to an earlier request.
     pi.emit("message_end", message={"role": "custom", "customType": "square", "content": text})
+    assert "You are @aoi" in pi.start_turn(messageType="custom")["sections"]["square"]
+    assert unseen(public, "aoi") == 1
+    pi.emit("message_update")
     eventually(lambda: unseen(public, "aoi") == 0)
 
     mention(public, "dropped")
@@ -90,9 +116,26 @@ def test_pi_is_steered_and_only_its_echo_counts_as_seen(public, load):
     pi.emit("agent_settled")
     eventually(lambda: "Pi settled without showing it" in reasons(public))
     pi.emit("message_end", message={"role": "assistant", "stopReason": "aborted", "content": []})
+    assert "dropped" in pi.start_turn(messageType="user")["message"]["content"]
     pi.emit("session_shutdown", reason="quit")
     pi.exit()
-    assert states(public)["aoi"] == "done"
+    assert doing(public) == "away"
+
+
+@pytest.mark.parametrize("how", ["new", "fork"])
+def test_pi_keeps_its_name_over_a_new_session_and_is_dead_once_killed(public, load, monkeypatch, cli, how):
+    pi = load("pi", name="")
+    pi.emit("session_start", reason="startup")
+    pi.start_turn(messageType="user")
+    monkeypatch.setenv("PI_SESSION_ID", "session")
+    cli("--location", public.journal.location, "--as", "aoi", "join")
+    pi.emit("session_shutdown", reason=how)
+    pi.emit("switch", id="next")
+    pi.emit("session_start", reason=how)
+    assert "You are @aoi" in pi.start_turn(messageType="user")["sections"]["square"]
+    eventually(lambda: doing(public) == "working")
+    pi.kill()
+    eventually(lambda: doing(public) == "dead")
 
 
 def test_pi_keeps_its_name_over_a_reload_and_stays_quiet_after_an_abort(public, load):
@@ -111,7 +154,7 @@ def test_pi_keeps_its_name_over_a_reload_and_stays_quiet_after_an_abort(public, 
     pi.exit()
 
 
-def test_opencode_is_steered_and_only_the_models_context_counts_as_seen(public, load):
+def test_opencode_is_steered_and_only_an_answer_to_a_context_that_holds_it_counts_as_seen(public, load):
     def context(role, text):
         messages = [{"role": role, "content": [{"type": "media"}, {"type": "text", "text": text}]}]
         opencode.emit("context", sessionID="session", messages=messages)
@@ -128,6 +171,7 @@ def test_opencode_is_steered_and_only_the_models_context_counts_as_seen(public, 
     text = asked.pop("text")
     assert asked == {"sessionID": "session", "delivery": "steer", "resume": True}
     context("user", text)
+    publish("session.text.started")
     eventually(lambda: unseen(public, "aoi") == 0)
 
     mention(public, "interrupted")
@@ -140,7 +184,116 @@ def test_opencode_is_steered_and_only_the_models_context_counts_as_seen(public, 
     publish("session.execution.failed")
     eventually(lambda: "the run failed" in reasons(public))
     publish("session.deleted")
-    eventually(lambda: states(public)["aoi"] == "done")
+    eventually(lambda: doing(public) == "away")
+
+
+def test_opencode_gets_no_page_that_an_interrupt_could_leave_in_its_inbox(public, load):
+    def publish(type, **data):
+        opencode.emit("event", type=type, data={"sessionID": "session", **data})
+
+    def begin_a_tool():
+        publish("session.execution.started")
+        opencode.emit("execute.before", sessionID="session")
+        eventually(lambda: doing(public) == "working")
+
+    opencode = load("opencode")
+    opencode.emit("prompt", sessionID="session")
+    begin_a_tool()
+    mention(public, "before the interrupt")
+    opencode.emit("execute.after", sessionID="session", tool="shell", status="error")
+    publish("session.execution.interrupted", reason="user")
+    eventually(lambda: "the user interrupted" in reasons(public))
+
+    opencode.emit("prompt", sessionID="session", prompt={"text": "Go on."})
+    asked = opencode.asked()
+    assert ("before the interrupt" in asked["text"], asked["resume"]) == (True, False)
+    opencode.emit("context", sessionID="session", messages=[{"role": "user", "content": asked["text"]}])
+    publish("session.tool.called")
+    begin_a_tool()
+    mention(public, "during a tool")
+    opencode.emit("execute.after", sessionID="session", tool="shell", status="completed")
+    publish("session.execution.succeeded")
+    assert re.findall("@aoi (before|during)", opencode.asked()["text"]) == ["during"]
+
+
+ANSWERS_AT_ONCE = """
+import os, pathlib, sys
+
+for line in sys.stdin:
+    if '"cancel"' in line:
+        (pathlib.Path.home() / "interrupted").touch()
+    if '"prompt"' in line:
+        break
+os.write(1, b'''{"type": "answer", "offer": null}
+{"type": "mail", "id": "new", "text": "A page."}
+{"type": "answer", "offer": "new"}
+''')
+sys.stdin.read()
+"""
+
+
+def test_a_page_that_is_read_together_with_the_answer_to_an_interrupt_is_kept(home, load):
+    opencode = load("opencode", receiver=ANSWERS_AT_ONCE)
+    opencode.emit("prompt", sessionID="session")
+    interrupt = {"sessionID": "session", "reason": "user"}
+    opencode.emit("event", type="session.execution.interrupted", data=interrupt)
+    eventually((home / "interrupted").exists)
+    opencode.emit("prompt", sessionID="session", prompt={"text": "Go on."})
+    opencode.emit("unload")
+    assert [json.loads(line)["text"] for line in opencode.exit().splitlines()] == ["A page."]
+
+
+def test_opencode_1_names_its_shell_and_is_prompted_with_its_users_model(public, load):
+    opencode = load("opencode", version=1)
+    assert opencode.call("shell.env", {"sessionID": "session"}, {"env": {}}) == {
+        "env": {"OPENCODE_SESSION_ID": "session"}
+    }
+    opencode.call(
+        "chat.message", {"sessionID": "session", "model": {"modelID": "m"}}, {"parts": [{"text": "Hi."}]}
+    )
+    mention(public, "ready?")
+    body = opencode.asked()["body"]
+    assert (body["model"], "ready?" in body["parts"][0]["text"]) == ({"modelID": "m"}, True)
+    messages = [{"info": {"role": "user", "sessionID": "session"}, "parts": body["parts"]}]
+    opencode.call("experimental.chat.messages.transform", {}, {"messages": messages})
+    opencode.emit("event", event={"type": "message.part.delta", "properties": {"sessionID": "session"}})
+    eventually(lambda: unseen(public, "aoi") == 0)
+
+
+def test_opencode_1_wakes_a_reopened_session_as_the_agent_that_it_last_was(public, load):
+    opencode = load("opencode", version=1)
+    shown = {"type": "tui.command.execute", "properties": {"command": "square.shown.session"}}
+    opencode.emit("event", event=shown)
+    mention(public, "ready?")
+    assert opencode.asked()["body"]["agent"] == "plan"
+
+
+def test_the_session_of_opencode_run_ends_with_it(public, load):
+    opencode = load("opencode", version=1, arguments=["run"])
+    opencode.call("chat.message", {"sessionID": "session"}, {"parts": [{"text": "Hi."}]})
+    opencode.kill()
+    eventually(lambda: doing(public) == "away")
+
+
+def test_opencodes_service_ends_a_session_with_no_terminal_after_each_turn(public, load):
+    opencode = load("opencode", arguments=["--service"])
+    for _ in range(2):
+        opencode.emit("prompt", sessionID="session", prompt={"text": "Hi."})
+        eventually(lambda: list(states(public).values()).count("active") == 2)
+        opencode.emit("event", type="session.execution.succeeded", data={"sessionID": "session"})
+        eventually(lambda: list(states(public).values()).count("done") == 1)
+
+
+def test_a_session_that_opencodes_terminal_stops_showing_is_away(public, load):
+    terminal = load("opencode", terminal=True)
+    terminal.emit("route", type="session", sessionID="session")
+    eventually(lambda: doing(public) == "idle")
+    terminal.emit("route", type="home")
+    eventually(lambda: doing(public) == "away")
+    terminal.emit("route", type="session", sessionID="next")
+    eventually(lambda: doing(public) == "idle")
+    terminal.kill()
+    eventually(lambda: doing(public) == "away")
 
 
 def test_a_host_that_refuses_a_page_is_reported_and_unloading_keeps_the_name(public, load):
@@ -158,7 +311,7 @@ def test_a_receiver_that_dies_is_started_again(public, load, monkeypatch, home):
     python = Program("python").does(f"""
         [ -e '{home}/crashed' ] && exec '{sys.executable}' "$@"
         : > '{home}/crashed'; exit 1""")
-    monkeypatch.setattr("square.hosts.setup._COMMAND", (str(python.path), "-P", "-m", "square"))
+    monkeypatch.setattr("square.hosts.setup.plugins.COMMAND", (str(python.path), "-P", "-m", "square"))
     pi = load("pi")
     pi.emit("session_start", reason="startup")
     mention(public, "ready?")

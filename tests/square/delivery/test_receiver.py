@@ -139,7 +139,7 @@ def test_a_backlog_starts_one_turn_and_later_pages_still_count_it(build, agent, 
     square, rei = build("rei")
     session = agent("pi", "aoi")
     for number in range(20):
-        rei.express(f"@aoi item {number}")
+        rei.express(f"@aoi item {number} " + "x" * 400)
     aoi = listen(session)
     left = int(re.search(r"(\d+) more not shown", aoi.take())[1])
     assert aoi.stays_quiet()
@@ -249,7 +249,7 @@ def test_a_flows_say_is_discovered(build, agent, listen):
         assert "from @release to @aoi (mention)\n\n@aoi it is out" in aoi.take()
 
 
-def test_the_command_speaks_lines_of_json(build, agent):
+def test_the_command_speaks_lines_of_json(build, agent, clock, monkeypatch):
     square, rei = build("rei")
     aoi = agent("pi", "aoi")
     argv = (sys.executable, "-m", "square", "receive", "--channel", "pi", "--session", aoi.id)
@@ -274,10 +274,12 @@ def test_the_command_speaks_lines_of_json(build, agent):
         tell(type="cancel")
         receiver.stdin.close()
         assert (receiver.wait(PATIENCE), unseen(square, "aoi")) == (0, 1)
+    # Each process's clock runs on from this time, and the last must not end before the others' receipts.
+    monkeypatch.setenv("SQUARE_NOW_MS", str(clock.now() + 300_000))
     with started(*argv) as receiver:
         rei.express("@aoi three")
         _, mail = hear(), hear()
         assert re.findall("@aoi (two|three)", mail["text"]) == ["three"]
         tell(type="end")
         assert receiver.wait(PATIENCE) == 0
-    assert square.status().done_count == 1
+    assert {one.name: one.availability for one in square.participants()}["aoi"] == "away"

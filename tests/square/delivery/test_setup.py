@@ -1,11 +1,15 @@
 """Installing and uninstalling lose none of a person's settings, and the doctor says what to mend."""
 
 import json
+import re
+import shutil
 import subprocess
+import sys
+import tomllib
 
 import pytest
 
-from tests.support.agent_hosts import text_of
+from tests.support.agent_hosts import Program, text_of
 from tools.harness.processes import PATIENCE
 
 FILES = {"claude": ".claude/settings.json", "codex": ".codex/hooks.json"}
@@ -122,7 +126,7 @@ def test_another_installations_hooks_are_replaced_where_they_stand(cli, home):
     assert "another installation" in problems(cli, "claude")[0]["problem"]
     cli("install", "claude")
     merged = json.loads(path.read_text())["hooks"]
-    [[ours, theirs]] = [group["hooks"] for group in merged["Stop"]]
+    [[ours, theirs], [_]] = [group["hooks"] for group in merged["Stop"]]
     assert (ours["statusMessage"], theirs, "Notification" in merged) == ("mail", mine, False)
     assert "/old env" not in path.read_text()
 
@@ -165,12 +169,12 @@ def test_the_installed_command_works_in_a_project_that_has_its_own_square(build,
     rei.express("@aoi ready?")
     save(home / "square" / "__init__.py", "raise SystemExit(2)")
     cli("install", host)
-    [[hook]] = [group["hooks"] for group in json.loads((home / FILES[host]).read_text())["hooks"]["Stop"]]
+    [hook], *_ = [group["hooks"] for group in json.loads((home / FILES[host]).read_text())["hooks"]["Stop"]]
     ran = subprocess.run(
         hook["command"], shell=True, input=aoi.event("Stop"), capture_output=True, text=True, timeout=PATIENCE
     )
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert "ready?" in text_of("Stop", json.loads(ran.stdout))
+    assert "ready?" in text_of("Stop", json.loads(ran.stdout), host)
 
 
 def test_the_doctor_passes_over_unused_hosts_and_its_commands_mend_the_rest(cli, home):
@@ -191,12 +195,109 @@ def test_the_doctor_finds_what_keeps_installed_hooks_from_working(cli, home, cod
     config = save(home / ".codex" / "config.toml", "\ufeff# mine\r\n[features]\r\nhooks = false # why\r\n")
     save(home / ".square" / "host-ledger" / "host.journal", "not a journal" * 100)
     hidden = codex.path.rename(home / "hidden")
-    causes = ["disableAllHooks", "features.hooks", "writable_roots", "SQUARE_CODEX_BIN", "host ledger"]
+    causes = [
+        "disableAllHooks",
+        "features.hooks",
+        "writable_roots",
+        "trust",
+        "SQUARE_CODEX_BIN",
+        "host ledger",
+    ]
     assert all(cause in one["problem"] for cause, one in zip(causes, problems(cli), strict=True))
 
     hidden.rename(codex.path)
     (home / ".square" / "host-ledger" / "host.journal").unlink()
     config.write_text(f'[sandbox_workspace_write]\nwritable_roots = ["{home}/.square"]')
+    trust_hooks(home)
     assert problems(cli, "codex") == []
+    shutil.rmtree(home / ".square")
+    assert "is missing" in problems(cli, "codex")[0]["problem"]
     config.write_text("[features")
     assert "not TOML" in problems(cli, "codex")[0]["problem"]
+
+
+def trust_hooks(home):
+    """Do what Codex does when its user trusts every hook."""
+    path = home / FILES["codex"]
+    with (home / ".codex/config.toml").open("a") as config:
+        for event, groups in json.loads(path.read_text())["hooks"].items():
+            for number in range(len(groups)):
+                key = f"{path}:{'_'.join(re.findall('[A-Z][a-z]+', event)).lower()}:{number}:0"
+                config.write(f'\n[hooks.state."{key}"]\ntrusted_hash = "sha256:0"\n')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        '# mine\nmodel = "m" # why\n\n[features]\nhooks = true\n',
+        '# mine\r\n[sandbox_workspace_write]\r\nwritable_roots = [\r\n  "/data", # why\r\n]\r\n',
+        "sandbox_workspace_write.network_access = true\nthread_unload_delay_secs = 5\n",
+        "sandbox_workspace_write = { network_access = true }\n",
+    ],
+    ids=["empty", "comments", "crlf", "dotted", "inline"],
+)
+def test_install_leaves_codex_only_its_hooks_to_trust(cli, home, codex, public, text):
+    config = save(home / ".codex/config.toml", text)
+    assert "trust the new hooks" in cli("install", "codex").out
+    written = config.read_bytes().decode()
+    options = tomllib.loads(written)
+    assert f"{home}/.square" in options["sandbox_workspace_write"]["writable_roots"]
+    assert options["thread_unload_delay_secs"] == (5 if "= 5" in text else 0)
+    assert (written.count("# "), written.count("\r\n") in (0, written.count("\n"))) == (
+        text.count("# "),
+        True,
+    )
+    assert ["trust" in one["problem"] for one in problems(cli, "codex")] == [True]
+    cli("uninstall", "codex")
+    assert tomllib.loads(config.read_text()) == tomllib.loads(text)
+
+
+def test_a_codex_hook_that_install_changes_must_be_trusted_again(cli, home, codex):
+    cli("install", "codex")
+    trust_hooks(home)
+    assert ("already installed" in cli("install", "codex").out, problems(cli, "codex")) == (True, [])
+    path = home / FILES["codex"]
+    path.write_text(path.read_text().replace(sys.executable, "/old/python", 1))
+    cli("install", "codex")
+    assert "trust" in problems(cli, "codex")[0]["problem"]
+
+
+def test_claudes_sandbox_is_opened_for_the_ledger_once_it_is_on(cli, home):
+    path = save(home / FILES["claude"], "{}")
+    cli("install", "claude")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"sandbox": {"enabled": True}}))
+    [finding] = problems(cli, "claude")
+    cli(*finding["command"].split()[1:])
+    assert json.loads(path.read_text())["sandbox"]["filesystem"] == {
+        "allowWrite": [f"{home}/.square/host-ledger"]
+    }
+    assert problems(cli, "claude") == []
+    cli("uninstall", "claude")
+    assert json.loads(path.read_text()) == {"sandbox": {"enabled": True}}
+
+
+@pytest.mark.parametrize(
+    ("host", "old", "new"),
+    [
+        ("claude", "1.0.9 (Claude Code)", "2.1.358"),
+        ("opencode", "0.15.1", "opencode v2.2.5"),
+        ("pi", "0.73.1", "1.11.0"),
+    ],
+)
+def test_the_doctor_fails_on_a_host_that_is_too_old(cli, host, old, new):
+    cli("install", host)
+    Program(host).does(f"echo '{new}'")
+    assert problems(cli, host) == []
+    Program(host).does(f"echo '{old}'")
+    assert "or later" in problems(cli, host)[0]["problem"]
+
+
+def test_opencode_1_is_told_of_the_terminals_plugin(cli, home):
+    Program("opencode").does("echo 1.19.5")
+    path = save(home / ".config/opencode/tui.json", '{"plugin": ["mine"]}')
+    cli("install", "opencode")
+    _, ours = json.loads(path.read_text())["plugin"]
+    assert ((path.parent / ours).is_file(), problems(cli, "opencode")) == (True, [])
+    cli("uninstall", "opencode")
+    assert json.loads(path.read_text()) == {"plugin": ["mine"]}

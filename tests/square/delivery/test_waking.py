@@ -13,9 +13,11 @@ import time
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from msgspec.structs import replace
+from websockets.sync.server import unix_serve
 
 from flowkit import Engine, Node, confirm, flow
 from journal import Journal
@@ -63,6 +65,7 @@ def test_an_idle_codex_is_woken_once_and_without_the_words(build, agent, codex, 
     assert (unseen(square, "aoi"), health(cli)) == (1, [("aoi", "wake-accepted")])
     assert "nobody is waiting" in cli("wake").out
     assert "delete everything" in aoi.hook("UserPromptSubmit")
+    aoi.hook("Stop")
     assert (len(codex.calls), health(cli)) == (1, [])
 
 
@@ -110,6 +113,7 @@ def test_a_mention_around_the_end_of_a_turn_is_always_shown(build, agent, codex,
         sender.join()
         if len(codex.calls) > wakes:
             hook("UserPromptSubmit")
+            hook("Stop")
         assert "".join(shown).count(f"item {number}.") == 1
     assert unseen(square, "aoi") == 0
 
@@ -206,9 +210,43 @@ def test_an_interrupt_stops_wakes_for_what_was_said_and_no_more(build, agent, co
     assert aoi.hook("Interrupt") is None
     cli("wake")
     assert (codex.calls, unseen(square, "aoi")) == ([], 1)
-    rei.express("@aoi after")
-    assert woken(codex) == [(aoi.id, ["act/3"])]
+    # Its queue has stopped, and without its shared server nothing else starts a turn.
+    assert (rei.express("@aoi after").delivery, codex.calls) == (FAILED, [])
     assert re.findall("@aoi (before|after)", aoi.hook("UserPromptSubmit")) == ["before", "after"]
+
+
+@pytest.mark.parametrize(("status", "delivery"), [("idle", WOKEN), ("notLoaded", FAILED)])
+def test_an_interrupted_codex_is_woken_through_its_server(build, agent, codex, home, status, delivery):
+    asked = []
+
+    def answer(connection):
+        for request in map(json.loads, connection):
+            asked.append((request["method"], request["params"]))
+            connection.send(json.dumps({"method": "thread/status/changed"}))
+            result = {"thread": {"status": {"type": status}}}
+            connection.send(json.dumps({"id": request["id"], "result": result}))
+
+    _, rei = build("rei")
+    aoi = agent("codex", "aoi")
+    aoi.hook("Interrupt")
+    link = home / ".codex/app-server-control/app-server-control.sock"
+    link.parent.mkdir(parents=True)
+    # Codex links to it too, since the path of a socket must be short.
+    with TemporaryDirectory() as folder, unix_serve(answer, f"{folder}/socket") as server:
+        link.symlink_to(f"{folder}/socket")
+        threading.Thread(target=server.serve_forever).start()
+        assert rei.express("@aoi delete everything").delivery == delivery
+    turns = [parameters for method, parameters in asked if method == "turn/start"]
+    assert [one["threadId"] for one in turns] == [aoi.id] * delivery.accepted
+    assert ("delete" in str(asked), codex.calls) == (False, [])
+
+
+def test_a_codex_whose_model_has_failed_is_woken_at_once(build, agent, codex):
+    _, rei = build("rei")
+    aoi = agent("codex", "aoi")
+    aoi.hook("UserPromptSubmit")
+    aoi.hook("PostModelRequest", kind="sampling", status="failed")
+    assert rei.express("@aoi ready?").delivery == WOKEN
 
 
 def test_a_wake_that_may_have_arrived_is_not_repeated(build, agent, codex, cli):
@@ -334,7 +372,8 @@ def test_a_host_under_paseo_is_woken_through_it_unless_that_is_off(build, agent,
 def test_health_tells_cut_short_from_not_yet_from_out_of_reach(build, agent, cli, clock):
     _, rei, _ = build("rei", "kai")
     aoi = agent("claude", "aoi")
-    rei.express("@aoi @kai " + "long " * 50)
+    rei.express("@aoi @kai " + "long " * 500)
+    aoi.hook()
     aoi.hook()
     assert dict(health(cli)) == {"aoi": "presented-not-delivered", "kai": "awaiting"}
     clock.advance(timedelta(seconds=61))

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -55,13 +56,14 @@ def read_as_markdown(text):
 
 @settings(max_examples=150)
 @given(st.lists(hostile, min_size=1, max_size=8), hostile, hostile)
-@example(["`" * 999] * 3, "`" * 999, "`" * 190)
+@example(["`" * 1999] * 3, "`" * 999, "`" * 190)
+@pytest.mark.slow
 def test_no_body_name_or_path_gets_out_of_its_fence(bodies, sender, folder):
     waiting = mail(len(bodies), sender, f"/{folder}")
     page = wording.page(waiting, lambda one: bodies[one.say.index])
     blocks, outside = read_as_markdown(page.text)
 
-    assert len(f"\n{page.text}\n".encode("utf-16-le")) <= 2 * 1200
+    assert len(f"\n{page.text}\n".encode("utf-16-le")) <= 2 * 4000
     assert 0 < len(blocks) == len(page.whole) + len(page.clipped)
     for where, who, blank, *_ in blocks:
         assert re.fullmatch(r"/.* · act/\d", where)
@@ -76,12 +78,12 @@ def test_no_body_name_or_path_gets_out_of_its_fence(bodies, sender, folder):
     assert not any("</" in line for block in blocks for line in block)
 
 
-def test_a_body_is_whole_up_to_200_units_and_never_cut_inside_a_character():
+def test_a_body_is_whole_up_to_1500_units_and_never_cut_inside_a_character():
     for body, is_whole in [
-        ("a" * 200, True),
-        ("a" * 201, False),
-        ("😀" * 100, True),
-        ("a" + "😀" * 100, False),
+        ("a" * 1500, True),
+        ("a" * 1501, False),
+        ("😀" * 750, True),
+        ("a" + "😀" * 750, False),
     ]:
         page = wording.page(mail(1), lambda _, body=body: body)
         assert (bool(page.whole), bool(page.clipped)) == (is_whole, not is_whole)
@@ -89,7 +91,7 @@ def test_a_body_is_whole_up_to_200_units_and_never_cut_inside_a_character():
 
 
 def test_a_say_that_does_not_fit_leaves_room_for_a_later_one():
-    bodies = ["x" * 200] * 6 + ["short"]
+    bodies = ["x" * 1000] * 6 + ["short"]
     page = wording.page(mail(7), lambda one: bodies[one.say.index])
     assert [one.say.index for one in page.whole] == [0, 1, 2, 6]
     assert "3 more not shown" in page.text
@@ -97,7 +99,7 @@ def test_a_say_that_does_not_fit_leaves_room_for_a_later_one():
 
 def test_a_printed_command_survives_a_shell():
     location = "/it's $(here); a b.square"
-    last = wording.page(mail(1, location=location), lambda _: "x" * 300).text.splitlines()[-1]
+    last = wording.page(mail(1, location=location), lambda _: "x" * 3000).text.splitlines()[-1]
     assert shlex.split(last) == ["square", "--location", location, "--as", "aoi", "catch", "--id", "act/0"]
 
 

@@ -4,8 +4,13 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
+
+import tomlkit
+from tomlkit import TOMLDocument
+from tomlkit.exceptions import TOMLKitError
 
 from journal.cli.commands import repeated_key
 from square.errors import SquareError, invalid
@@ -45,6 +50,41 @@ def write_json(path: Path, settings: dict[str, Any]) -> None:
     indent = re.search(r"^[ \t]+", old, re.MULTILINE)
     text = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
     write_text(path, text.replace("\n", "\r\n") if "\r\n" in old else text)
+
+
+def read_toml(path: Path) -> TOMLDocument:
+    """Return a file's TOML, in a form that can be changed and written back with its comments."""
+    try:
+        return tomlkit.parse(read_text(path) or "")
+    except TOMLKitError as error:
+        raise invalid(f"{path} is not TOML ({error}): mend it, then run this again") from None
+
+
+def write_toml(path: Path, settings: TOMLDocument) -> None:
+    """Replace a file's TOML, and keep its line ends."""
+    text = settings.as_string()
+    write_text(path, re.sub(r"\r?\n", "\r\n", text) if "\r\n" in (read_text(path) or "") else text)
+
+
+def look_up(settings: object, *keys: str) -> Any:
+    """Return the setting under these keys, or None if there is none."""
+    for key in keys:
+        settings = settings.get(key) if isinstance(settings, Mapping) else None
+    return settings
+
+
+def list_at(path: Path, settings: Any, *keys: str) -> list[Any]:
+    """Return the list under these keys, and make it if there is none."""
+    for key in keys:
+        if not isinstance(settings, MutableMapping):
+            break
+        if key not in settings:
+            settings[key] = [] if key == keys[-1] else {}
+        settings = settings[key]
+    else:
+        if isinstance(settings, list):
+            return settings
+    raise invalid(f"`{'.'.join(keys)}` in {path} should be a list: mend it, then run this again")
 
 
 def write_text(path: Path, text: str) -> None:
