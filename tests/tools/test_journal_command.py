@@ -156,8 +156,9 @@ def test_a_password_in_the_wrong_place_is_not_repeated(line):
 
 def test_long_work_shows_bars_on_a_terminal_and_nowhere_else():
     source = """
-        from journal_tools import cli, display
-        display._QUIET_SECONDS = 0
+        from journal.cli import progress_bars
+        from journal_tools import cli
+        progress_bars._QUIET_SECONDS = 0
         cli.main(["doctor", "bank", "--json", "--projections", "tools.harness.bank"])
     """
     with terminal() as screen, python(source, stderr=screen.device) as doctor:

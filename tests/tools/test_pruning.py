@@ -129,6 +129,7 @@ def journal_command(line, status=0):
     return result
 
 
+@pytest.mark.slow
 def test_old_runs_go_waiting_ones_finish_and_no_id_runs_twice(engine, clock, monkeypatch, store_kind):
     monkeypatch.setattr("flowkit.runs.pruning.RUNS_PER_COMMIT", 16)
     waiting = [parked(engine.start(waits())) for _ in range(10)]

@@ -13,6 +13,7 @@ import projections
 from journal import Journal
 from journal.cli.commands import say, say_json
 from journal.cli.programs import FAILED, SETTINGS, Program
+from journal.cli.progress_bars import ProgressBars
 from journal.common.durations import parse_duration
 from journal.common.extras import needs_extra
 from journal.common.locations import shown
@@ -24,7 +25,6 @@ from journal.salvage import salvage
 from journal.stats import stats
 from journal.transfer import export_log, import_log
 from journal_tools import display
-from journal_tools.display import ProgressBars
 from journal_tools.loading import projections_option, with_built_in
 from journal_tools.sentences import EventDescriber
 from projections import Projection
@@ -183,7 +183,7 @@ def _prune(
     from flowkit.runs.pruning import prune
     from projections.flows.tombstones import RunsPruned
 
-    # Any other would be rebuilt in every commit. Left out, it is rebuilt once, when next it is opened.
+    # A projection that ignores `RunsPruned` would be rebuilt in every commit. Left out, it is rebuilt once.
     tidy = [projection for projection in given if RunsPruned in projection.handlers and not dry_run]
     with Journal(file, mode="read" if dry_run else "write", projections=tidy) as journal:
         try:
@@ -272,7 +272,7 @@ def _salvage(file: str, into: str, trust_gaps: bool, given: list[Projection]) ->
 @projections_option
 def _ui(file: str, port: int, read_only: bool, given: list[Projection]) -> None:
     """Show runs, questions and the square in a browser on this machine."""
-    if not all(map(find_spec, ("jinja2", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("jinja2", "markdown_it", "starlette", "uvicorn"))):
         raise Unavailable(needs_extra("the console", "ui"))
     from journal_tools.ui.console import Console  # No other command needs the web libraries.
     from journal_tools.ui.server import serve

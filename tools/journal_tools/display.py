@@ -1,11 +1,8 @@
 """What the `journal` command prints. Whatever came from a journal is escaped on its way out."""
 
 import shlex
-import sys
-import time
 from collections.abc import Iterable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -23,28 +20,6 @@ if TYPE_CHECKING:
     from flowkit.runs.pruning import PruneReport
 
 _DATA_WIDTH = 160
-_QUIET_SECONDS = 0.5
-
-
-class ProgressBars(ExitStack):
-    """Shows a bar for each stage on a terminal's standard error, once the work has taken a while."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._quiet_until = time.monotonic() + _QUIET_SECONDS
-        self._bar: Any = None
-
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        if self._bar is None:
-            if done == total or time.monotonic() < self._quiet_until or not sys.stderr.isatty():
-                return
-            self._bar = self.enter_context(
-                click.progressbar(length=total, label=one_line(stage), file=sys.stderr)
-            )
-        self._bar.update(done - self._bar.pos)
-        if done == total:
-            self._bar = None
-            self.close()
 
 
 def show_event(record: Record, describer: EventDescriber, *, as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from datetime import tzinfo
 from typing import Any
 
 import msgspec
@@ -12,10 +13,11 @@ _REMEMBERED_STEPS = 100_000
 
 _SENTENCES = {
     "flow.started": "started {flow}({input})",
+    "flow.labelled": "labelled {labels}",
     "flow.planned": "planned as {digest}",
     "flow.claimed": "claimed by {worker}",
     "flow.parked": "parked as {status} ({reason}){: detail}{ until until}",
-    "flow.resumed": "to be driven again ({how})",
+    "flow.resumed": "to be driven again ({how}){ by by}",
     "flow.round": "round {round}: {flow}({input})",
     "flow.linked": "has the child {child}",
     "flow.cancel_requested": "cancellation asked for{ by by}",
@@ -26,6 +28,7 @@ _SENTENCES = {
     "flow.undo_armed": "can now undo a step",
     "flow.step.started": "{name} started{, attempt attempt}{: preview}",
     "flow.step.progressed": "{step} reports {progress}",
+    "flow.stream.written": "stream {name}, through item {through}: {items}",
     "flow.step.waiting": "{name} waits ({reason}){: detail}{ until until}",
     "flow.step.woken": "{step} woken",
     "flow.step.released": "{step} no longer waits",
@@ -33,6 +36,7 @@ _SENTENCES = {
     "flow.step.failed": "{step} failed: {error}",
     "flow.step.abandoned": "{step} abandoned",
     "flow.step.resolved": "{step} settled as {verdict}{ by by}",
+    "flow.item.ended": "item {item} ended{, failing with failed_step}{: error}",
     "flow.join.decided": "{name} decided by {members}",
     "flow.signalled": "signal {name}",
     "flow.message.sent": "message for {name}",
@@ -46,20 +50,21 @@ _SENTENCES = {
     "square.said": "act/{index} @{actor}{ rings the reach}{ replies to act/reply}: {body}",
     "square.held": "act/{index} @{actor} holds the square{: body}",
     "square.resumed": "act/{index} @{actor} resumes the square",
-    "square.listened": "act/{index} @{actor} listens to @{target}",
+    "square.listened": "act/{index} @{actor}{stop} listens to @{target}",
     "square.ignored": "act/{index} @{actor} ignores @{target}",
     "square.seen": "@{owner} has seen {indexes}",
     "square.origin": "act/{index} came from a flow{, run run}",
 }
 """`{words field}` is those words and the field's value, or nothing if the event lacks the field."""
 
-_AS_JSON = ("value", "input", "progress")
+_AS_JSON = ("value", "input", "progress", "items")
 
 
 class EventDescriber:
     """Describes events in the log's order, and remembers the name of each step that it has seen start."""
 
-    def __init__(self) -> None:
+    def __init__(self, zone: tzinfo | None = None) -> None:
+        self._zone = zone
         self._names: OrderedDict[tuple[str, str], str] = OrderedDict()
 
     def describe(self, stream: str, tag: str, data: Any) -> str | None:
@@ -79,10 +84,14 @@ class EventDescriber:
 
     def _show(self, stream: str, field: str, value: Any) -> str:
         match field:
-            case "step":
-                return self._names.get((stream, value), value)
+            case "item":
+                return str(value.rpartition(":")[2])
+            case "step" | "failed_step":
+                return self._names.get((stream, value), value or "the run")
+            case "stop":
+                return " no longer"
             case "until":
-                return timestamp(value)
+                return timestamp(value, self._zone)
             case "indexes":
                 return ", ".join(f"act/{index}" for index in value)
             case "error":

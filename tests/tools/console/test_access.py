@@ -76,10 +76,13 @@ def test_pages_may_load_nothing_from_elsewhere_and_keep_their_address_to_themsel
     assert (headers["referrer-policy"], headers["cache-control"]) == ("same-origin", "no-store")
 
 
+@pytest.mark.slow
 def test_any_address_gets_a_page_or_a_reason(console, run, square):
     fields = {
-        "runs": "flow status before",
-        "run": "id round step steps within children",
+        "runs": "flow status before label prefix since until",
+        "bulk": "change status label since",
+        "schedules": "after",
+        "run": "id round step steps within children status stream",
         "questions": "run after",
         "square": "before after at from reply",
         "origin": "at",
@@ -88,13 +91,14 @@ def test_any_address_gets_a_page_or_a_reason(console, run, square):
     }
     for page, names in fields.items():
         for name, value in product(names.split(), ("\0", "-1", "0", "9" * 18, "9" * 5000, "²", b"\xff")):
-            query = urlencode({"id": "post", name: value})
+            query = urlencode({"id": "post", "change": "cancel", name: value})
             assert console.request("GET", f"{page}?{query}").status < 500, query
     assert "whole number" in console.page("runs", 400, before="soon")["main"]
     assert "no such page" in console.page("nowhere", 404)["main"]
     assert console.request("GET", "static/../app.py").status == 404
 
 
+@pytest.mark.slow
 def test_a_read_only_console_shows_everything_and_changes_nothing(location, engine, run, square):
     square.join("rei").express("Hello.")
     with serving(location, "--read-only") as (_, console):
@@ -112,6 +116,7 @@ def test_a_read_only_console_shows_everything_and_changes_nothing(location, engi
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_the_command_prints_a_loopback_address_and_stops_cleanly(location, stop):
     Journal(location).close()
     with serving(location, stderr=subprocess.PIPE) as (process, console):
@@ -139,6 +144,7 @@ def test_looking_adds_neither_flows_nor_a_square_and_finds_them_when_they_come(c
     assert "post" in console.page("")["list"]
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_a_missing_journal_is_not_made_and_a_busy_port_is_named(location, tmp_path):
     refused = command("journal", "ui", location)

@@ -1,6 +1,10 @@
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
+import msgspec
+import pydantic
 import pytest
 
 from flowkit import Node, ask, ask_json, confirm, flow, gather, select
@@ -54,10 +58,10 @@ def posed(engine, console):
         (lambda: confirm("Go?"), "button", "", "choose one", "1", False),
         (lambda: select("Where?", ["eu", " us\n"]), "input", "2", "no such choice", "1", " us\n"),
         (lambda: select("Which?", list("abcdefghij")), "select", "-1", "no such choice", "9", "j"),
-        (lambda: ask_json("How many?", int), "input", "1.5", "integer", " 12.0 ", 12),
+        (lambda: ask_json("How many?", int), "input", "1.5", "whole number", " 12.0 ", 12),
         (lambda: ask_json("How much?", float), "input", "1,5", "such as 1200 or 0.5", "1e3", 1000.0),
-        (lambda: ask_json("How much?", float), "input", "nan", "finite", "-0.5", -0.5),
-        (lambda: ask_json("Sizes?", list[int]), "textarea", '[1, "2"]', "answer[1]", "[1,\r\n2]", [1, 2]),
+        (lambda: ask_json("How much?", float), "input", "nan", "a number", "-0.5", -0.5),
+        (lambda: ask_json("Sizes?", list[int]), "textarea", "1\r\n2, 3", "line 2", "1\r\n\r\n2", [1, 2]),
         (lambda: ask_json("Data?", {}), "textarea", "{'a': 1}", "not JSON", '\ufeff{"a": null}', {"a": None}),
         (lambda: ask_json("Data?", {}), "textarea", '{"a": 1, "a": 2}', "twice", '{"a": 2}', {"a": 2}),
         (lambda: ask_json("Data?", {}), "textarea", "[" * 100_000, "not JSON", "null", None),
@@ -84,7 +88,7 @@ def test_an_object_gets_an_input_for_each_field_and_a_workers_refusal_is_shown(c
     run, page, form = posed(lambda: ask_json("Refund?", Refund), Refund)
     assert "Address / city" in page["main"]
     typed = {f"input{n}": text for n, text in enumerate(("-4", "1", "0", "mug\r\n\r\n plate ", "Oslo"))}
-    typed["by"] = "rei"
+    typed |= {"by": "rei", "input6": "none"}
     assert "address / city is blank" in console.refusal("answer", form, **typed | {"input4": ""})
 
     console.post("answer", form, **typed)
@@ -116,3 +120,37 @@ def test_the_inbox_is_counted_and_paged(console, posed):
     assert (len(first.all("article")), len(second.all("article"))) == (questions.PAGE_SIZE, 2)
     assert f"Questions {questions.MOST_COUNTED}+" in first["top"]
     assert console.page("run", id=run.id)["more"] == "All of its questions"
+
+
+def test_a_fields_description_and_bounds_are_shown_and_kept_to(console, posed):
+    class Claim(pydantic.BaseModel):
+        amount: Decimal = pydantic.Field(gt=0, le=Decimal("99.90"), description="In euros")
+        day: date = pydantic.Field(default_factory=date.today)
+
+    run, page, form = posed(lambda: ask_json("Claim?", Claim), Claim)
+    assert "Amount more than 0 and at most 99.90 In euros" in page["main"]
+    assert [each["type"] for each in page.all("input") if each["name"] == "input1"] == ["date"]
+    assert "must be more than 0" in console.refusal("answer", form, input0="0", by="rei")
+    console.post("answer", form, input0="99.90", by="rei")
+    assert run.result().amount == Decimal("99.90")
+
+
+def test_lists_and_decimals_arrive_as_they_were_typed_and_choices_can_be_told_apart(console, posed):
+    @dataclass
+    class Order:
+        size: Literal[1, "1"]
+        code: Literal["a", " a"]
+        counts: list[Annotated[int, msgspec.Meta(ge=1)]]
+        prices: dict[str, Decimal]
+        tags: list[str] = field(default_factory=lambda: ["", " c", "d\ne"])
+
+    run, page, form = posed(lambda: ask_json("Order?", Order), Order)
+    assert 'Size 1 "1" Code "a" " a"' in page["main"]
+    assert "Tags JSON" in page["main"]
+    texts = ("1", "1", "2", '{"mug": 19.90}', r'["", " c", "d\ne", "f"]')
+    typed = {f"input{number}": text for number, text in enumerate(texts)} | {"by": "rei"}
+    assert "must be at least 1" in console.refusal("answer", form, **typed | {"input2": "2\n0"})
+    console.post("answer", form, **typed)
+    assert repr(run.result()) == repr(
+        Order("1", " a", [2], {"mug": Decimal("19.90")}, ["", " c", "d\ne", "f"])
+    )

@@ -23,7 +23,7 @@ from flowkit import (
     wait_for,
 )  # fmt: skip
 from journal import ManualClock
-from journal_tools.ui import picture, runs
+from journal_tools.ui import listing, picture
 from projections.flows import events
 from tests.support.console_client import MARKUP, Html
 from tests.support.console_flows import approval, echo, reached
@@ -57,7 +57,7 @@ def boxes(page):
 
 
 def test_runs_are_filtered_and_paged_newest_first(console, engine, monkeypatch):
-    monkeypatch.setattr(runs, "PAGE_SIZE", 2)
+    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
     for id in "abc":
         engine.run(echo(id), id=id)
         reached(engine.start(approval(id), id=f"{id} & ?#/"))
@@ -82,7 +82,7 @@ def test_a_run_shows_its_plan_by_state_and_why_it_waits(console, engine):
     run = reached(engine.start(approval("draft"), id="post"))
     page = console.page("run", id="post")
     assert boxes(page) == [
-        "echo: completed", "confirm: waiting", "echo#2: unreached", "done", "branch", "result: unreached",
+        "echo: completed", "confirm: waiting", "echo#2: not started", "done", "branch", "result: not started",
     ]  # fmt: skip
     assert "waits for an answer to: Publish it?" in page["why"]
     assert page["input"] == 'Input { "text": "draft" }'
@@ -160,8 +160,9 @@ def test_a_fan_out_within_a_fan_out_opens_level_by_level(console, engine):
     page = console.page("run", id="nested")
     assert "4 completed" in page["plan"]
     outer = console.page(page.links("plan")[1])
-    assert "each[3]/each \N{MULTIPLICATION SIGN} 3" in outer["steps"]
-    inner = console.page(outer.links("steps")[-1])
+    item = console.page(outer.links("steps")[-1])
+    assert "each[3]/each \N{MULTIPLICATION SIGN} 3" in item["steps"]
+    inner = console.page(item.links("steps")[-1])
     assert len(inner.all("li", "steps")) == 3
 
 
@@ -231,7 +232,7 @@ def test_children_and_rounds_can_be_walked(console, engine):
         f'Input {{ "left": {left} }}' for left in (2, 1, 0)
     ]
     assert "flowkit signal loop go JSON" in page["why"]
-    children = [console.page(link) for link in page.links("children")]
+    children = [console.page(link) for link in page.links("children") if "#" not in link]
     assert sorted(child["result"] for child in children) == [f'Result "hello {n}"' for n in range(3)]
     assert "run?id=loop" in children[0].links("facts")
     assert "its last is 2" in console.page("run", 404, id="loop", round=3)["main"]
@@ -339,6 +340,8 @@ def test_a_step_in_doubt_is_settled(console, location, fields, card, shown):
         assert "choose how" in console.refusal("settle", form)
         assert "not JSON" in console.refusal("settle", form, verdict="completed", value="“by hand”")
         assert "what went wrong" in console.refusal("settle", form, verdict="failed", error=" ")
+        assert "clear the result" in console.refusal("settle", form, verdict="rerun", value='"found"')
+        assert "clear that field" in console.refusal("settle", form, verdict="completed", error="bounced")
 
         console.post("settle", form, **fields)
 
@@ -414,3 +417,46 @@ def test_a_secret_is_shown_only_by_name(console, engine, monkeypatch):
     everything = "".join(console.page(address).source for address in addresses)
     assert "<secret SHOP_KEY> was refused" in page["error"]
     assert "hunter2" not in page.source + everything
+
+
+def test_a_step_that_has_been_undone_is_not_shown_as_completed(console, engine):
+    @flow
+    def trip() -> Node[None]:
+        return echo("plan").then(echo("hotel").undo(echo)).then(fail(LookupError("no flight")))
+
+    reached(engine.start(trip(), id="trip"), "failed")
+    assert boxes(console.page("run", id="trip"))[:2] == ["echo: completed", "echo#2: undone"]
+
+
+def test_an_item_with_failed_items_of_its_own_has_partly_failed(console, engine):
+    @flow
+    def batches() -> Node[None]:
+        def batch(texts):
+            return each(texts, lambda text: echo(text).map(int), errors="collect").map(len)
+
+        return each([["1", "2"], ["3", "x"]], batch).then(echo("done")).map(lambda _: None)
+
+    engine.run(batches(), id="batches")
+    page = console.page("run", id="batches")
+    assert "1 completed 1 partly failed of 2 items" in page["plan"]
+    assert "Partly failed 1" in console.page(page.links("plan")[0])["steps"]
+
+
+def test_earlier_attempts_say_how_many_retries_ago_they_were(console, engine):
+    @action
+    async def ship() -> None:
+        raise LookupError("no mug")
+
+    run = engine.start(ship(), id="ship")
+    for _ in range(2):
+        reached(run, "failed").retry()
+    reached(run, "failed")
+    step = console.page(console.page("run", id="ship").links("plan")[0])["step"]
+    assert re.findall("Attempt 1(.*?) failed", step) == ["", " before a retry", " before the last 2 retries"]
+
+
+def test_a_schedule_says_when_no_worker_is_alive(console, location):
+    with Engine(location) as engine:
+        engine.schedule("yearly", echo("hi"), cron="0 3 29 2 *", tz="UTC")
+        eventually(lambda: "yearly on" in console.page("schedules")["main"])
+    assert re.search("yearly no worker .* no worker is alive to start it", console.page("schedules")["main"])

@@ -4,7 +4,7 @@ import pytest
 
 from flowkit import Node, confirm, done, flow, prune
 from journal_tools.ui import conversation
-from square.flows import Said, ask_in_square, say
+from square.flows import Said, ask_in_square, say, task_in_square
 from tests.support.console_flows import reached
 
 
@@ -46,13 +46,14 @@ def test_what_the_square_refuses_is_explained(console, aoi):
     assert "lunch" in console.refusal("say", name="rei", body="@aoi hello")
 
 
-def test_a_button_marks_everything_as_seen_and_a_bell_reaches_everyone(console, square, aoi):
+def test_a_button_marks_what_the_page_knew_of_as_seen_and_a_bell_reaches_everyone(console, square, aoi):
     console.post("join", name="rei")
     aoi.express("@rei one"), aoi.express("@rei two")
     page = console.page("square")
     assert "2 unseen" in page["people"]
+    late = aoi.express("@rei three").activity
     console.post("catch-up", page.hidden("catch-up"))
-    assert square.participant("rei").catch().activities == ()
+    assert [each.id for each in square.participant("rei").catch().activities] == [late.id]
     assert console.post("say", name="rei", body="All hands.", bell="on") == "Said to @aoi."
     assert "to nobody" in console.post("say", name="rei", body="A note.")
 
@@ -134,3 +135,36 @@ def test_a_reply_answers_a_flows_question(console, engine, square):
     replying = console.page(next(link for link in talk.links("talk") if "reply=" in link))
     console.post("say", replying.hidden("say"), body="yes")
     assert run.result() is True
+
+
+def test_a_task_is_finished_by_ticking_a_box_and_read_as_a_thread(console, engine, square, aoi, monkeypatch):
+    @flow
+    def count() -> Node[int]:
+        return task_in_square("lead", "Count them.", to="rei", returns=int)
+
+    console.post("join", name="rei")
+    run = reached(engine.start(count()))
+    task = square.history(limit=1)[0]
+    aside = aoi.express("Something else.").activity
+    assert "This is the result" not in console.page("square", reply=aside.index)["say"]
+    page = console.page("square", reply=task.index)
+    assert "This is the result" in page["say"]
+    assert "Said as progress" in console.post("say", page.hidden("say"), body="On it, _@aoi_.")
+    assert aoi.catch().activities[0].body == "On it, _@aoi_."
+    assert "not JSON" in console.post("say", page.hidden("say"), body="many", finish="on")
+    console.post("say", page.hidden("say"), body="7", finish="on")
+    assert run.result() == 7
+
+    monkeypatch.setattr(conversation, "PAGE_SIZE", 3)
+    first = console.page(next(link for link in console.page("square").links("talk") if "thread=" in link))
+    second = console.page(first.links("newer")[0])
+    assert [each["id"] for page in (first, second) for each in page.all("li", "talk")] == [
+        f"act-{task.index + offset}" for offset in (0, 2, 3, 4, 5)
+    ]
+    assert "newer" not in second
+
+
+def test_markdown_drops_no_sign_from_a_figure_or_a_path(console, aoi):
+    written = r"pay 2*3*4 or (a+b)*(c+d)*2**3**4 to C:\dir\_x, \\host, __init__.py, src/*.py and lib/*.js"
+    said = aoi.express(f"{written} (*soon*), **really**.").activity
+    assert f"{written} ( soon ), really ." in console.page("square")[f"act-{said.index}"]

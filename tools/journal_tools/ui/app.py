@@ -1,5 +1,6 @@
 """The console's routes, and how a request becomes a call of a page or an action, and a response."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,16 +18,18 @@ from starlette.types import ASGIApp
 
 from flowkit import FlowError, RunNotFound
 from journal import JournalError, Unstorable
-from journal_tools.ui import conversation, events, questions, repairs, runs
+from journal_tools.ui import bulk, conversation, events, listing, questions, repairs, runs, schedules, workers
 from journal_tools.ui.console import Console
 from journal_tools.ui.guard import Guard
 from journal_tools.ui.rendering import templates
+from journal_tools.ui.times import Now
 from journal_tools.ui.visits import BadRequest, Done, Page, Visit
 from square import SquareError
 
 Handler = Callable[[Visit], Page | Done | Response]
 
 _REFUSALS = (BadRequest, FlowError, SquareError, JournalError)
+_MOST_SHOWN = 200
 
 
 def _home(visit: Visit) -> Response:
@@ -45,9 +48,12 @@ def _position(visit: Visit) -> Response:
 PAGES: dict[str, Handler] = {
     "": _home,
     "position": _position,
-    "runs": runs.index,
+    "runs": listing.index,
+    "bulk": bulk.confirm,
     "run": runs.show,
     "questions": questions.inbox,
+    "workers": workers.index,
+    "schedules": schedules.index,
     "square": conversation.show,
     "origin": conversation.origin,
     "journal": events.index,
@@ -59,6 +65,8 @@ ACTIONS: dict[str, Handler] = {
     "resume": repairs.resume,
     "retry": repairs.retry,
     "settle": repairs.settle,
+    "change-all": bulk.apply,
+    "schedule": schedules.change,
     "answer": questions.answer,
     "join": conversation.join,
     "leave": conversation.leave,
@@ -96,11 +104,11 @@ class _Site:
         fields = request.query_params
         if request.method == "POST":
             fields = QueryParams((await request.body()).decode(errors="replace"))
-        remembered = {name: unquote(value) for name, value in request.cookies.items()}
+        cookies = {name: unquote(value) for name, value in request.cookies.items()}
         wants_json = request.headers.get("accept") == "application/json"
-        return await run_in_threadpool(
-            self._respond, handler, Visit(self._console, fields, remembered), wants_json
-        )
+        shown = tuple(map(int, re.findall(r"[0-9]{1,18}", request.headers.get("x-shown", ""))[:_MOST_SHOWN]))
+        visit = Visit(self._console, fields, cookies, shown)
+        return await run_in_threadpool(self._respond, handler, visit, wants_json)
 
     def not_found(self, request: Request, error: Exception) -> Response:
         if "/" in request.url.path.removeprefix(self.root):  # A page's relative links would not work here.
@@ -115,7 +123,7 @@ class _Site:
                 return JSONResponse({"fault": str(error)}, _status_of(error))
             return self._refuse(visit, str(error), _status_of(error))
         if isinstance(result, Page):
-            return self._render(visit, result, 200)
+            return self._render(visit, result)
         if isinstance(result, Response):
             return result
         response = (
@@ -123,14 +131,14 @@ class _Site:
             if wants_json
             else RedirectResponse(result.address, 303)
         )
-        for name, value in result.remember.items():
+        for name, value in result.cookies.items():
             response.set_cookie(name, quote(value, safe=""), path=self.root, httponly=True)
         return response
 
     def _refuse(self, visit: Visit, message: str, status: int) -> Response:
-        return self._render(visit, Page("refusal.html", {"message": message, "status": status}), status)
+        return self._render(visit, Page("refusal.html", {"message": message, "status": status}, status))
 
-    def _render(self, visit: Visit, page: Page, status: int) -> Response:
+    def _render(self, visit: Visit, page: Page) -> Response:
         journal, waiting = self._console.journal, 0
         with suppress(JournalError):  # The doctor's page must open on a journal whose tables do not.
             if engine := self._console.engine():
@@ -138,15 +146,15 @@ class _Site:
         html = self._templates.get_template(page.template).render(
             location=journal.location,
             read_only=self._console.read_only,
-            now=journal.clock.now(),
+            now=Now(journal.clock.now(), visit.zone),
             open_questions=waiting,
             most_counted=questions.MOST_COUNTED,
-            is_current=page.is_current,
+            is_current=visit.is_current,
             fields=dict(visit.fields),
-            signature=visit.remembered.get("by", ""),
+            signature=visit.cookies.get("by", ""),
             **page.context,
         )
-        return HTMLResponse(html, status)
+        return HTMLResponse(html, page.status)
 
 
 def _status_of(error: Exception) -> int:

@@ -12,13 +12,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from journal import Journal, Transaction
-
 T = TypeVar("T")
 
-WAIT_SECONDS = 0.15
-_FRESH_MS = 10_000
-_KEPT = 16
+WAIT_SECONDS = 0.1
+_KEPT = 32
 
 
 class _Job(NamedTuple, Generic[T]):
@@ -35,23 +32,15 @@ class _Slot(Generic[T]):
 class BackgroundReads:
     """Keeps the latest result for a few subjects, and runs one read at a time for each."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self) -> None:
         self._slot_of: Callable[[Hashable], _Slot[Any]] = lru_cache(_KEPT)(lambda subject: _Slot())
         self._threads = ThreadPoolExecutor(_KEPT, "reading")
         self._lock = threading.Lock()
 
     def get(
-        self, subject: Hashable, read: Callable[[Transaction], T], *, stamp: object = None
+        self, subject: Hashable, read: Callable[[], T], stamp: object, deadline: float
     ) -> tuple[T | None, bool]:
-        """Return the latest result, and whether it is current.
-
-        It is current while `stamp` stays the same. Without one, any event outdates it, and so does a little
-        time, because deadlines pass without an event.
-        """
-        deadline = time.monotonic() + WAIT_SECONDS
-        if stamp is None:
-            stamp = self._read(lambda tx: (tx.position, tx.now // _FRESH_MS))
+        """Return the latest result by a deadline, and whether it was read under this `stamp`."""
         slot: _Slot[T] = self._slot_of(subject)
         while True:
             with self._lock:
@@ -62,14 +51,10 @@ class BackgroundReads:
                 latest = slot.finished
                 if latest and latest.stamp == stamp:
                     return latest.future.result(), True
-                job = slot.begun = slot.begun or _Job(stamp, self._threads.submit(self._read, read))
+                job = slot.begun = slot.begun or _Job(stamp, self._threads.submit(read))
             if not wait([job.future], deadline - time.monotonic()).done:
                 return latest.future.result() if latest else None, False
 
     def close(self) -> None:
         """Wait for the reads under way, so that the journal can be closed."""
         self._threads.shutdown(cancel_futures=True)
-
-    def _read(self, read: Callable[[Transaction], T]) -> T:
-        with self._journal.read() as tx:
-            return read(tx)

@@ -20,7 +20,7 @@ class Console:
         self.journal = journal
         self.read_only = read_only
         self.doctor = Doctor(journal, projections)
-        self.background_reads = BackgroundReads(journal)
+        self.background_reads = BackgroundReads()
         self._engine: Engine | None = None
         self._square: Square | None = None
         self._opening = threading.Lock()

@@ -33,11 +33,9 @@ def index(visit: Visit) -> Page:
     )
     with console.journal.read() as tx:
         position = tx.position
-    result, is_current, fault = None, True, ""
+    result, fault = None, ""
     try:
-        result, is_current = console.background_reads.get(
-            ("log", stream, prefix, type, before), search, stamp=position
-        )
+        result = visit.read(("log", stream, prefix, type, before), search, stamp=position)
     except JournalError as error:
         fault = str(error)
     records, older = result or ([], None)
@@ -45,7 +43,7 @@ def index(visit: Visit) -> Page:
         console.doctor.start()
     check = console.doctor.latest
     context = {
-        "events": _with_sentences(records),
+        "events": _with_sentences(records, visit),
         "older": older,
         "is_full": len(records) == PAGE_SIZE,
         "fault": fault,
@@ -53,7 +51,8 @@ def index(visit: Visit) -> Page:
         "check": check,
         "is_searching": result is None,
     }
-    return Page("journal.html", context, is_current and not (check and check.stage))
+    visit.is_current &= not (check and check.stage)
+    return Page("journal.html", context)
 
 
 def raw_event(visit: Visit) -> Response:
@@ -106,9 +105,9 @@ def newest(
     return found, floor + 1 if floor else None
 
 
-def _with_sentences(records: list[Record]) -> list[tuple[Record, object, str | None]]:
+def _with_sentences(records: list[Record], visit: Visit) -> list[tuple[Record, object, str | None]]:
     """Return each event with its data and, if it belongs to a flow or a square, a sentence."""
-    describer, described = EventDescriber(), []
+    describer, described = EventDescriber(visit.zone), []
     for record in reversed(records):  # A step's name is learnt from its start.
         event = record.event
         data = (

@@ -48,7 +48,7 @@ class Box:
     def __post_init__(self) -> None:
         self.width, self.height = _SIZES[self.shape]
         if self.counts is not None:
-            self.height += 16 * max(len(self.counts), 1) - 4
+            self.height += 16 * len(self.counts) + 12 if self.counts else 0
         if self.shape == "pill":
             self.width = max(self.width, 8 * len(self.label) + 20)
 
@@ -75,7 +75,7 @@ def draw(history: History, labels: Labels, rows: Iterable[Row], ending: str) -> 
     if history.plan is None:
         return None
     boxes: list[Box] = []
-    for box in _Boxes(history.plan.outline, labels, rows).in_order(ending):
+    for box in _Boxes(history.plan.outline, labels, rows, ending).in_order():
         if len(boxes) == MAX_BOXES:
             return _lay_out(boxes, is_whole=False)
         boxes.append(box)
@@ -83,8 +83,10 @@ def draw(history: History, labels: Labels, rows: Iterable[Row], ending: str) -> 
 
 
 class _Boxes:
-    def __init__(self, outline: Sequence[OutlineNode], labels: Labels, rows: Iterable[Row]) -> None:
-        self._outline, self._labels = outline, labels
+    def __init__(
+        self, outline: Sequence[OutlineNode], labels: Labels, rows: Iterable[Row], ending: str
+    ) -> None:
+        self._outline, self._labels, self._ending = outline, labels, ending
         self._rows = {row.address: row for row in rows}
         self._boxes_of: dict[int, frozenset[Box]] = {}
         arms = {index for node in outline if node.kind in _CHOICES for index in node.after}
@@ -94,7 +96,7 @@ class _Boxes:
             for index, node in enumerate(outline)
         ]
 
-    def in_order(self, ending: str) -> Iterator[Box]:
+    def in_order(self) -> Iterator[Box]:
         depths: list[int] = []
         for node, is_drawn in zip(self._outline, self._drawn, strict=True):
             depths.append(max((depths[index] for index in node.after), default=-1) + int(is_drawn))
@@ -107,7 +109,7 @@ class _Boxes:
                 if not self._drawn[index]:
                     self._boxes_of[index] = self._sources(index)
         last = self._boxes_of[len(depths) - 1]
-        yield Box("pill", max(depths) + 1, "result", ending, sources=list(last))
+        yield Box("pill", max(depths) + 1, "result", self._ending, sources=list(last))
 
     def _sources(self, index: int) -> frozenset[Box]:
         return frozenset().union(*(self._boxes_of[source] for source in self._outline[index].after))
@@ -121,7 +123,8 @@ class _Boxes:
             for group in [members] if merged else [[index] for index in members]:
                 if merged:
                     counts = Counter(self._state(self._outline[index].key) for index in group)
-                    box = Box("box", column, name, overall(counts), "many", name, counts)
+                    state = overall(counts, self._ending != "unreached")
+                    box = Box("box", column, name, state, "many", name, counts)
                 else:
                     box = self._box(column, group[0])
                 box.sources = list(sources)
@@ -136,7 +139,7 @@ class _Boxes:
             key = self._outline[item].key
             body = [inner.name for inner in self._outline[item:index] if inner.kind in _STEPS[:3]]
             counts = (key in self._rows and self._rows[key].counts) or Counter()
-            return Box("box", column, f"each {', '.join(body)}", overall(counts), "each", key, counts)
+            return Box("box", column, f"each {', '.join(body)}", self._state(key), "each", key, counts)
         if node.kind == "handoff":
             return Box("box", column, node.name, kind=node.kind)
         label = self._labels[node.key] if node.key else node.kind

@@ -9,7 +9,9 @@ import msgspec
 
 from flowkit.runs.views import describe_wait
 from journal.cli.commands import elapsed
-from journal.common.terminal import counted, printable, timestamp
+from journal.common.terminal import counted, printable
+from journal_tools.ui.markdown import html_of
+from journal_tools.ui.scalars import EXPECTED, words_for
 from journal_tools.ui.visits import link
 
 MAX_SHOWN_CHARACTERS = 20_000
@@ -29,15 +31,17 @@ def templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(link=link, counted=counted, describe_wait=describe_wait)
+    environment.globals.update(
+        link=link, counted=counted, describe_wait=describe_wait, expected=EXPECTED, words_for=words_for
+    )
     environment.filters.update(
         cut=cut,
         json=as_json,
         elapsed=elapsed,
-        distance=distance,
-        timestamp=timestamp,
+        ending=ending,
+        markdown=lambda text: environment.filters["safe"](html_of(text)),
         grouped="{:,}".format,
-        words=lambda name: str(name).replace("_", " "),
+        words=lambda name: "not started" if name == "unreached" else str(name).replace("_", " "),
         hue=lambda name: zlib.crc32(name.encode()) % _HUES,
         filename=lambda location: PurePath(location).name,
         sentence=lambda text: text[:1].upper() + text[1:],
@@ -57,16 +61,14 @@ def cut(text: str, most: int = MAX_SHOWN_CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[:most]}\n… and {len(text) - most:,} more characters"
 
 
+def ending(text: str, most: int = MAX_SHOWN_CHARACTERS) -> str:
+    """Return the end of a long text, and say how much is left out."""
+    return text if len(text) <= most else f"… {len(text) - most:,} earlier characters\n{text[-most:]}"
+
+
 def as_json(value: object, indent: int = 2, most: int = MAX_SHOWN_CHARACTERS) -> str:
     """Return data, or JSON that is still `Raw`, laid out for reading. An indent of 0 gives one line."""
     data = msgspec.json.encode(value)
     if len(data) > most:
         return f"{data[:most].decode(errors='ignore')}\n… and {len(data) - most:,} more bytes"
     return msgspec.json.format(data, indent=indent).decode()
-
-
-def distance(at: float, now: int) -> str:
-    """Return a time relative to now, such as "3 min ago"."""
-    if abs(at - now) < 60_000:
-        return "just now" if at <= now + 1000 else f"in {(at - now) / 1000:.0f} s"
-    return f"{elapsed(now - at, 0)} ago" if at < now else f"in {elapsed(at - now, 0)}"

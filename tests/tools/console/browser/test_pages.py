@@ -1,52 +1,11 @@
 import re
-import shutil
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.console_browser import visit
 from tests.support.console_client import MARKUP, serving
 from tests.support.console_flows import approval, echo, naming, reached
 from tools.harness.processes import PATIENCE, eventually
-
-OFFLINE = (
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.skip("no `chromium` on PATH: install it to test the console in a browser")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    """A page whose script must not fail, and which must keep to its security policy and to loopback."""
-    faults = []
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-        yield page
-    assert faults == []
-
-
-def visit(page, address):
-    """Open a page, and leave a mark on it that a reload would wipe."""
-    page.goto(address)
-    expect(page.locator("#live")).to_have_text("Live")
-    page.evaluate("window.mark = true")
 
 
 def test_a_question_is_answered_and_its_run_finishes_without_a_reload(page, engine, location):
@@ -80,15 +39,17 @@ def test_what_is_being_typed_survives_updates_and_refusals(page, console, engine
     first.cancel()
     engine.start(naming("Third?"))
 
-    expect(page.locator(".prompt")).to_have_text(["Second?", "Third?"])
+    expect(page.locator(".prompt")).to_have_text(["First?", "Second?", "Third?"])
     page.keyboard.type(" and half")
     page.keyboard.press("Control+Enter")
     expect(card.get_by_role("alert")).to_contain_text("Give your name")
     card.get_by_label("Your name").fill("Rei")
     page.keyboard.press("Enter")
     assert second.result(PATIENCE) == "Half and half"
-    expect(page.locator(".prompt")).to_have_text(["Third?"])
-    expect(page.get_by_label("Your name")).to_have_value("Rei")
+    expect(page.locator(".standing")).to_have_text(
+        ["Closed: its run was cancelled", "Answered by Rei: Half and half", "Waits for an answer"]
+    )
+    expect(page.get_by_label("Your name").last).to_have_value("Rei")
 
 
 def test_a_double_click_answers_only_one_question(page, console, engine):
@@ -97,10 +58,10 @@ def test_a_double_click_answers_only_one_question(page, console, engine):
     expect(page.locator(".question")).to_have_count(2)
     page.get_by_label("Your name").first.fill("Rei")
     page.get_by_role("button", name="Yes").first.click()
-    expect(page.locator(".question")).to_have_count(1)
+    expect(page.locator(".standing").first).to_have_text("Answered by Rei: Yes")
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
-    page.get_by_role("button", name="No").click()
+    page.get_by_role("button", name="No").last.click()
     assert (first.result(PATIENCE), second.result(PATIENCE)) == ("published", "declined")
 
 
@@ -177,12 +138,13 @@ def test_the_keyboard_reaches_sections_runs_steps_and_actions(page, console, eng
     eventually(lambda: run.status() == "cancelled")
 
 
-def test_no_page_is_wider_than_a_phone(page, console, engine, square):
-    long = "w" * 200
-    reached(engine.start(approval(long), id=long))
-    square.join(long).express(long)
-    page.set_viewport_size({"width": 340, "height": 700})
-    for address in ("runs", f"run?id={long}", "questions", "square", "journal"):
+def test_no_page_is_wider_than_a_phone(phone, console, engine, square):
+    page, long = phone, "w" * 200
+    reached(engine.start(approval(long), id=long, labels={"customer": long}))
+    engine.schedule(long, echo("hi"), cron="0 3 * * *")
+    square.join(long).express(f"{long}\n\n```\n{long}\n```\n\n|{long}|b|\n|-|-|\n|1|2|")
+    bulk = f"bulk?change=cancel&prefix={long}"
+    for address in ("runs", f"run?id={long}", bulk, "questions", "workers", "schedules", "square", "journal"):
         visit(page, console.root + address)
         expect(page.locator("[data-busy]")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") == 340, address
