@@ -12,8 +12,9 @@ from tools.harness.processes import output_of
 def test_no_kill_of_a_worker_or_a_speaker_breaks_a_promise(tmp_path, location):
     source = """
         import json, pathlib, sys
-        from tools.evidence.kills import massacre
-        print(json.dumps(massacre(pathlib.Path(sys.argv[1]), kills=25, seed=0, url=sys.argv[2] or None)))
+        from tools.evidence.kills import kill_repeatedly
+        folder, url = pathlib.Path(sys.argv[1]), sys.argv[2] or None
+        print(json.dumps(kill_repeatedly(folder, kills=25, seed=0, url=url)))
     """
     counts, broken = json.loads(output_of(source, tmp_path, location if is_url(location) else ""))
     assert broken == []

@@ -49,6 +49,7 @@ def beside(name, file, folder):
         "-locks/write",
         "-locks/bell",
         "-locks/life",
+        "-locks/checksum",
         "-locks/.gitignore",
     )
     return {f"{name}{suffix}": file for suffix in files} | {f"{name}-locks": folder}
@@ -66,7 +67,7 @@ def modes_in_use(path):
 
 
 def share(folder, group):
-    page = (ROOT / "docs" / "journal-operations.md").read_text()
+    page = (ROOT / "docs" / "guides" / "journal-operations.md").read_text()
     recipe = re.search(r"## Sharing with a group.*?```sh\n(.*?)```", page, re.DOTALL)[1]
     subprocess.run(["sh", "-ec", recipe.replace("team", str(group))], cwd=folder, check=True)
 

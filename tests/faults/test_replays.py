@@ -10,13 +10,17 @@ from tools.harness.processes import output_of
 NEVER = 10**6
 
 
-def one_crash(seed):
-    return replay_faults(seed, [random.Random(seed).randint(2, 25)])
+def one_crash(seed, warm_runs=0):
+    return replay_faults(seed, [random.Random(seed).randint(2, 25)], warm_runs)
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_replays_observe_what_the_first_run_did(first):
     assert {seed: faults for seed in range(first, first + 10) if (faults := one_crash(seed))} == {}
+
+
+def test_and_what_a_run_observed_while_it_stayed_warm():
+    assert {seed: faults for seed in range(20) if (faults := one_crash(seed, warm_runs=1))} == {}
 
 
 @pytest.mark.parametrize("seed", [132, 212])
@@ -34,7 +38,7 @@ def test_under_other_hash_seeds(hash_seed):
     ("fix", "without"),
     [
         ("flowkit.engine.steps.replay.ReplayGate.has_asked_for_all_before", lambda *_: True),
-        ("flowkit.engine.steps.matching.CallMatcher._cause_of", lambda *_: ""),
+        ("flowkit.engine.steps.matching.CallMatcher._give_cause", lambda *_: True),
         ("flowkit.engine.steps.nested.NestedRuntime.set_timer", lambda *_: None),
     ],
 )

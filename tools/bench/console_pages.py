@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
-from flowkit import Engine, Node, action, confirm, done, each, flow
+from flowkit import Engine, Node, action, confirm, done, each, flow, step
 from journal import Journal
 from projections import flows
 from square import Square
@@ -38,6 +38,12 @@ async def double(number: int) -> int:
 @action
 async def refuse() -> None:
     raise ValueError("this always fails")
+
+
+@action
+async def dictate(tokens: int) -> None:
+    for number in range(tokens):
+        step().stream("answer").write(f" token {number}")
 
 
 @flow
@@ -96,9 +102,14 @@ async def build(path, events):
             await engine.arun(countdown(events // 200), id="rounds")
             await asyncio.gather(*(engine.astart(approval(n), id=f"ask-{n}") for n in range(events // 1000)))
             talk(journal, square, until=position(journal) + events // 10)
+            await engine.arun(dictate(events // 10), id="streaming")
+            for number in range(100):
+                await engine.aschedule(f"yearly-{number}", chain(number), cron="0 3 29 2 *")
             await engine.arun(announce(), id="announce")
             while position(journal) < events:
-                await asyncio.gather(*(engine.arun(chain(number)) for number in range(AT_ONCE)))
+                await asyncio.gather(
+                    *(engine.arun(chain(n), labels={"customer": f"c{n % 50}"}) for n in range(AT_ONCE))
+                )
 
 
 def pages(path):
@@ -111,6 +122,8 @@ def pages(path):
     yield "Runs, far back", "runs", {"before": 1000}
     yield "Runs of a rare flow", "runs", {"flow": "refuse"}
     yield "Runs of a common flow with a rare status", "runs", {"flow": "chain", "status": "failed"}
+    yield "Runs by label and time", "runs", {"label": "customer=c7", "since": "30d"}
+    yield "Counting 1,000 runs to cancel", "bulk", {"change": "cancel", "flow": "approval"}
     yield "A small run", "run", {"id": "ask-0"}
     for id, history in histories.items():
         last = next(reversed(history.steps))
@@ -118,10 +131,14 @@ def pages(path):
         yield f"A fan-out of {size}", "run", {"id": id}
         yield f"Items of those {size}", "run", {"id": id, "within": last.partition(":")[0], "step": last}
     yield f"A run with {children:,} children", "run", {"id": "family"}
+    yield "Its children by status", "run", {"id": "family", "status": "failed"}
+    yield "A stream of 100,000 items", "run", {"id": "streaming"}
     yield f"The last of {rounds:,} rounds", "run", {"id": "rounds"}
     yield "A round in the middle", "run", {"id": "rounds", "round": rounds // 2}
     yield "Questions", "questions", {}
     yield "Questions of the run with children", "questions", {"run": "family"}
+    yield "Workers", "workers", {}
+    yield "100 schedules", "schedules", {}
     yield "Square", "square", {}
     yield "Square, one old activity", "square", {"at": 60}
     yield "Square, a rare speaker", "square", {"from": "rare"}

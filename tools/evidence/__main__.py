@@ -1,5 +1,6 @@
 """The long forms of the tests in tests/faults. Run `python -m tools.evidence` from the repository."""
 
+import logging
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -12,8 +13,10 @@ from tools.evidence import outages, parked, power, surface
 from tools.evidence.endings import faults_of
 from tools.evidence.flips import flip
 from tools.evidence.fuzzing import PARSERS, fuzz
-from tools.evidence.kills import massacre
-from tools.evidence.limits import push
+from tools.evidence.kills import kill_repeatedly
+from tools.evidence.limits import try_limits
+from tools.evidence.lines import line_faults
+from tools.evidence.overlaps import overlap_faults
 from tools.evidence.replays import replay_faults
 from tools.evidence.tally import Tally
 from tools.harness.faulty_disk import BROKEN, FULL
@@ -21,12 +24,14 @@ from tools.harness.faulty_disk import BROKEN, FULL
 _SHOWN = 5
 
 _seed = click.option("--seed", default=0, help="Another seed gives other faults.")
+_warm = click.option("--warm-runs", default=0, help="How many parked runs the worker keeps warm.")
 
 
 @click.group()
 @click.pass_context
 def main(context):
     """Try to break flowsquare's promises. The exit status is 1 if that succeeds."""
+    logging.disable(logging.ERROR)  # Each fault that is made would be logged.
     context.obj = []
 
 
@@ -58,21 +63,44 @@ def cuts(rounds, seed):
 @main.command()
 @click.option("--programs", default=20_000, show_default=True)
 @_seed
-def endings(programs, seed):
+@_warm
+def endings(programs, seed, warm_runs):
     """Run made-up programs under crashes, cancels and deadlines."""
     with _reporting("programs") as tally:
         for number in range(seed, seed + programs):
-            tally.judge(f"seed {number}: {fault}" for fault in faults_of(number))
+            tally.judge(f"seed {number}: {fault}" for fault in faults_of(number, warm_runs))
+
+
+@main.command()
+@click.option("--programs", default=1000, show_default=True)
+@_seed
+@_warm
+def lines(programs, seed, warm_runs):
+    """Run made-up crowds of runs under made-up limits by key."""
+    with _reporting("programs") as tally:
+        for number in range(seed, seed + programs):
+            tally.judge(f"seed {number}: {fault}" for fault in line_faults(number, warm_runs))
 
 
 @main.command()
 @click.option("--programs", default=300, show_default=True)
 @_seed
-def replays(programs, seed):
+@_warm
+def replays(programs, seed, warm_runs):
     """Run made-up concurrent code with a crash at each commit, and compare what its replays observe."""
     with _reporting("programs") as tally:
         for number in range(seed, seed + programs):
-            tally.judge(f"seed {number}: {fault}" for fault in replay_faults(number))
+            tally.judge(f"seed {number}: {fault}" for fault in replay_faults(number, warm_runs=warm_runs))
+
+
+@main.command()
+@click.option("--histories", default=200, show_default=True)
+@_seed
+def overlaps(histories, seed):
+    """Run made-up histories of a schedule under each overlap policy, with crashes, downtime and backfills."""
+    with _reporting("histories") as tally:
+        for number in range(seed, seed + histories):
+            tally.judge(f"seed {number}: {fault}" for fault in overlap_faults(number, tally.seen))
 
 
 @main.command()
@@ -88,7 +116,7 @@ def kills(kills, postgres, seed):
 
             url = stack.enter_context(closing(Server(durable=True))).url
         tally.faults = kills
-        tally.seen, tally.broken = massacre(folder, kills=kills, seed=seed, url=url)
+        tally.seen, tally.broken = kill_repeatedly(folder, kills=kills, seed=seed, url=url)
 
 
 @main.command()
@@ -133,7 +161,7 @@ def parsers(effort, seed):
 def limits():
     """Try input at each limit and past it, under a cap on memory."""
     with _reporting("limits") as tally:
-        push(tally, quickly=False)
+        try_limits(tally, quickly=False)
 
 
 @main.command("pin-journal")
@@ -145,7 +173,7 @@ def pin_journal():
 @main.command("pin-names")
 @click.option("--allow-losses", is_flag=True, help="Also forget what has gone, which breaks its users.")
 def pin_names(allow_losses):
-    """Add to the snapshot whatever has become public, by docs/api.md."""
+    """Add to the snapshot whatever has become public, by docs/reference/api.md."""
     now = surface.current()
     if not allow_losses and (lost := list(surface.losses(surface.pinned(), now))):
         raise click.ClickException("\n".join(["put these back first:", *lost]))

@@ -1,4 +1,4 @@
-"""The two pages that say which Python names are public, read by the rules of docs/api.md."""
+"""The two pages that say which Python names are public, read by the rules of docs/reference/api.md."""
 
 import dataclasses
 import inspect
@@ -11,6 +11,7 @@ import msgspec
 
 from tools.harness.processes import ROOT
 
+_REFERENCE = ROOT / "docs" / "reference"
 _GIVEN = {
     "Journal.watch": "journal.core.watch:Watch",
     "Transaction.leases": "journal.core.leases:Leases",
@@ -21,7 +22,8 @@ _GIVEN = {
     "Graph.nodes": "flowkit.plan.vertex:Vertex",
     "Graph.edges": "flowkit.plan.vertex:Edge",
     "Graph.diagnostics": "flowkit.plan.vertex:Diagnostic",
-    "StepView.wait": "projections.flows.events:StepWaiting",
+    "StepView.wait": "flowkit.runs.views:Wait",
+    "BulkReport.refusals": "flowkit.runs.bulk:Refusal",
     "Step.fs": "flowkit.workspace.fs:FileSystem",
     "Step.spawn": "flowkit.workspace.spawn:Spawner",
     "Step.spawn.run": "flowkit.workspace.processes:Finished",
@@ -35,7 +37,7 @@ class Page:
     def __init__(self, name):
         modules, members = (
             re.findall(r"^\| `([\w.]+)` .*?([^|]*)\|$", section, re.MULTILINE)
-            for section in (ROOT / "docs" / name).read_text().split("## Modules")[1].split("## Members")
+            for section in (_REFERENCE / name).read_text().split("## Modules")[1].split("## Members")
         )
         self.modules = defaultdict(set)
         self.may_be_called = set()
@@ -65,7 +67,7 @@ def fields(kind):
     """Return the fields of a class of plain data, and none for any other."""
     if issubclass(kind, msgspec.Struct):
         return kind.__struct_fields__
-    if dataclasses.is_dataclass(kind):
+    if "__dataclass_fields__" in vars(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return getattr(kind, "_fields", ())
 

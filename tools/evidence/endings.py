@@ -17,7 +17,7 @@ from tools.evidence.programs import Seen
 _HUNG_SECONDS = 20
 
 
-def faults_of(seed):
+def faults_of(seed, warm_runs=0):
     """Run the program with this seed, and return the rules that it broke."""
     chance = random.Random(seed)
     only_waits = chance.random() < 0.35
@@ -26,6 +26,8 @@ def faults_of(seed):
     engine = TestEngine(
         flows=[programs.program, programs.unbook, *programs.ACTIONS.values()],
         fakes={each: each.fn for each in programs.BOOKINGS},
+        hang_after=0.25,
+        warm_runs=warm_runs,
         crash_at=chance.choice([None, chance.randint(2, 12)]),
     ).__enter__()
     logging.disable(logging.ERROR)

@@ -23,7 +23,7 @@ from journal import Journal, JournalError
 from journal.common.durations import parse_duration
 from journal.transfer import export_log, import_log
 from square import Square, SquareError
-from square.cli.arguments import duration_ms, moment
+from square.cli.arguments import duration_ms, parse_time
 from square.legacy import export, migrate
 from square.reading.doctor import doctor
 from square.rules.names import activity_id, parse_id
@@ -154,7 +154,7 @@ def _square_duration(text, _):
 
 
 def _square_time(text, _):
-    assert abs(moment(text, 0)) < 2**63
+    assert abs(parse_time(text, 0)) < 2**63
 
 
 def _mentions(body, _):

@@ -20,18 +20,28 @@ from flowkit.runs.views import why_waiting
 from journal import Journal
 from projections.flows.events import RunParked
 from square import Square
-from tools.evidence.workload import World, attend, audit, finish, furnish, speak, start, unfinished, worker
+from tools.evidence.workload import (
+    World,
+    attend,
+    audit,
+    finish,
+    set_up_square,
+    speak,
+    start,
+    unfinished,
+    worker,
+)
 from tools.harness.processes import eventually
 
 _AT_ONCE = 4
 """The speakers add work only while fewer runs than this are under way."""
 
 
-def massacre(folder, *, kills, seed, url=None):
+def kill_repeatedly(folder, *, kills, seed, url=None):
     """Return what happened, counted by kind, and the promises that were broken."""
     chance, path, notes = random.Random(seed), url or folder / "shop.journal", folder / "world"
     with Journal(path) as journal:
-        furnish(journal)
+        set_up_square(journal)
     notes.touch()
     counts, lives = Counter(), count()
     alive = {_fork(role, path, notes, next(lives)): role for role in (_work, _work, _speak, _speak)}

@@ -4,10 +4,12 @@ import io
 import re
 import resource
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
+import flowkit
 from flowkit import (
     Action,
     Deferred,
@@ -66,6 +68,11 @@ class _Endless(io.RawIOBase):
 _HEADER = b'{"journal_format":1,"last_position":0}'
 
 
+@action(concurrency=flowkit.Limit(1, key=lambda size: "k" * size))
+def keyed(size: int) -> None:
+    pass
+
+
 @action
 def take(value: object) -> None:
     pass
@@ -84,6 +91,12 @@ def give_nested(depth: int) -> object:
 @action
 def report(size: int) -> None:
     step().emit(_text_of(size))
+
+
+@action
+async def write_items(sizes: list[int], name: str = "out") -> None:
+    for size in sizes:
+        step().stream(name).write(_text_of(size))
 
 
 @flow
@@ -148,6 +161,12 @@ def _object_with(properties):
     return {"type": "object", "properties": {str(number): {} for number in range(properties)}}
 
 
+def _backfill(engine, size):
+    engine.schedule("s", take(0), cron="* * * * *").pause()
+    end = datetime(2020, 1, 1)
+    engine.backfill("s", end - timedelta(minutes=size - 1), end, dry_run=True)
+
+
 LIMITS = {
     "A stream's name": Limit(lambda size: _append("s" * size, Noted())),
     "An event": Limit(
@@ -157,6 +176,16 @@ LIMITS = {
     "The first line of an export": Limit(lambda size: _import(_HEADER, size - len(_HEADER)), 1 << 50),
     "Any other line of an export": Limit(lambda size: _import(_HEADER + b"\n", size), 1 << 50, 1280 * MIB),
     "A run's id": Limit(_with_engine(lambda engine, size: engine.start(take(0), id="i" * size))),
+    "A run's labels": Limit(
+        _with_engine(lambda engine, size: engine.start(take(0), labels={str(n): "v" for n in range(size)})),
+        100_000,
+    ),
+    "A label's name": Limit(
+        _with_engine(lambda engine, size: engine.start(take(0), labels={"n" * size: "v"}))
+    ),
+    "A label's value": Limit(
+        _with_engine(lambda engine, size: engine.start(take(0), labels={"n": "v" * size}))
+    ),
     "The name of a flow or an action": Limit(lambda size: Action.declare("n" * size)),
     "The name of a signal, a message or a deferred": Limit(lambda size: Deferred("n" * size)),
     "A message's key": Limit(
@@ -165,6 +194,7 @@ LIMITS = {
     "A schedule's name": Limit(
         _with_engine(lambda engine, size: engine.schedule("n" * size, take(0), cron="0 0 1 1 *"))
     ),
+    "The times of one backfill": Limit(_with_engine(_backfill), 10**9),
     "A value": Limit(_with_engine(lambda engine, size: engine.run(give(size))), 100 * MIB, 1024 * MIB),
     "The nesting of an argument": Limit(
         _with_engine(lambda engine, size: engine.start(take(_deep(size)))), 20_000
@@ -177,7 +207,24 @@ LIMITS = {
     ),
     "The nesting of a plan": Limit(lambda size: Graph.build(nested(size)), 5000),
     "A report of progress": Limit(_with_engine(lambda engine, size: engine.run(report(size)))),
+    "The name of a run's stream": Limit(
+        _with_engine(lambda engine, size: engine.run(write_items([2], "n" * size)))
+    ),
+    "An item of a stream": Limit(
+        _with_engine(lambda engine, size: engine.run(write_items([size]))), 100 * MIB, 1024 * MIB
+    ),
+    "The uncommitted items of an attempt": Limit(
+        _with_engine(
+            lambda engine, size: engine.run(
+                write_items([MIB - 2] * (size // MIB - 1) + [MIB + size % MIB - 2])
+            )
+        ),
+        1 << 32,
+        1024 * MIB,
+    ),
     "The starts in a rate": Limit(lambda size: Action.declare("a", rate=(size, 60))),
+    "The key of a limit": Limit(_with_engine(lambda engine, size: engine.run(keyed(size)))),
+    "A run's priority": Limit(_with_engine(lambda engine, size: engine.run(keyed(1), priority=size))),
     "A capability's resource": Limit(
         lambda size: Action.declare("a", capabilities=["fs:read:" + "x" * size])
     ),
@@ -211,19 +258,19 @@ LIMITS = {
 
 
 def stated():
-    """Return the rows of docs/limits.md: what is limited, the number, and its constant if it has one."""
-    page = (ROOT / "docs" / "limits.md").read_text().partition("\n## Memory")[0]
-    row = r"^\| (.+?) \| (?:2\^(\d+) - 1|([\d,]+) ?(KiB|MiB)?) \|.*\| `?([\w.]*)`? ?\|$"
+    """Return the number that docs/reference/limits.md gives for each thing that is limited."""
+    page = (ROOT / "docs" / "reference" / "limits.md").read_text().partition("\n## Memory")[0]
+    row = r"^\| (.+?) \| (?:2\^(\d+) - 1|([\d,]+) ?(KiB|MiB)?).*\|$"
     units = {"": 1, "KiB": KIB, "MiB": MIB}
-    return [
-        (what, 2 ** int(power) - 1 if power else int(digits.replace(",", "")) * units[unit], constant)
-        for what, power, digits, unit, constant in re.findall(row, page, re.MULTILINE)
-    ]
+    return {
+        what: 2 ** int(power) - 1 if power else int(digits.replace(",", "")) * units[unit]
+        for what, power, digits, unit in re.findall(row, page, re.MULTILINE)
+    }
 
 
-def push(tally, *, quickly):
+def try_limits(tally, *, quickly):
     """Try each limit. This caps the memory of the process for good, so give it one of its own."""
-    numbers = {what: number for what, number, _ in stated()}
+    numbers = stated()
     for what, limit in LIMITS.items():
         most = numbers[what]
         for size in [limit.far] if quickly and limit.spare > USUAL_SPARE else [most, most + 1, limit.far]:

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from journal import Journal
 from journal.errors import StorageFailed
-from tools.evidence.workload import World, audit, furnish, play
+from tools.evidence.workload import World, audit, play, set_up_square
 from tools.harness.faulty_disk import BROKEN, FULL, Disk, SweptDisk
 
 ADVICE = {FULL: "is full: free some space", BROKEN: "check it and try again"}
@@ -24,15 +24,15 @@ class Outage(Disk):
 
 def sweep(folder, error):
     """Fail every write of every commit once. Return the disk, and the promises that were broken."""
-    return _weather(SweptDisk(folder / "shop.journal", error=error), error)
+    return _work_on(SweptDisk(folder / "shop.journal", error=error), error)
 
 
 def outage(folder, error, at):
     """Fail from one write on for a while. Return the disk, and the promises that were broken."""
-    return _weather(Outage(folder / "shop.journal", error=error, at=at), error)
+    return _work_on(Outage(folder / "shop.journal", error=error, at=at), error)
 
 
-def _weather(disk, error):
+def _work_on(disk, error):
     unclear = []
 
     def insist(call):
@@ -45,7 +45,7 @@ def _weather(disk, error):
                     unclear.append(f"no advice in: {failure}")
 
     with Journal(disk.path, durability="normal") as journal:
-        furnish(journal)
+        set_up_square(journal)
     with disk, _without_pauses(), Journal(disk.store()) as journal:
         world = World(disk.path.with_name("world"), journal)
         play(journal, world, insist)

@@ -179,6 +179,7 @@ def write():
     format_tb, system = traceback.format_tb, os.uname()
     with (
         patch("os.uname", lambda: os.uname_result((system[0], "fixture", *system[2:]))),
+        patch.dict(globals(), __file__="tools/evidence/parked.py"),  # Each declaration records its file.
         patch("traceback.format_tb", lambda *given: [at.replace(f"{ROOT}/", "") for at in format_tb(*given)]),
         Journal(":memory:", clock=ManualClock(WRITTEN_AT)) as journal,
     ):

@@ -12,14 +12,14 @@ from square.legacy import export, migrate
 from square.reading.doctor import doctor
 from tools.evidence.workload import (
     PROJECTIONS,
-    Later,
+    LaterClock,
     World,
     audit,
     finish,
-    furnish,
     play,
     purchase,
     says,
+    set_up_square,
     start,
     worker,
 )
@@ -43,7 +43,7 @@ def cut_the_workload(folder, tally, *, seed, syncs=True, finish_every=1):
     def recover(cut, finishes):
         path = cut.restore(folder)
         path.with_name("world").write_text(cut.acknowledged or "")
-        with Journal(path, clock=Later(), durability="normal") as journal:
+        with Journal(path, clock=LaterClock(), durability="normal") as journal:
             world, log = World(path.with_name("world"), journal), envelopes(journal)
             if len(log) < world.furthest():
                 yield f"the log had reached {world.furthest()}, and ends at {len(log)}"
@@ -91,7 +91,7 @@ def cut_a_prune(folder, tally, *, seed, syncs=True):
     """Prune two finished orders, a commit each, from around one that is open, and compact the file."""
     path, archive = folder / "shop.journal", folder / "archive.journal"
     with Journal(path, durability="normal") as journal:
-        square, world = furnish(journal), World(folder / "world", journal)
+        square, world = set_up_square(journal), World(folder / "world", journal)
         with worker(journal, world) as engine:
             for order in ("old-1", "old-2"):
                 start(engine, world, order)

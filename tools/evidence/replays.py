@@ -15,12 +15,12 @@ from tools.evidence import concurrent_code as code
 _HUNG_SECONDS = 30
 
 
-def replay_faults(seed, crashes=None):
+def replay_faults(seed, crashes=None, warm_runs=0):
     """Run the program with this seed with a crash at each commit, or at those given. Return what broke."""
     part, faults = code.make_up(random.Random(seed)), []
     for commit in crashes or itertools.count(1):
         code.seen = code.Seen()
-        engine = TestEngine(crash_at=commit).__enter__()
+        engine = TestEngine(crash_at=commit, warm_runs=warm_runs).__enter__()
         logging.disable(logging.CRITICAL)
         try:
             found = asyncio.run(asyncio.wait_for(_play(engine, part), _HUNG_SECONDS))

@@ -1,4 +1,4 @@
-"""All that people can depend on by name, as docs/api.md defines it.
+"""All that people can depend on by name, as docs/reference/api.md defines it.
 
 The snapshot has a line for each, with its parts after a colon. `2.id` is an argument's place and name,
 and a `=` marks one that may be left out.

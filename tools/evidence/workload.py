@@ -41,7 +41,7 @@ PROJECTIONS = [flows.PROJECTION, facts.PROJECTION]
 _EVERYTHING = 1_000_000
 
 
-class Later(Clock):
+class LaterClock(Clock):
     """The real clock, put forward far enough that the leases of a machine that lost power have run out."""
 
     def now(self):
@@ -142,7 +142,7 @@ def worker(journal, world):
     return Engine(journal, flows=[purchase], triggers=[on_mention("greeter", greet)], resources=[world])
 
 
-def furnish(journal):
+def set_up_square(journal):
     """Return the journal's square, with everyone in it. Whatever is there already is left alone."""
     try:
         square = Square.open(journal)
@@ -161,7 +161,7 @@ def unfinished(engine):
     """In one snapshot, or a run could move from a status not yet looked at to one that has been."""
     with engine.journal.read() as tx:
         statuses = [status for status in Status if not status.ended]
-        return [run for status in statuses for run in flows.runs.page(tx, status=status, limit=_EVERYTHING)]
+        return list(flows.search.matching(tx, flows.search.Filter(statuses=tuple(statuses))))
 
 
 def directly(call):
@@ -211,7 +211,7 @@ def finish(engine, square, world, do=directly):
 
 def play(journal, world, do=directly):
     """Do the whole workload, or the rest of it. Each call that writes goes through `do`."""
-    square = do(lambda: furnish(journal))
+    square = do(lambda: set_up_square(journal))
     with do(lambda: worker(journal, world)) as engine:
         start(engine, world, "order-1", do)
         if not square.history(fixed="hello-1"):

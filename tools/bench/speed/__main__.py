@@ -9,10 +9,19 @@ from importlib.metadata import version
 
 import apsw
 
-from tools.bench.speed import comparisons
+from tools.bench.speed import comparisons, many_flows, plain_code
 
 SECTIONS = {
+    "chains": plain_code.chains,
+    "signal": plain_code.signal,
+    "message": plain_code.message,
+    "agent": plain_code.agent,
+    "conversations": plain_code.conversations,
+    "parked": plain_code.parked,
     "flows": comparisons.flows,
+    "start": many_flows.in_a_loop,
+    "start_many": many_flows.at_once,
+    "gather": many_flows.gathered,
     "processes": comparisons.processes,
     "log": comparisons.log,
     "growth": comparisons.growth,

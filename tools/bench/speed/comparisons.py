@@ -20,24 +20,7 @@ MORE_OF_BRIEF_TRIALS = 5
 
 def flows(folder, rounds):
     bench = Bench(folder, rounds)
-    for kind, of_floor, of_dbos in (("async", 0.5, 3.5), ("sync", 0.33, None)):
-        plan, code = (bench.figure(OURS, f"{kind}_{form}") for form in ("plan", "code"))
-        for whose, theirs, target, count in (
-            ("floor", bench.figure("floor", "commits"), of_floor, rounds * MORE_OF_BRIEF_TRIALS),
-            ("DBOS", bench.figure(DBOS, f"{kind}_code"), of_dbos, rounds),
-        ):
-            planned, their, coded = bench.in_turn(plan, theirs, code, rounds=count)
-            for form, our in (("a plan", planned), ("plain code", coded)):
-                work = f"Chain of 1,000 {kind} steps, as {form}"
-                yield Row(work, "steps/s", our.figures, whose, their.figures, target)
-    yield _against_dbos(bench, "concurrent", "500 concurrent three-step flows", "flows/s", at_least=25)
     yield _against_dbos(bench, "parallel", "One flow with 1,000 parallel steps", "steps/s", at_least=20)
-    ours, dbos, floor = bench.in_turn(*(bench.figure(each, "signal") for each in (OURS, DBOS, "floor")))
-    work = "Signal from another process to the next step"
-    yield Row(work, "ms", ours.figures, "DBOS", dbos.figures, at_most=0.33)
-    yield Row(
-        "The same with bare APSW: a commit, a wake, a commit", "ms", floor.figures, "DBOS", dbos.figures
-    )
 
 
 def processes(folder, rounds):

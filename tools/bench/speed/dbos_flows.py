@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import statistics
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -69,6 +70,26 @@ def signalled():
 
 
 @DBOS.step()
+async def delay_on_loop(sent):
+    return subject.delay_of_turn(sent)
+
+
+@DBOS.step()
+def delay_in_thread(sent):
+    return subject.delay_of_turn(sent)
+
+
+@DBOS.workflow()
+async def conversation():
+    return [await delay_on_loop(await DBOS.recv_async("go")) for _ in range(subject.SIGNALS)]
+
+
+@DBOS.workflow()
+def conversation_in_thread():
+    return [delay_in_thread(DBOS.recv("go")) for _ in range(subject.SIGNALS)]
+
+
+@DBOS.step()
 def announce_and_hang(n):
     print(n, flush=True)
     threading.Event().wait()
@@ -131,6 +152,21 @@ def send_signals(location):
     client = DBOSClient(system_database_url=url_of(location))
     for id in subject.each_waiting_run():
         client.send(id, time.monotonic(), "go")
+
+
+def message(location, loop=lambda: asyncio.run(conversation())):
+    with launched(location, notification_listener_polling_interval_sec=0.001), SetWorkflowID("conversation"):
+        return statistics.median(subject.while_sending(__spec__.name, location, loop)) * 1000
+
+
+def message_in_thread(location):
+    return message(location, conversation_in_thread)
+
+
+def send_messages(location):
+    client = DBOSClient(system_database_url=url_of(location))
+    for _ in subject.each_turn():
+        client.send("conversation", time.monotonic(), "go")
 
 
 def first_result(location):

@@ -1,9 +1,10 @@
 """The workflow trials, on flowkit. `dbos_flows` has their twins."""
 
 import asyncio
+import statistics
 import time
 
-from flowkit import Engine, Node, action, each, flow, wait_for
+from flowkit import Engine, Node, action, each, flow, receive, wait_for
 from tools.bench.speed import subject
 from tools.bench.speed.subject import CHAIN_STEPS, CONCURRENT_FLOWS, FATAL_STEP, PARALLEL_STEPS, arate, rate
 
@@ -61,6 +62,26 @@ async def delay_since(sent: float) -> float:
 @flow
 def signalled() -> Node[float]:
     return delay_since(wait_for("go", float).output)
+
+
+@action
+async def delay_on_loop(sent: float) -> float:
+    return subject.delay_of_turn(sent)
+
+
+@action
+async def conversation() -> list[float]:
+    return [await delay_on_loop(await receive("go", float)) for _ in range(subject.SIGNALS)]
+
+
+@action
+def delay_in_thread(sent: float) -> float:
+    return subject.delay_of_turn(sent)
+
+
+@action
+def conversation_in_thread() -> list[float]:
+    return [delay_in_thread(receive("go", float).run()).run() for _ in range(subject.SIGNALS)]
 
 
 @action
@@ -130,6 +151,26 @@ def send_signals(location):
     with Engine(location, worker=False) as engine:
         for id in subject.each_waiting_run():
             engine.signal(id, "go", time.monotonic())
+
+
+def message(location, loop=conversation):
+    with Engine(location) as engine:
+        handle = engine.start(loop(), id="conversation")
+        delays = subject.while_sending(__spec__.name, location, handle.result)
+    return statistics.median(delays) * 1000
+
+
+def message_in_thread(location):
+    return message(location, conversation_in_thread)
+
+
+def send_messages(location):
+    with Engine(location, worker=False) as engine:
+        for _ in subject.each_turn():
+            # A run that had stayed with its worker would be quicker to wake.
+            while engine.handle("conversation").status() != "suspended":
+                time.sleep(subject.PAUSE_SECONDS)
+            engine.send("conversation", "go", time.monotonic())
 
 
 def first_result(location):

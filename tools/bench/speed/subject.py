@@ -7,10 +7,13 @@ CHAIN_STEPS = 1000
 CONCURRENT_FLOWS = 500
 PARALLEL_STEPS = 1000
 SIGNALS = 60
+PAUSE_SECONDS = 0.05
 FATAL_STEP = 50
 SINGLE_APPENDS = 2000
 BATCHES = 100
 BATCH = 1000
+
+_senders = []
 
 
 def rate(count, work, expected):
@@ -53,8 +56,33 @@ def each_waiting_run():
     """In the sender: yield each run's id, once it has had time to reach its wait."""
     print("ready", flush=True)
     for line in sys.stdin:
-        time.sleep(0.05)
+        time.sleep(PAUSE_SECONDS)
         yield line.strip()
+
+
+def while_sending(module, location, result):
+    """Return the `result` of a conversation, to which another process sends the messages."""
+    import subprocess
+
+    command = [sys.executable, "-m", module, "send_messages", location]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as sender:
+        _senders.append(sender)
+        return result()
+
+
+def delay_of_turn(sent):
+    """In the step that follows a message: return its delay, and let the sender know that it has come."""
+    delay = time.monotonic() - sent
+    print(file=_senders[-1].stdin, flush=True)
+    return delay
+
+
+def each_turn():
+    """In the sender: yield whenever the conversation has had time to reach its next wait."""
+    for turn in range(SIGNALS):
+        time.sleep(PAUSE_SECONDS)
+        yield turn
+        sys.stdin.readline()
 
 
 def main(trials):
