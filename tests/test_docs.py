@@ -10,7 +10,9 @@ import pytest
 from tools.harness.examples import FENCED, script_of
 from tools.harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if script_of(page) and page.name != "tutorial.md"]
+"""The tutorial's blocks are separate files, which test_tutorial.py runs."""
 
 
 def prose_of(page):
@@ -35,7 +37,7 @@ def run(script, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_a_page_s_examples_run_in_order(page, tmp_path):
     run(script_of(page), tmp_path)
 
@@ -46,11 +48,13 @@ def test_the_readme_s_flow_repeats_nothing_when_run_again(tmp_path):
     assert run(flow, tmp_path) == ""
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_every_link_leads_somewhere(page):
     for target, anchor in links_of(page):
-        assert target.exists()
-        assert not anchor or anchor in anchors_of(target)
+        assert target.exists(), target
+        assert not anchor or anchor in anchors_of(target), f"{target}#{anchor}"
 
 
 def test_the_messages_on_the_page_of_errors_are_real():
@@ -61,7 +65,9 @@ def test_the_messages_on_the_page_of_errors_are_real():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    quoted = re.findall(r"^\| `([^`]* [^`]*)` \|", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE)
+    quoted = re.findall(
+        r"^\| `([^`]* [^`]*)` \|", (ROOT / "docs" / "reference" / "errors.md").read_text(), re.MULTILINE
+    )
     parts = [part for message in quoted for part in message.split(" … ")]
     assert parts
     assert [part for part in parts if not any(part in text for text in texts)] == []
