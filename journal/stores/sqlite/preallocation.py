@@ -30,9 +30,9 @@ class WalPreallocator:
                 self._lengthen()
 
     def _lengthen(self) -> None:
-        if os.stat(self._log).st_size < _FULL_LENGTH:  # noqa: PTH116
-            descriptor = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
-            try:
+        descriptor = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        try:
+            if os.lseek(descriptor, 0, os.SEEK_END) < _FULL_LENGTH:  # `Wal.check_names` says why not `stat`.
                 os.write(descriptor, bytes(_CHUNK_BYTES))
-            finally:
-                os.close(descriptor)
+        finally:
+            os.close(descriptor)

@@ -58,10 +58,8 @@ class Wal:
             self._index = PrivateFile(f"{path}-shm", os.O_RDONLY)
             opened.pop_all()
         self.snapshot_lock = SnapshotLock(path, self._index)
-        files = {f"{path}-wal": self._log, f"{path}-shm": self._index}
-        self._inode = os.fstat(database.descriptor).st_ino
-        self._side_inodes = {name: os.fstat(file.descriptor).st_ino for name, file in files.items()}
-        inodes = [self._inode, *self._side_inodes.values()]
+        inodes = [os.fstat(file.descriptor).st_ino for file in (database, self._log, self._index)]
+        self._inode, self._log_inode, self._index_inode = inodes
         self._signature = Range(layout.SIGNATURES.start + crc32(repr(inodes).encode()))
         # A reader who may not write the index uses it only if others do, and must not vouch for it alone.
         if uses_index or ranges.is_locked(self._index, layout.INDEX_IN_USE):
@@ -87,8 +85,10 @@ class Wal:
     def check_names(self) -> os.stat_result:
         """Raise `Displaced` unless each name leads to the file that we have open. Return the database's."""
         status = check_name(self._path, self._inode)
-        for name, inode in self._side_inodes.items():
-            check_name(name, inode)
+        # Since Linux 6.13, a `stat` of the log has its next write store a new time, which slows that commit.
+        if not _is_open_as(self._log, log := f"{self._path}-wal"):
+            check_name(log, self._log_inode)
+        check_name(f"{self._path}-shm", self._index_inode)
         return status
 
     def check_contents(self, status: os.stat_result) -> WalIndex:
@@ -148,7 +148,7 @@ class Wal:
             self.check_contents(status := os.fstat(self._database.descriptor))
         except Displaced:
             with suppress(OSError, Displaced):  # Applied to the backup that was copied in, it would ruin it.
-                check_name(log := f"{self._path}-wal", self._side_inodes[log])
+                check_name(log := f"{self._path}-wal", self._log_inode)
                 os.rename(log, f"{log}-displaced")  # noqa: PTH104
             return
         if not is_displaced:
@@ -223,6 +223,15 @@ def check_name(path: str, inode: int) -> os.stat_result:
         f"{path} was deleted, moved or replaced while the journal was open: open it again, "
         "and keep it where nothing tidies it away"
     )
+
+
+def _is_open_as(file: PrivateFile, path: str) -> bool:
+    """Return whether Linux confirms that an open file still has this path."""
+    try:
+        # Looking the path up shows the kernel what others have done to a shared folder.
+        return os.access(path, os.F_OK) and os.readlink(f"/proc/self/fd/{file.descriptor}") == path  # noqa: PTH115
+    except OSError:
+        return False
 
 
 def _overwritten(path: str) -> Displaced:
