@@ -19,10 +19,11 @@ import re
 import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from hashlib import blake2b
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from flowkit.definition import sources
 from flowkit.definition.callbacks import closure_of
@@ -54,6 +55,10 @@ class _TooLarge(Exception):
     pass
 
 
+class _NotPlain(Exception):
+    pass
+
+
 class Constants:
     """Finds the names once, and reads their values each time. `owner` is the class of a method's object."""
 
@@ -66,6 +71,7 @@ class Constants:
         ]
         self._known: dict[int, tuple[object, str | None]] = {}
         """By place, a value that need not be read again: text, or one that could not be read."""
+        self._last_digests: dict[str, str] = {}
 
     def digests(self, on_unreadable: Callable[[str], None]) -> list[str] | None:
         """Return a digest of each, or `None` if one cannot be read. The reason for that is given once."""
@@ -86,12 +92,21 @@ class Constants:
     def _digest_of(self, name: str, value: object, on_unreadable: Callable[[str], None]) -> str | None:
         room = float("inf") if type(value) in IMMUTABLE else MAX_CACHED_CONSTANT_BYTES
         try:
-            return digest(name, _Reader(self._usage, self._home, room).digest_of(value))
+            return digest(name, self._read(name, value, room))
         except _TooLarge:
             on_unreadable(f"the constant {name} takes over {MAX_CACHED_CONSTANT_BYTES >> 20} MiB")
         except Exception as error:  # An object's own methods may raise anything.
             on_unreadable(f"the constant {name} cannot be read ({type(error).__name__})")
         return None
+
+    def _read(self, name: str, value: object, room: float) -> str:
+        if last := self._last_digests.get(name):
+            # Looking at each part takes most of the time, and plain data has the same pickle without that.
+            with suppress(_NotPlain, _TooLarge):
+                if _Reader(self._usage, self._home, room).digest_of(value, _PlainPickler) == last:
+                    return last
+        made = self._last_digests[name] = _Reader(self._usage, self._home, room).digest_of(value)
+        return made
 
 
 class _Reader:
@@ -104,9 +119,9 @@ class _Reader:
         self._seen: dict[int, tuple[int, object]] = {}
         """By id, each object's number, and the object itself, which keeps the id from being used again."""
 
-    def digest_of(self, value: object, *, as_it_is: bool = False) -> str:
+    def digest_of(self, value: object, kind: type[pickle.Pickler] | None = None) -> str:
         file = _HashedFile(self)
-        pickler = pickle.Pickler(file, protocol=5) if as_it_is else _DescribingPickler(file, self)
+        pickler = kind(file, protocol=5) if kind else _DescribingPickler(file, self)
         pickler.fast = True  # Otherwise it would matter which equal parts are one object.
         pickler.dump(value)
         return file.hash.hexdigest()
@@ -118,7 +133,7 @@ class _Reader:
         if isinstance(value, Enum):
             return value.name, value.value
         if _is_array(value):
-            return self.digest_of(value, as_it_is=True)
+            return self.digest_of(value, pickle.Pickler)
         if isinstance(value, set | frozenset):
             is_sortable = set(map(type, value)) in ({str}, {int})
             return sorted(value if is_sortable else map(self.digest_of, value))
@@ -163,6 +178,11 @@ class _DescribingPickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> object:
         return None if type(value) in _PLAIN else (type(value).__name__, self._reader.describe(value))
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> NoReturn:
+        raise _NotPlain
 
 
 class _HashedFile:

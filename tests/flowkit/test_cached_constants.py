@@ -155,6 +155,16 @@ def test_a_large_constant_that_is_edited_in_place_misses(runs, make):
     assert [runs(table), runs(table)] == [True, False]
 
 
+@pytest.mark.parametrize("other", [True, 1.0, "1", b"1", [1], (1,), {1}, Rule(1)])
+def test_a_plain_table_misses_after_any_edit_and_hits_once_that_is_taken_back(runs, other):
+    table = {"rows": [{"part": 1}]}
+    assert [runs(table), runs(table)] == [True, False]
+    table["rows"][0]["part"] = other
+    assert [runs(table), runs(table)] == [True, False]
+    table["rows"][0]["part"] = 1
+    assert [runs(table), runs(table)] == [False, False]
+
+
 def test_text_counts_whatever_its_size(runs):
     text = "x" * 65 * MIB
     assert [runs(text), runs(text), runs(text + "y")] == [True, False, True]
