@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from unittest import mock
 
 import apsw
 import pytest
@@ -210,6 +211,27 @@ def test_no_commit_is_acknowledged_into_a_displaced_file(path, open_journal, dis
         assert count_events(path) == 2
     elif displace is move:
         assert count_events(path.with_name("moved")) == 2
+
+
+@pytest.mark.parametrize("displace", [delete, move, replace])
+def test_a_displaced_log_is_noticed_without_proc(path, open_journal, displace, monkeypatch):
+    journal = open_journal(path)
+    monkeypatch.setattr(os, "readlink", mock.Mock(side_effect=FileNotFoundError))
+    deposit(journal, "a", 1)
+    displace(Path(f"{path}-wal"))
+    with pytest.raises(Displaced, match="-wal was deleted, moved or replaced"):
+        deposit(journal, "a", 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is no other way to check its name")
+def test_no_commit_asks_for_the_times_of_the_log(path, open_journal, monkeypatch):
+    journal = open_journal(path)
+    monkeypatch.setattr(os, "stat", stat := mock.Mock(wraps=os.stat))
+    for _ in range(40):
+        deposit(journal, "a", 1)
+    asked = {str(call.args[0]) for call in stat.call_args_list}
+    assert str(path) in asked
+    assert f"{path}-wal" not in asked
 
 
 def test_a_moved_folder_takes_every_commit_along(tmp_path):
