@@ -5,7 +5,7 @@ and its caller gets `FrozenInstanceError` in place of the error that it meant to
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ContextDecorator, contextmanager
+from contextlib import ContextDecorator
 from functools import partial, wraps
 from typing import Generic, ParamSpec, Self, TypeVar
 
@@ -18,13 +18,13 @@ class Cleanup(ContextDecorator, Generic[T]):
 
     def __init__(self, generate: Callable[[], Iterator[T]]) -> None:
         self._generate = generate
-        self._manager = contextmanager(generate)()
+        self._generator = generate()
 
     def __enter__(self) -> T:
-        return self._manager.__enter__()
+        return next(self._generator)
 
     def __exit__(self, *exception: object) -> None:
-        self._manager.__exit__(None, None, None)
+        next(self._generator, None)
 
     def _recreate_cm(self) -> Self:
         """As a decorator, it needs a new generator for each call."""
