@@ -46,8 +46,10 @@ def _result_of(tx: Transaction, child: str) -> Raw | None:
         return None
     if isinstance(outcome := runs.outcome(tx, found), e.RunCompleted):
         return outcome.value
+    if found.status is not Status.CANCELLED:
+        return None
     history = History.read(tx, found)
-    if found.status is not Status.CANCELLED or history.undos or history.plan is None:
+    if history.undos or history.plan is None:
         return None
     root = history.steps.get(history.plan.outline[-1].key)
     return root.completion.value if root and root.name == found.flow and root.completion else None
