@@ -146,7 +146,8 @@ class _Describer:
         if id(value) in self._seen:
             return ["again", self._seen[id(value)]]
         self._seen[id(value)] = len(self._seen)
-        names = field_names(type(value)) or getattr(value, "__dict__", ())
+        kind: Any = type(value)
+        names = field_names(kind) or getattr(value, "__dict__", ())
         return ["callable", self._function(call), self._data({name: getattr(value, name) for name in names})]
 
     def _data(self, value: object) -> object:

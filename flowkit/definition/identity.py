@@ -51,11 +51,17 @@ def new_hash(data: bytes = b"") -> blake2b:
 
 def material_of(value: Any, other: Callable[[Any], object]) -> object:
     """Describe a value for a key. `other` describes references, and whatever is not data."""
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind is int or kind is bool:
         return value
     if kind is str:
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if kind is float:  # This and the next two come again for subclasses, after tests that take far longer.
+        return ["float", value.hex()]
+    if kind is list:
+        return ["list", *[material_of(item, other) for item in value]]
+    if kind is dict:
+        return _container(value, value, [material_of(part, other) for part in value.values()], other)
     if kind is Reference:
         return other(value)
     if kind is Template:

@@ -287,9 +287,10 @@ def _take_apart(value: Any) -> dict[Any, Any] | None:
         return value
     if type(value) in (list, tuple):
         return dict(enumerate(value))
-    if is_model(type(value)):
+    kind: Any = type(value)
+    if is_model(kind):
         return dict(value)
-    names = field_names(type(value))
+    names = field_names(kind)
     return None if names is None else {name: getattr(value, name) for name in names}
 
 

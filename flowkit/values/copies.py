@@ -44,7 +44,8 @@ class _Copier:
             return value if is_same else tuple.__new__(type(value), members)
         if isinstance(value, _SHARED):
             return value
-        names = field_names(type(value))
+        kind: Any = type(value)
+        names = field_names(kind)
         return self._copy_object(value) if names is None else self._copy_record(value, names)
 
     def _copy_members(self, made: Any) -> None:

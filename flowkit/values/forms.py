@@ -133,7 +133,8 @@ def is_model(kind: object) -> TypeGuard[Any]:
     return hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_fields")
 
 
-def field_names(kind: type) -> tuple[str, ...] | None:
+@lru_cache(maxsize=1024)
+def field_names(kind: Any) -> tuple[str, ...] | None:
     """Return the fields of a Struct, a dataclass or a named tuple."""
     if issubclass(kind, type):  # Its instances are classes, and msgspec's has a `__struct_fields__` too.
         return None
