@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 from flowkit.errors import InvalidValue
+from flowkit.values.copies import IMMUTABLE
 from flowkit.values.differences import (
     FIELDS_SET,
     Steps,
@@ -35,7 +36,7 @@ def details_of(value: object) -> tuple[Detail, ...]:
         records = [kind for kind in classes if _class_names(kind)]
         if not records or (records == [type(value)] and _is_told_by_kind(records[0])):
             return ()
-    return tuple(_details(value, ()))
+    return tuple(detail for steps, part in _stored_parts(value, ()) for detail in _details(part, steps))
 
 
 def details_of_answer(value: object) -> tuple[Detail, ...]:
@@ -64,6 +65,17 @@ def with_details(value: T, details: Iterable[Detail], in_unions: Set[str] = froz
     return cast(T, with_parts_replaced(value, changes))
 
 
+def unset_fields(value: object) -> list[Steps]:
+    """Return the path of each stored field within a value that a model has not set."""
+    return [
+        (*steps, name)
+        for steps, part in _stored_parts(value, ())
+        if is_model(kind := type(part))
+        for name in stored_fields(kind)
+        if name not in part.model_fields_set
+    ]
+
+
 def _details(value: Any, steps: Steps) -> Iterator[Detail]:
     kind = class_of(value)
     if isinstance(value, datetime | time) and zone_and_fold(value) != (None, 0):
@@ -72,10 +84,15 @@ def _details(value: Any, steps: Steps) -> Iterator[Detail]:
         yield Detail(steps, unset=tuple(sorted(unset)))
     if _class_names(kind) and (steps or not _is_told_by_kind(kind)):
         yield Detail(steps, classes=_class_names(kind))
-    fields = () if isinstance(value, tuple) else stored_fields(kind)
+
+
+def _stored_parts(value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
+    """Yield a value and every part of it that may hide something, each with its path."""
+    yield steps, value
+    fields = () if isinstance(value, tuple) else stored_fields(class_of(value))
     for step, part in (parts_of(value) or {}).items():
-        if not fields or step in fields:
-            yield from _details(part, (*steps, step))
+        if type(part) not in IMMUTABLE and (not fields or step in fields):
+            yield from _stored_parts(part, (*steps, step))
 
 
 @lru_cache(maxsize=1024)

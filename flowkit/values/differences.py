@@ -37,6 +37,8 @@ FIELDS_SET = "__pydantic_fields_set__"
 _MODEL_SLOTS = (FIELDS_SET, "__pydantic_extra__", "__pydantic_private__")
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _SETS = frozenset({set, frozenset, OrderedSet, OrderedFrozenSet})
+_LEAVES = IMMUTABLE | {date, timedelta, Decimal, UUID, bytearray}
+"""The classes for which `==` is comparison enough."""
 _fields_set_of = attrgetter(FIELDS_SET)
 _flat = chain.from_iterable
 
@@ -72,7 +74,7 @@ def _differences(
             if step == FIELDS_SET:
                 if part != twin:
                     yield Difference((*steps, step), part, twin)
-            elif not (type(part) in IMMUTABLE and type(twin) is type(part) and part == twin):
+            elif not (type(part) in _LEAVES and type(twin) is type(part) and part == twin):
                 is_member = isinstance(value, _CONTAINERS) or step in stored_fields(class_of(value))
                 yield from _differences(
                     part, twin, (*steps, step), (*enclosing, id(value)), is_stored and is_member
@@ -144,7 +146,7 @@ def _opener_of(kind: Any) -> tuple[bool, Callable[[list[Any]], Iterable[Any] | N
         return False, partial(_open_records, names, is_model(kind))
     if issubclass(kind, Enum):
         return issubclass(kind, str | int | float), lambda _: ()
-    is_leaf = kind in (date, timedelta, Decimal, UUID, bytearray) or issubclass(kind, PurePath)
+    is_leaf = kind in _LEAVES or issubclass(kind, PurePath)
     return False, lambda _: () if is_leaf else None
 
 

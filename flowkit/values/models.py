@@ -1,5 +1,6 @@
 """The shapes of pydantic models. pydantic writes and validates the JSON, and these add what it leaves out."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import msgspec
 
 from flowkit.values import tagged
+from flowkit.values.details import unset_fields
 from flowkit.values.differences import (
     FIELDS_SET,
     Difference,
@@ -25,6 +27,7 @@ from journal import Unstorable
 from journal.errors import BadDefinition
 
 _UNSET = "$unset"
+_decode_paths = msgspec.json.Decoder(list[Steps]).decode
 
 
 class ModelJson:
@@ -56,12 +59,12 @@ class Model:
     def to_data(self, value: Any, path: str) -> object:
         expect_type(value, self._class, path)
         data = dump(value, path)
-        return ModelJson(data, partial(self._find_unset, value, data, path))
+        return ModelJson(data, partial(self._find_unset, value, data))
 
-    def _find_unset(self, value: Any, data: bytes, path: str) -> list[Steps]:
+    def _find_unset(self, value: Any, data: bytes) -> list[Steps]:
         if not (self._can_list_unset and data.startswith(b"{")) or has_no_hidden_state(value):
             return []
-        return _unset_in(differences(value, self._read(data, path)))
+        return sorted(unset_fields(value), key=repr)
 
     def from_data(self, data: object, path: str) -> object:
         unset = []
@@ -176,16 +179,19 @@ def _unset_in(found: Iterable[Difference]) -> list[Steps]:
 
 def _with_unset(model: Any, unset: object, path: str) -> Any:
     try:
-        places = msgspec.convert(unset, list[Steps])
+        places = _decode_paths(msgspec.json.encode(unset))
     except msgspec.ValidationError as error:
         raise at_path(error, f"{path}.{_UNSET}") from None
+    names: dict[Steps, set[str | int]] = defaultdict(set)
+    for way in filter(None, places):
+        names[way[:-1]].add(way[-1])
     return with_parts_replaced(
-        model, [((*way[:-1], FIELDS_SET), partial(_without, way[-1])) for way in places if way]
+        model, [((*way, FIELDS_SET), partial(_without, each)) for way, each in names.items()]
     )
 
 
-def _without(name: object, names: set[str]) -> set[str]:
-    return names - {name}
+def _without(unset: set[str | int], names: set[str]) -> set[str]:
+    return names - unset
 
 
 def _replacement(data: object, path: str, _: object) -> object:
