@@ -100,7 +100,9 @@ def has_no_hidden_state(value: object) -> bool:
 
 
 def count_lookalikes(value: object, classes: list[type] | None = None) -> int | None:
-    """Count the enums and named tuples, which may equal plain data. Return `None` if `==` overlooks more.
+    """Count the parts that may equal something else. Return `None` if `==` overlooks more than that.
+
+    An enum or a named tuple may equal plain data, and a model one that has fewer fields set.
 
     It takes all the parts of one depth and one class together, so that the loops over them run in C.
     Their classes are added to `classes`, once for each depth.
@@ -143,7 +145,7 @@ def _opener_of(kind: Any) -> tuple[bool, Callable[[list[Any]], Iterable[Any] | N
     if issubclass(kind, msgspec.Struct) and not kind.__struct_config__.dict:
         return False, lambda structs: _flat(map(msgspec.structs.astuple, structs))
     if names := _compared_fields(kind):
-        return False, partial(_open_records, names, is_model(kind))
+        return is_model(kind), partial(_open_records, names, is_model(kind))
     if issubclass(kind, Enum):
         return issubclass(kind, str | int | float), lambda _: ()
     is_leaf = kind in _LEAVES or issubclass(kind, PurePath)
@@ -151,7 +153,8 @@ def _opener_of(kind: Any) -> tuple[bool, Callable[[list[Any]], Iterable[Any] | N
 
 
 def _open_times(times: list[datetime]) -> tuple[()] | None:
-    has_zones = not {NoneType, timezone}.issuperset(map(type, map(attrgetter("tzinfo"), times)))
+    others = set(map(type, map(attrgetter("tzinfo"), times))) - {NoneType, timezone}
+    has_zones = any(not kind.__module__.startswith("pydantic_core.") for kind in others)  # Its own are fixed.
     return None if has_zones or any(map(attrgetter("fold"), times)) else ()
 
 

@@ -162,6 +162,37 @@ def test_a_model_keeps_which_fields_were_set(model):
         assert dumped(seen[0]) == dumped(model)
 
 
+class Renamed(BaseModel):
+    name: str | None = pydantic.Field(None, serialization_alias="fullName")
+
+
+class Sparse(BaseModel):
+    name: str | None = None
+
+    @pydantic.model_serializer(mode="wrap")
+    def without_nulls(self, dump):
+        return {key: part for key, part in dump(self).items() if part is not None}
+
+
+@pytest.mark.parametrize("given", [{}, {"name": None}, {"name": "Rei"}])
+@pytest.mark.parametrize("kind", [Renamed, Sparse])
+def test_a_field_stays_set_although_its_model_s_json_renames_or_omits_it(kind, given):
+    outer = pydantic.create_model("Outer", inner=(kind, ...))
+    for seen in (
+        *as_seen(kind, kind(**given)),
+        *(each.inner for each in as_seen(outer, outer(inner=kind(**given)))),
+    ):
+        assert (seen.model_fields_set, seen.name) == (set(given), given.get("name"))
+
+
+@pytest.mark.parametrize("offset", ["Z", "+05:30", "-03:00"])
+def test_a_time_that_pydantic_has_parsed_keeps_its_offset(offset):
+    kind = pydantic.create_model("Stamp", at=(datetime, ...))
+    model = kind(at=f"2026-03-28T09:00:00{offset}")
+    times = [*as_seen(datetime, model.at), *(seen.at for seen in as_seen(kind, model))]
+    assert {each.isoformat() for each in times} == {model.at.isoformat()}
+
+
 def dumped(model):
     """Return what was set. A set becomes a list whose order is pydantic's."""
     data = model.model_dump(mode="json", exclude_unset=True)
