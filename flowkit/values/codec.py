@@ -2,7 +2,7 @@
 
 import pathlib
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -15,6 +15,7 @@ from flowkit.values.iterables import list_iterables
 from flowkit.values.losses import refuse_lost_attributes, refuse_lost_subclasses
 from flowkit.values.models import is_pydantic_type, refuse_secrets_in
 from flowkit.values.ordered_sets import with_ordered_sets
+from flowkit.values.validators import reader_of
 from journal import Unstorable
 from journal.core.sizes import SizeLimit, TooDeep, check_size
 from projections.flows.events import Typed
@@ -76,7 +77,7 @@ def store_undeclared(
                 refuse_lost_attributes(value)
             return Typed(msgspec.Raw(data), kind.__name__)
         check_size(value, limit)
-        hook = _to_plain if for_display else _to_plain_without_loss
+        hook = _to_plain if for_display else partial(_to_plain_without_loss, what)
         plain = _without_tuples(msgspec.to_builtins(with_ordered_sets(value), enc_hook=hook, str_keys=True))
         if not for_display:
             refuse_lost_attributes(value)
@@ -87,10 +88,13 @@ def store_undeclared(
     return Typed(msgspec.Raw(_codec_of_class(object).encoding.plain_json(plain, what, limit)))
 
 
-def _to_plain_without_loss(value: Any) -> object:
+def _to_plain_without_loss(what: str, value: Any) -> object:
     plain = _to_plain(value)
-    if is_model(type(value)):
+    kind: Any = type(value)
+    if is_model(kind):
         refuse_lost_subclasses(value)
+        if reader_of(kind).may_write_other_json:  # It must read back, like one that is sent alone.
+            _codec_of_class(kind).encoding.plain_json(value, f"the {kind.__name__} in {what}", VALUE_LIMIT)
     return plain
 
 

@@ -10,15 +10,14 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 from flowkit.errors import InvalidValue
-from flowkit.values.copies import IMMUTABLE
 from flowkit.values.differences import (
     FIELDS_SET,
     Steps,
     assign,
     classes_within,
     generic_origin,
-    parts_of,
     path_of,
+    stored_parts,
     with_parts_replaced,
 )
 from flowkit.values.forms import field_names, is_model, stored_fields
@@ -34,9 +33,10 @@ def details_of(value: object) -> tuple[Detail, ...]:
     """Return what the plain JSON of a value would lose. The value must be one that can be stored."""
     if (classes := classes_within(value)) is not None:
         records = [kind for kind in classes if _class_names(kind)]
-        if not records or (records == [type(value)] and _is_told_by_kind(records[0])):
+        is_lone = records == [type(value)] and _is_told_by_kind(records[0])
+        if not records or (is_lone and not _may_omit_fields(records[0])):
             return ()
-    return tuple(detail for steps, part in _stored_parts(value, ()) for detail in _details(part, steps))
+    return tuple(detail for steps, part in stored_parts(value) for detail in _details(part, steps))
 
 
 def details_of_answer(value: object) -> tuple[Detail, ...]:
@@ -69,7 +69,7 @@ def unset_fields(value: object) -> list[Steps]:
     """Return the path of each stored field within a value that a model has not set."""
     return [
         (*steps, name)
-        for steps, part in _stored_parts(value, ())
+        for steps, part in stored_parts(value)
         if is_model(kind := type(part))
         for name in stored_fields(kind)
         if name not in part.model_fields_set
@@ -82,17 +82,23 @@ def _details(value: Any, steps: Steps) -> Iterator[Detail]:
         yield Detail(steps, *zone_and_fold(value))
     if is_model(kind) and (unset := kind.model_fields.keys() - value.model_fields_set):
         yield Detail(steps, unset=tuple(sorted(unset)))
+    if _may_omit_fields(kind) and value.model_fields_set:
+        yield Detail(steps, given=tuple(sorted(value.model_fields_set)))
     if _class_names(kind) and (steps or not _is_told_by_kind(kind)):
         yield Detail(steps, classes=_class_names(kind))
 
 
-def _stored_parts(value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
-    """Yield a value and every part of it that may hide something, each with its path."""
-    yield steps, value
-    fields = () if isinstance(value, tuple) else stored_fields(class_of(value))
-    for step, part in (parts_of(value) or {}).items():
-        if type(part) not in IMMUTABLE and (not fields or step in fields):
-            yield from _stored_parts(part, (*steps, step))
+@lru_cache(maxsize=1024)
+def _may_omit_fields(kind: Any) -> bool:
+    """Whether it is a model whose JSON may lack a field, or have it under a name that is not read."""
+    if not is_model(kind):
+        return False
+    return bool(kind.__pydantic_decorators__.model_serializers) or any(
+        field.exclude
+        or getattr(field, "exclude_if", None)
+        or field.serialization_alias != field.validation_alias
+        for field in kind.model_fields.values()
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -125,8 +131,9 @@ def _checked(detail: Detail, is_in_union: bool, part: object) -> object:
 
 
 def _restored(detail: Detail, part: Any) -> object:
-    if isinstance(part, datetime | time) and not detail.unset:
+    if isinstance(part, datetime | time) and not (detail.unset or detail.given):
         return in_zone(cast(Any, part), detail.zone, detail.fold)
-    if is_model(type(part)):
-        assign(part, FIELDS_SET, part.model_fields_set - set(detail.unset))
+    if is_model(kind := type(part)):
+        given = kind.model_fields.keys() & detail.given
+        assign(part, FIELDS_SET, (part.model_fields_set | given) - set(detail.unset))
     return part

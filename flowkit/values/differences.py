@@ -171,7 +171,8 @@ def path_of(steps: Steps) -> str:
 
 def describe_loss(value: object, copy: object) -> str:
     """Say what the first difference is, and what can be done about it."""
-    steps, part, twin = next(differences(value, copy))
+    # A field that has lost its value says more than the list of those that were set.
+    steps, part, twin = min(differences(value, copy), key=lambda each: FIELDS_SET in each.steps)
     path = path_of(steps)
     lost = (state_of(part) or {}).keys() - (state_of(twin) or {}).keys() if type(part) is type(twin) else ()
     if fault := scalar_fault(part, path):
@@ -276,6 +277,16 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, set | frozenset):
         return dict(enumerate(sorted(value, key=sort_key)))
     return dict(enumerate(value)) if isinstance(value, list | tuple | deque) else None
+
+
+def stored_parts(value: Any, steps: Steps = ()) -> Iterator[tuple[Steps, Any]]:
+    """Yield a value and each part of it that its JSON holds, except text and numbers, with their paths."""
+    yield steps, value
+    kind = class_of(value)
+    fields = None if _layout_of(kind) is None else (*stored_fields(kind), "__pydantic_extra__")
+    for step, part in (parts_of(value) or {}).items():
+        if type(part) not in IMMUTABLE and (fields is None or step in fields):
+            yield from stored_parts(part, (*steps, step))
 
 
 def _is_same_container(value: Any, copy: Any) -> bool:

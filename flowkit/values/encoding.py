@@ -129,7 +129,8 @@ class Encoding(Generic[T]):
             if _has_last_wrapper(plain):
                 raise Unstorable(_TAKEN_FOR_EXACT)
             if not (is_equal(copy, plain) or holds_errors(self.signature)):
-                raise Unstorable(describe_loss(copy, plain))
+                fix = ", or send a dict if an alias or a serializer changes it" if self._models else ""
+                raise Unstorable(describe_loss(copy, plain) + fix)
         except (msgspec.ValidationError, Unstorable) as error:
             raise cannot_store(error, what) from None
         return data

@@ -4,7 +4,6 @@ That JSON has a record's fields and a container's items. Any other attribute rea
 class works it out again.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -13,16 +12,14 @@ from typing import Any
 from flowkit.values.copies import IMMUTABLE, copy_of
 from flowkit.values.differences import (
     FIELDS_SET,
-    Steps,
     differences,
     generic_origin,
     has_no_hidden_state,
-    parts_of,
     path_of,
     state_of,
+    stored_parts,
 )
 from flowkit.values.forms import form_of, forms_within, is_model, stored_fields
-from flowkit.values.ordered_sets import class_of
 from flowkit.values.restoring import reconstruct_record
 from flowkit.values.subclasses import attributes_of_container, base_of, is_subclassed
 from flowkit.values.validators import dump, reader_of
@@ -38,7 +35,7 @@ def refuse_lost_attributes(value: object) -> None:
     """Raise `Unstorable` if a reader who declared the value's own classes would still miss an attribute."""
     if type(value) in IMMUTABLE or has_no_hidden_state(value):
         return
-    for steps, part in _parts_within(value, ()):
+    for steps, part in stored_parts(value):
         if is_subclassed(part) and state_of(part) is None and not isinstance(part, Enum):
             # Libraries keep their bookkeeping in private attributes.
             lost = [name for name in attributes_of_container(part) or () if not name.startswith("_")]
@@ -58,7 +55,7 @@ def refuse_lost_subclasses(model: Any) -> None:
     declared = _records_declared_in(kind)
     if not declared or not any(
         isinstance(part, declared) and type(part) not in declared
-        for steps, part in _parts_within(model, ())
+        for steps, part in stored_parts(model)
         if steps
     ):
         return
@@ -78,16 +75,6 @@ def _records_declared_in(model: Any) -> tuple[type, ...]:
     forms = (form for field in form_of(model).parts.values() for form in forms_within(field, in_model=True))
     kinds = {form.subject for form in forms if form.kind in ("record", "model")}
     return tuple(kind for kind in kinds if not issubclass(kind, dict | tuple))
-
-
-def _parts_within(value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
-    """Yield a value and each part of it that is sent, except text and numbers."""
-    yield steps, value
-    is_record = state_of(value) is not None
-    fields = stored_fields(class_of(value)) if is_record else ()
-    for step, part in (parts_of(value) or {}).items():
-        if type(part) not in IMMUTABLE and (not is_record or step in fields or step == "__pydantic_extra__"):
-            yield from _parts_within(part, (*steps, step))
 
 
 def _lost_attributes(record: Any) -> list[str]:

@@ -49,6 +49,16 @@ class ModelReader:
     def has_iterables(self) -> bool:
         return any(node["type"] == "generator" for node in self._nodes)
 
+    @cached_property
+    def may_write_other_json(self) -> bool:
+        """Whether a serializer or an alias, at any depth, may make it write what it would not read."""
+        return any(
+            "serialization" in node
+            or node.get("serialization_exclude_if")
+            or node.get("serialization_alias") != node.get("validation_alias")
+            for node in self._nodes
+        )
+
     def validate(self, data: bytes, path: str) -> Any:
         """Read JSON from outside."""
         return self._read(self._class.model_validate_json, data, path)

@@ -78,6 +78,8 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     unset: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     """The name of a record's class, and then those of its bases."""
+    given: tuple[str, ...] = ()
+    """The fields that were set, of a model whose JSON may not show them all."""
 
 
 class ErrorRecord(JsonView, Struct, frozen=True, omit_defaults=True):

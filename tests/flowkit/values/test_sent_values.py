@@ -4,11 +4,11 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, make_dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, create_model, model_serializer
 
 from flowkit import Deferred, Refused, action, ask, flow, step, wait_for
 from flowkit.errors import InvalidValue
@@ -373,3 +373,68 @@ def test_a_record_that_no_union_names_is_read_as_the_first_member_that_fits(virt
 def test_a_named_tuple_s_subclass_is_read_as_its_own_base(virtual):
     short = type("Short", (Sell,), {"__slots__": ()})
     assert repr(streamed(virtual, [short(1)], list[Buy | Sell])) == "[Sell(amount=1)]"
+
+
+class Renamed(BaseModel):
+    name: str | None = Field(None, serialization_alias="fullName")
+
+
+class Initial(BaseModel):
+    name: Annotated[str, PlainSerializer(lambda name: name[:1])]
+
+
+class Sparse(BaseModel):
+    name: str | None = None
+
+    @model_serializer(mode="wrap")
+    def without_nulls(self, dump):
+        return {key: part for key, part in dump(self).items() if part is not None}
+
+
+class Camel(BaseModel):
+    name: str | None = Field(None, alias="fullName")
+
+
+def alone(model):
+    return model
+
+
+def in_a_list(model):
+    return [model]
+
+
+def in_a_dataclass(model):
+    return make_dataclass("Box", [("model", type(model))])(model)
+
+
+def in_a_listed_model(model):
+    return [create_model("Outer", inner=(type(model), ...))(inner=model)]
+
+
+@pytest.mark.parametrize(("wait", "deliver"), WAYS)
+@pytest.mark.parametrize("wrap", [alone, in_a_list, in_a_dataclass, in_a_listed_model])
+@pytest.mark.parametrize("model", [Renamed(name="Rei"), Initial(name="Rei")])
+def test_a_model_that_would_not_read_its_own_json_back_is_refused(virtual, wait, deliver, wrap, model):
+    @action(name="listen")
+    async def listen() -> None:
+        await wait("go", Any)
+
+    with pytest.raises(Refused, match=r"'Rei' at `\$.*name` would come back as .*send a dict"):
+        deliver(virtual, parked(virtual.start(listen())).id, wrap(model))
+
+
+@pytest.mark.parametrize(("wait", "deliver"), WAYS)
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize(
+    "model",
+    [Renamed(), Renamed(name=None), Sparse(), Sparse(name=None), Sparse(name="Rei"), Camel(fullName="Rei")],
+)
+def test_a_field_arrives_set_although_its_json_does_not_show_it(virtual, wait, deliver, is_listed, model):
+    @action(name="listen")
+    async def listen() -> dict[str, str | None]:
+        got = (await wait("go", list[type(model)]))[0] if is_listed else await wait("go", type(model))
+        return {name: getattr(got, name) for name in got.model_fields_set}
+
+    handle = parked(virtual.start(listen()))
+    deliver(virtual, handle.id, [model] if is_listed else model)
+    assert handle.result() == {name: getattr(model, name) for name in model.model_fields_set}
