@@ -38,6 +38,9 @@ def open_page(browser):
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
         page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+        if options.get("java_script_enabled", True):
+            # A link's page can be used before its script has loaded, and then works as it does without one.
+            page.add_locator_handler(page.locator("body:has(#live:empty)"), lambda: None)
         return page
 
     with ExitStack() as stack:
