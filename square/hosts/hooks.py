@@ -189,17 +189,20 @@ class _Hook:
         return self._ended_as_this_began() if self._event.source == "startup" else []
 
     def _ended_as_this_began(self) -> list[str]:
-        began = hook_events.created_at(self._event) or self._ledger.journal.clock.now()
         ended = self._ended_in_this_host() if self._session.channel == "codex" else {}
-        return [id for id, state in ended.items() if abs(state.at - began) <= _CLEARING_MS]
+        return [id for id, state in ended.items() if self._ms_from_beginning(state) <= _CLEARING_MS]
+
+    def _ms_from_beginning(self, other: SessionState) -> int:
+        return abs(other.at - (hook_events.created_at(self._event) or self._ledger.journal.clock.now()))
 
     def _ended_in_this_host(self) -> dict[str, SessionState]:
+        """Return them nearest to this session's beginning first, since an agent is told of only a few."""
         with self._ledger.journal.read() as tx:
             states = all_states(tx)
         host = self._session.channel, self._terminal
         return {
             id: state
-            for id, state in states.items()
+            for id, state in sorted(states.items(), key=lambda item: self._ms_from_beginning(item[1]))
             if state.is_over and state.successor is None and (state.channel, state.terminal) == host
         }
 

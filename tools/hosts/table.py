@@ -170,6 +170,8 @@ def new_thread(team, name):
 @row()
 def clear_and_compact(team, name):
     terminal = team.agent(name)
+    if team.recipe.host == "codex":
+        time.sleep(6)  # If the last row's session ended within 5 s of the clearing, the name is in doubt.
     terminal.enter(team.recipe.clear)
     time.sleep(2)
     said, _ = team.mention(name)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import uuid
 
@@ -45,6 +46,23 @@ def test_a_cleared_codex_takes_only_the_name_that_was_given_up_as_it_was_made(
     clock.set(clock.now() + 3_600_000)  # Its first hook waits for a prompt.
     text = agent("codex", id=str(thread)).hook("SessionStart", source="clear")
     assert ("You are @aoi " in text, "--as aoi join" in text) == (is_its_own, not is_its_own)
+
+
+def test_a_cleared_codex_in_doubt_is_told_first_of_the_names_given_up_nearest_to_its_making(
+    build, agent, clock
+):
+    build()
+    made = clock.now() + 600_000
+    gaps = {"ann": -300_000, "ben": -200_000, "cho": -100_000, "dev": -3000, "aoi": -100, "eve": 60_000}
+    for name, gap in gaps.items():
+        clock.set(made + gap)
+        old = agent("codex", name)
+        old.hook("SessionStart")
+        old.hook("SessionEnd", reason="other")
+    thread = uuid.UUID(int=made << 80 | 7 << 76 | 2 << 62)
+    text = agent("codex", id=str(thread)).hook("SessionStart", source="clear")
+    assert "You are @aoi " not in text
+    assert re.findall(r"--as (\w+) join", text) == ["aoi", "dev", "eve"]
 
 
 @pytest.mark.parametrize(("made_after", "is_told"), [(100, True), (60_000, False)])
